@@ -1,0 +1,114 @@
+use tokio::time::Instant;
+
+use super::machine::{Refusal, Ticket};
+use super::{BreakerHandle, State, Verdict};
+use crate::context::Ending;
+use crate::event::What;
+use crate::failure::Ruling;
+use crate::{Attempt, Delivery, Failure, Kind};
+
+/// One admitted attempt. However it ends, even by being dropped, a probe's slot comes back.
+pub(super) struct Permit {
+    breaker: BreakerHandle,
+    ticket: Ticket,
+    attempt: u32,
+}
+
+impl BreakerHandle {
+    /// Why a call would be turned away now, without taking a probe's slot.
+    #[inline]
+    pub(super) fn refusal(&self) -> Option<Refusal> {
+        match self.circuit().admit_freely() {
+            Some(_) => None,
+            None => self.circuit().update(|machine| machine.refusal(Instant::now())),
+        }
+    }
+
+    #[inline]
+    pub(super) fn admit(self) -> Result<Permit, Failure> {
+        let ticket = match self.circuit().admit_freely() {
+            Some(ticket) => ticket,
+            None => self
+                .change(None, |machine, now| machine.admit(now, &self.shared.policy))
+                .map_err(|refusal| self.turn_away(refusal))?,
+        };
+        Ok(Permit { breaker: self, ticket, attempt: Attempt::current_number() })
+    }
+
+    pub(super) fn turn_away(&self, refusal: Refusal) -> Failure {
+        let (failure, wait, ruling) = match refusal {
+            Refusal::Open { next_probe } => (Kind::CircuitOpen.into(), next_probe, Ruling::Blamed),
+            Refusal::Paused { remaining } => {
+                let paused = Failure::new(Kind::RateLimited)
+                    .with_message("paused at the backend's request")
+                    .with_delivery(Delivery::NotSent);
+                (paused, Some(remaining), Ruling::Paused)
+            }
+        };
+        let failure: Failure = wait.into_iter().fold(failure, Failure::with_retry_after);
+        let failure = failure.at(&self.shared.name).edit(|facts| {
+            facts.attempts = 0;
+            facts.ruling = Some(ruling);
+        });
+        self.emit(What::TurnedAway, |event| (event.failure, event.wait) = (Some(&failure), wait));
+        failure
+    }
+}
+
+impl Permit {
+    #[inline]
+    pub(super) fn succeed(mut self) {
+        self.breaker.emit(What::AttemptSucceeded, |event| event.attempt = Some(self.attempt));
+        match self.ticket.probe {
+            None => self.breaker.circuit().count_success(self.ticket),
+            Some(_) => _ = self.record(Verdict::Success, None),
+        }
+    }
+
+    /// Records `failure`, and returns it with this breaker's name and ruling.
+    pub(super) fn fail(mut self, failure: Failure) -> Failure {
+        let failure = failure.at(&self.breaker.shared.name);
+        if failure.attempts() > 0 {
+            self.breaker.emit(What::AttemptFailed, |event| {
+                event.failure = Some(&failure);
+                event.attempt = Some(self.attempt);
+            });
+        }
+        let verdict = self.breaker.shared.policy.verdict(&failure);
+        let ruling = match (verdict, self.record(verdict, Some(&failure))) {
+            (Verdict::Success | Verdict::Neutral, _) => Ruling::Excused,
+            (_, State::Open) => Ruling::Tripped,
+            _ => Ruling::Blamed,
+        };
+        failure.edit(|facts| facts.ruling = Some(ruling))
+    }
+
+    pub(super) fn end(self, ending: Ending<'_>) {
+        match ending {
+            Ending::Succeeded(_) => self.succeed(),
+            Ending::Failed(failure) => _ = self.fail(failure.clone()),
+            Ending::Abandoned => {}
+        }
+    }
+
+    fn record(&mut self, verdict: Verdict, failure: Option<&Failure>) -> State {
+        // A hint from a nested stack's backend is no reason to pause this one.
+        let hint = failure
+            .filter(|it| it.kind() == Kind::RateLimited && it.facts().ruling.is_none())
+            .and_then(Failure::retry_after);
+        let ticket = Ticket { probe: self.ticket.probe.take(), ..self.ticket };
+        self.breaker.change(failure, |machine, now| {
+            machine.record(ticket, verdict, hint, now, &self.breaker.shared.policy);
+            machine.state()
+        })
+    }
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.ticket.probe.is_some() {
+            self.record(Verdict::Neutral, None);
+        }
+    }
+}

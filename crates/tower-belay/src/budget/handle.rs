@@ -1,0 +1,123 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::ledger::{Account, Streak};
+use super::limits::{Limit, Limits, Values};
+use super::payers::Payers;
+use crate::Failure;
+use crate::util::{after, earliest};
+
+/// Limits, and what has been spent against them. Clones share one ledger.
+///
+/// A budget is usually a [`Run`](crate::Run)'s. Build one of its own for a tenant or a service, then
+/// put runs [`within`](Limits::within) it or give it to a layer directly.
+#[derive(Clone)]
+pub struct Budget(pub(super) Arc<Ledger>);
+
+pub(super) struct Ledger {
+    pub(super) calls: Account,
+    pub(super) tokens: Account,
+    pub(super) money: Account,
+    pub(super) reflections: Account,
+    pub(super) failures: Streak,
+    /// The tokens that were charged as estimates.
+    pub(super) estimated: Account,
+    pub(super) started: Instant,
+    pub(super) parent: Option<Budget>,
+    deadline: Option<Instant>,
+}
+
+impl Budget {
+    /// Starts with no limits.
+    pub fn builder() -> Limits<Budget> {
+        Limits::none()
+    }
+
+    pub(super) fn start(limits: &Values) -> Self {
+        let started = Instant::now();
+        let own_deadline = limits.time.map(|time| after(started, time));
+        Self(Arc::new(Ledger {
+            calls: Account::new(limits.calls),
+            tokens: Account::new(limits.tokens),
+            money: Account::new(limits.money),
+            reflections: Account::new(limits.reflections),
+            failures: Streak::new(limits.failures_in_a_row),
+            estimated: Account::new(None),
+            started,
+            parent: limits.parent.clone(),
+            deadline: earliest(own_deadline, limits.parent.as_ref().and_then(Self::deadline)),
+        }))
+    }
+
+    /// How much has been used. Reservations for attempts in flight are not included.
+    pub fn spent(&self, what: Limit) -> u64 {
+        match what {
+            Limit::FailuresInARow => self.0.failures.length(),
+            Limit::Time => millis(self.0.started.elapsed()),
+            _ => self.0.account(what).map_or(0, Account::spent),
+        }
+    }
+
+    /// How much of a limit is held for attempts in flight.
+    pub fn reserved(&self, what: Limit) -> u64 {
+        self.0.account(what).map_or(0, Account::reserved)
+    }
+
+    /// This budget's own limit, if it has one.
+    pub fn limit(&self, what: Limit) -> Option<u64> {
+        match what {
+            Limit::FailuresInARow => self.0.failures.limit(),
+            Limit::Time => self.0.deadline.map(|deadline| millis(deadline - self.0.started)),
+            _ => self.0.account(what)?.limit(),
+        }
+    }
+
+    /// The part of the spent tokens that is an estimate, because the backend never reported them.
+    pub fn estimated_tokens(&self) -> u64 {
+        self.0.estimated.spent()
+    }
+
+    /// When time runs out, for this budget or any that it is within.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.deadline
+    }
+
+    /// Counts one round of an agent reconsidering its own work, or refuses it.
+    pub fn reflect(&self) -> Result<(), Failure> {
+        Payers::only(self).spend_one(Limit::Reflections)
+    }
+}
+
+impl Ledger {
+    pub(super) fn account(&self, what: Limit) -> Option<&Account> {
+        match what {
+            Limit::Calls => Some(&self.calls),
+            Limit::Tokens => Some(&self.tokens),
+            Limit::Money => Some(&self.money),
+            Limit::Reflections => Some(&self.reflections),
+            Limit::FailuresInARow | Limit::Time => None,
+        }
+    }
+}
+
+fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut budget = f.debug_struct("Budget");
+        for &what in Limit::ALL {
+            match self.limit(what) {
+                Some(limit) => {
+                    budget.field(what.as_str(), &format_args!("{}/{limit}", self.spent(what)))
+                }
+                None => budget.field(what.as_str(), &self.spent(what)),
+            };
+        }
+        budget.finish()
+    }
+}

@@ -1,0 +1,110 @@
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use super::Budget;
+use crate::setting::require;
+use crate::{Failure, InvalidSetting, Kind};
+
+named_enum! {
+    /// Something that a [`Budget`] counts, and can limit.
+    Limit {
+        /// Calls through a [`BudgetLayer`](super::BudgetLayer), however many attempts each takes.
+        Calls = "calls",
+        /// Tokens, in and out, over all attempts.
+        Tokens = "tokens",
+        /// Money, in the units of your [`Price`](crate::Price)s.
+        Money = "money",
+        /// Calls to [`Budget::reflect`].
+        Reflections = "reflections",
+        /// Calls that failed, or ended in a default, since the last success.
+        FailuresInARow = "failures_in_a_row",
+        /// Milliseconds since the budget was built.
+        Time = "time",
+    }
+}
+
+impl Limit {
+    pub(crate) fn reached(self) -> Failure {
+        let kind = if self == Self::Time { Kind::DeadlineExceeded } else { Kind::BudgetExhausted };
+        Failure::new(kind).edit(|facts| facts.limit = Some(self))
+    }
+}
+
+/// Builds a [`Budget`] or a [`Run`](crate::Run). What is not limited is still counted.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Limits<T> {
+    pub(super) values: Values,
+    builds: PhantomData<fn() -> T>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Values {
+    pub(super) calls: Option<u64>,
+    pub(super) tokens: Option<u64>,
+    pub(super) money: Option<u64>,
+    pub(super) reflections: Option<u64>,
+    pub(super) failures_in_a_row: Option<u64>,
+    pub(super) time: Option<Duration>,
+    pub(super) parent: Option<Budget>,
+}
+
+impl<T: From<Budget>> Limits<T> {
+    pub(crate) fn none() -> Self {
+        Self { values: Values::default(), builds: PhantomData }
+    }
+
+    /// Limits calls, as the caller sees them: retries and fallbacks are part of one call.
+    pub fn max_calls(mut self, calls: u64) -> Self {
+        self.values.calls = Some(calls);
+        self
+    }
+
+    /// Limits tokens. Every attempt pays, including retries and repairs.
+    pub fn max_tokens(mut self, tokens: u64) -> Self {
+        self.values.tokens = Some(tokens);
+        self
+    }
+
+    /// Limits money. Every metered backend then needs a [`Price`](crate::Price).
+    pub fn max_money(mut self, money: u64) -> Self {
+        self.values.money = Some(money);
+        self
+    }
+
+    /// Limits calls to [`Budget::reflect`].
+    pub fn max_reflections(mut self, reflections: u64) -> Self {
+        self.values.reflections = Some(reflections);
+        self
+    }
+
+    /// Refuses further calls once this many in a row have failed. Leave it unset for a batch,
+    /// whose items do not depend on each other.
+    pub fn max_failures_in_a_row(mut self, failures: u64) -> Self {
+        self.values.failures_in_a_row = Some(failures);
+        self
+    }
+
+    /// Sets a deadline, counted from [`build`](Self::build).
+    pub fn max_time(mut self, time: Duration) -> Self {
+        self.values.time = Some(time);
+        self
+    }
+
+    /// Also counts against `parent` and obeys its limits, as a run does within a tenant's day.
+    pub fn within(mut self, parent: &Budget) -> Self {
+        self.values.parent = Some(parent.clone());
+        self
+    }
+
+    /// Checks the settings, and starts the clock. Each call makes a fresh budget.
+    pub fn build(&self) -> Result<T, InvalidSetting> {
+        const WHY: &str = "must be more than zero; leave it unset for no limit";
+        let values = &self.values;
+        require(values.calls != Some(0), "max_calls", WHY)?;
+        require(values.tokens != Some(0), "max_tokens", WHY)?;
+        require(values.failures_in_a_row != Some(0), "max_failures_in_a_row", WHY)?;
+        require(values.time != Some(Duration::ZERO), "max_time", WHY)?;
+        Ok(Budget::start(values).into())
+    }
+}

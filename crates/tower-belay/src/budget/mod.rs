@@ -1,0 +1,117 @@
+//! Limits calls, failures in a row and time, as the caller sees them.
+//!
+//! [`BudgetLayer`] goes outermost, so that a call counts once however many attempts and backends it
+//! takes. Tokens and money are paid for each attempt, by the [spend](crate::spend) layer. Both
+//! charge the current [`Run`](crate::Run), and refuse a call that has no budget at all rather than
+//! let it go unmetered.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_belay::{BudgetLayer, Failure, Kind, Limit, Run};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), tower::BoxError> {
+//! let tool = ServiceBuilder::new()
+//!     .layer(BudgetLayer::new())
+//!     .service_fn(async |()| Err::<(), _>(Failure::new(Kind::ServerError)));
+//!
+//! let run = Run::builder().max_failures_in_a_row(2).build()?;
+//! for expected in [None, None, Some(Limit::FailuresInARow)] {
+//!     assert_eq!(run.scope(tool.clone().oneshot(())).await.unwrap_err().limit(), expected);
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! - **Readiness** is the inner service's.
+//! - **Cloning** is needed of the service. The inner call waits for the first poll, because the run
+//!   is not visible to `call` below a `Buffer` or in `run.scope(service.call(..))`.
+//! - **Cancellation** before the first poll costs nothing. After it, the call is counted, as
+//!   neither a success nor a failure.
+//! - **Cost** is a few atomic operations, and a clock read if the budget has a deadline.
+
+mod future;
+mod handle;
+mod keyed;
+mod ledger;
+mod limits;
+mod payers;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tower::{BoxError, Service};
+
+pub use self::future::ResponseFuture;
+pub use self::handle::Budget;
+pub use self::keyed::KeyedBudgets;
+pub use self::limits::{Limit, Limits};
+pub(crate) use self::payers::{Funding, Payers};
+use crate::sending::take_ready;
+use crate::{Events, Failure, sync};
+
+/// Applies [`Budgeted`]. See the [module documentation](self).
+#[derive(Clone, Debug, Default)]
+pub struct BudgetLayer {
+    config: Arc<Config>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Config {
+    funding: Funding,
+    events: Events,
+}
+
+impl BudgetLayer {
+    /// Counts calls against the current run.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Counts against `budget` too. Calls then need no run.
+    #[must_use]
+    pub fn budget(mut self, budget: &Budget) -> Self {
+        Arc::make_mut(&mut self.config).funding.budget = Some(budget.clone());
+        self
+    }
+
+    /// Lets a call with no run through uncounted, instead of refusing it.
+    #[must_use]
+    pub fn optional(mut self) -> Self {
+        Arc::make_mut(&mut self.config).funding.optional = true;
+        self
+    }
+
+    /// Says where to report.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        Arc::make_mut(&mut self.config).events = events;
+        self
+    }
+}
+
+/// Counts each call against a budget.
+pub struct Budgeted<S> {
+    inner: S,
+    layer: BudgetLayer,
+}
+
+service_impls!(BudgetLayer => Budgeted<S> {});
+
+impl<S, Req> Service<Req> for Budgeted<S>
+where
+    S: Service<Req, Error: Into<BoxError>> + Clone,
+{
+    type Response = S::Response;
+    type Error = Failure;
+    type Future = ResponseFuture<S, Req, S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        self.inner.poll_ready(cx).map_err(Failure::unready)
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        ResponseFuture::new(take_ready(&mut self.inner), request, self.layer.config.clone())
+    }
+}

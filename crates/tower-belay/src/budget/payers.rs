@@ -1,0 +1,112 @@
+//! The budgets that one call answers to, acted on together.
+
+use tokio::time::Instant;
+
+use super::handle::Ledger;
+use super::ledger::Account;
+use super::{Budget, Limit};
+use crate::util::earliest;
+use crate::{Failure, Kind, Run};
+
+/// Where a layer finds its budgets.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Funding {
+    pub(crate) budget: Option<Budget>,
+    pub(crate) optional: bool,
+}
+
+impl Funding {
+    /// Must run where the caller polls: that is the only place where the run is sure to be seen.
+    pub(crate) fn payers(&self) -> Result<Payers, Failure> {
+        let payers = Payers { run: Run::current().map(Run::into_budget), own: self.budget.clone() };
+        if payers.is_empty() && !self.optional {
+            return Err(Failure::new(Kind::BudgetExhausted).with_message(
+                "this call is metered, but no run is in scope; wrap it in `run.scope(..)`, \
+                 or in `Run::carry(..)` if it was spawned",
+            ));
+        }
+        let deadline_of = |budget: &Option<Budget>| budget.as_ref().and_then(Budget::deadline);
+        match earliest(deadline_of(&payers.run), deadline_of(&payers.own)) {
+            Some(deadline) if deadline <= Instant::now() => Err(Limit::Time.reached()),
+            _ => Ok(payers),
+        }
+    }
+}
+
+/// The run's budget, the layer's own, and every budget that they are within.
+pub(crate) struct Payers {
+    run: Option<Budget>,
+    own: Option<Budget>,
+}
+
+fn lineage(budget: Option<&Budget>) -> impl Iterator<Item = &Ledger> {
+    std::iter::successors(budget, |budget| budget.0.parent.as_ref()).map(|budget| &*budget.0)
+}
+
+impl Payers {
+    pub(super) fn only(budget: &Budget) -> Self {
+        Self { run: None, own: Some(budget.clone()) }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.run.is_none() && self.own.is_none()
+    }
+
+    /// Each ledger once, though the two lineages may meet.
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        let of_run = || lineage(self.run.as_ref());
+        let unseen = move |ledger: &&Ledger| !of_run().any(|seen| std::ptr::eq(seen, *ledger));
+        of_run().chain(lineage(self.own.as_ref()).filter(unseen))
+    }
+
+    fn accounts(&self, what: Limit) -> impl Iterator<Item = &Account> {
+        self.ledgers().filter_map(move |ledger| ledger.account(what))
+    }
+
+    pub(crate) fn limits(&self, what: Limit) -> bool {
+        self.accounts(what).any(|account| account.limit().is_some())
+    }
+
+    /// Reserves `amount` in every budget, or in none.
+    pub(crate) fn reserve(&self, what: Limit, amount: u64) -> Result<(), Failure> {
+        let Some((taken, full)) =
+            self.accounts(what).enumerate().find(|(_, it)| !it.reserve(amount))
+        else {
+            return Ok(());
+        };
+        self.accounts(what).take(taken).for_each(|account| account.settle(amount, 0));
+
+        let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
+        let mut message = format!("{what}: {spent} of {limit} spent");
+        if let reserved @ 1.. = full.reserved() {
+            message += &format!(", {reserved} held by calls in flight");
+        }
+        Err(what.reached().with_message(format!("{message}, and this needs {amount}")))
+    }
+
+    pub(crate) fn settle(&self, what: Limit, reserved: u64, used: u64) {
+        self.accounts(what).for_each(|account| account.settle(reserved, used));
+    }
+
+    pub(crate) fn mark_estimated(&self, tokens: u64) {
+        self.ledgers().for_each(|ledger| ledger.estimated.settle(0, tokens));
+    }
+
+    pub(super) fn spend_one(&self, what: Limit) -> Result<(), Failure> {
+        self.reserve(what, 1)?;
+        self.settle(what, 1, 1);
+        Ok(())
+    }
+
+    pub(super) fn begin_call(&self) -> Result<(), Failure> {
+        if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
+            let message = format!("{} calls in a row have failed", ledger.failures.length());
+            return Err(Limit::FailuresInARow.reached().with_message(message));
+        }
+        self.spend_one(Limit::Calls)
+    }
+
+    pub(super) fn end_call(&self, succeeded: bool) {
+        self.ledgers().for_each(|ledger| ledger.failures.record(succeeded));
+    }
+}

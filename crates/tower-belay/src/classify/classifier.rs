@@ -1,0 +1,106 @@
+use std::error::Error;
+use std::sync::Arc;
+
+use tower::BoxError;
+
+use crate::Failure;
+use crate::failure::causes;
+use crate::spend::UsageFn;
+
+/// A chain of rules. The first to return a failure decides; a rule abstains with `None`.
+///
+/// A rule returns a [`Kind`](crate::Kind), or a whole [`Failure`] to add a message, a retry hint
+/// or how far the request got.
+pub struct Classifier<Res> {
+    /// `None` until there is a rule, so that an empty classifier costs nothing to clone.
+    rules: Option<Arc<Rules<Res>>>,
+}
+
+struct Rules<Res> {
+    errors: Vec<Arc<dyn Fn(&(dyn Error + 'static)) -> Option<Failure> + Send + Sync>>,
+    responses: Vec<Arc<dyn Fn(&Res) -> Option<Failure> + Send + Sync>>,
+    usage: Option<UsageFn<Res>>,
+}
+
+unbounded_impls!(Classifier<Res> { rules });
+unbounded_impls!(Rules<Res> { errors, responses, usage });
+
+impl<Res> Default for Classifier<Res> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<Res> Classifier<Res> {
+    /// No rules yet.
+    pub fn new() -> Self {
+        Self { rules: None }
+    }
+
+    /// Adds a rule for errors of type `E`, wherever they are in the chain of sources.
+    #[must_use]
+    pub fn error<E, V>(mut self, rule: impl Fn(&E) -> Option<V> + Send + Sync + 'static) -> Self
+    where
+        E: Error + 'static,
+        V: Into<Failure>,
+    {
+        self.rules_mut().errors.push(Arc::new(move |error| {
+            causes(error).find_map(|cause| rule(cause.downcast_ref()?)).map(Into::into)
+        }));
+        self
+    }
+
+    /// Adds a rule for successful responses. This is where output is validated.
+    #[must_use]
+    pub fn response<V>(mut self, rule: impl Fn(&Res) -> Option<V> + Send + Sync + 'static) -> Self
+    where
+        V: Into<Failure>,
+    {
+        self.rules_mut().responses.push(Arc::new(move |response| rule(response).map(Into::into)));
+        self
+    }
+
+    /// Asks `next` where this one abstains.
+    #[must_use]
+    pub fn or(mut self, next: impl Into<Self>) -> Self {
+        if let Some(next) = next.into().rules {
+            self.rules_mut().errors.extend_from_slice(&next.errors);
+            self.rules_mut().responses.extend_from_slice(&next.responses);
+        }
+        self
+    }
+
+    /// A rejected response goes no further, so its usage must be read here.
+    pub(crate) fn reading_usage(mut self, usage: Option<UsageFn<Res>>) -> Self {
+        if self.rules.is_some() {
+            self.rules_mut().usage = usage;
+        }
+        self
+    }
+
+    pub(super) fn judge_response(&self, response: &Res) -> Option<Failure> {
+        let rules = self.rules.as_ref()?;
+        let failure = rules.responses.iter().find_map(|rule| rule(response))?;
+        Some(match failure.usage().or_else(|| rules.usage.as_ref()?(response)) {
+            Some(usage) => failure.with_usage(usage),
+            None => failure,
+        })
+    }
+
+    pub(super) fn judge_error(&self, error: impl Into<BoxError>) -> Failure {
+        let failure = Failure::from_error(error);
+        let verdict = failure
+            .source()
+            .filter(|_| failure.facts().guessed)
+            .and_then(|source| self.rules.as_ref()?.errors.iter().find_map(|rule| rule(source)));
+        match verdict {
+            Some(verdict) => failure.reclassified(verdict),
+            None => failure,
+        }
+    }
+
+    fn rules_mut(&mut self) -> &mut Rules<Res> {
+        let empty = || Arc::new(Rules { errors: Vec::new(), responses: Vec::new(), usage: None });
+        Arc::make_mut(self.rules.get_or_insert_with(empty))
+    }
+}

@@ -1,0 +1,101 @@
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
+use tokio::task::futures::TaskLocalFuture;
+use tokio::time::Instant;
+
+use crate::{Budget, Limits};
+
+tokio::task_local! {
+    static CURRENT: Option<Run>;
+}
+
+/// One job's budget and deadline, shared by every stack that the job calls.
+///
+/// A run is ambient, like a tracing span, because the call sites inside generated clients have no
+/// room for an extra argument. It does not follow `tokio::spawn`; use [`Run::carry`].
+///
+/// ```
+/// use tower::{ServiceBuilder, ServiceExt};
+/// use tower_belay::{BudgetLayer, Failure, Limit, Run};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower::BoxError> {
+/// let tool = ServiceBuilder::new()
+///     .layer(BudgetLayer::new())
+///     .service_fn(async |n: u32| Ok::<_, Failure>(n + 1));
+///
+/// let run = Run::builder().max_calls(1).build()?;
+/// assert_eq!(run.scope(tool.clone().oneshot(1)).await?, 2);
+///
+/// let refused = run.scope(tool.oneshot(2)).await.unwrap_err();
+/// assert_eq!(refused.limit(), Some(Limit::Calls));
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Run {
+    budget: Budget,
+}
+
+impl Run {
+    /// Starts with no limits. A run without any still counts what is spent.
+    pub fn builder() -> Limits<Run> {
+        Limits::none()
+    }
+
+    /// The run that the current task is in.
+    pub fn current() -> Option<Run> {
+        CURRENT.try_with(Clone::clone).ok().flatten()
+    }
+
+    /// Runs `future` in this run, and not in any run around it. To count against both, build this
+    /// one [`within`](Limits::within) the other's budget.
+    pub fn scope<F: Future>(&self, future: F) -> Scope<F> {
+        Scope { inner: CURRENT.scope(Some(self.clone()), future) }
+    }
+
+    /// Takes the current run, if any, into a future that another task will poll:
+    /// `tokio::spawn(Run::carry(work))`.
+    pub fn carry<F: Future>(future: F) -> Scope<F> {
+        Scope { inner: CURRENT.scope(Self::current(), future) }
+    }
+
+    /// The run's limits, deadline and spending.
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    pub(crate) fn into_budget(self) -> Budget {
+        self.budget
+    }
+
+    pub(crate) fn current_deadline() -> Option<Instant> {
+        CURRENT.try_with(|run| run.as_ref()?.budget.deadline()).ok().flatten()
+    }
+}
+
+impl From<Budget> for Run {
+    fn from(budget: Budget) -> Self {
+        Self { budget }
+    }
+}
+
+pin_project! {
+    /// A future inside a [`Run`].
+    #[must_use = "futures do nothing unless polled"]
+    pub struct Scope<F> {
+        #[pin]
+        inner: TaskLocalFuture<Option<Run>, F>,
+    }
+}
+
+opaque_debug!(Scope<F>);
+
+impl<F: Future> Future for Scope<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.project().inner.poll(cx)
+    }
+}

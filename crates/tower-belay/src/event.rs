@@ -1,0 +1,237 @@
+//! What the layers report, to listeners and to `tracing`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Level;
+
+use crate::fallback::Quality;
+use crate::spend::Charge;
+use crate::{Failure, Kind};
+
+named_enum! {
+    /// What an [`Event`] is about.
+    What {
+        /// Breaker: an attempt succeeded. For a stream, this comes at its end.
+        AttemptSucceeded = "attempt_succeeded",
+        /// Breaker: an attempt failed.
+        AttemptFailed = "attempt_failed",
+        /// Breaker: a call was turned away, because the breaker is open or the backend is paused.
+        TurnedAway = "turned_away",
+        /// Breaker: it opened, for [`Event::wait`] unless it was forced.
+        Opened = "opened",
+        /// Breaker: the cooldown is over, and a probe is going out.
+        HalfOpened = "half_opened",
+        /// Breaker: it closed.
+        Closed = "closed",
+        /// Breaker: a retry hint paused the backend for [`Event::wait`].
+        Paused = "paused",
+        /// Retry: another attempt follows after [`Event::wait`].
+        Retrying = "retrying",
+        /// Retry: it stopped on a failure of a kind that it retries.
+        GaveUp = "gave_up",
+        /// Repair: the request is being asked again.
+        Repairing = "repairing",
+        /// Fallback: [`Event::backend`] is passed over for the next.
+        FellBack = "fell_back",
+        /// Fallback: the primary answered.
+        Answered = "answered",
+        /// Fallback: a backup answered.
+        Rescued = "rescued",
+        /// Fallback: no backend answered, and the default was used.
+        Defaulted = "defaulted",
+        /// Fallback: the caller gets a failure.
+        Unanswered = "unanswered",
+        /// Spend: an attempt was paid for.
+        Charged = "charged",
+        /// Budget or spend: a call or an attempt was refused.
+        BudgetRefused = "budget_refused",
+    }
+}
+
+/// Where a layer reports: a tool's name, and any number of listeners.
+///
+/// Events also go to `tracing`, under the target `tower_belay`, with or without listeners.
+///
+/// ```
+/// use tower_belay::event::What;
+/// use tower_belay::{Effect, Events, RetryLayer};
+///
+/// let events = Events::new().tool("search").listen(|event| {
+///     if event.what() == What::Retrying {
+///         eprintln!("attempt {:?} failed; waiting {:?}", event.attempt(), event.wait());
+///     }
+/// });
+/// let retry = RetryLayer::<String>::new(Effect::Repeatable).events(events);
+/// ```
+#[derive(Clone, Default)]
+pub struct Events {
+    tool: Option<Arc<str>>,
+    backend: Option<Arc<str>>,
+    listeners: Vec<Arc<dyn Fn(&Event<'_>) + Send + Sync>>,
+}
+
+impl Events {
+    /// No tool name and no listeners.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the tool, or the job, that the backends serve.
+    #[must_use]
+    pub fn tool(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.tool = Some(name.into());
+        self
+    }
+
+    /// Adds a listener. It runs on the call's path, so it must be quick and must not panic.
+    #[must_use]
+    pub fn listen(mut self, listener: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+        self.listeners.push(Arc::new(listener));
+        self
+    }
+
+    pub(crate) fn backend(mut self, name: Arc<str>) -> Self {
+        self.backend = Some(name);
+        self
+    }
+
+    /// Reports an event, which `describe` fills in only if somebody will see it.
+    #[inline]
+    pub(crate) fn emit<'a>(&'a self, what: What, describe: impl FnOnce(&mut Event<'a>)) {
+        let traced = level(what) <= tracing::level_filters::LevelFilter::current();
+        if traced || !self.listeners.is_empty() {
+            let mut event = Event {
+                what,
+                tool: self.tool.as_deref(),
+                backend: self.backend.as_deref(),
+                key: None,
+                failure: None,
+                attempt: None,
+                wait: None,
+                quality: None,
+                charge: None,
+            };
+            describe(&mut event);
+            self.deliver(&event);
+        }
+    }
+
+    fn deliver(&self, event: &Event<'_>) {
+        event.trace();
+        self.listeners.iter().for_each(|listener| listener(event));
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").field("tool", &self.tool).finish_non_exhaustive()
+    }
+}
+
+/// One thing that a layer did. It never holds a request or a response.
+#[derive(Clone, Copy, Debug)]
+pub struct Event<'a> {
+    what: What,
+    tool: Option<&'a str>,
+    pub(crate) backend: Option<&'a str>,
+    pub(crate) key: Option<&'a str>,
+    pub(crate) failure: Option<&'a Failure>,
+    pub(crate) attempt: Option<u32>,
+    pub(crate) wait: Option<Duration>,
+    pub(crate) quality: Option<Quality>,
+    pub(crate) charge: Option<Charge>,
+}
+
+impl<'a> Event<'a> {
+    /// What happened.
+    pub fn what(&self) -> What {
+        self.what
+    }
+
+    /// The name given to [`Events::tool`].
+    pub fn tool(&self) -> Option<&'a str> {
+        self.tool
+    }
+
+    /// The backend concerned.
+    pub fn backend(&self) -> Option<&'a str> {
+        self.backend.or_else(|| self.failure?.backend())
+    }
+
+    /// The host, route or tenant, for a keyed breaker.
+    pub fn key(&self) -> Option<&'a str> {
+        self.key
+    }
+
+    /// The failure behind the event.
+    pub fn failure(&self) -> Option<&'a Failure> {
+        self.failure
+    }
+
+    /// The kind of [`failure`](Self::failure).
+    pub fn kind(&self) -> Option<Kind> {
+        self.failure.map(Failure::kind)
+    }
+
+    /// The number of the attempt, or of the repair round, from 1.
+    pub fn attempt(&self) -> Option<u32> {
+        self.attempt
+    }
+
+    /// The backoff, pause or cooldown that starts now.
+    pub fn wait(&self) -> Option<Duration> {
+        self.wait
+    }
+
+    /// The quality of the answer.
+    pub fn quality(&self) -> Option<Quality> {
+        self.quality
+    }
+
+    /// What the attempt cost.
+    pub fn charge(&self) -> Option<Charge> {
+        self.charge
+    }
+
+    fn trace(&self) {
+        // `tracing` needs each level as a constant.
+        macro_rules! trace_at {
+            ($level:expr) => {
+                tracing::event!(
+                    target: "tower_belay",
+                    $level,
+                    tool = self.tool,
+                    backend = self.backend(),
+                    key = self.key,
+                    kind = self.kind().map(Kind::as_str),
+                    attempt = self.attempt,
+                    wait_ms = self.wait.map(|wait| wait.as_millis()),
+                    quality = self.quality.map(Quality::as_str),
+                    tokens = self.charge.map(|charge| charge.usage().total()),
+                    money = self.charge.and_then(Charge::money),
+                    error = self.failure.map(|failure| format!("{failure:#}")),
+                    "{}", self.what,
+                )
+            };
+        }
+        match level(self.what) {
+            Level::WARN => trace_at!(Level::WARN),
+            Level::INFO => trace_at!(Level::INFO),
+            Level::DEBUG => trace_at!(Level::DEBUG),
+            _ => trace_at!(Level::TRACE),
+        }
+    }
+}
+
+/// Only changes of state reach `INFO`: a line for each failure would bury them during an outage.
+#[inline]
+fn level(what: What) -> Level {
+    match what {
+        What::Opened => Level::WARN,
+        What::HalfOpened | What::Closed | What::Paused => Level::INFO,
+        What::AttemptSucceeded | What::Answered | What::Charged => Level::TRACE,
+        _ => Level::DEBUG,
+    }
+}

@@ -1,0 +1,127 @@
+use std::error::Error;
+use std::fmt;
+use std::time::Duration;
+
+use super::{Failure, Kind, Stop, causes};
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(backend) = self.backend() {
+            write!(f, "{backend}: ")?;
+        }
+        f.write_str(headline(self.kind()))?;
+        if let Some(message) = self.message() {
+            write!(f, ": {}", OneLine(message))?;
+        }
+        if f.alternate() {
+            let mut previous = String::new();
+            for cause in self.source().into_iter().flat_map(causes) {
+                let text = cause.to_string();
+                // Many wrappers print their source's text as their own.
+                if !previous.ends_with(&text) {
+                    write!(f, ": {}", OneLine(&text))?;
+                }
+                previous = text;
+            }
+        }
+        if self.attempts() > 1 {
+            write!(f, "; {} attempts in all", self.attempts())?;
+        }
+        if let Some(reason) = self.stop().and_then(why_stopped) {
+            write!(f, "; {reason}")?;
+        }
+        if let Some(wait) = self.retry_after() {
+            let millis = u64::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+            write!(f, "; try again in {:?}", Duration::from_millis(millis))?;
+        }
+        if let Some(advice) = advice(self.kind()) {
+            write!(f, "; {advice}")?;
+        }
+        if f.alternate() {
+            // Earlier attempts that only repeat this failure tell the reader nothing.
+            let news = |earlier: &&Failure| {
+                (earlier.backend(), earlier.kind()) != (self.backend(), self.kind())
+            };
+            for earlier in self.earlier().iter().filter(news) {
+                write!(f, " [earlier: {earlier:#}]")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failure")
+            .field("kind", &self.kind())
+            .field("message", &self.message())
+            .field("backend", &self.backend())
+            .field("delivery", &self.delivery())
+            .field("attempts", &self.attempts())
+            .field("stop", &self.stop())
+            .field("retry_after", &self.retry_after())
+            .field("source", &self.source())
+            .field("earlier", &self.earlier())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Text from a backend must not forge log lines or steer a terminal.
+struct OneLine<'a>(&'a str);
+
+impl fmt::Display for OneLine<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.replace(char::is_control, " "))
+    }
+}
+
+fn headline(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Unreachable => "connection failed",
+        Kind::Overloaded => "overloaded",
+        Kind::ServerError => "server error",
+        Kind::Timeout => "timed out",
+        Kind::RateLimited => "rate limited",
+        Kind::Malformed => "malformed output",
+        Kind::Empty => "empty output",
+        Kind::Truncated => "truncated output",
+        Kind::ContentFilter => "blocked by a content filter",
+        Kind::Refusal => "the model refused",
+        Kind::InvalidRequest => "invalid request",
+        Kind::ContextOverflow => "request too large",
+        Kind::Auth => "not authorised",
+        Kind::QuotaExhausted => "out of credit or quota",
+        Kind::NotFound => "not found",
+        Kind::CircuitOpen => "circuit open",
+        Kind::BudgetExhausted => "refused by the budget",
+        Kind::DeadlineExceeded => "deadline exceeded",
+        Kind::Unknown => "unclassified error",
+    }
+}
+
+fn why_stopped(stop: Stop) -> Option<&'static str> {
+    Some(match stop {
+        // The count of attempts has said it.
+        Stop::AttemptsUsed => return None,
+        Stop::RepairsUsed => "repair did not help",
+        Stop::AllowanceSpent => "this backend's retry allowance is spent",
+        Stop::WaitTooLong => "the wait is longer than allowed",
+        Stop::Deadline => "no time was left to retry",
+        Stop::CircuitOpen => "the breaker has opened",
+        Stop::BackupWaiting => "not retried, as a backup was waiting",
+        Stop::ServerDeclined => "the server said not to retry",
+        Stop::NotReplayable => "the request cannot be sent twice",
+        Stop::OutcomeUnknown => "outcome unknown: check whether it took effect before repeating it",
+    })
+}
+
+fn advice(kind: Kind) -> Option<&'static str> {
+    Some(match kind {
+        Kind::ContextOverflow => "shorten the input or use a larger model",
+        Kind::Auth => "check the key and its permissions",
+        Kind::QuotaExhausted => "check the account's balance and limits",
+        Kind::NotFound => "check the name or URL",
+        Kind::Unknown => "a `Classifier` can give it a kind, so that it is retried",
+        _ => return None,
+    })
+}

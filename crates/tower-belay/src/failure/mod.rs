@@ -1,0 +1,220 @@
+mod display;
+mod history;
+mod kind;
+mod recognise;
+
+use std::borrow::Cow;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::BoxError;
+
+pub(crate) use self::history::History;
+pub use self::kind::{Category, Delivery, Kind, Kinds, Stop};
+pub(crate) use self::recognise::causes;
+use crate::{Limit, Usage};
+
+/// The error of every layer: what went wrong, how far the request got, and why trying stopped.
+///
+/// `{}` prints one line for an operator. `{:#}` adds the underlying causes and earlier failures.
+/// It is one pointer wide and cheap to clone, and `Failure::from` recovers it from a [`BoxError`].
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_belay::{Delivery, Failure, Kind};
+///
+/// let failure = Failure::new(Kind::RateLimited)
+///     .with_message("20 searches a minute")
+///     .with_retry_after(Duration::from_secs(3));
+///
+/// assert_eq!(failure.delivery(), Delivery::Rejected);
+/// assert_eq!(failure.to_string(), "rate limited: 20 searches a minute; try again in 3s");
+/// ```
+#[derive(Clone)]
+pub struct Failure(Arc<Facts>);
+
+#[derive(Clone)]
+pub(crate) struct Facts {
+    kind: Kind,
+    delivery: Delivery,
+    message: Option<Cow<'static, str>>,
+    source: Option<Arc<dyn Error + Send + Sync>>,
+    retry_after: Option<Duration>,
+    usage: Option<Usage>,
+    earlier: Vec<Failure>,
+    pub(crate) backend: Option<Arc<str>>,
+    pub(crate) attempts: u32,
+    pub(crate) stop: Option<Stop>,
+    pub(crate) limit: Option<Limit>,
+    /// The kind came from the built-in rules, so a classifier may still overrule it.
+    pub(crate) guessed: bool,
+    pub(crate) ruling: Option<Ruling>,
+}
+
+/// What the nearest breaker made of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    Excused,
+    Blamed,
+    /// Blamed, and the breaker is open now.
+    Tripped,
+    /// Never sent, because a retry hint has paused the backend.
+    Paused,
+}
+
+impl Failure {
+    /// A failure of the given kind, with the safest [`Delivery`] that the kind allows.
+    pub fn new(kind: Kind) -> Self {
+        Self(Arc::new(Facts {
+            kind,
+            delivery: kind.assumed_delivery(),
+            message: None,
+            source: None,
+            retry_after: None,
+            usage: None,
+            earlier: Vec::new(),
+            backend: None,
+            attempts: u32::from(kind.category() != Category::Local),
+            stop: None,
+            limit: None,
+            guessed: false,
+            ruling: None,
+        }))
+    }
+
+    /// Adds detail. For unusable output, this is the complaint that a repair receives.
+    #[must_use]
+    pub fn with_message(self, message: impl Into<Cow<'static, str>>) -> Self {
+        self.edit(|facts| facts.message = Some(message.into()))
+    }
+
+    /// Attaches the underlying error.
+    #[must_use]
+    pub fn with_source(self, source: impl Into<BoxError>) -> Self {
+        self.edit(|facts| facts.source = Some(source.into().into()))
+    }
+
+    /// Says how far the request got.
+    #[must_use]
+    pub fn with_delivery(self, delivery: Delivery) -> Self {
+        self.edit(|facts| facts.delivery = delivery)
+    }
+
+    /// Records the least that the backend wants us to wait.
+    #[must_use]
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        self.edit(|facts| facts.retry_after = Some(wait))
+    }
+
+    /// Records the tokens that the failed attempt used.
+    #[must_use]
+    pub fn with_usage(self, usage: Usage) -> Self {
+        self.edit(|facts| facts.usage = Some(usage))
+    }
+
+    /// Forbids retries, and says why.
+    #[must_use]
+    pub fn with_stop(self, stop: Stop) -> Self {
+        self.edit(|facts| facts.stop = Some(stop))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    /// The family of [`kind`](Self::kind).
+    pub fn category(&self) -> Category {
+        self.0.kind.category()
+    }
+
+    /// The furthest that any attempt got.
+    pub fn delivery(&self) -> Delivery {
+        self.0.delivery
+    }
+
+    /// The detail given by the backend or the classifier.
+    pub fn message(&self) -> Option<&str> {
+        self.0.message.as_deref()
+    }
+
+    /// The least that the backend, or its breaker, wants us to wait.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// The backend that failed, where a layer knew its name.
+    pub fn backend(&self) -> Option<&str> {
+        self.0.backend.as_deref()
+    }
+
+    /// How many requests were tried in all, over every backend and nested stack.
+    pub fn attempts(&self) -> u32 {
+        self.0.attempts
+    }
+
+    /// Why there was no further attempt. `None` if the kind is not one to retry, or nothing tried.
+    pub fn stop(&self) -> Option<Stop> {
+        self.0.stop
+    }
+
+    /// Whether a request that is not safe to repeat may have taken effect.
+    pub fn is_in_doubt(&self) -> bool {
+        self.0.stop == Some(Stop::OutcomeUnknown)
+    }
+
+    /// The tokens that the last attempt is known to have used.
+    pub fn usage(&self) -> Option<Usage> {
+        self.0.usage
+    }
+
+    /// The limit that was reached, if a budget or deadline ended the call.
+    pub fn limit(&self) -> Option<Limit> {
+        self.0.limit
+    }
+
+    /// What failed before this, oldest first. A long list keeps its first and its latest entries.
+    pub fn earlier(&self) -> &[Failure] {
+        &self.0.earlier
+    }
+
+    /// The first underlying error of type `E`.
+    pub fn find_source<E: Error + 'static>(&self) -> Option<&E> {
+        causes(self.source()?).find_map(|cause| cause.downcast_ref())
+    }
+
+    pub(crate) fn facts(&self) -> &Facts {
+        &self.0
+    }
+
+    pub(crate) fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    /// Names the backend, unless a layer nearer the fault has.
+    pub(crate) fn at(self, backend: &Arc<str>) -> Self {
+        self.edit(|facts| _ = facts.backend.get_or_insert_with(|| backend.clone()))
+    }
+
+    /// Takes a classifier's word over a guess, and keeps the error that it was about.
+    pub(crate) fn reclassified(self, verdict: Failure) -> Self {
+        verdict.edit(|facts| {
+            facts.source = self.0.source.clone();
+            facts.backend = self.0.backend.clone();
+        })
+    }
+}
+
+impl Error for Failure {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+impl From<Kind> for Failure {
+    fn from(kind: Kind) -> Self {
+        Self::new(kind)
+    }
+}

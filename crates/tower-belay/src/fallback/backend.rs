@@ -1,0 +1,145 @@
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep, sleep_until};
+use tower::{BoxError, Service};
+
+use super::Quality;
+use crate::sending::Sending;
+use crate::util::{after, earliest, lock};
+use crate::{Attempt, Delivery, Failure, Kind};
+
+/// A backend's name and terms in a fallback chain. A plain string is a full-quality backend.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_belay::{Backend, Quality};
+///
+/// let cache = Backend::new("cache").quality(Quality::Degraded).time_limit(Duration::from_secs(1));
+/// ```
+#[derive(Clone, Debug)]
+pub struct Backend {
+    pub(super) name: Arc<str>,
+    pub(super) quality: Quality,
+    time_limit: Option<Duration>,
+}
+
+impl Backend {
+    /// A backend of full quality, with no time limit.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        Self { name: name.into(), quality: Quality::Full, time_limit: None }
+    }
+
+    /// Labels its answers.
+    #[must_use]
+    pub fn quality(self, quality: Quality) -> Self {
+        Self { quality, ..self }
+    }
+
+    /// Bounds all its attempts and waits together. The layers inside see this as a deadline.
+    #[must_use]
+    pub fn time_limit(self, limit: Duration) -> Self {
+        Self { time_limit: Some(limit), ..self }
+    }
+
+    /// The backend's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl From<&str> for Backend {
+    fn from(name: &str) -> Self {
+        Self::new(name)
+    }
+}
+
+impl From<String> for Backend {
+    fn from(name: String) -> Self {
+        Self::new(name)
+    }
+}
+
+pin_project! {
+    /// One backend's turn at a call.
+    pub(super) struct Turn<S, Req, F> {
+        #[pin]
+        sending: Sending<Req, F>,
+        service: S,
+        time_limit: Option<Duration>,
+        #[pin]
+        timer: Option<Sleep>,
+        backup_waits: bool,
+    }
+}
+
+impl<S, Req, F> Turn<S, Req, F> {
+    pub(super) fn new(backend: &Backend, service: S, request: Req, backup_waits: bool) -> Self {
+        let (sending, time_limit) = (Sending::when_ready(request), backend.time_limit);
+        Self { sending, service, time_limit, timer: None, backup_waits }
+    }
+}
+
+impl<S, Req, F> Future for Turn<S, Req, F>
+where
+    S: Service<Req, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<S::Response, S::Error>>,
+{
+    type Output = Result<S::Response, Failure>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if let (Some(limit), None) = (*this.time_limit, &*this.timer) {
+            this.timer.set(Some(sleep_until(after(Instant::now(), limit))));
+        }
+        let mut attempt = Attempt { backup_waits: *this.backup_waits, ..Attempt::fresh() };
+        let own_limit = this.timer.as_ref().get_ref().as_ref().map(Sleep::deadline);
+        attempt.time_limit = earliest(attempt.time_limit, own_limit);
+
+        // The backend goes first, so that its own timeout reports the expiry to its breaker.
+        let poll = attempt.enter(|| this.sending.as_mut().poll(this.service, cx));
+        let (Poll::Pending, Some(timer)) = (&poll, this.timer.as_pin_mut()) else { return poll };
+        ready!(pin!(tokio::task::unconstrained(timer)).poll(cx));
+
+        let delivery = match *this.sending {
+            Sending::Unready { .. } => Delivery::NotSent,
+            Sending::Sent { .. } => Delivery::PossiblyExecuted,
+        };
+        let message = format!("no answer in {:?}", this.time_limit.unwrap_or_default());
+        Poll::Ready(Err(Failure::new(Kind::Timeout).with_message(message).with_delivery(delivery)))
+    }
+}
+
+pub(super) type BoxTurn<Res> = Pin<Box<dyn Future<Output = Result<Res, Failure>> + Send>>;
+
+/// A backup with its service type erased, so that a chain's type and its future's size do not grow
+/// with its length. The box is only paid for once the primary has failed.
+pub(super) struct Backup<Req, Res> {
+    pub(super) backend: Backend,
+    start: Arc<dyn Fn(&Backend, Req, bool) -> BoxTurn<Res> + Send + Sync>,
+}
+
+unbounded_impls!(Backup<Req, Res> { backend, start });
+
+impl<Req, Res> Backup<Req, Res> {
+    pub(super) fn new<S>(backend: Backend, service: S) -> Self
+    where
+        S: Service<Req, Response = Res, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + 'static,
+        Req: Send + 'static,
+    {
+        // The lock spares the service from having to be `Sync`.
+        let service = Mutex::new(service);
+        let start = move |backend: &Backend, request, backup_waits| -> BoxTurn<Res> {
+            Box::pin(Turn::new(backend, lock(&service).clone(), request, backup_waits))
+        };
+        Self { backend, start: Arc::new(start) }
+    }
+
+    pub(super) fn start(&self, request: Req, backup_waits: bool) -> BoxTurn<Res> {
+        (self.start)(&self.backend, request, backup_waits)
+    }
+}

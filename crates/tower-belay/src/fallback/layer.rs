@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use tower::{BoxError, Service};
+
+use super::Backend;
+use super::backend::Backup;
+use crate::{Category, EffectOf, Events, Failure, Kind, Kinds};
+
+/// Applies [`Fallback`](super::Fallback). See the [module documentation](super).
+pub struct FallbackLayer<Req, Res> {
+    pub(super) chain: Arc<Chain<Req, Res>>,
+}
+
+pub(super) struct Chain<Req, Res> {
+    pub(super) effect: EffectOf<Req>,
+    pub(super) primary: Backend,
+    pub(super) backups: Vec<Backup<Req, Res>>,
+    pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
+    pub(super) falls_back_on: Kinds,
+    pub(super) events: Events,
+}
+
+unbounded_impls!(FallbackLayer < Req, Res > { chain });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, default, falls_back_on, events });
+
+impl<Req, Res> FallbackLayer<Req, Res> {
+    /// Starts a chain. `primary` names the service that this layer will wrap.
+    ///
+    /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
+    pub fn new(effect: impl Into<EffectOf<Req>>, primary: impl Into<Backend>) -> Self {
+        let chain = Chain {
+            effect: effect.into(),
+            primary: primary.into(),
+            backups: Vec::new(),
+            default: None,
+            falls_back_on: Kinds::matching(|kind| {
+                kind.category() != Category::Business && kind != Kind::InvalidRequest
+            }),
+            events: Events::new(),
+        };
+        Self { chain: Arc::new(chain) }
+    }
+
+    /// Adds the next backend to try. Each may be of a different service type.
+    #[must_use]
+    pub fn then<S>(self, backend: impl Into<Backend>, service: S) -> Self
+    where
+        S: Service<Req, Response = Res, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + 'static,
+        Req: Send + 'static,
+    {
+        self.edit(|chain| chain.backups.push(Backup::new(backend.into(), service)))
+    }
+
+    /// Answers from the request and the last failure when no backend does.
+    #[must_use]
+    pub fn or_default(
+        self,
+        default: impl Fn(&Req, &Failure) -> Res + Send + Sync + 'static,
+    ) -> Self {
+        self.edit(|chain| chain.default = Some(Arc::new(default)))
+    }
+
+    /// Also falls back on `kinds`. By default a content filter, a refusal or an invalid request
+    /// goes straight to the caller.
+    #[must_use]
+    pub fn also_on(self, kinds: impl Into<Kinds>) -> Self {
+        self.edit(|chain| chain.falls_back_on = chain.falls_back_on.with(kinds))
+    }
+
+    /// Sends failures of `kinds` straight to the caller, past the backups and the default.
+    #[must_use]
+    pub fn never_on(self, kinds: impl Into<Kinds>) -> Self {
+        self.edit(|chain| chain.falls_back_on = chain.falls_back_on.without(kinds))
+    }
+
+    /// Says where to report.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        self.edit(|chain| chain.events = events)
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Chain<Req, Res>)) -> Self {
+        change(Arc::make_mut(&mut self.chain));
+        self
+    }
+}

@@ -1,0 +1,77 @@
+//! Tries other backends, then a default, and labels the answer with where it came from.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt, service_fn};
+//! use tower_belay::{Backend, Effect, Failure, FallbackLayer, Kind, Quality};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Failure> {
+//! let cache = service_fn(async |city: &str| Ok::<_, Failure>(format!("{city}: rain, at dawn")));
+//!
+//! let weather = ServiceBuilder::new()
+//!     .layer(
+//!         FallbackLayer::new(Effect::Repeatable, "live")
+//!             .then(Backend::new("cache").quality(Quality::Degraded), cache)
+//!             .or_default(|city, _failure| format!("{city}: no forecast")),
+//!     )
+//!     .service_fn(async |_: &str| Err::<String, _>(Failure::new(Kind::Overloaded)));
+//!
+//! let outcome = weather.oneshot("Bergen").await?;
+//! assert_eq!(outcome.value, "Bergen: rain, at dawn");
+//! assert_eq!(outcome.provenance.source(), "cache");
+//! assert_eq!(outcome.provenance.passed_over()[0].kind(), Kind::Overloaded);
+//! # Ok(()) }
+//! ```
+//!
+//! A spent budget or deadline skips the backups and goes to the default. A failure that is
+//! [in doubt](Failure::is_in_doubt) always goes to the caller. When every backend fails, the
+//! caller gets the last failure, with the others in [`Failure::earlier`].
+//!
+//! - **Readiness** is always granted: a primary that is not ready is a reason to fall back, not to
+//!   hold the caller. Each backend is polled ready in its turn, under its own timeout.
+//! - **Cloning** is needed of the request and the services. Each backend gets the original request.
+//! - **Cancellation** ends the current backend's turn, and no other starts.
+//! - **Cost** when the primary answers is one clone of each, with no allocation. A backup's future
+//!   is boxed. A time limit reads the clock.
+
+mod backend;
+mod chain;
+mod future;
+mod layer;
+mod outcome;
+
+use std::task::{Context, Poll};
+
+use tower::{BoxError, Service};
+
+pub use self::backend::Backend;
+pub use self::future::ResponseFuture;
+pub use self::layer::FallbackLayer;
+pub use self::outcome::{Outcome, Provenance, Quality, Role};
+use crate::Failure;
+
+/// Answers from the inner service, or else from its backups.
+pub struct Fallback<S, Req, Res> {
+    inner: S,
+    layer: FallbackLayer<Req, Res>,
+}
+
+service_impls!(FallbackLayer => Fallback<S, Req, Res> {});
+
+impl<S, Req, Res> Service<Req> for Fallback<S, Req, Res>
+where
+    S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
+    Req: Clone,
+{
+    type Response = Outcome<Res>;
+    type Error = Failure;
+    type Future = ResponseFuture<S, Req, Res, S::Future>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        ResponseFuture::new(self.inner.clone(), request, self.layer.chain.clone())
+    }
+}

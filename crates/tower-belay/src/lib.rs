@@ -1,0 +1,88 @@
+//! Tower layers that keep AI agents alive when tools and models fail.
+//!
+//! A call ends in a labelled answer or a [`Failure`] that explains itself, with no repeated side
+//! effect, no overspend and no retry storm. Each protection is a [`Layer`](tower::Layer) that works
+//! alone, on your own request and response types:
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_belay::{BreakerLayer, Effect, Failure, RetryLayer, TimeoutLayer};
+//!
+//! async fn read_page(number: u32) -> std::io::Result<String> {
+//!     Ok(format!("page {number}"))
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Failure> {
+//! let ocr = ServiceBuilder::new()
+//!     .layer(RetryLayer::new(Effect::Repeatable))
+//!     .layer(BreakerLayer::new("ocr"))
+//!     .layer(TimeoutLayer::new(Duration::from_secs(10)))
+//!     .service_fn(read_page);
+//!
+//! assert_eq!(ocr.oneshot(7).await?, "page 7");
+//! # Ok(()) }
+//! ```
+//!
+//! The layers, outermost first. The [standard stack](stack) puts the last six in this order.
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | [`budget`] | limits a [`Run`]'s calls, failures in a row and time |
+//! | [`fallback`] | tries other backends, then a default, and labels the answer |
+//! | [`repair`] | asks again after unusable output |
+//! | [`retry`] | tries again with jitter, where the [`Effect`] makes it safe |
+//! | [`breaker`] | stops calling a backend that keeps failing |
+//! | [`spend`] | reserves and settles tokens and money for each attempt |
+//! | [`timeout`] | bounds an attempt |
+//! | [`classify`] | gives errors, and bad responses, a [`Kind`] |
+//!
+//! All time comes from tokio, so tests can run on its paused clock.
+
+#[macro_use]
+mod macros;
+
+pub mod breaker;
+pub mod budget;
+pub mod classify;
+pub mod event;
+pub mod fallback;
+pub mod repair;
+pub mod retry;
+pub mod spend;
+pub mod stack;
+pub mod timeout;
+
+mod context;
+mod effect;
+mod failure;
+mod keyed;
+mod sending;
+mod setting;
+#[cfg(test)]
+mod testing;
+mod usage;
+mod util;
+
+/// The primitives that loom replaces when it compiles the breaker and the ledger a second time.
+mod sync {
+    pub(crate) use std::sync::Mutex;
+    pub(crate) use std::sync::atomic::AtomicU64;
+}
+
+pub use breaker::{BreakerLayer, BreakerPolicy};
+pub use budget::{Budget, BudgetLayer, Limit, Limits};
+pub use classify::{Classifier, ClassifyLayer};
+pub use context::{Attempt, Run, Scope, Settlement};
+pub use effect::{Effect, EffectOf};
+pub use event::Events;
+pub use failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
+pub use fallback::{Backend, FallbackLayer, Outcome, Provenance, Quality, Role};
+pub use repair::RepairLayer;
+pub use retry::{RetryLayer, RetryPolicy};
+pub use setting::InvalidSetting;
+pub use spend::{Meter, SpendLayer};
+pub use stack::Stack;
+pub use timeout::TimeoutLayer;
+pub use usage::{Price, Usage};

@@ -1,0 +1,103 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tokio::time::{Sleep, sleep};
+use tower::{BoxError, Service};
+
+use super::allowance::Allowance;
+use super::layer::Config;
+use super::progress::{Progress, Situation};
+use crate::sending::Sending;
+use crate::{Attempt, Effect, Failure};
+
+pin_project! {
+    /// The future of [`Retry`](super::Retry).
+    pub struct ResponseFuture<S, Req, F> {
+        #[pin]
+        state: State<Req, F>,
+        service: S,
+        request: Req,
+        effect: Effect,
+        config: Arc<Config<Req>>,
+        keyed_allowance: Option<Arc<Allowance>>,
+        progress: Option<Box<Progress>>,
+    }
+}
+
+opaque_debug!(ResponseFuture<S, Req, F>);
+
+pin_project! {
+    #[project = StateProjection]
+    enum State<Req, F> {
+        Trying { #[pin] sending: Sending<Req, F> },
+        Unready { failure: Failure },
+        Waiting { #[pin] sleep: Sleep },
+    }
+}
+
+fn attempt(previous: u32, effect: &Effect) -> Attempt {
+    Attempt { previous, key: effect.key(), ..Attempt::fresh() }
+}
+
+impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
+    pub(super) fn start(
+        mut service: S,
+        request: Req,
+        config: Arc<Config<Req>>,
+        unready: Option<Failure>,
+    ) -> Self {
+        let effect = config.effect.get(&request);
+        let keyed_allowance = config.keyed_allowance(&request);
+        let state = match unready {
+            Some(failure) => State::Unready { failure },
+            None => {
+                let future = attempt(0, &effect).enter(|| service.call(request.clone()));
+                State::Trying { sending: Sending::Sent { future } }
+            }
+        };
+        Self { state, service, request, effect, config, keyed_allowance, progress: None }
+    }
+}
+
+impl<S, Req, F> Future for ResponseFuture<S, Req, F>
+where
+    S: Service<Req, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<S::Response, S::Error>>,
+    Req: Clone,
+{
+    type Output = Result<S::Response, Failure>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let allowance = this.keyed_allowance.as_ref().unwrap_or(&this.config.allowance);
+        loop {
+            let result = match this.state.as_mut().project() {
+                StateProjection::Trying { sending } => {
+                    let previous = this.progress.as_ref().map_or(0, |progress| progress.used);
+                    ready!(attempt(previous, this.effect).enter(|| sending.poll(this.service, cx)))
+                }
+                StateProjection::Unready { failure } => Err(failure.clone()),
+                StateProjection::Waiting { sleep } => {
+                    ready!(sleep.poll(cx));
+                    let sending = Sending::when_ready(this.request.clone());
+                    this.state.set(State::Trying { sending });
+                    continue;
+                }
+            };
+            if let (None, Some(share)) = (&this.progress, this.config.policy.share) {
+                allowance.earn(share);
+            }
+            let failure = match result {
+                Ok(response) => return Poll::Ready(Ok(response)),
+                Err(failure) => failure,
+            };
+            let situation = Situation::now(this.config, allowance, this.effect);
+            let wait = this.progress.get_or_insert_default().next(failure, &situation)?;
+            // A breaker that turned the call away leaves the instance ready, holding its permits.
+            *this.service = this.service.clone();
+            this.state.set(State::Waiting { sleep: sleep(wait) });
+        }
+    }
+}

@@ -1,0 +1,85 @@
+use std::sync::Arc;
+
+use super::allowance::Allowance;
+use crate::keyed::{KeyFn, Keyed, Worth};
+use crate::{EffectOf, Events, RetryPolicy};
+
+/// Applies [`Retry`](super::Retry). See the [module documentation](super).
+///
+/// Every service made from this layer, or from a clone of it, shares one retry allowance.
+pub struct RetryLayer<Req> {
+    pub(super) config: Arc<Config<Req>>,
+}
+
+pub(super) struct Config<Req> {
+    pub(super) effect: EffectOf<Req>,
+    pub(super) policy: RetryPolicy,
+    pub(super) events: Events,
+    pub(super) yields_to_backup: bool,
+    pub(super) allowance: Arc<Allowance>,
+    keyed: Option<(KeyFn<Req>, Arc<Keyed<Allowance>>)>,
+}
+
+unbounded_impls!(RetryLayer<Req> { config });
+unbounded_impls!(Config<Req> { effect, policy, events, yields_to_backup, allowance, keyed });
+
+impl<Req> RetryLayer<Req> {
+    /// Retries with the default policy, as far as `effect` makes it safe.
+    ///
+    /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
+    pub fn new(effect: impl Into<EffectOf<Req>>) -> Self {
+        let config = Config {
+            effect: effect.into(),
+            policy: RetryPolicy::default(),
+            events: Events::new(),
+            yields_to_backup: false,
+            allowance: Arc::default(),
+            keyed: None,
+        };
+        Self { config: Arc::new(config) }
+    }
+
+    /// Replaces the default policy.
+    #[must_use]
+    pub fn policy(mut self, policy: RetryPolicy) -> Self {
+        Arc::make_mut(&mut self.config).policy = policy;
+        self
+    }
+
+    /// Says where to report.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        Arc::make_mut(&mut self.config).events = events;
+        self
+    }
+
+    /// Keeps an allowance for each key, so that one dead host cannot use up the others' retries.
+    /// Keys beyond `capacity` share one.
+    #[must_use]
+    pub fn keyed(
+        self,
+        capacity: usize,
+        key: impl Fn(&Req) -> String + Send + Sync + 'static,
+    ) -> Self {
+        self.keyed_by(capacity, Arc::new(key))
+    }
+
+    pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
+        Arc::make_mut(&mut self.config).keyed = Some((key, Arc::new(Keyed::new(capacity))));
+        self
+    }
+
+    /// Leaves a backend that timed out alone when a fallback has another to try.
+    pub(crate) fn yield_to_backup(mut self) -> Self {
+        Arc::make_mut(&mut self.config).yields_to_backup = true;
+        self
+    }
+}
+
+impl<Req> Config<Req> {
+    pub(super) fn keyed_allowance(&self, request: &Req) -> Option<Arc<Allowance>> {
+        let (key, allowances) = self.keyed.as_ref()?;
+        let worth = |it: &Allowance| if it.is_full() { Worth::Nothing } else { Worth::Little };
+        allowances.get(&key(request), worth, Arc::default)
+    }
+}

@@ -1,0 +1,129 @@
+use std::time::Duration;
+
+use super::Backoff;
+use super::allowance::Share;
+use crate::setting::require;
+use crate::{Category, InvalidSetting, Kind, Kinds};
+
+/// Which failures to retry, how often, and how long to wait.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_belay::retry::Backoff;
+/// use tower_belay::{Kind, RetryPolicy};
+///
+/// let policy = RetryPolicy::builder()
+///     .backoff(Backoff::exponential(Duration::from_millis(200), Duration::from_secs(5)))
+///     .attempts_for(Kind::RateLimited, 6)
+///     .attempts_for(Kind::Timeout, 1) // never retried
+///     .attempts_for(Kind::Unknown, 2) // retried, against the default
+///     .build()?;
+/// # Ok::<(), tower_belay::InvalidSetting>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RetryPolicy {
+    attempts: u32,
+    backoff: Backoff,
+    attempts_by_kind: Vec<(Kinds, u32)>,
+    backoff_by_kind: Vec<(Kinds, Backoff)>,
+    pub(super) max_wait: Duration,
+    pub(super) share: Option<Share>,
+}
+
+impl Default for RetryPolicy {
+    fn default() -> Self {
+        Self {
+            attempts: 3,
+            backoff: Backoff::default(),
+            attempts_by_kind: Vec::new(),
+            backoff_by_kind: Vec::new(),
+            max_wait: Duration::from_secs(60),
+            share: Some(Share { percent: 20, reserve: 10 }),
+        }
+    }
+}
+
+impl RetryPolicy {
+    /// Starts from the defaults.
+    pub fn builder() -> RetryPolicyBuilder {
+        RetryPolicyBuilder(Self::default())
+    }
+
+    /// One attempt, and no retries.
+    pub fn never() -> Self {
+        Self { attempts: 1, ..Self::default() }
+    }
+
+    pub(super) fn attempts(&self, kind: Kind) -> u32 {
+        let by_default = if kind.category() == Category::Transient { self.attempts } else { 1 };
+        kind.latest_rule(&self.attempts_by_kind).unwrap_or(by_default)
+    }
+
+    pub(super) fn backoff(&self, kind: Kind) -> Backoff {
+        kind.latest_rule(&self.backoff_by_kind).unwrap_or(self.backoff)
+    }
+}
+
+/// Builds a [`RetryPolicy`]. Where two rules cover a kind, the later one wins.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RetryPolicyBuilder(RetryPolicy);
+
+impl RetryPolicyBuilder {
+    /// Attempts at a transient failure, counting the first. Default: 3.
+    pub fn attempts(mut self, attempts: u32) -> Self {
+        self.0.attempts = attempts;
+        self
+    }
+
+    /// Attempts when the latest failure is one of `kinds`, transient or not. 1 means no retry.
+    pub fn attempts_for(mut self, kinds: impl Into<Kinds>, attempts: u32) -> Self {
+        self.0.attempts_by_kind.push((kinds.into(), attempts));
+        self
+    }
+
+    /// The waits between attempts. Default: 1 s doubling to 30 s, with full jitter.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.0.backoff = backoff;
+        self
+    }
+
+    /// The waits after failures of `kinds`.
+    pub fn backoff_for(mut self, kinds: impl Into<Kinds>, backoff: Backoff) -> Self {
+        self.0.backoff_by_kind.push((kinds.into(), backoff));
+        self
+    }
+
+    /// The longest hint to obey. A longer one ends retrying at once. Default: 60 s.
+    pub fn max_wait(mut self, max_wait: Duration) -> Self {
+        self.0.max_wait = max_wait;
+        self
+    }
+
+    /// Bounds retries to `percent` of calls, plus a `reserve` that refills in ten seconds, so that
+    /// a quiet tool can still retry. Default: 20 and 10.
+    pub fn allowance(mut self, percent: u32, reserve: u32) -> Self {
+        self.0.share = Some(Share { percent, reserve });
+        self
+    }
+
+    /// Lets every call use all its attempts, however many others are failing.
+    pub fn unlimited_allowance(mut self) -> Self {
+        self.0.share = None;
+        self
+    }
+
+    /// Checks the settings.
+    pub fn build(self) -> Result<RetryPolicy, InvalidSetting> {
+        let policy = self.0;
+        for kind in Kind::ALL {
+            let Backoff { first, cap, .. } = policy.backoff(*kind);
+            let attempts = policy.attempts(*kind);
+            require(attempts >= 1, "attempts", "must be at least 1, as the first try counts")?;
+            require(first <= cap, "backoff", "the first wait must not be longer than the cap")?;
+        }
+        let reserve = policy.share.is_none_or(|share| share.reserve >= 1);
+        require(reserve, "allowance", "the reserve must be at least 1, or nothing is retried")?;
+        Ok(policy)
+    }
+}

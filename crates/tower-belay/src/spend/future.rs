@@ -1,0 +1,78 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::{BoxError, Service};
+
+use super::Config;
+use super::reservation::Reservation;
+use crate::Failure;
+use crate::context::{Ending, Remark};
+use crate::event::What;
+use crate::sending::Deferred;
+
+pin_project! {
+    /// The future of [`Spend`](super::Spend).
+    pub struct ResponseFuture<S, Req, Res, F> {
+        #[pin]
+        call: Deferred<S, Req, F>,
+        config: Arc<Config<Req, Res>>,
+        reservation: Option<Reservation>,
+    }
+}
+
+opaque_debug!(ResponseFuture<S, Req, Res, F>);
+
+impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
+    pub(super) fn new(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
+        Self { call: Deferred::new(service, request), config, reservation: None }
+    }
+}
+
+impl<S, Req, Res, F> Future for ResponseFuture<S, Req, Res, F>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Res, S::Error>>,
+{
+    type Output = Result<Res, Failure>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let Config { meter, events } = &**this.config;
+        let admit = |request: &Req| {
+            let payers = meter.funding.payers()?;
+            if !meter.is_idle() {
+                let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
+                *this.reservation =
+                    Some(Reservation::take(payers, estimate, meter.price, events.clone())?);
+            }
+            Ok(())
+        };
+        let future = this.call.start(admit).inspect_err(|refusal| {
+            events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+        })?;
+        if this.reservation.is_none() {
+            return future.poll(cx).map_err(Failure::from_error);
+        }
+
+        let (poll, remark) = Remark::listen(|| future.poll(cx));
+        let result = ready!(poll).map_err(Failure::from_error);
+        let Some(reservation) = this.reservation.take() else { return Poll::Ready(result) };
+        Poll::Ready(match (result, remark) {
+            (Err(failure), _) => {
+                reservation.settle(Ending::Failed(&failure));
+                Err(failure)
+            }
+            (Ok(response), Some(Remark::Unsettled(stream))) => {
+                stream.join(|ending| reservation.settle(ending));
+                Ok(response)
+            }
+            (Ok(response), _) => {
+                let usage = meter.usage.as_ref().and_then(|usage| usage(&response));
+                reservation.settle(Ending::Succeeded(usage));
+                Ok(response)
+            }
+        })
+    }
+}

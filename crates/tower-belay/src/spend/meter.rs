@@ -1,0 +1,66 @@
+use std::sync::Arc;
+
+use crate::budget::Funding;
+use crate::{Budget, Price, Usage};
+
+pub(crate) type UsageFn<Res> = Arc<dyn Fn(&Res) -> Option<Usage> + Send + Sync>;
+
+/// How to measure one backend's attempts, what they cost, and who pays.
+pub struct Meter<Req, Res> {
+    pub(super) estimate: Option<Arc<dyn Fn(&Req) -> Usage + Send + Sync>>,
+    pub(crate) usage: Option<UsageFn<Res>>,
+    pub(super) price: Option<Price>,
+    pub(super) funding: Funding,
+}
+
+unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding });
+
+impl<Req, Res> Meter<Req, Res> {
+    /// Meters tokens.
+    ///
+    /// `estimate` is reserved before each attempt. If it is a true bound (the input's size plus the
+    /// request's `max_tokens`), the budget is never overspent; otherwise each attempt in flight can
+    /// overshoot by as much as it exceeds its estimate. `usage` reads what a response really used.
+    pub fn tokens(
+        estimate: impl Fn(&Req) -> Usage + Send + Sync + 'static,
+        usage: impl Fn(&Res) -> Option<Usage> + Send + Sync + 'static,
+    ) -> Self {
+        let (estimate, usage) = (Some(Arc::new(estimate) as _), Some(Arc::new(usage) as _));
+        Self { estimate, usage, price: None, funding: Funding::default() }
+    }
+
+    /// Meters a backend that charges the same for every request.
+    pub fn per_call(money: u64) -> Self {
+        Self { price: Some(Price::per_call(money)), funding: Funding::default(), ..Self::idle() }
+    }
+
+    /// Says what the tokens cost. Under a money limit, a backend with no price is refused.
+    #[must_use]
+    pub fn price(self, price: Price) -> Self {
+        Self { price: Some(price), ..self }
+    }
+
+    /// Charges `budget` as well as the current run. Calls then need no run.
+    #[must_use]
+    pub fn budget(mut self, budget: &Budget) -> Self {
+        self.funding.budget = Some(budget.clone());
+        self
+    }
+
+    /// Lets a call with no run through unmetered, instead of refusing it.
+    #[must_use]
+    pub fn optional(mut self) -> Self {
+        self.funding.optional = true;
+        self
+    }
+
+    /// Measures nothing. A standard stack still needs the layer, to honour the deadline.
+    pub(crate) fn idle() -> Self {
+        let funding = Funding { budget: None, optional: true };
+        Self { estimate: None, usage: None, price: None, funding }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.estimate.is_none() && self.price.is_none()
+    }
+}

@@ -1,0 +1,112 @@
+use std::sync::Arc;
+
+use crate::budget::Payers;
+use crate::context::Ending;
+use crate::event::What;
+use crate::{Delivery, Events, Failure, Kind, Limit, Price, Usage};
+
+/// What one attempt cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Charge {
+    usage: Usage,
+    money: Option<u64>,
+    estimated: bool,
+}
+
+impl Charge {
+    /// The tokens, by direction.
+    pub fn usage(self) -> Usage {
+        self.usage
+    }
+
+    /// The money, if the backend has a price.
+    pub fn money(self) -> Option<u64> {
+        self.money
+    }
+
+    /// Whether this is the reservation, charged because the real usage never became known.
+    pub fn is_estimated(self) -> bool {
+        self.estimated
+    }
+}
+
+/// Budget held for one attempt. It is settled exactly once: when it is dropped.
+pub(super) struct Reservation {
+    payers: Payers,
+    price: Option<Price>,
+    events: Arc<Events>,
+    /// `None` for a backend that is paid by the call.
+    estimate: Option<Usage>,
+    tokens: u64,
+    money: u64,
+    bill: Bill,
+}
+
+#[derive(Clone, Copy)]
+enum Bill {
+    /// The attempt may have been billed, and nobody has said for how much.
+    Unknown,
+    Known(Usage),
+    Nothing,
+}
+
+impl Reservation {
+    pub(super) fn take(
+        payers: Payers,
+        estimate: Option<Usage>,
+        price: Option<Price>,
+        events: Arc<Events>,
+    ) -> Result<Self, Failure> {
+        if price.is_none() && payers.limits(Limit::Money) {
+            return Err(Failure::new(Kind::BudgetExhausted).with_message(
+                "money is limited, but this backend has no price; give its meter one, \
+                 or `Price::FREE`",
+            ));
+        }
+        // Reserving nothing always succeeds, which would let calls through a spent budget.
+        let tokens = estimate.map_or(0, |estimate| estimate.total().max(1));
+        let money = price.map_or(0, |price| price.bound(estimate.unwrap_or_default()));
+        payers.reserve(Limit::Tokens, tokens)?;
+        payers
+            .reserve(Limit::Money, money)
+            .inspect_err(|_| payers.settle(Limit::Tokens, tokens, 0))?;
+        Ok(Self { payers, price, events, estimate, tokens, money, bill: Bill::Unknown })
+    }
+
+    pub(super) fn settle(mut self, ending: Ending<'_>) {
+        self.bill = match ending {
+            Ending::Succeeded(usage) => usage.map_or(Bill::Unknown, Bill::Known),
+            Ending::Failed(failure) => match (failure.usage(), failure.delivery()) {
+                (Some(usage), _) => Bill::Known(usage),
+                (None, Delivery::PossiblyExecuted) => Bill::Unknown,
+                (None, _) => Bill::Nothing,
+            },
+            Ending::Abandoned => Bill::Unknown,
+        };
+    }
+
+    fn charge(&self) -> Option<Charge> {
+        let counts_tokens = self.estimate.is_some();
+        let (usage, estimated) = match self.bill {
+            Bill::Nothing => return None,
+            Bill::Known(usage) if counts_tokens => (usage, false),
+            _ => (self.estimate.unwrap_or_default(), counts_tokens),
+        };
+        Some(Charge { usage, money: self.price.map(|price| price.cost(usage)), estimated })
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let charge = self.charge();
+        let tokens = charge.map_or(0, |charge| charge.usage.total());
+        self.payers.settle(Limit::Tokens, self.tokens, tokens);
+        self.payers.settle(Limit::Money, self.money, charge.and_then(Charge::money).unwrap_or(0));
+        if let Some(charge) = charge {
+            if charge.estimated {
+                self.payers.mark_estimated(tokens);
+            }
+            self.events.emit(What::Charged, |event| event.charge = Some(charge));
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The standard stack: one backend's layers, in the right order.
+//!
+//! ```text
+//! Repair          asks again after unusable output
+//!   Retry
+//!     Breaker     sees every attempt; a probe is one request
+//!       Spend     so that retries and repairs pay
+//!         Timeout inside the breaker, so that a hang can trip it
+//!           Classify
+//! ```
+//!
+//! A [`Stack`] holds settings. [`Stack::named`] makes a layer with its own breaker and retry
+//! allowance for one backend. Put a fallback, and then a budget, around the result.
+//!
+//! ```
+//! use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+//! use tower_belay::{BudgetLayer, Effect, Failure, FallbackLayer, Kind, Run, Stack};
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), tower::BoxError> {
+//! # let web = service_fn(async |_: String| Err::<Vec<String>, _>(Failure::new(Kind::Timeout)));
+//! # let archive = service_fn(async |query: String| Ok::<_, Failure>(vec![query]));
+//! let standard = Stack::search(Effect::Repeatable);
+//! let search = ServiceBuilder::new()
+//!     .layer(BudgetLayer::new())
+//!     .layer(
+//!         FallbackLayer::new(Effect::Repeatable, "web")
+//!             .then("archive", standard.named("archive").layer(archive)),
+//!     )
+//!     .layer(standard.named("web"))
+//!     .service(web);
+//!
+//! let run = Run::builder().max_calls(50).build()?;
+//! let outcome = run.scope(search.oneshot("belay".to_owned())).await?;
+//! assert_eq!(outcome.provenance.source(), "archive");
+//! # Ok(()) }
+//! ```
+//!
+//! Unlike a retry layer alone, it does not try a backend that timed out again while a backup waits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::Layer;
+
+use crate::breaker::{Breaker, BreakerHandle, Verdict};
+use crate::classify::Classify;
+use crate::keyed::KeyFn;
+use crate::repair::Repair;
+use crate::retry::Retry;
+use crate::spend::Spend;
+use crate::timeout::Timeout;
+use crate::{
+    BreakerLayer, BreakerPolicy, Category, Classifier, ClassifyLayer, EffectOf, Events, Meter,
+    RepairLayer, RetryLayer, RetryPolicy, SpendLayer, TimeoutLayer,
+};
+
+/// A service inside the standard stack.
+pub type Protected<S, Req, Res> =
+    Repair<Retry<Breaker<Spend<Timeout<Classify<S, Res>>, Req, Res>, Req>, Req>, Req>;
+
+/// Settings for the standard stack. See the [module documentation](self).
+pub struct Stack<Req, Res> {
+    effect: EffectOf<Req>,
+    repair: RepairLayer<Req>,
+    retry: RetryPolicy,
+    breaker: BreakerPolicy,
+    dedicated: bool,
+    keyed: Option<(usize, KeyFn<Req>)>,
+    meter: Meter<Req, Res>,
+    timeout: Duration,
+    classifier: Classifier<Res>,
+    events: Events,
+}
+
+unbounded_impls!(Stack<Req, Res> {
+    effect, repair, retry, breaker, dedicated, keyed, meter, timeout, classifier, events
+});
+
+impl<Req, Res> Stack<Req, Res> {
+    /// Every layer's defaults, and 30 s for an attempt.
+    ///
+    /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
+    pub fn new(effect: impl Into<EffectOf<Req>>) -> Self {
+        Self {
+            effect: effect.into(),
+            repair: RepairLayer::absent(),
+            retry: RetryPolicy::default(),
+            breaker: BreakerPolicy::default(),
+            dedicated: false,
+            keyed: None,
+            meter: Meter::idle(),
+            timeout: Duration::from_secs(30),
+            classifier: Classifier::new(),
+            events: Events::new(),
+        }
+    }
+
+    /// For a quick tool: 10 s for an attempt, and 3 failures in a row open the breaker for 60 s.
+    pub fn search(effect: impl Into<EffectOf<Req>>) -> Self {
+        let mut stack = Self::new(effect).timeout(Duration::from_secs(10));
+        stack.breaker.failures_in_a_row = 3;
+        stack.breaker.cooldown = Duration::from_secs(60);
+        stack
+    }
+
+    /// For a model: 120 s for an attempt, and 5 failures in a row open the breaker for 30 s.
+    pub fn llm(effect: impl Into<EffectOf<Req>>) -> Self {
+        Self::new(effect).timeout(Duration::from_secs(120))
+    }
+
+    /// Adds classification rules, after any that were added before.
+    #[must_use]
+    pub fn classify(self, classifier: impl Into<Classifier<Res>>) -> Self {
+        Self { classifier: self.classifier.or(classifier), ..self }
+    }
+
+    /// Sets the time for one attempt.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Replaces the retry policy.
+    #[must_use]
+    pub fn retry(self, retry: RetryPolicy) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Replaces the breaker's policy.
+    #[must_use]
+    pub fn breaker(self, breaker: BreakerPolicy) -> Self {
+        Self { breaker, ..self }
+    }
+
+    /// Declares that the backend brings its own key and model, so that a bad key, no credit or a
+    /// missing model will fail every call. Such a failure then opens the breaker at once.
+    ///
+    /// Without this they are neutral: one caller's mistyped model must not shut a host.
+    #[must_use]
+    pub fn dedicated(self) -> Self {
+        Self { dedicated: true, ..self }
+    }
+
+    /// Keeps a breaker and a retry allowance for each of up to `capacity` keys, such as hosts.
+    #[must_use]
+    pub fn keyed(
+        self,
+        capacity: usize,
+        key: impl Fn(&Req) -> String + Send + Sync + 'static,
+    ) -> Self {
+        Self { keyed: Some((capacity, Arc::new(key))), ..self }
+    }
+
+    /// Charges each attempt to the current run. Without this, the stack needs no run.
+    #[must_use]
+    pub fn meter(self, meter: Meter<Req, Res>) -> Self {
+        Self { meter, ..self }
+    }
+
+    /// Asks again after unusable output.
+    #[must_use]
+    pub fn repair(self, repair: RepairLayer<Req>) -> Self {
+        Self { repair, ..self }
+    }
+
+    /// Says where every layer reports.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        Self { events, ..self }
+    }
+
+    /// The layer for one backend. Each call makes a new breaker and retry allowance.
+    pub fn named(&self, name: impl Into<Arc<str>>) -> StackLayer<Req, Res> {
+        let name = name.into();
+        let events = self.events.clone().backend(name.clone());
+
+        let mut policy = self.breaker.clone();
+        // A slow probe is not a lost one while its timeout runs. No timeout at all is no guide.
+        let slowest_probe = self.timeout.min(Duration::from_secs(10 * 60));
+        policy.probe_timeout.get_or_insert(policy.cooldown.max(slowest_probe));
+        if self.dedicated {
+            policy = policy.by_default(Category::Fatal, Verdict::OpenNow);
+        }
+        let mut breaker = BreakerLayer::new(name).policy(policy).events(events.clone());
+        let mut retry = RetryLayer::new(self.effect.clone())
+            .policy(self.retry.clone())
+            .events(events.clone())
+            .yield_to_backup();
+        if let Some((capacity, key)) = &self.keyed {
+            breaker = breaker.keyed_by(*capacity, key.clone());
+            retry = retry.keyed_by(*capacity, key.clone());
+        }
+
+        let classifier = self.classifier.clone().reading_usage(self.meter.usage.clone());
+        StackLayer {
+            repair: self.repair.clone().events(events.clone()),
+            retry,
+            breaker,
+            spend: SpendLayer::new(self.meter.clone()).events(events),
+            timeout: TimeoutLayer::new(self.timeout),
+            classify: ClassifyLayer::new(classifier),
+        }
+    }
+}
+
+/// The standard stack for one backend. Clones, and every service made from them, share its state.
+pub struct StackLayer<Req, Res> {
+    repair: RepairLayer<Req>,
+    retry: RetryLayer<Req>,
+    breaker: BreakerLayer<Req>,
+    spend: SpendLayer<Req, Res>,
+    timeout: TimeoutLayer,
+    classify: ClassifyLayer<Res>,
+}
+
+unbounded_impls!(StackLayer<Req, Res> { repair, retry, breaker, spend, timeout, classify });
+
+impl<Req, Res> StackLayer<Req, Res> {
+    /// The handle of this backend's breaker.
+    pub fn breaker(&self) -> BreakerHandle {
+        self.breaker.handle()
+    }
+}
+
+impl<S, Req, Res> Layer<S> for StackLayer<Req, Res> {
+    type Service = Protected<S, Req, Res>;
+
+    fn layer(&self, backend: S) -> Self::Service {
+        let Self { repair, retry, breaker, spend, timeout, classify } = self;
+        (repair, retry, breaker, spend, timeout, classify).layer(backend)
+    }
+}

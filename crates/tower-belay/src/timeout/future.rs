@@ -1,0 +1,67 @@
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tower::BoxError;
+
+use super::timer::Timer;
+use crate::Failure;
+
+pin_project! {
+    /// The future of [`Timeout`](super::Timeout).
+    pub struct ResponseFuture<F> {
+        #[pin]
+        state: State<F>,
+    }
+}
+
+opaque_debug!(ResponseFuture<F>);
+
+pin_project! {
+    #[project = StateProjection]
+    enum State<F> {
+        Running {
+            #[pin] future: F,
+            #[pin] timer: Option<Timer>,
+            limit: Duration,
+            waited: Duration,
+        },
+        Expired { failure: Failure },
+    }
+}
+
+impl<F> ResponseFuture<F> {
+    pub(super) fn running(future: F, limit: Duration, waited: Duration) -> Self {
+        Self { state: State::Running { future, timer: None, limit, waited } }
+    }
+
+    pub(super) fn expired(failure: Failure) -> Self {
+        Self { state: State::Expired { failure } }
+    }
+}
+
+impl<F, Res, E> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<Res, E>>,
+    E: Into<BoxError>,
+{
+    type Output = Result<Res, Failure>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().state.project() {
+            StateProjection::Expired { failure } => Poll::Ready(Err(failure.clone())),
+            StateProjection::Running { future, mut timer, limit, waited } => {
+                if let Poll::Ready(result) = future.poll(cx) {
+                    return Poll::Ready(result.map_err(Failure::from_error));
+                }
+                if timer.is_none() {
+                    timer.set(Some(Timer::start(*limit, *waited)));
+                }
+                // An inner future that uses up tokio's budget on every poll must still time out.
+                let expiry = |timer| std::pin::pin!(tokio::task::unconstrained(timer)).poll(cx);
+                timer.as_pin_mut().map_or(Poll::Pending, expiry).map(Err)
+            }
+        }
+    }
+}

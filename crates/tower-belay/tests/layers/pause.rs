@@ -1,0 +1,70 @@
+//! A retry hint pauses the backend for every caller.
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, advance};
+use tower::Layer;
+use tower_belay::breaker::State;
+use tower_belay::stack::StackLayer;
+use tower_belay::{Delivery, Effect, FallbackLayer, Run, Stack, Stop};
+
+use crate::*;
+
+/// A stack with one attempt, whose backend has just asked for `wait` and is now healthy.
+async fn paused_for(wait: Duration) -> (StackLayer<u32, u32>, Numbers) {
+    let backend = Script::new([Step::fail(throttle(wait)), Step::ok(1).after(secs(1))]);
+    let layer = Stack::new(Effect::Once).retry(RetryPolicy::never()).named("primary");
+    failure_of(&layer.layer(backend.clone())).await;
+    (layer, backend)
+}
+
+#[tokio::test(start_paused = true)]
+async fn siblings_wait_without_using_an_attempt_and_do_not_wake_together() {
+    let (layer, backend) = paused_for(secs(20)).await;
+    let service = layer.layer(backend.clone());
+    assert!(join_all((0..100).map(|_| call(&service))).await.iter().all(Result::is_ok));
+
+    let mut times = backend.times().split_off(1);
+    assert_eq!(times.len(), 100);
+    assert!(times.iter().all(|time| (secs(20)..=secs(25)).contains(time)));
+    times.dedup();
+    assert!(times.len() > 50);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_past_the_longest_wait_or_the_deadline_falls_back_at_once() {
+    for (pause, time, stop) in [(61, 3_600, Stop::WaitTooLong), (20, 10, Stop::Deadline)] {
+        let (layer, backend) = paused_for(secs(pause)).await;
+        let fallback = FallbackLayer::new(Effect::Once, "primary").then("backup", healthy());
+        let run = Run::builder().max_time(secs(time)).build().unwrap();
+        let start = Instant::now();
+
+        let outcome = run.scope(call(&fallback.layer(layer.layer(backend.clone())))).await.unwrap();
+        let skipped = &outcome.provenance.passed_over()[0];
+        assert_eq!((start.elapsed(), backend.calls()), (Duration::ZERO, 1));
+        assert_eq!((skipped.kind(), skipped.stop()), (Kind::RateLimited, Some(stop)));
+        assert_eq!((skipped.attempts(), skipped.delivery()), (0, Delivery::NotSent));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_lasts_five_minutes_at_most_and_then_one_probe_goes_out() {
+    let (layer, backend) = paused_for(Duration::MAX).await;
+    assert_eq!(layer.breaker().retry_after(), Some(secs(300)));
+    advance(secs(300)).await;
+
+    let service = layer.layer(backend.clone());
+    join_all((0..10).map(|_| call(&service))).await;
+    assert_eq!(backend.calls(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_throttled_together_pauses_the_backend_and_does_not_open_it() {
+    let mut steps = vec![Step::fail(throttle(secs(2))).after(secs(1)); 50];
+    steps.push(Step::ok(1));
+    let log = Log::default();
+    let layer = Stack::new(Effect::Repeatable).events(log.events()).named("model");
+    let service = layer.layer(Script::new(steps));
+
+    assert!(join_all((0..50).map(|_| call(&service))).await.iter().all(Result::is_ok));
+    assert_eq!((layer.breaker().state(), log.count(What::Paused)), (State::Closed, 1));
+}
