@@ -57,8 +57,6 @@ impl<Res> Step<Res> {
 /// It panics if it is called without having been polled ready, as a real service may.
 pub struct Script<Req, Res> {
     state: Arc<Mutex<State<Req, Res>>>,
-    /// Each unfinished call holds a clone.
-    in_flight: Arc<Arc<()>>,
     ready: bool,
 }
 
@@ -66,6 +64,8 @@ struct State<Req, Res> {
     next: Box<dyn FnMut(&Req) -> Step<Res> + Send>,
     started: Instant,
     calls: Vec<(Duration, Req)>,
+    /// Each unfinished call holds a clone.
+    in_flight: Arc<()>,
 }
 
 impl<Req, Res> Script<Req, Res> {
@@ -84,8 +84,13 @@ impl<Req, Res> Script<Req, Res> {
 
     /// Chooses each step from the request.
     pub fn from_fn(next: impl FnMut(&Req) -> Step<Res> + Send + 'static) -> Self {
-        let state = State { next: Box::new(next), started: Instant::now(), calls: Vec::new() };
-        Self { state: Arc::new(Mutex::new(state)), in_flight: Arc::default(), ready: false }
+        let state = State {
+            next: Box::new(next),
+            started: Instant::now(),
+            calls: Vec::new(),
+            in_flight: Arc::default(),
+        };
+        Self { state: Arc::new(Mutex::new(state)), ready: false }
     }
 
     /// Replaces the rest of the script, to start or end an outage.
@@ -104,7 +109,7 @@ impl<Req, Res> Script<Req, Res> {
 
     /// How many calls have neither finished nor been dropped.
     pub fn in_flight(&self) -> usize {
-        Arc::strong_count(&*self.in_flight) - 1
+        Arc::strong_count(&lock(&self.state).in_flight) - 1
     }
 
     /// When each call came, counted from the script's creation.
@@ -137,7 +142,7 @@ impl<Req, Res: Send + 'static> Service<Req> for Script<Req, Res> {
         let (step, time) = ((state.next)(&request), state.started.elapsed());
         state.calls.push((time, request));
 
-        let in_flight = Arc::clone(&*self.in_flight);
+        let in_flight = state.in_flight.clone();
         Box::pin(async move {
             let _in_flight = in_flight;
             if !step.delay.is_zero() {
@@ -154,7 +159,7 @@ impl<Req, Res: Send + 'static> Service<Req> for Script<Req, Res> {
 
 impl<Req, Res> Clone for Script<Req, Res> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), in_flight: self.in_flight.clone(), ready: false }
+        Self { state: self.state.clone(), ready: false }
     }
 }
 

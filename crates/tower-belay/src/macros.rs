@@ -18,8 +18,8 @@ macro_rules! unbounded_impls {
 
 /// A `Debug` that prints only the type's name, so that no request can leak through it.
 macro_rules! opaque_debug {
-    ($name:ident<$($param:ident),*>) => {
-        impl<$($param),*> std::fmt::Debug for $name<$($param),*> {
+    ($name:ident $(<$($param:ident),*>)?) => {
+        impl$(<$($param),*>)? std::fmt::Debug for $name$(<$($param),*>)? {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct(stringify!($name)).finish_non_exhaustive()
             }

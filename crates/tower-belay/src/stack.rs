@@ -109,6 +109,12 @@ impl<Req, Res> Stack<Req, Res> {
         Self::new(effect).timeout(Duration::from_secs(120))
     }
 
+    /// Replaces what repeating a request means.
+    #[must_use]
+    pub fn effect(self, effect: impl Into<EffectOf<Req>>) -> Self {
+        Self { effect: effect.into(), ..self }
+    }
+
     /// Adds classification rules, after any that were added before.
     #[must_use]
     pub fn classify(self, classifier: impl Into<Classifier<Res>>) -> Self {

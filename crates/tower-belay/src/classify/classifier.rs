@@ -16,9 +16,11 @@ pub struct Classifier<Res> {
     rules: Option<Arc<Rules<Res>>>,
 }
 
+type Rule<T> = Arc<dyn Fn(&T) -> Option<Failure> + Send + Sync>;
+
 struct Rules<Res> {
-    errors: Vec<Arc<dyn Fn(&(dyn Error + 'static)) -> Option<Failure> + Send + Sync>>,
-    responses: Vec<Arc<dyn Fn(&Res) -> Option<Failure> + Send + Sync>>,
+    errors: Vec<Rule<dyn Error>>,
+    responses: Vec<Rule<Res>>,
     usage: Option<UsageFn<Res>>,
 }
 

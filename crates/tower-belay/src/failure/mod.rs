@@ -77,7 +77,7 @@ impl Failure {
             backend: None,
             attempts: u32::from(kind.category() != Category::Local),
             stop: None,
-            limit: None,
+            limit: (kind == Kind::DeadlineExceeded).then_some(Limit::Time),
             guessed: false,
             ruling: None,
         }))

@@ -20,7 +20,7 @@ pub(super) struct Chain<Req, Res> {
     pub(super) events: Events,
 }
 
-unbounded_impls!(FallbackLayer < Req, Res > { chain });
+unbounded_impls! { FallbackLayer<Req, Res> { chain } }
 unbounded_impls!(Chain<Req, Res> { effect, primary, backups, default, falls_back_on, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {

@@ -65,7 +65,7 @@ struct Config<Req, Res> {
     events: Arc<Events>,
 }
 
-unbounded_impls!(SpendLayer < Req, Res > { config });
+unbounded_impls! { SpendLayer<Req, Res> { config } }
 unbounded_impls!(Config<Req, Res> { meter, events });
 
 impl<Req, Res> SpendLayer<Req, Res> {

@@ -1,0 +1,66 @@
+//! reqwest as a transport below the layers, and as an interface above them.
+
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use reqwest::{ClientBuilder, ResponseBuilderExt, redirect, retry};
+use tower::Service;
+use tower_belay::Failure;
+
+use crate::{Body, Client, Replay, transport};
+
+/// reqwest as a transport. Its own retries are off, and its errors do not print the URL.
+#[derive(Clone, Debug)]
+pub struct Reqwest(reqwest::Client);
+
+impl Reqwest {
+    /// A client that follows no redirects, which could carry a key to another host.
+    pub fn new() -> reqwest::Result<Self> {
+        Self::from_builder(ClientBuilder::new().redirect(redirect::Policy::none()))
+    }
+
+    /// A client with your own settings, including reqwest's default of following redirects.
+    pub fn from_builder(builder: ClientBuilder) -> reqwest::Result<Self> {
+        builder.retry(retry::never()).build().map(Self)
+    }
+}
+
+impl Service<Request<Replay>> for Reqwest {
+    type Response = Response<Body>;
+    type Error = Failure;
+    type Future = BoxFuture<'static, Result<Response<Body>, Failure>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Replay>) -> Self::Future {
+        let client = self.0.clone();
+        // reqwest can follow a 307 only with a body that it holds.
+        let request = request.map(|body| match body.bytes() {
+            Some(bytes) if http_body::Body::size_hint(&body).exact().is_some() => {
+                bytes.clone().into()
+            }
+            _ => reqwest::Body::wrap(body),
+        });
+        Box::pin(async move {
+            let request = request.try_into().map_err(transport::failure)?;
+            let response = client.execute(request).await.map_err(transport::failure)?;
+            Ok(Response::from(response).map(Body::new))
+        })
+    }
+}
+
+impl Client {
+    /// Sends a request built with reqwest, and answers in kind.
+    pub async fn execute(&self, request: reqwest::Request) -> Result<reqwest::Response, Failure> {
+        let url = request.url().clone();
+        let request = Request::<reqwest::Body>::try_from(request).map_err(transport::failure)?;
+        let mut response = self.send(request).await?.map(reqwest::Body::wrap);
+        if let Some(with_url) = Response::builder().url(url).extensions_mut() {
+            response.extensions_mut().extend(std::mem::take(with_url));
+        }
+        Ok(response.into())
+    }
+}

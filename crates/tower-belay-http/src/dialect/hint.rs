@@ -1,0 +1,102 @@
+//! How long a server wants us to wait, in every spelling that providers use.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use http::HeaderMap;
+use serde_json::Value;
+use tower_belay::Kind;
+
+use super::complaint::Complaint;
+use super::json;
+
+/// Pairs of headers: how much of a limit remains, and when it resets.
+const LIMITS: &[(&str, &str)] = &[
+    ("x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"),
+    ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"),
+    ("anthropic-ratelimit-requests-remaining", "anthropic-ratelimit-requests-reset"),
+    ("anthropic-ratelimit-tokens-remaining", "anthropic-ratelimit-tokens-reset"),
+    ("anthropic-ratelimit-input-tokens-remaining", "anthropic-ratelimit-input-tokens-reset"),
+    ("anthropic-ratelimit-output-tokens-remaining", "anthropic-ratelimit-output-tokens-reset"),
+    ("x-ratelimit-remaining", "x-ratelimit-reset"),
+];
+
+const LEAD_INS: &[&str] = &["try again in ", "retry in ", "retry after ", "try again after "];
+
+/// The most exact hint comes first. Zero is no hint: Azure sends it beside a real one.
+pub(super) fn find(error: &Complaint<'_>, kind: Kind) -> Option<Duration> {
+    let Complaint { headers, json, lowercase_message, .. } = error;
+    let header = |name| text(headers, name);
+    // Absolute times are measured on the server's clock, where it shows us one.
+    let date = header("date").and_then(|date| httpdate::parse_http_date(date).ok());
+    let now = date.unwrap_or_else(SystemTime::now);
+    let until = |time: SystemTime| time.duration_since(now).ok();
+
+    let millis = |name| Some(seconds(header(name)?)? / 1_000);
+    let retry_after = header("retry-after")
+        .and_then(|value| seconds(value).or_else(|| until(httpdate::parse_http_date(value).ok()?)));
+    let in_body = |paths| json::texts(json, paths).into_iter().next();
+    let structured = in_body(&["error/details/*/retryDelay", "retry_after"]);
+    // A reset says when a limit is whole again, which matters only for a limit that was reached.
+    let exhausted = LIMITS.iter().filter(|(remaining, _)| header(remaining) == Some("0"));
+    let reset = exhausted.filter_map(|(_, reset)| header(reset));
+    let relayed = json.pointer("/error/metadata/headers").and_then(relayed_reset);
+    let reset = reset.chain(relayed.as_deref()).filter_map(|reset| reset_time(reset, until)).max();
+
+    [
+        millis("retry-after-ms"),
+        millis("x-amz-retry-after"),
+        retry_after,
+        structured.as_deref().and_then(span),
+        reset.filter(|_| kind == Kind::RateLimited),
+        in_message(lowercase_message),
+    ]
+    .into_iter()
+    .flatten()
+    .find(|wait| !wait.is_zero())
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    Some(headers.get(name)?.to_str().ok()?.trim())
+}
+
+/// OpenRouter copies the reset header into its error body.
+fn relayed_reset(headers: &Value) -> Option<String> {
+    let named = |(name, _): &(&String, _)| name.eq_ignore_ascii_case("x-ratelimit-reset");
+    json::texts(headers.as_object()?.iter().find(named)?.1, &[""]).pop()
+}
+
+/// A plain number of seconds. One too large to hold is the longest wait, not the absence of one.
+fn seconds(text: &str) -> Option<Duration> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let seconds = text.parse().ok().filter(|_| plain)?;
+    Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+/// Seconds, or a duration with units such as `1m0.052s`.
+fn span(text: &str) -> Option<Duration> {
+    seconds(text).or_else(|| humantime::parse_duration(text).ok())
+}
+
+/// A span, an RFC 3339 time, or seconds or milliseconds since the epoch.
+fn reset_time(text: &str, until: impl Fn(SystemTime) -> Option<Duration>) -> Option<Duration> {
+    // No limit takes 31 years to reset, and no clock is set to before 2001.
+    const EPOCH_SECONDS: Duration = Duration::from_secs(1_000_000_000);
+    match span(text) {
+        Some(span) if span < EPOCH_SECONDS => Some(span),
+        Some(span) if span < EPOCH_SECONDS * 1_000 => until(UNIX_EPOCH.checked_add(span)?),
+        Some(millis) => until(UNIX_EPOCH.checked_add(millis / 1_000)?),
+        None => until(humantime::parse_rfc3339(text).ok()?),
+    }
+}
+
+fn in_message(message: &str) -> Option<Duration> {
+    LEAD_INS.iter().find_map(|lead_in| {
+        let words = message.split_once(lead_in)?.1.split_whitespace();
+        let mut words =
+            words.map(|word| word.trim_end_matches(|c: char| !c.is_ascii_alphanumeric()));
+        let amount = words.next()?;
+        // The unit is either attached, as in `644ms`, or the next word, as in `33 seconds`.
+        let unit = if seconds(amount).is_some() { words.next()? } else { "" };
+        humantime::parse_duration(&format!("{amount}{unit}")).ok()
+    })
+}

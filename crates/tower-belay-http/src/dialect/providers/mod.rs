@@ -1,0 +1,101 @@
+//! What each provider's errors mean. In a table, the first rule that matches decides.
+
+mod models;
+mod tools;
+
+use tower_belay::Kind::*;
+
+use super::json::Sign;
+use super::{Dialect, Rule};
+
+/// Every dialect's last resort. Any other 4xx is an invalid request, and any 5xx a server error.
+pub(super) const STATUSES: &[Rule] = &[
+    Rule::new(Auth).status(&[401, 403, 407]),
+    Rule::new(QuotaExhausted).status(&[402]),
+    // A model's API never redirects, so the URL is wrong. For tools, a 3xx is not an error.
+    Rule::new(NotFound).status(&[301, 302, 303, 307, 308, 404, 410]),
+    Rule::new(Timeout).status(&[408, 504, 522, 524]),
+    Rule::new(ContextOverflow).status(&[413]),
+    Rule::new(RateLimited).status(&[429]),
+    Rule::new(InvalidRequest).status(&[501, 505]),
+    Rule::new(Overloaded).status(&[503, 529]),
+];
+
+/// Gives each provider a constructor and a name, from one list.
+macro_rules! dialects {
+    ($($(#[$doc:meta])* $name:ident $(| $alias:literal)* => $build:expr;)*) => {
+        impl Dialect {
+            /// The name of every built-in dialect.
+            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            $($(#[$doc])* pub fn $name() -> Self {
+                $build.named_as(stringify!($name))
+            })*
+
+            /// The built-in dialect called `name`.
+            pub fn named(name: &str) -> Option<Self> {
+                match name {
+                    $(stringify!($name) $(| $alias)* => Some(Self::$name()),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+dialects! {
+    /// Any OpenAI-compatible server that has no dialect of its own.
+    compatible => model(models::COMPATIBLE);
+    /// OpenAI: chat completions and Responses.
+    openai => model(models::OPENAI);
+    /// Azure OpenAI.
+    azure => model(models::OPENAI).before(models::AZURE);
+    /// Anthropic.
+    anthropic => model(models::ANTHROPIC);
+    /// Gemini.
+    gemini => model(models::GEMINI);
+    /// Vertex AI.
+    vertex => model(models::ANTHROPIC).before(models::GEMINI);
+    /// Amazon Bedrock. Its binary event streams pass through unread.
+    bedrock => model(models::BEDROCK);
+    /// DeepSeek.
+    deepseek => model(models::DEEPSEEK);
+    /// OpenRouter.
+    openrouter => model(models::OPENROUTER);
+    /// Groq.
+    groq => model(models::GROQ);
+    /// Mistral.
+    mistral => model(models::MISTRAL);
+    /// Alibaba's DashScope, in native and compatible mode.
+    dashscope => model(models::DASHSCOPE);
+    /// Moonshot.
+    moonshot => model(models::MOONSHOT);
+    /// Zhipu.
+    zhipu => model(models::ZHIPU);
+    /// Ollama, native and under `/v1`.
+    ollama => model(models::OLLAMA);
+    /// vLLM.
+    vllm => model(models::VLLM);
+    /// llama.cpp.
+    llamacpp => model(models::LLAMACPP);
+    /// Plain HTTP, including the error pages of proxies such as nginx and Cloudflare.
+    http | "nginx" | "cloudflare" => tool(&[], &[]);
+    /// GitHub, REST and GraphQL.
+    github => tool(tools::GITHUB, tools::GITHUB_FAILS);
+    /// Slack, webhooks and the Web API.
+    slack => tool(tools::SLACK, &[Sign::IsNot("ok", "true")]);
+    /// Feishu's custom bots.
+    feishu => tool(tools::FEISHU, &[Sign::IsNot("code", "0")]);
+    /// WeCom's group bots.
+    wecom => tool(tools::WECOM, &[Sign::IsNot("errcode", "0")]);
+    /// JSON-RPC, as MCP uses it. A tool result with `isError` is a result.
+    jsonrpc | "mcp" => tool(tools::JSON_RPC, &[Sign::Filled("error")]);
+}
+
+fn model(rules: &[Rule]) -> Dialect {
+    Dialect::blank(true, models::FAILS).before(models::COMMON).before(rules)
+}
+
+fn tool(rules: &[Rule], fails_when: &[Sign]) -> Dialect {
+    Dialect::blank(false, fails_when).before(rules)
+}

@@ -1,0 +1,115 @@
+use std::time::Duration;
+
+use tower::Layer;
+use tower_belay::Kinds;
+
+use super::Inspect;
+use crate::Dialect;
+
+/// How much of a response is held back before the caller sees any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hold {
+    /// A stream until its first content, and JSON to its end. A later failure reaches the caller as
+    /// an error in the body.
+    #[default]
+    Live,
+    /// Everything, to its end, so that a cut stream can be retried too.
+    Whole,
+}
+
+/// The classify layer for HTTP and gRPC. It goes innermost, just above the transport.
+///
+/// It reads each response until it commits, and turns errors into failures, whether they come as a
+/// status, under a 200 or in a stream. Successes get a [`Report`](crate::Report).
+///
+/// - **Readiness** is the inner service's.
+/// - **Cloning** is needed of the service, which is called at the first poll.
+/// - **Cancellation**, or dropping the body, drops the connection.
+/// - **Cost** is a boxed future, and for a dialect that reads successes, parsing their JSON.
+#[derive(Clone, Debug)]
+pub struct InspectLayer {
+    pub(super) dialect: Dialect,
+    pub(super) hold: Hold,
+    pub(super) rejected: Kinds,
+    pub(super) first_token_timeout: Duration,
+    pub(super) idle_timeout: Duration,
+    pub(super) max_held: usize,
+    pub(super) max_event: usize,
+    pub(super) max_error_body: usize,
+    pub(super) own_handlers: bool,
+}
+
+impl InspectLayer {
+    /// Reads responses in `dialect`. gRPC requests are recognised whatever the dialect.
+    pub fn new(dialect: Dialect) -> Self {
+        Self {
+            dialect,
+            hold: Hold::Live,
+            rejected: Kinds::default(),
+            first_token_timeout: Duration::MAX,
+            idle_timeout: Duration::from_secs(60),
+            max_held: 32 << 20,
+            max_event: 8 << 20,
+            max_error_body: 64 << 10,
+            own_handlers: false,
+        }
+    }
+
+    /// For a server's own handlers. A 4xx is an answer, nothing but gRPC is held back or
+    /// decompressed, and a stream may be silent for as long as it likes.
+    pub fn handlers() -> Self {
+        Self { own_handlers: true, idle_timeout: Duration::MAX, ..Self::new(Dialect::http()) }
+    }
+
+    /// Chooses live or whole responses. Default: live.
+    #[must_use]
+    pub fn hold(self, hold: Hold) -> Self {
+        Self { hold, ..self }
+    }
+
+    /// Makes failures of answers with these [flaws](crate::Report::flaw). Default: none.
+    #[must_use]
+    pub fn reject(self, flaws: impl Into<Kinds>) -> Self {
+        Self { rejected: flaws.into(), ..self }
+    }
+
+    /// The time from sending a request to a stream's first content, or to the first message of a
+    /// gRPC call whose request is not a stream, or to a handler's response. Default: only the attempt's timeout applies.
+    #[must_use]
+    pub fn first_token_timeout(self, first_token_timeout: Duration) -> Self {
+        Self { first_token_timeout, ..self }
+    }
+
+    /// The longest silence after a response has committed. Default: 60 s.
+    #[must_use]
+    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self { idle_timeout, ..self }
+    }
+
+    /// The most bytes to hold before committing, after decompression. Default: 32 MiB.
+    #[must_use]
+    pub fn max_held(self, max_held: usize) -> Self {
+        Self { max_held, ..self }
+    }
+
+    /// The most bytes in one event of a stream, after decompression. Default: 8 MiB.
+    #[must_use]
+    pub fn max_event(self, max_event: usize) -> Self {
+        Self { max_event, ..self }
+    }
+
+    /// How many bytes of an error's body to read and keep, after decompression. Default: 64 KiB.
+    #[must_use]
+    pub fn max_error_body(self, max_error_body: usize) -> Self {
+        Self { max_error_body, ..self }
+    }
+}
+
+impl<S> Layer<S> for InspectLayer {
+    type Service = Inspect<S>;
+
+    fn layer(&self, inner: S) -> Inspect<S> {
+        Inspect { inner, settings: self.clone() }
+    }
+}

@@ -1,0 +1,174 @@
+//! One attempt over HTTP: send the request, and read the response until it commits.
+
+mod decode;
+mod feed;
+mod layer;
+mod response;
+
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::TryFutureExt;
+use futures_util::future::{BoxFuture, select};
+use http::{Method, Request, Response};
+use tokio::time::{Instant, sleep, timeout};
+use tower::{BoxError, Service};
+use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop};
+
+pub(crate) use self::feed::{Reader, Stage, too_large};
+pub use self::layer::{Hold, InspectLayer};
+use crate::replay::Sends;
+use crate::secrets::Secrets;
+use crate::{Body, Replay, media, model_request, transport};
+
+/// The service of an [`InspectLayer`].
+#[derive(Clone, Debug)]
+pub struct Inspect<S> {
+    inner: S,
+    settings: InspectLayer,
+}
+
+impl<S, B> Service<Request<Replay>> for Inspect<S>
+where
+    S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Failure;
+    type Future = BoxFuture<'static, Result<Response<Body>, Failure>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        let unsent = |error| transport::failure(error).with_delivery(Delivery::NotSent);
+        self.inner.poll_ready(cx).map_err(unsent)
+    }
+
+    fn call(&mut self, request: Request<Replay>) -> Self::Future {
+        let clone = self.inner.clone();
+        let mut ready = std::mem::replace(&mut self.inner, clone);
+        let send = move |request| -> BoxFuture<'static, _> {
+            let response = ready.call(request).map_ok(|response| response.map(Body::new));
+            Box::pin(response.map_err(transport::failure))
+        };
+        Box::pin(attempt(self.settings.clone(), request, Box::new(send)))
+    }
+}
+
+type Transport =
+    Box<dyn FnOnce(Request<Replay>) -> BoxFuture<'static, Result<Response<Body>, Failure>> + Send>;
+
+/// What reading a response needs to know of its request.
+struct Exchange {
+    settings: InspectLayer,
+    secrets: Secrets,
+    started: Instant,
+    expects_body: bool,
+    #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
+    is_grpc: bool,
+    /// The request is itself a stream, so the server may not answer until it has all of it.
+    #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
+    is_duplex: bool,
+}
+
+async fn attempt(
+    settings: InspectLayer,
+    mut request: Request<Replay>,
+    send: Transport,
+) -> Result<Response<Body>, Failure> {
+    let once = request.body().bytes().is_none().then(|| request.body().clone());
+    if once.as_ref().is_some_and(Replay::is_spent) {
+        // An earlier attempt took the body, and was cut off before it could say so.
+        let failure = Failure::new(Kind::InvalidRequest).with_message("the body was sent already");
+        return Err(failure.with_delivery(Delivery::NotSent).with_stop(Stop::NotReplayable));
+    }
+    let is_grpc = media::is_grpc(request.headers());
+    let streams = settings.first_token_timeout != Duration::MAX
+        && !settings.own_handlers
+        && if is_grpc { once.is_none() } else { model_request::asks_for_stream(&request) };
+    announce(&mut request, &settings);
+
+    let attempts = request.extensions().get().map_or(1, Sends::count_one);
+    let exchange = Exchange {
+        secrets: Secrets::of(&request),
+        started: Instant::now(),
+        expects_body: request.method() != Method::HEAD,
+        is_duplex: once.is_some(),
+        is_grpc,
+        settings,
+    };
+    let result = async {
+        let head = send(request);
+        let response = match () {
+            () if exchange.settings.own_handlers => {
+                exchange.until_handled(head, once.as_ref()).await
+            }
+            () if streams => exchange.until_first_token(head).await,
+            () => head.await,
+        };
+        exchange.read(response?, attempts).await
+    };
+    result.await.map_err(|failure| {
+        let sent_body =
+            once.is_some_and(|body| body.is_spent() || failure.delivery() != Delivery::NotSent);
+        let failure = blame_deadline(failure);
+        if sent_body && !failure.is_in_doubt() {
+            failure.with_stop(Stop::NotReplayable)
+        } else {
+            failure
+        }
+    })
+}
+
+/// Tells the server what the layers above know about this attempt.
+fn announce(request: &mut Request<Replay>, settings: &InspectLayer) {
+    let attempt = Attempt::current();
+    if let Some(key) = attempt.idempotency_key().and_then(|key| key.try_into().ok()) {
+        request.headers_mut().entry("idempotency-key").or_insert(key);
+    }
+    if media::is_grpc(request.headers()) && !settings.own_handlers {
+        #[cfg(feature = "tonic")]
+        crate::grpc::announce(request.headers_mut(), &attempt);
+    }
+}
+
+/// A server that was told our deadline times out when we do. That is not its fault.
+fn blame_deadline(failure: Failure) -> Failure {
+    let deadline = Run::current().and_then(|run| run.budget().deadline());
+    match failure.kind() == Kind::Timeout && deadline.is_some_and(|it| it <= Instant::now()) {
+        true => Failure::new(Kind::DeadlineExceeded).with_delivery(failure.delivery()),
+        false => failure,
+    }
+}
+
+impl Exchange {
+    /// A handler's time starts once it has its request, so an upload may take as long as it needs.
+    async fn until_handled<T>(
+        &self,
+        handler: impl Future<Output = Result<T, Failure>>,
+        unheld: Option<&Replay>,
+    ) -> Result<T, Failure> {
+        let limit = self.settings.first_token_timeout;
+        let expiry = async {
+            if let Some(body) = unheld {
+                body.released().await;
+            }
+            sleep(limit).await;
+            Err(Failure::new(Kind::Timeout).with_message(format!("no answer in {limit:?}")))
+        };
+        select(pin!(handler), pin!(expiry)).await.factor_first().0
+    }
+
+    async fn until_first_token<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let limit = self.settings.first_token_timeout;
+        if limit == Duration::MAX {
+            return work.await;
+        }
+        timeout(limit.saturating_sub(self.started.elapsed()), work).await.unwrap_or_else(|_| {
+            Err(Failure::new(Kind::Timeout).with_message(format!("no content in {limit:?}")))
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! What a request to a model says about itself.
+
+use http::{Request, Response};
+use serde::Deserialize;
+use tower_belay::{Meter, Usage};
+
+use crate::{Body, Replay, Report};
+
+/// What a chat template may add to the text that it is given.
+const TEMPLATE_TOKENS: u64 = 64;
+
+/// The fields that matter here, from every API. Unknown fields are skipped without being built.
+#[derive(Default, Deserialize)]
+struct Fields {
+    stream: Option<bool>,
+    n: Option<u64>,
+    max_tokens: Option<i64>,
+    max_completion_tokens: Option<i64>,
+    #[serde(alias = "maxOutputTokens", alias = "maxTokens", alias = "num_predict")]
+    max_output_tokens: Option<i64>,
+    #[serde(alias = "generationConfig", alias = "generation_config", alias = "inferenceConfig")]
+    options: Option<Box<Fields>>,
+}
+
+impl Fields {
+    fn of(request: &Request<Replay>) -> Self {
+        let bytes = request.body().bytes();
+        bytes.and_then(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default()
+    }
+
+    /// A negative limit means none, to llama.cpp and Ollama.
+    fn max_output(&self) -> Option<u64> {
+        let own = [self.max_completion_tokens, self.max_tokens, self.max_output_tokens];
+        let own = own.into_iter().flatten().filter_map(|limit| u64::try_from(limit).ok()).max();
+        own.or_else(|| self.options.as_ref()?.max_output())
+    }
+}
+
+pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
+    request.uri().path().ends_with(":streamGenerateContent")
+        || Fields::of(request).stream == Some(true)
+}
+
+/// Meters a model's tokens, for a stack above an [`InspectLayer`](crate::InspectLayer).
+///
+/// Each attempt reserves one token for each byte of the request, plus the request's own limit on
+/// output. That is a true bound for text. A request with no such limit reserves `assumed_output`,
+/// and can overshoot a budget by however much more the model writes. So can images given by URL.
+pub fn token_meter(assumed_output: u64) -> Meter<Request<Replay>, Response<Body>> {
+    let estimate = move |request: &Request<Replay>| {
+        let fields = Fields::of(request);
+        let output = fields.max_output().unwrap_or(assumed_output);
+        let input =
+            http_body::Body::size_hint(request.body()).lower().saturating_add(TEMPLATE_TOKENS);
+        Usage::new(input, output.saturating_mul(fields.n.unwrap_or(1)))
+    };
+    Meter::tokens(estimate, |response: &Response<Body>| {
+        response.extensions().get::<Report>()?.usage()
+    })
+}

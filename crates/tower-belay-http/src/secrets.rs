@@ -1,0 +1,77 @@
+//! A request's credentials, so that they can be kept from other backends and out of reports.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use memchr::memmem;
+
+const REDACTED: &str = "[redacted]";
+
+/// Anything shorter is a placeholder, and would match ordinary words.
+const SHORTEST: usize = 6;
+
+pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
+    const ENDINGS: &[&str] =
+        &["authorization", "cookie", "api-key", "apikey", "subscription-key", "token", "secret"];
+    value.is_sensitive() || ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
+}
+
+/// `pair` is one `name=value` of a query string.
+pub(crate) fn is_credential_parameter(pair: &str) -> bool {
+    const NAMES: &[&str] = &[
+        "key",
+        "apikey",
+        "api_key",
+        "api-key",
+        "token",
+        "access_token",
+        "secret",
+        "client_secret",
+        "password",
+        "sig",
+        "signature",
+    ];
+    let name = pair.split('=').next().unwrap_or_default();
+    NAMES.iter().any(|known| known.eq_ignore_ascii_case(name))
+}
+
+/// What a server must not be able to echo back into an error.
+#[derive(Clone, Default)]
+pub(crate) struct Secrets(Vec<String>);
+
+impl Secrets {
+    pub(crate) fn of<B>(request: &Request<B>) -> Self {
+        let in_headers = (request.headers().iter())
+            .filter(|(name, value)| is_credential_header(name, value))
+            // The last word, because of schemes such as `Bearer`.
+            .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
+        let in_query = (request.uri().query().unwrap_or_default().split('&'))
+            .filter(|pair| is_credential_parameter(pair))
+            .filter_map(|pair| Some(pair.split_once('=')?.1));
+        let user = request.uri().authority().and_then(|it| it.as_str().rsplit_once('@'));
+        let password = user.and_then(|(user, _)| user.rsplit(':').next());
+
+        let secrets = in_headers.chain(in_query).chain(password);
+        Self(secrets.filter(|secret| secret.len() >= SHORTEST).map(str::to_owned).collect())
+    }
+
+    pub(crate) fn scrub_text(&self, text: &str) -> String {
+        self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, REDACTED))
+    }
+
+    pub(crate) fn scrub_body(&self, body: Bytes) -> Bytes {
+        match self.appear_in(&body) {
+            true => self.scrub_text(&String::from_utf8_lossy(&body)).into(),
+            false => body,
+        }
+    }
+
+    pub(crate) fn scrub_headers(&self, headers: &mut HeaderMap) {
+        for value in headers.values_mut().filter(|value| self.appear_in(value.as_bytes())) {
+            *value = HeaderValue::from_static(REDACTED);
+        }
+    }
+
+    fn appear_in(&self, bytes: &[u8]) -> bool {
+        self.0.iter().any(|secret| memmem::find(bytes, secret.as_bytes()).is_some())
+    }
+}

@@ -1,0 +1,171 @@
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use tower::{BoxError, Layer, Service};
+use tower_belay::breaker::{BreakerHandle, Verdict};
+use tower_belay::{
+    Backend, BreakerPolicy, Effect, EffectOf, Events, Failure, Kind, Limits, RetryPolicy, Run,
+};
+
+use crate::upstream::{KEYS, Prepared, Protected};
+use crate::{
+    Body, HttpStack, InspectLayer, Replay, ReplayLayer, RespondLayer, Upstream, media, respond,
+};
+
+/// Protects an axum router or a tonic server.
+///
+/// Each request gets a [`Run`], bounded by its `grpc-timeout` if it has one, and each route or gRPC
+/// method gets a breaker. A handler has 30 s to begin its response. One that fails transiently is
+/// called again where its [`Effect`] allows; gRPC methods are `Once` unless you say otherwise. A 4xx
+/// is an answer, and passes untouched. The layer's own failures are described under [`Error`](crate::Error).
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_belay::Run;
+/// use tower_belay_http::ServerLayer;
+///
+/// let app: Router = Router::new()
+///     .route("/search", get(async || "found"))
+///     .layer(ServerLayer::new("api").run(Run::builder().max_tokens(20_000)));
+/// ```
+#[derive(Clone, Debug)]
+pub struct ServerLayer {
+    upstream: Upstream,
+    prepared: Prepared,
+    limits: Limits<Run>,
+    replay: ReplayLayer,
+}
+
+impl ServerLayer {
+    /// A layer whose breakers and events go by `name`.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        // A handler that throttles one caller has said nothing about the route, or anybody else.
+        let retry =
+            RetryPolicy::builder().attempts_for(Kind::RateLimited, 1).max_wait(Duration::ZERO);
+        let breaker = BreakerPolicy::builder().verdict(Kind::RateLimited, Verdict::Neutral);
+        let breaker = breaker.max_pause(Duration::ZERO);
+        let upstream = Upstream::streaming(Backend::new(name), InspectLayer::handlers(), breaker)
+            .stack(|it| it.retry(retry.build().unwrap_or_default()).keyed(KEYS, route));
+        let prepared = upstream.clone().prepare();
+        Self { upstream, prepared, limits: Run::builder(), replay: ReplayLayer::new() }
+    }
+
+    /// Sets the limits of each request's run. Default: none.
+    #[must_use]
+    pub fn run(self, limits: Limits<Run>) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Says which requests may be handled twice, in place of their method.
+    #[must_use]
+    pub fn effect(self, effect: impl Into<EffectOf<Request<Replay>>>) -> Self {
+        self.edit(|upstream| upstream.effect(effect))
+    }
+
+    /// Sets the time that a handler has to begin its response, once it has the whole request.
+    #[must_use]
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.edit(|upstream| upstream.inspect(|inspect| inspect.first_token_timeout(limit)))
+    }
+
+    /// Changes the stack's settings: `.stack(|stack| stack.retry(policy))`.
+    #[must_use]
+    pub fn stack(self, change: impl FnOnce(HttpStack) -> HttpStack) -> Self {
+        self.edit(|upstream| upstream.stack(change))
+    }
+
+    /// Says where to report.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        self.edit(|upstream| upstream.events(events))
+    }
+
+    /// Replaces the limits on holding request bodies.
+    #[must_use]
+    pub fn replay(self, replay: ReplayLayer) -> Self {
+        Self { replay, ..self }
+    }
+
+    /// The breaker, keyed by route, as in `GET /users/{id}`, or by gRPC path. Take it once the layer
+    /// is configured.
+    pub fn breaker(&self) -> BreakerHandle {
+        self.prepared.stack.breaker()
+    }
+
+    fn edit(self, change: impl FnOnce(Upstream) -> Upstream) -> Self {
+        let upstream = change(self.upstream);
+        Self { prepared: upstream.clone().prepare(), upstream, ..self }
+    }
+}
+
+/// The route's pattern, never the path itself, which callers choose and which may hold secrets.
+fn route(request: &Request<Replay>) -> String {
+    #[cfg(feature = "axum")]
+    if let Some(route) = request.extensions().get::<axum::extract::MatchedPath>() {
+        return format!("{} {}", request.method(), route.as_str());
+    }
+    if media::is_grpc(request.headers()) { request.uri().path() } else { "unmatched" }.to_owned()
+}
+
+impl<S, B> Layer<S> for ServerLayer
+where
+    S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Service = Server;
+
+    fn layer(&self, handlers: S) -> Server {
+        let settings = Arc::new(self.clone());
+        Server { inner: self.prepared.over(handlers), settings }
+    }
+}
+
+/// The service of a [`ServerLayer`]. It is always ready.
+#[derive(Clone, Debug)]
+pub struct Server {
+    inner: Protected,
+    settings: Arc<ServerLayer>,
+}
+
+impl<B> Service<Request<B>> for Server
+where
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let ServerLayer { upstream, limits, replay, .. } = &*self.settings;
+        let (head, body) = request.into_parts();
+        let bodiless = Request::from_parts(head, Replay::default());
+        let is_grpc = media::is_grpc(bodiless.headers());
+        let replay = match upstream.effect.get(&bodiless) {
+            _ if !is_grpc => *replay,
+            Effect::Once => replay.limit(0),
+            // Only a method declared safe to repeat is known not to be a stream, and worth a wait.
+            _ => replay.patience(Duration::from_secs(10)),
+        };
+        let run = match limits.build() {
+            Ok(run) => run,
+            Err(invalid) => {
+                let failure = Failure::new(Kind::ServerError).with_message(invalid.to_string());
+                return Box::pin(std::future::ready(Ok(respond::explain(failure, is_grpc))));
+            }
+        };
+        #[cfg(feature = "tonic")]
+        let run = crate::grpc::bounded_run(Some(&run), bodiless.headers()).unwrap_or(run);
+
+        let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
+        Box::pin(run.scope(service.call(bodiless.map(|_| body))))
+    }
+}

@@ -1,0 +1,55 @@
+//! Classifies the errors of HTTP clients and their bodies.
+
+use std::error::Error;
+
+use tower::BoxError;
+use tower_belay::{Delivery, Failure, Kind};
+
+pub(crate) fn failure(error: impl Into<BoxError>) -> Failure {
+    #[allow(unused_mut)]
+    let mut error = error.into();
+    #[cfg(feature = "reqwest")]
+    {
+        // A URL can hold a key, and a webhook's URL is one.
+        error = match error.downcast::<reqwest::Error>() {
+            Ok(error) => Box::new(error.without_url()),
+            Err(other) => other,
+        };
+    }
+    let causes = || std::iter::successors(Some(&*error as &dyn Error), |&error| error.source());
+    if causes().any(<dyn Error>::is::<Failure>) {
+        return Failure::from(error);
+    }
+    // A connection that was never made says the most, however deep it is wrapped.
+    let known = causes().filter_map(recognise).min_by_key(|(_, delivery)| *delivery);
+    match known {
+        Some((kind, delivery)) => Failure::new(kind).with_delivery(delivery).with_source(error),
+        None => Failure::from(error),
+    }
+}
+
+const NEVER_CONNECTED: (Kind, Delivery) = (Kind::Unreachable, Delivery::NotSent);
+const BROKEN: (Kind, Delivery) = (Kind::Unreachable, Delivery::PossiblyExecuted);
+const TIMED_OUT: (Kind, Delivery) = (Kind::Timeout, Delivery::PossiblyExecuted);
+
+fn recognise(error: &(dyn Error + 'static)) -> Option<(Kind, Delivery)> {
+    #[cfg(feature = "reqwest")]
+    if let Some(error) = error.downcast_ref::<reqwest::Error>() {
+        return Some(match () {
+            () if error.is_builder() => (Kind::InvalidRequest, Delivery::NotSent),
+            () if error.is_redirect() => (Kind::NotFound, Delivery::PossiblyExecuted),
+            () if error.is_connect() => NEVER_CONNECTED,
+            () if error.is_timeout() => TIMED_OUT,
+            () => BROKEN,
+        });
+    }
+    #[cfg(feature = "tonic")]
+    if error.is::<tonic::ConnectError>() || error.is::<tonic::TimeoutExpired>() {
+        return Some(if error.is::<tonic::ConnectError>() { NEVER_CONNECTED } else { TIMED_OUT });
+    }
+    if let Some(error) = error.downcast_ref::<hyper_util::client::legacy::Error>() {
+        return Some(if error.is_connect() { NEVER_CONNECTED } else { BROKEN });
+    }
+    let error = error.downcast_ref::<hyper::Error>()?;
+    Some(if error.is_timeout() { TIMED_OUT } else { BROKEN })
+}
