@@ -21,9 +21,9 @@ const LARGEST: u32 = 99_999_999;
 
 /// Tells the server how much time is left, and how many attempts came before.
 pub(crate) fn announce(headers: &mut HeaderMap, attempt: &Attempt) {
-    if let Some(deadline) = attempt.deadline() {
-        let own = read(headers).unwrap_or(Duration::MAX);
-        headers.extend(write(own.min(deadline - Instant::now())).map(|it| (name(), it)));
+    let time_left = attempt.deadline().map(|deadline| deadline - Instant::now());
+    if let Some(timeout) = time_left.into_iter().chain(read(headers)).min().and_then(write) {
+        headers.insert(TIMEOUT, timeout);
     }
     if attempt.number() > 1 {
         headers.insert("grpc-previous-rpc-attempts", (attempt.number() - 1).into());
@@ -34,10 +34,6 @@ pub(crate) fn announce(headers: &mut HeaderMap, attempt: &Attempt) {
 pub(crate) fn bounded_run(outer: Option<&Run>, headers: &HeaderMap) -> Option<Run> {
     let limits = Run::builder().max_time(read(headers)?.max(Duration::from_nanos(1)));
     outer.into_iter().fold(limits, |limits, outer| limits.within(outer.budget())).build().ok()
-}
-
-fn name() -> http::HeaderName {
-    http::HeaderName::from_static(TIMEOUT)
 }
 
 fn read(headers: &HeaderMap) -> Option<Duration> {
@@ -61,7 +57,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &'static str) -> Option<Duration> {
-        read(&HeaderMap::from_iter([(name(), HeaderValue::from_static(text))]))
+        read(&HeaderMap::from_iter([(TIMEOUT.parse().unwrap(), HeaderValue::from_static(text))]))
     }
 
     #[test]

@@ -1,0 +1,156 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use axum::{Router, routing};
+use http::StatusCode;
+use serde_json::Value;
+use tower::{ServiceBuilder, ServiceExt};
+use tower_belay::{
+    BreakerLayer, Budget, BudgetLayer, Effect, FallbackLayer, Kind, Limit, RetryLayer, Run, Stop,
+};
+use tower_belay_http::{Error, InspectLayer, Replay, ReplayLayer, RespondLayer, ServerLayer};
+
+use crate::*;
+
+async fn serve(app: Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.expect("a free port");
+    let url = format!("http://{}", listener.local_addr().expect("an address"));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    url
+}
+
+fn guard() -> ServerLayer {
+    ServerLayer::new("api").stack(quick)
+}
+
+/// Each on a connection of its own.
+async fn fetch(url: &str) -> reqwest::Response {
+    reqwest::get(url).await.expect("a response")
+}
+
+/// A handler for any method that always answers `status`, and its count of calls.
+fn counted(status: StatusCode) -> (routing::MethodRouter, Arc<AtomicUsize>) {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let count = calls.clone();
+    let handler = move || {
+        count.fetch_add(1, Relaxed);
+        std::future::ready((status, "the handler's own words"))
+    };
+    (routing::any(handler), calls)
+}
+
+#[tokio::test]
+async fn a_failing_route_trips_across_connections_and_leaves_its_neighbour_alone() {
+    let (failing, calls) = counted(StatusCode::INTERNAL_SERVER_ERROR);
+    let app = Router::new().route("/users/{id}", failing).route("/well", routing::get("fine"));
+    let url = serve(app.layer(guard())).await;
+    for id in 0..3 {
+        fetch(&format!("{url}/users/{id}")).await;
+    }
+
+    let refused = fetch(&format!("{url}/users/4")).await;
+    assert_eq!((refused.status().as_u16(), calls.load(Relaxed)), (503, 5));
+    assert!(
+        (1..=30)
+            .contains(&refused.headers()["retry-after"].to_str().unwrap().parse::<u8>().unwrap())
+    );
+    assert_eq!(refused.json::<Value>().await.unwrap()["error"]["code"], "circuit_open");
+    assert_eq!(fetch(&format!("{url}/well")).await.text().await.unwrap(), "fine");
+}
+
+#[tokio::test]
+async fn only_safe_methods_are_handled_again_and_only_then_is_the_caller_told_to_stop() {
+    let (failing, calls) = counted(StatusCode::BAD_GATEWAY);
+    let url = serve(Router::new().route("/", failing).layer(guard())).await;
+
+    let posted = reqwest::Client::new().post(&url).body("1").send().await.unwrap();
+    assert_eq!((calls.load(Relaxed), posted.headers().get("x-should-retry")), (1, None));
+    let got = fetch(&url).await;
+    assert_eq!((calls.load(Relaxed), got.status().as_u16()), (4, 502));
+    assert_eq!(got.headers()["x-should-retry"], "false");
+    assert_eq!(got.text().await.unwrap(), "the handler's own words");
+}
+
+#[tokio::test]
+async fn a_4xx_is_an_answer() {
+    for status in [StatusCode::NOT_FOUND, StatusCode::UNAUTHORIZED, StatusCode::TOO_MANY_REQUESTS] {
+        let (handler, calls) = counted(status);
+        let url = serve(Router::new().route("/", handler).layer(guard())).await;
+        for _ in 0..20 {
+            assert_eq!(fetch(&url).await.status(), status);
+        }
+        assert_eq!(calls.load(Relaxed), 20);
+    }
+}
+
+#[tokio::test]
+async fn a_hanging_post_gets_a_504_that_forbids_a_retry() {
+    let app = Router::new().route("/", routing::post(std::future::pending::<()>));
+    let url = serve(app.layer(guard().timeout(ms(30)))).await;
+    let response = reqwest::Client::new().post(url).send().await.unwrap();
+    assert_eq!(
+        (response.status().as_u16(), &response.headers()["x-should-retry"]),
+        (504, &"false".parse().unwrap())
+    );
+}
+
+#[tokio::test]
+async fn each_request_has_a_run_of_its_own_and_a_handler_can_use_the_question_mark() {
+    let reflect = async |axum::extract::Path(times): axum::extract::Path<u8>| {
+        let run = Run::current().expect("a run");
+        (0..times).try_for_each(|_| run.budget().reflect())?;
+        Ok::<_, Error>("done")
+    };
+    let app = Router::new().route("/{times}", routing::get(reflect));
+    let url = serve(app.layer(guard().run(Run::builder().max_reflections(2)))).await;
+    for (times, status) in [(2, 200), (3, 429), (2, 200)] {
+        assert_eq!(fetch(&format!("{url}/{times}")).await.status(), status);
+    }
+}
+
+#[tokio::test]
+async fn two_hops_over_a_dead_backend_make_three_requests() {
+    let dead = provider([Reply::status(500)]).await;
+    let mut url = dead.url("");
+    for _ in 0..2 {
+        let (client, next) = (chain([web()]), url);
+        let relay = move || {
+            let response = client.send(get(&next));
+            async { Ok::<_, Error>(text(response.await?).await?) }
+        };
+        url = serve(Router::new().route("/", routing::get(relay)).layer(guard())).await;
+    }
+    let failure = chain([web()]).send(get(&url)).await.unwrap_err();
+    assert_eq!((dead.calls(), failure.stop()), (3, Some(Stop::ServerDeclined)));
+}
+
+#[tokio::test]
+async fn a_backends_bad_key_is_not_the_callers_401() {
+    let handler = async || Err::<(), Error>(Failure::new(Kind::Auth).into());
+    let url = serve(Router::new().route("/", routing::get(handler)).layer(guard())).await;
+    assert_eq!(fetch(&url).await.status(), 502);
+}
+
+#[tokio::test]
+async fn a_stack_built_by_hand_goes_under_router_layer() {
+    let (failing, calls) = counted(StatusCode::INTERNAL_SERVER_ERROR);
+    let spare = tower::service_fn(async |_: Request<Replay>| {
+        Ok::<_, Failure>(Response::new(Body::from("spare")))
+    });
+    let budget = Budget::builder().max_calls(2).build().unwrap();
+    let stack = ServiceBuilder::new()
+        .layer(RespondLayer::new())
+        .layer(ReplayLayer::new())
+        .layer(BudgetLayer::new().budget(&budget))
+        .layer(FallbackLayer::new(Effect::Repeatable, "handler").then("spare", spare.boxed_clone()))
+        .layer(RetryLayer::new(Effect::Repeatable).policy(quick_retries()))
+        .layer(BreakerLayer::new("handler"))
+        .layer(InspectLayer::handlers());
+    let url = serve(Router::new().route("/", failing).layer(stack)).await;
+
+    for _ in 0..2 {
+        assert_eq!(fetch(&url).await.text().await.unwrap(), "spare");
+    }
+    assert_eq!(fetch(&url).await.status(), 429);
+    assert_eq!((calls.load(Relaxed), budget.spent(Limit::Calls)), (5, 2));
+}

@@ -1,0 +1,79 @@
+use tower_belay::Kind;
+
+use crate::*;
+
+const MARKER: &str = "sk-marker-0123456789";
+
+#[tokio::test]
+async fn each_backend_gets_only_its_own_credentials() {
+    let (primary, backup) =
+        (provider([Reply::status(500)]).await, provider([Reply::chat("Oslo.")]).await);
+    let first = endpoint(&primary).bearer("first-key").unwrap();
+    let second = endpoint(&backup).header("x-api-key", "second-key").unwrap();
+    let client =
+        chain([model("a", &primary).endpoint(first), model("b", &backup).endpoint(second)]);
+
+    let request = Request::post(format!("/chat/completions?key={MARKER}&alt=sse"))
+        .header("authorization", format!("Bearer {MARKER}"))
+        .header("cookie", MARKER);
+    client.send(request.body(Body::from("{}")).unwrap()).await.unwrap();
+
+    let [first, second] = [primary, backup].map(|provider| format!("{:?}", provider.requests()));
+    assert!(
+        first.contains("first-key") && !first.contains("second-key") && !first.contains(MARKER)
+    );
+    assert!(
+        second.contains("second-key") && !second.contains("first-key") && !second.contains(MARKER)
+    );
+    assert!(second.contains("/v1/chat/completions?alt=sse"));
+}
+
+#[tokio::test]
+async fn a_failure_holds_no_key_even_when_the_server_echoes_it() {
+    let echo = Reply::chat_error(401, "invalid_api_key", &format!("Bad key: {MARKER}"))
+        .header("x-echo", MARKER);
+    let in_stream =
+        Reply::chat_stream().body(format!("data: {{\"error\":{{\"message\":\"{MARKER}\"}}}}\n\n"));
+    let hosts =
+        [provider([echo]).await, provider([in_stream]).await, provider([Reply::hang_up()]).await];
+    let (_socket, refused) = refusing();
+
+    for url in hosts.iter().map(|host| host.url("")).chain([refused]) {
+        let in_query = Request::post(format!("{url}/?key={MARKER}"));
+        let in_header = Request::post(&url).header("authorization", format!("Bearer {MARKER}"));
+        for request in [in_query, in_header] {
+            let client = chain([Upstream::new("m", Dialect::openai()).stack(quick)]);
+            let failure = client.send(request.body(Body::default()).unwrap()).await.unwrap_err();
+            let reply = tower_belay_http::Reply::of(&failure).map(|it| (it.headers(), it.body()));
+            let everything = format!("{failure:#} {failure:?} {reply:?} {client:?}");
+            assert!(!everything.contains(MARKER), "{everything}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_path_cannot_climb_out_of_the_base_url() {
+    let host = provider([Reply::status(200)]).await;
+    let client = chain([web().endpoint(endpoint(&host))]);
+    for path in
+        ["/../admin", "/a/%2E%2e/%2e./admin", "/..%2fadmin", "/..;/admin", "/a\\..\\..\\admin"]
+    {
+        assert_eq!(
+            client.send(get(path)).await.unwrap_err().kind(),
+            Kind::InvalidRequest,
+            "{path}"
+        );
+    }
+    assert_eq!(host.calls(), 0);
+}
+
+#[tokio::test]
+async fn a_redirect_is_not_followed_with_the_key() {
+    let elsewhere = provider([Reply::chat("Oslo.")]).await;
+    let moved = provider([Reply::status(307).header("location", &elsewhere.url("/"))]).await;
+    assert_eq!(
+        chain([model("m", &moved)]).send(chat(false)).await.unwrap_err().kind(),
+        Kind::NotFound
+    );
+    assert_eq!(elsewhere.calls(), 0);
+}

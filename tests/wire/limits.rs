@@ -1,0 +1,133 @@
+use async_compression::tokio::bufread::{BrotliEncoder, GzipEncoder, ZlibEncoder, ZstdEncoder};
+use bytes::Bytes;
+use futures_util::stream;
+use http_body::Frame;
+use http_body_util::StreamBody;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tower_belay::{Effect, Kind, Stop};
+use tower_belay_http::ReplayLayer;
+
+use crate::*;
+
+fn chunked(chunks: usize) -> (Request<Body>, Vec<u8>) {
+    let chunks: Vec<_> = (0..chunks).map(|index| vec![index as u8; 100]).collect();
+    let whole = chunks.concat();
+    let frames = chunks.into_iter().map(|chunk| Ok::<_, Failure>(Frame::data(Bytes::from(chunk))));
+    (post("/upload", Body::new(StreamBody::new(stream::iter(frames)))), whole)
+}
+
+fn uploader(primary: &Provider, backup: &Provider) -> Client {
+    let upstream = |host| web().endpoint(endpoint(host)).effect(Effect::Repeatable);
+    let http = Reqwest::new().expect("a client");
+    let layer = ClientLayer::new(upstream(primary)).then(upstream(backup), http.clone());
+    layer.replay(ReplayLayer::new().limit(1_000)).layer(http)
+}
+
+#[tokio::test]
+async fn a_streamed_body_within_the_limit_is_replayed_byte_for_byte() {
+    let (primary, backup) =
+        (provider([Reply::status(503)]).await, provider([Reply::status(200)]).await);
+    let (request, whole) = chunked(10);
+    uploader(&primary, &backup).send(request).await.unwrap();
+    let sent = [primary.requests(), backup.requests()].concat();
+    assert_eq!(sent.iter().map(|it| it.body().to_vec()).collect::<Vec<_>>(), vec![whole; 4]);
+}
+
+#[tokio::test]
+async fn a_body_over_the_limit_is_sent_once_and_intact() {
+    let primary = provider([Reply::status(200), Reply::status(503).body("busy")]).await;
+    let backup = provider([Reply::status(200)]).await;
+    let (client, (request, whole)) = (uploader(&primary, &backup), chunked(50));
+    client.send(request).await.unwrap();
+    assert_eq!(primary.requests()[0].body(), &whole);
+
+    let failure = client.send(chunked(50).0).await.unwrap_err();
+    let reply = tower_belay_http::Reply::of(&failure).unwrap();
+    assert_eq!((reply.status().as_u16(), &reply.body()[..]), (503, &b"busy"[..]));
+    assert_eq!(
+        (failure.stop(), primary.calls(), backup.calls()),
+        (Some(Stop::NotReplayable), 2, 0)
+    );
+}
+
+#[tokio::test]
+async fn an_endless_error_body_is_cut_at_its_limit() {
+    let host = provider([Reply::status(400).body(vec![b'x'; 1 << 20]).then_hang()]).await;
+    let failure = chain([web()]).send(get(&host.url("/"))).await.unwrap_err();
+    assert_eq!(tower_belay_http::Reply::of(&failure).unwrap().body().len(), 64 << 10);
+    assert!(failure.to_string().len() < 600);
+}
+
+#[tokio::test]
+async fn too_much_before_the_commit_or_in_one_event_names_its_setting() {
+    let pings = Reply::chat_stream().body(": ping\n\n".repeat(1_000)).then_hang();
+    let endless_event =
+        Reply::chat_stream().body(format!("data: {}", "x".repeat(2_000))).then_hang();
+    let large_json = Reply::chat(&"x".repeat(5_000));
+    for (reply, setting) in
+        [(pings, "max_held"), (endless_event, "max_event"), (large_json, "max_held")]
+    {
+        let host = provider([reply]).await;
+        let small = model("m", &host).inspect(|it| it.max_held(4_000).max_event(1_000));
+        let failure = chain([small]).send(chat(true)).await.unwrap_err();
+        assert!(failure.to_string().contains(setting), "{failure}");
+        assert_eq!(host.calls(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_live_stream_may_be_longer_than_what_can_be_held() {
+    let long = (0..200).fold(Reply::chat_stream(), |reply, _| reply.text("word ")).finish("stop");
+    let host = provider([long]).await;
+    let small = model("m", &host).inspect(|it| it.max_held(1_000).max_event(1_000));
+    let events = text(chain([small]).send(chat(true)).await.unwrap()).await.unwrap();
+    assert_eq!(events.matches("word ").count(), 200);
+}
+
+async fn compressed(status: u16, media: &str, encoding: &str, plain: &[u8]) -> Reply {
+    let mut encoder: Box<dyn AsyncRead + Unpin> = match encoding {
+        "gzip" => Box::new(GzipEncoder::new(plain)),
+        "deflate" => Box::new(ZlibEncoder::new(plain)),
+        "br" => Box::new(BrotliEncoder::new(plain)),
+        _ => Box::new(ZstdEncoder::new(plain)),
+    };
+    let mut bytes = Vec::new();
+    encoder.read_to_end(&mut bytes).await.expect("compression in memory");
+    Reply::status(status)
+        .header("content-type", media)
+        .header("content-encoding", encoding)
+        .body(bytes)
+}
+
+#[tokio::test]
+async fn compressed_replies_are_classified_like_plain_ones() {
+    let error = r#"{"error":{"code":"insufficient_quota"}}"#;
+    for encoding in ["gzip", "deflate", "br", "zstd"] {
+        for reply in [
+            compressed(429, "application/json", encoding, error.as_bytes()).await,
+            compressed(200, "application/json", encoding, error.as_bytes()).await,
+            compressed(200, "text/event-stream", encoding, format!("data: {error}\n\n").as_bytes())
+                .await,
+        ] {
+            let host = provider([reply]).await;
+            let failure = chain([model("m", &host)]).send(chat(false)).await.unwrap_err();
+            assert_eq!(failure.kind(), Kind::QuotaExhausted, "{encoding}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_decompressed_answer_has_headers_to_match_and_a_bomb_is_refused() {
+    let answer = r#"{"choices":[{"message":{"content":"Oslo."},"finish_reason":"stop"}]}"#;
+    let host = provider([
+        compressed(200, "application/json", "gzip", answer.as_bytes()).await,
+        compressed(200, "application/json", "zstd", &vec![b' '; 8 << 20]).await,
+    ]);
+    let host = host.await;
+    let client = chain([model("m", &host).inspect(|it| it.max_held(100_000))]);
+
+    let response = client.send(chat(false)).await.unwrap();
+    assert!(!response.headers().contains_key("content-encoding"));
+    assert_eq!(text(response).await.unwrap(), answer);
+    assert!(client.send(chat(false)).await.unwrap_err().to_string().contains("max_held"));
+}
