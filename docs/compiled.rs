@@ -1,0 +1,16 @@
+//! Compiles and runs the Rust code in the manual.
+#![cfg(doctest)]
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {
+        $(#[doc = include_str!($path)] mod $name {})*
+    };
+}
+
+pages! {
+    readme: "../README.md",
+    layers: "layers.md",
+    failures: "failures.md",
+    http: "http.md",
+    testing: "testing.md",
+}
