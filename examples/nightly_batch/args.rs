@@ -31,6 +31,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", requires = "input")]
     pub(crate) max_tokens: Option<NonZeroU64>,
 
+    /// Saves progress in this SQLite file, so that the same command resumes an unfinished run.
+    #[arg(long, value_name = "FILE", requires = "input")]
+    pub(crate) checkpoint: Option<PathBuf>,
+
     /// Prints the report as one JSON object.
     #[arg(long)]
     pub(crate) json: bool,

@@ -6,14 +6,14 @@ use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 use tower::ServiceExt;
 use tower_belay::retry::Backoff;
-use tower_belay::{BreakerPolicy, RetryPolicy, Run};
+use tower_belay::{BreakerPolicy, Effect, RetryPolicy, Run};
+use tower_belay_agent::Batch;
 use tower_belay_http::Endpoint;
 use tower_belay_test::{Faults, Provider, Reply};
 
 use crate::documents::{Document, Link, Place};
 use crate::models::{self, Llm};
-use crate::report::Report;
-use crate::{Job, Pace};
+use crate::{Pace, report, summarise};
 
 const DOCUMENTS: usize = 200;
 const CONCURRENCY: usize = 8;
@@ -23,7 +23,7 @@ const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-pub(crate) async fn run() -> anyhow::Result<(String, Report)> {
+pub(crate) async fn run(json: bool) -> anyhow::Result<()> {
     eprintln!(
         "A demonstration: the documents, the models and their faults are all simulated on loopback."
     );
@@ -33,21 +33,23 @@ pub(crate) async fn run() -> anyhow::Result<(String, Report)> {
     let (answered, first_failure) = unprotected(&World::start().await?).await?;
 
     let world = World::start().await?;
-    let job = Job {
-        documents: world.documents()?,
-        llms: world.llms()?,
-        concurrency: CONCURRENCY,
-        run: Run::builder().max_tokens(100_000).build()?,
-        pace: hurried()?,
-    };
-    let report = job.run().await?;
+    let (run, batch) =
+        (Run::builder().max_tokens(100_000).build()?, Batch::new(Effect::Repeatable));
+    let (documents, llms, pace) = (world.documents()?, world.llms()?, hurried()?);
+    let report =
+        run.scope(summarise(batch.concurrency(CONCURRENCY), documents, &llms, &pace)).await?;
+
     let first = first_failure.map(|number| format!(", the first at document {number}"));
     let comparison = format!(
-        "Unprotected: {DOCUMENTS} in all: {answered} succeeded, {} failed{}\nProtected:   {report}",
+        "\nUnprotected: {DOCUMENTS} in all: {answered} succeeded, {} failed{}\nProtected:   {report}",
         DOCUMENTS - answered,
         first.unwrap_or_default(),
     );
-    Ok((comparison, report))
+    if json {
+        eprintln!("{comparison}");
+    }
+    println!("{}", if json { report::json(&report).to_string() } else { comparison });
+    Ok(())
 }
 
 /// Seconds become fractions of one, so that a night's faults fit in a short wait.
@@ -55,7 +57,7 @@ fn hurried() -> anyhow::Result<Pace> {
     Ok(Pace {
         timeout: Some(TIMEOUT),
         retry: RetryPolicy::builder().backoff(Backoff::exponential(ms(50), ms(500))).build()?,
-        breaker: BreakerPolicy::builder().cooldown(ms(500)).build()?,
+        breaker: BreakerPolicy::builder().cooldown(ms(250)).build()?,
     })
 }
 
@@ -101,7 +103,7 @@ impl World {
             .sometimes(0.02, Reply::hang())
             .sometimes(0.03, not_json)
             .sometimes(0.02, Reply::chat(""))
-            .during(ms(1_500)..ms(2_200), Reply::status(503).after(ms(80)));
+            .during(ms(1_500)..ms(1_900), Reply::status(503).after(ms(80)));
         let backup = Faults::seeded(3).sometimes(0.05, Reply::rate_limited(ms(100)));
         Ok(Self {
             source: Provider::faulty(source, page).await?,

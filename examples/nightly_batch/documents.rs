@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
 use url::Url;
 
 /// For a document, and for a list of URLs.
@@ -16,22 +18,27 @@ pub(crate) struct Document {
     pub(crate) place: Place,
 }
 
-#[derive(Clone)]
+/// A checkpoint redoes a document whose place has changed.
+#[derive(Clone, Serialize)]
 pub(crate) enum Place {
-    File(PathBuf),
+    File {
+        #[serde(skip)]
+        path: PathBuf,
+        digest: Option<Vec<u8>>,
+    },
     Web(Link),
     /// A line that names no document, and why. It fails alone.
     Nowhere(String),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize)]
 pub(crate) struct Link {
     pub(crate) source: Url,
     pub(crate) mirror: Option<Url>,
 }
 
-pub(crate) fn list(input: &Path) -> anyhow::Result<Vec<Document>> {
-    let documents = if input.is_dir() { in_folder(input) } else { in_url_list(input) };
+pub(crate) fn list(input: &Path, checkpoint: Option<&Path>) -> anyhow::Result<Vec<Document>> {
+    let documents = if input.is_dir() { in_folder(input, checkpoint) } else { in_url_list(input) };
     let documents = documents.with_context(|| format!("cannot read {}", input.display()))?;
     ensure!(!documents.is_empty(), "{} holds no documents", input.display());
     Ok(documents)
@@ -50,17 +57,28 @@ pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     }
 }
 
-/// Hidden files and subfolders are left out.
-fn in_folder(folder: &Path) -> anyhow::Result<Vec<Document>> {
+/// Hidden files and subfolders are left out, and so are the checkpoint's own files.
+fn in_folder(folder: &Path, checkpoint: Option<&Path>) -> anyhow::Result<Vec<Document>> {
+    let (folder, checkpoint) =
+        (folder.canonicalize()?, checkpoint.and_then(|it| it.canonicalize().ok()));
+    let is_ours = |path: &Path| {
+        let mut ours = ["", "-wal", "-shm", "-journal"].into_iter();
+        checkpoint
+            .as_ref()
+            .is_some_and(|file| ours.any(|end| *path == format!("{}{end}", file.display())))
+    };
     let mut documents = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let id = entry.file_name().to_string_lossy().into_owned();
         let place = match entry.path() {
-            path if id.starts_with('.') || path.is_dir() => continue,
+            path if id.starts_with('.') || path.is_dir() || is_ours(&path) => continue,
             // Reading a pipe or a device might never end.
             path if path.exists() && !path.is_file() => Place::Nowhere("not a plain file".into()),
-            path => Place::File(path),
+            path => Place::File {
+                digest: read_text(&path).ok().map(|it| Sha256::digest(it).to_vec()),
+                path,
+            },
         };
         documents.push(Document { id, place });
     }

@@ -1,19 +1,20 @@
 //! Gets a document's text.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 use reqwest::{ClientBuilder, Method, Request};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_belay::{Effect, Failure, FallbackLayer, Kind, Outcome};
+use tower_belay::{Delivery, Effect, Failure, FallbackLayer, Kind, Outcome};
 use tower_belay_http::{Client, ClientLayer, Dialect, Hold, Reqwest, Upstream};
-use url::Url;
+use url::{Origin, Url};
 
 use crate::Pace;
 use crate::documents::{LARGEST, Link, Place, read_text};
 
 pub(crate) struct Fetcher {
-    web: Client,
+    web: Web,
     mirrored: BoxCloneSyncService<Link, Outcome<String>, Failure>,
 }
 
@@ -24,11 +25,11 @@ impl Fetcher {
             .stack(|stack| pace.apply(stack))
             .inspect(|inspect| inspect.hold(Hold::Whole).max_held(LARGEST));
         let transport = Reqwest::from_builder(ClientBuilder::new().user_agent("nightly_batch"))?;
-        let web = ClientLayer::new(web).layer(transport);
+        let web = Web { client: ClientLayer::new(web).layer(transport), seen_up: Arc::default() };
 
         let from = |pick: fn(Link) -> Url| {
             let web = web.clone();
-            service_fn(move |link| get(web.clone(), pick(link)))
+            service_fn(move |link| web.clone().get(pick(link)))
         };
         let mirrored = FallbackLayer::new(Effect::Repeatable, "source")
             .then("mirror", from(|link| link.mirror.unwrap_or(link.source)))
@@ -40,10 +41,10 @@ impl Fetcher {
     pub(crate) async fn text(&self, place: &Place) -> Result<Arc<str>, Failure> {
         let text = match place {
             Place::Web(Link { source, mirror: None }) => {
-                get(self.web.clone(), source.clone()).await?
+                self.web.clone().get(source.clone()).await?
             }
             Place::Web(link) => self.mirrored.clone().oneshot(link.clone()).await?.value,
-            Place::File(path) => read_text(path).map_err(unusable)?,
+            Place::File { path, .. } => read_text(path).map_err(unusable)?,
             Place::Nowhere(why) => return Err(unusable(why)),
         };
         if text.trim().is_empty() {
@@ -53,10 +54,31 @@ impl Fetcher {
     }
 }
 
-async fn get(web: Client, url: Url) -> Result<String, Failure> {
-    let response = web.execute(Request::new(Method::GET, url)).await?;
-    let text = response.text().await.map_err(unusable)?;
-    if text.contains('\0') { Err(unusable("it is not text")) } else { Ok(text) }
+#[derive(Clone)]
+struct Web {
+    client: Client,
+    seen_up: Arc<Mutex<HashSet<Origin>>>,
+}
+
+impl Web {
+    async fn get(self, url: Url) -> Result<String, Failure> {
+        let origin = url.origin();
+        let response = self.client.execute(Request::new(Method::GET, url)).await;
+        let response = response.map_err(|failure| self.judge(&origin, failure))?;
+        self.seen_up.lock().expect("nothing panics under this lock").insert(origin);
+        let text = response.text().await.map_err(unusable)?;
+        if text.contains('\0') { Err(unusable("it is not text")) } else { Ok(text) }
+    }
+
+    /// The batch waits out an outage. A host that has never taken a connection is just a dead link.
+    fn judge(&self, origin: &Origin, failure: Failure) -> Failure {
+        let unreachable = failure.opened_by().unwrap_or(failure.kind()) == Kind::Unreachable;
+        let seen_up = self.seen_up.lock().expect("nothing panics under this lock").contains(origin);
+        match unreachable && failure.delivery() == Delivery::NotSent && !seen_up {
+            true => Failure::new(Kind::NotFound).with_message(format!("{failure:#}")),
+            false => failure,
+        }
+    }
 }
 
 fn unusable(why: impl std::fmt::Display) -> Failure {

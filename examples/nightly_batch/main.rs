@@ -11,69 +11,67 @@ mod report;
 use std::io::{self, Write};
 use std::time::Duration;
 
+use anyhow::bail;
 use clap::Parser;
-use futures_util::{StreamExt, stream};
-use indicatif::ProgressBar;
+use futures_util::stream;
+use indicatif::{ProgressBar, ProgressStyle};
 use tower::ServiceExt;
-use tower_belay::{BreakerPolicy, Limit, RetryPolicy, Run, Stack};
+use tower_belay::{BreakerPolicy, Effect, RetryPolicy, Run, Stack};
+use tower_belay_agent::Batch;
+use tower_belay_agent::batch::{Report, Stopped};
+use tower_belay_agent::checkpoint::{Checkpoint, SqliteStore};
 
 use crate::args::Args;
-use crate::documents::Document;
+use crate::documents::{Document, Place};
 use crate::fetch::Fetcher;
 use crate::models::Llm;
-use crate::report::{Item, Report};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let (text, report) = match &args.input {
-        None => demo::run().await?,
-        Some(input) => {
-            let limits =
-                args.max_tokens.iter().fold(Run::builder(), |it, n| it.max_tokens(n.get()));
-            let job = Job {
-                llms: args.llms()?,
-                documents: documents::list(input)?,
-                concurrency: args.concurrency.get(),
-                run: limits.build()?,
-                pace: Pace::default(),
-            };
-            let report = job.run().await?;
-            let items: String = report.items.iter().map(Item::to_string).collect();
-            (format!("{items}\n{report}"), report)
+    let Some(input) = &args.input else { return demo::run(args.json).await };
+    let (llms, documents) = (args.llms()?, documents::list(input, args.checkpoint.as_deref())?);
+    let run =
+        args.max_tokens.iter().fold(Run::builder(), |it, n| it.max_tokens(n.get())).build()?;
+    let checkpoint = match &args.checkpoint {
+        Some(file) => {
+            Some(Checkpoint::open(SqliteStore::open(file).await?, "nightly", &run).await?)
         }
+        None => None,
     };
-    let output = if args.json { serde_json::to_string(&report)? } else { text };
-    Ok(writeln!(io::stdout(), "{output}")?)
-}
 
-struct Job {
-    documents: Vec<Document>,
-    llms: Vec<Llm>,
-    concurrency: usize,
-    run: Run,
-    pace: Pace,
-}
+    let batch = Batch::new(Effect::Repeatable).concurrency(args.concurrency.get());
+    let batch = checkpoint.iter().fold(batch, Batch::checkpoint).leave_unfinished();
+    let report = run.scope(summarise(batch, documents, &llms, &Pace::default())).await?;
+    let output = if args.json { report::json(&report).to_string() } else { report::text(&report) };
+    writeln!(io::stdout(), "{output}")?;
 
-impl Job {
-    async fn run(self) -> anyhow::Result<Report> {
-        let fetcher = Fetcher::new(&self.pace)?;
-        let summariser = models::protected(&self.llms, &self.pace)?;
-        let summarise =
-            async |it: &Document| summariser.clone().oneshot(fetcher.text(&it.place).await?).await;
-
-        let bar = ProgressBar::new(self.documents.len() as u64);
-        let items = stream::iter(self.documents.iter().enumerate())
-            .map(async |(index, it)| (index, Item::new(it.id.clone(), summarise(it).await)))
-            .buffer_unordered(self.concurrency)
-            .inspect(|_| bar.inc(1));
-        let mut items: Vec<_> = self.run.scope(items.collect()).await;
-        bar.finish_and_clear();
-
-        items.sort_by_key(|(index, _)| *index);
-        let items = items.into_iter().map(|(_, item)| item).collect();
-        Ok(Report::new(items, self.run.budget().spent(Limit::Tokens)))
+    // Only now, so that a kill just before the report does not make the next run start afresh.
+    match (&checkpoint, report.stopped) {
+        (Some(checkpoint), None) => Ok(checkpoint.finish().await?),
+        (_, Some(Stopped::Checkpoint(why))) => bail!(why),
+        _ => Ok(()),
     }
+}
+
+async fn summarise(
+    batch: Batch<'_, Place, String>,
+    documents: Vec<Document>,
+    llms: &[Llm],
+    pace: &Pace,
+) -> anyhow::Result<Report<String>> {
+    let (fetcher, summariser) = (Fetcher::new(pace)?, models::protected(llms, pace)?);
+    let work = async |place: Place| {
+        let summary = summariser.clone().oneshot(fetcher.text(&place).await?).await?;
+        Ok(summary.map(|summary| summary.text))
+    };
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?;
+    let bar = ProgressBar::new(documents.len() as u64).with_style(style);
+    let batch = batch.stop_on(tokio::signal::ctrl_c()).on_progress(move |progress| {
+        bar.set_position(progress.counts.total);
+        bar.set_message(format!("({} waiting to be tried again)", progress.waiting));
+    });
+    Ok(batch.run(stream::iter(documents.into_iter().map(|it| (it.id, it.place))), work).await?)
 }
 
 /// The library's defaults for real work. The demonstration is quicker.

@@ -1,76 +1,41 @@
-use std::fmt;
+//! The batch's report, in this program's words.
 
-use serde::Serialize;
-use tower_belay::{Failure, Outcome, Role};
+use serde_json::{Value, json};
+use tower_belay_agent::Status;
+use tower_belay_agent::batch::{Item, Report};
 
-use crate::models::Summary;
-
-#[derive(Serialize)]
-pub(crate) struct Report {
-    pub(crate) total: usize,
-    pub(crate) succeeded: usize,
-    pub(crate) degraded: usize,
-    pub(crate) failed: usize,
-    pub(crate) tokens: u64,
-    pub(crate) items: Vec<Item>,
-}
-
-#[derive(Serialize)]
-pub(crate) struct Item {
-    id: String,
-    status: &'static str,
-    source: Option<String>,
-    summary: Option<String>,
-    cause: Option<String>,
-}
-
-impl Item {
-    pub(crate) fn new(id: String, result: Result<Outcome<Summary>, Failure>) -> Self {
-        let Outcome { value, provenance, .. } = match result {
-            Ok(outcome) => outcome,
-            Err(failure) => {
-                let cause = Some(format!("{failure:#}"));
-                return Self { id, status: "failed", source: None, summary: None, cause };
-            }
+/// Whatever has no summary counts as failed here; `stopped` and `cause` say why.
+pub(crate) fn json(report: &Report<String>) -> Value {
+    let item = |item: &Item<String>| {
+        let status = match item.status() {
+            status @ (Status::Succeeded | Status::Degraded) => status,
+            _ => Status::Failed,
         };
-        let status = match provenance.role() {
-            Role::Primary => "succeeded",
-            Role::Backup => "degraded",
-            _ => "failed",
-        };
-        let causes: Vec<_> = provenance.passed_over().iter().map(|it| format!("{it:#}")).collect();
-        let cause = (!causes.is_empty()).then(|| causes.join("; then "));
-        Self {
-            id,
-            status,
-            source: Some(provenance.source().into()),
-            summary: Some(value.text),
-            cause,
-        }
-    }
+        let source = item.provenance().map(|provenance| provenance.source());
+        json!({ "id": item.id(), "status": status, "source": source, "summary": item.value(), "cause": item.cause() })
+    };
+    let counts = report.counts;
+    json!({
+        "total": counts.total,
+        "succeeded": counts.succeeded,
+        "degraded": counts.degraded,
+        "failed": counts.total - counts.succeeded - counts.degraded,
+        "resumed": counts.resumed,
+        "stopped": report.stopped.as_ref().map(ToString::to_string),
+        "spent": report.spent,
+        "items": report.items.iter().map(item).collect::<Vec<_>>(),
+    })
 }
 
-impl Report {
-    pub(crate) fn new(items: Vec<Item>, tokens: u64) -> Self {
-        let count = |status| items.iter().filter(|item| item.status == status).count();
-        let [succeeded, degraded, failed] = ["succeeded", "degraded", "failed"].map(count);
-        Self { total: items.len(), succeeded, degraded, failed, tokens, items }
-    }
+pub(crate) fn text(report: &Report<String>) -> String {
+    let items: String = report.items.iter().map(|item| describe(item) + "\n").collect();
+    format!("{items}\n{report}")
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { total, succeeded, degraded, failed, tokens, .. } = self;
-        write!(
-            f,
-            "{total} in all: {succeeded} succeeded, {degraded} degraded, {failed} failed; {tokens} tokens"
-        )
-    }
-}
-
-impl fmt::Display for Item {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}", self.id, self.status)?;
-        [&self.summary, &self.cause].into_iter().flatten().try_for_each(|it| writeln!(f, "  {it}"))
-    }
+/// A document's name or a model's words must not steer the terminal.
+pub(crate) fn describe(item: &Item<String>) -> String {
+    let source = item.provenance().map(|it| format!(", from {}", it.source())).unwrap_or_default();
+    let heading = format!("{}: {}{source}", item.id(), item.status());
+    let lines = [Some(heading), item.value().cloned(), item.cause()].into_iter().flatten();
+    lines.map(|line| line.replace(char::is_control, " ")).collect::<Vec<_>>().join("\n  ")
 }

@@ -58,7 +58,7 @@ pub use body::Body;
 pub use clients::async_openai::OpenAiService;
 #[cfg(feature = "reqwest")]
 pub use clients::reqwest::Reqwest;
-pub use clients::{Client, ClientLayer, HttpFallback};
+pub use clients::{Client, ClientLayer, HttpFallback, JsonClient};
 pub use dialect::{Dialect, Rule};
 pub use endpoint::Endpoint;
 pub use error::Error;

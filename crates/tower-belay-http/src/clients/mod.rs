@@ -1,5 +1,6 @@
 #[cfg(feature = "async-openai")]
 pub(crate) mod async_openai;
+mod json;
 #[cfg(feature = "reqwest")]
 pub(crate) mod reqwest;
 
@@ -11,6 +12,7 @@ use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::{Failure, FallbackLayer};
 
+pub use self::json::JsonClient;
 use crate::upstream::{Prepared, Protected};
 use crate::{Answer, Body, Replay, ReplayLayer, Replaying, Upstream};
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{BreakerPolicy, State, Verdict};
+use crate::Kind;
 use crate::keyed::Worth;
 use crate::util::after;
 
@@ -24,6 +25,8 @@ pub(super) struct Machine {
     failed_probes: u32,
     probes_sent: u32,
     pause: Option<Pause>,
+    /// Explains a refusal. The rules do not depend on it.
+    pub(super) opened_by: Option<Kind>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -192,6 +195,7 @@ impl Machine {
 
     pub(super) fn force_open(&mut self) {
         self.enter(Phase::ForcedOpen);
+        self.opened_by = None;
     }
 
     pub(super) fn reset(&mut self) {

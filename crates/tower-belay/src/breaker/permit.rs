@@ -49,6 +49,9 @@ impl BreakerHandle {
         let failure = failure.at(&self.shared.name).edit(|facts| {
             facts.attempts = 0;
             facts.ruling = Some(ruling);
+            if ruling == Ruling::Blamed {
+                facts.opened_by = self.circuit().update(|machine| machine.opened_by);
+            }
         });
         self.emit(What::TurnedAway, |event| (event.failure, event.wait) = (Some(&failure), wait));
         failure
@@ -98,7 +101,11 @@ impl Permit {
             .and_then(Failure::retry_after);
         let ticket = Ticket { probe: self.ticket.probe.take(), ..self.ticket };
         self.breaker.change(failure, |machine, now| {
+            let before = machine.state();
             machine.record(ticket, verdict, hint, now, &self.breaker.shared.policy);
+            if before != State::Open && machine.state() == State::Open {
+                machine.opened_by = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
+            }
             machine.state()
         })
     }

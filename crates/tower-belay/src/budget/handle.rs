@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -7,8 +7,9 @@ use tokio::time::Instant;
 use super::ledger::{Account, Streak};
 use super::limits::{Limit, Limits, Values};
 use super::payers::Payers;
+use super::repeats::Repeats;
 use crate::Failure;
-use crate::util::{after, earliest};
+use crate::util::{after, earliest, lock};
 
 /// Limits, and what has been spent against them. Clones share one ledger.
 ///
@@ -23,6 +24,7 @@ pub(super) struct Ledger {
     pub(super) money: Account,
     pub(super) reflections: Account,
     pub(super) failures: Streak,
+    pub(super) repeats: Option<(u64, Mutex<Repeats>)>,
     /// The tokens that were charged as estimates.
     pub(super) estimated: Account,
     pub(super) started: Instant,
@@ -45,6 +47,7 @@ impl Budget {
             money: Account::new(limits.money),
             reflections: Account::new(limits.reflections),
             failures: Streak::new(limits.failures_in_a_row),
+            repeats: limits.repeats.map(|limit| (limit, Mutex::default())),
             estimated: Account::new(None),
             started,
             parent: limits.parent.clone(),
@@ -56,6 +59,7 @@ impl Budget {
     pub fn spent(&self, what: Limit) -> u64 {
         match what {
             Limit::FailuresInARow => self.0.failures.length(),
+            Limit::Repeats => self.0.repeats.as_ref().map_or(0, |(_, seen)| lock(seen).most),
             Limit::Time => millis(self.0.started.elapsed()),
             _ => self.0.account(what).map_or(0, Account::spent),
         }
@@ -70,6 +74,7 @@ impl Budget {
     pub fn limit(&self, what: Limit) -> Option<u64> {
         match what {
             Limit::FailuresInARow => self.0.failures.limit(),
+            Limit::Repeats => self.0.repeats.as_ref().map(|(limit, _)| *limit),
             Limit::Time => self.0.deadline.map(|deadline| millis(deadline - self.0.started)),
             _ => self.0.account(what)?.limit(),
         }
@@ -89,6 +94,17 @@ impl Budget {
     pub fn reflect(&self) -> Result<(), Failure> {
         Payers::only(self).spend_one(Limit::Reflections)
     }
+
+    /// Takes note of a hash of one call and its result, for [`Limits::max_repeats`].
+    pub fn observe(&self, fingerprint: u64) {
+        Payers::only(self).observe(fingerprint);
+    }
+
+    /// Counts calls, tokens, money or reflections that an earlier process spent on the same job.
+    /// Budgets that this one is within are left alone: they were charged at the time.
+    pub fn restore(&self, what: Limit, spent: u64) {
+        self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
+    }
 }
 
 impl Ledger {
@@ -98,7 +114,7 @@ impl Ledger {
             Limit::Tokens => Some(&self.tokens),
             Limit::Money => Some(&self.money),
             Limit::Reflections => Some(&self.reflections),
-            Limit::FailuresInARow | Limit::Time => None,
+            Limit::FailuresInARow | Limit::Repeats | Limit::Time => None,
         }
     }
 }

@@ -18,6 +18,8 @@ named_enum! {
         Reflections = "reflections",
         /// Calls that failed, or ended in a default, since the last success.
         FailuresInARow = "failures_in_a_row",
+        /// The most times that one call has come back with the same result: see [`Budget::observe`].
+        Repeats = "repeats",
         /// Milliseconds since the budget was built.
         Time = "time",
     }
@@ -45,6 +47,7 @@ pub(super) struct Values {
     pub(super) money: Option<u64>,
     pub(super) reflections: Option<u64>,
     pub(super) failures_in_a_row: Option<u64>,
+    pub(super) repeats: Option<u64>,
     pub(super) time: Option<Duration>,
     pub(super) parent: Option<Budget>,
 }
@@ -85,6 +88,13 @@ impl<T: From<Budget>> Limits<T> {
         self
     }
 
+    /// Refuses further calls once the same call has given the same result this many more times,
+    /// among the last 64.
+    pub fn max_repeats(mut self, repeats: u64) -> Self {
+        self.values.repeats = Some(repeats);
+        self
+    }
+
     /// Sets a deadline, counted from [`build`](Self::build).
     pub fn max_time(mut self, time: Duration) -> Self {
         self.values.time = Some(time);
@@ -104,6 +114,7 @@ impl<T: From<Budget>> Limits<T> {
         require(values.calls != Some(0), "max_calls", WHY)?;
         require(values.tokens != Some(0), "max_tokens", WHY)?;
         require(values.failures_in_a_row != Some(0), "max_failures_in_a_row", WHY)?;
+        require(values.repeats != Some(0), "max_repeats", WHY)?;
         require(values.time != Some(Duration::ZERO), "max_time", WHY)?;
         Ok(Budget::start(values).into())
     }

@@ -35,6 +35,7 @@ mod keyed;
 mod ledger;
 mod limits;
 mod payers;
+mod repeats;
 #[cfg(test)]
 mod tests;
 

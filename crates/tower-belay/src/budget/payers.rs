@@ -1,12 +1,19 @@
 //! The budgets that one call answers to, acted on together.
 
+use std::sync::Mutex;
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::handle::Ledger;
 use super::ledger::Account;
+use super::repeats::Repeats;
 use super::{Budget, Limit};
-use crate::util::earliest;
+use crate::util::{earliest, lock};
 use crate::{Failure, Kind, Run};
+
+/// The hint on a refusal that is due only to what calls in flight have reserved.
+const WHILE_OTHERS_SETTLE: Duration = Duration::from_secs(1);
 
 /// Where a layer finds its budgets.
 #[derive(Clone, Debug, Default)]
@@ -81,7 +88,9 @@ impl Payers {
         if let reserved @ 1.. = full.reserved() {
             message += &format!(", {reserved} held by calls in flight");
         }
-        Err(what.reached().with_message(format!("{message}, and this needs {amount}")))
+        let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
+        let may_fit_later = spent.saturating_add(amount) <= limit;
+        Err(if may_fit_later { refusal.with_retry_after(WHILE_OTHERS_SETTLE) } else { refusal })
     }
 
     pub(crate) fn settle(&self, what: Limit, reserved: u64, used: u64) {
@@ -103,7 +112,19 @@ impl Payers {
             let message = format!("{} calls in a row have failed", ledger.failures.length());
             return Err(Limit::FailuresInARow.reached().with_message(message));
         }
+        if self.repeats().any(|(limit, seen)| lock(seen).most >= *limit) {
+            let message = "the same call keeps giving the same result";
+            return Err(Limit::Repeats.reached().with_message(message));
+        }
         self.spend_one(Limit::Calls)
+    }
+
+    pub(super) fn observe(&self, fingerprint: u64) {
+        self.repeats().for_each(|(_, seen)| lock(seen).record(fingerprint));
+    }
+
+    fn repeats(&self) -> impl Iterator<Item = &(u64, Mutex<Repeats>)> {
+        self.ledgers().filter_map(|ledger| ledger.repeats.as_ref())
     }
 
     pub(super) fn end_call(&self, succeeded: bool) {

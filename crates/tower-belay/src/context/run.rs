@@ -44,6 +44,13 @@ impl Run {
         Limits::none()
     }
 
+    /// Starts with limits that suit an agent: 50 calls, 100,000 tokens, 3 reflections, 5 failures
+    /// in a row, and 3 repeats of the same call with the same result.
+    pub fn agent() -> Limits<Run> {
+        let limits = Self::builder().max_calls(50).max_tokens(100_000).max_reflections(3);
+        limits.max_failures_in_a_row(5).max_repeats(3)
+    }
+
     /// The run that the current task is in.
     pub fn current() -> Option<Run> {
         CURRENT.try_with(Clone::clone).ok().flatten()

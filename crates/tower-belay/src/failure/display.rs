@@ -4,25 +4,38 @@ use std::time::Duration;
 
 use super::{Failure, Kind, Stop, causes};
 
+impl Failure {
+    pub(super) fn cause_texts(&self) -> Vec<String> {
+        let mut texts: Vec<String> = Vec::new();
+        for text in self.source().into_iter().flat_map(causes).map(ToString::to_string) {
+            // Many wrappers print their source's text as their own.
+            if !texts
+                .last()
+                .map(String::as_str)
+                .or(self.message())
+                .is_some_and(|it| it.ends_with(&text))
+            {
+                texts.push(text);
+            }
+        }
+        texts
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(backend) = self.backend() {
             write!(f, "{backend}: ")?;
         }
         f.write_str(headline(self.kind()))?;
+        if let Some(kind) = self.opened_by() {
+            write!(f, " ({})", headline(kind))?;
+        }
         if let Some(message) = self.message() {
             write!(f, ": {}", OneLine(message))?;
         }
         if f.alternate() {
-            let mut previous = String::new();
-            for cause in self.source().into_iter().flat_map(causes) {
-                let text = cause.to_string();
-                // Many wrappers print their source's text as their own.
-                if !previous.ends_with(&text) {
-                    write!(f, ": {}", OneLine(&text))?;
-                }
-                previous = text;
-            }
+            self.cause_texts().iter().try_for_each(|text| write!(f, ": {}", OneLine(text)))?;
         }
         if self.attempts() > 1 {
             write!(f, "; {} attempts in all", self.attempts())?;
@@ -34,7 +47,7 @@ impl fmt::Display for Failure {
             let millis = u64::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             write!(f, "; try again in {:?}", Duration::from_millis(millis))?;
         }
-        if let Some(advice) = advice(self.kind()) {
+        if let Some(advice) = advice(self) {
             write!(f, "; {advice}")?;
         }
         if f.alternate() {
@@ -95,7 +108,7 @@ fn headline(kind: Kind) -> &'static str {
         Kind::CircuitOpen => "circuit open",
         Kind::BudgetExhausted => "refused by the budget",
         Kind::DeadlineExceeded => "deadline exceeded",
-        Kind::Unknown => "unclassified error",
+        Kind::Unknown => "failed",
     }
 }
 
@@ -115,13 +128,15 @@ fn why_stopped(stop: Stop) -> Option<&'static str> {
     })
 }
 
-fn advice(kind: Kind) -> Option<&'static str> {
-    Some(match kind {
+fn advice(failure: &Failure) -> Option<&'static str> {
+    Some(match failure.opened_by().unwrap_or(failure.kind()) {
         Kind::ContextOverflow => "shorten the input or use a larger model",
         Kind::Auth => "check the key and its permissions",
         Kind::QuotaExhausted => "check the account's balance and limits",
         Kind::NotFound => "check the name or URL",
-        Kind::Unknown => "a `Classifier` can give it a kind, so that it is retried",
+        Kind::Unknown if failure.facts().guessed => {
+            "a `Classifier` can give it a kind, so that it is retried"
+        }
         _ => return None,
     })
 }

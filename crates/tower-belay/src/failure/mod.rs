@@ -2,6 +2,8 @@ mod display;
 mod history;
 mod kind;
 mod recognise;
+#[cfg(feature = "serde")]
+mod stored;
 
 use std::borrow::Cow;
 use std::error::Error;
@@ -47,6 +49,7 @@ pub(crate) struct Facts {
     pub(crate) attempts: u32,
     pub(crate) stop: Option<Stop>,
     pub(crate) limit: Option<Limit>,
+    pub(crate) opened_by: Option<Kind>,
     /// The kind came from the built-in rules, so a classifier may still overrule it.
     pub(crate) guessed: bool,
     pub(crate) ruling: Option<Ruling>,
@@ -78,6 +81,7 @@ impl Failure {
             attempts: u32::from(kind.category() != Category::Local),
             stop: None,
             limit: (kind == Kind::DeadlineExceeded).then_some(Limit::Time),
+            opened_by: None,
             guessed: false,
             ruling: None,
         }))
@@ -172,6 +176,11 @@ impl Failure {
     /// The limit that was reached, if a budget or deadline ended the call.
     pub fn limit(&self) -> Option<Limit> {
         self.0.limit
+    }
+
+    /// For `CircuitOpen`, the kind of failure that opened the breaker, unless it was forced open.
+    pub fn opened_by(&self) -> Option<Kind> {
+        self.0.opened_by
     }
 
     /// What failed before this, oldest first. A long list keeps its first and its latest entries.

@@ -1,12 +1,14 @@
 //! What a chain does with each backend's result. Position 0 is the primary.
 
+use std::time::Duration;
+
 use super::backend::BoxTurn;
 use super::layer::Chain;
 use super::{Backend, Outcome, Provenance, Quality, Role};
 use crate::context::Remark;
 use crate::event::What;
 use crate::failure::History;
-use crate::{Failure, Kind, Stop};
+use crate::{Effect, Failure, Kind, Stop};
 
 pub(super) enum Next<Res> {
     Backup(BoxTurn<Res>),
@@ -23,11 +25,23 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         position.checked_sub(1).map_or(&self.primary, |index| &self.backups[index].backend)
     }
 
-    pub(super) fn answered(&self, position: usize, value: Res, history: History) -> Outcome<Res> {
-        let Backend { name, quality, .. } = self.backend(position);
+    pub(super) fn answered(
+        &self,
+        position: usize,
+        request: &Req,
+        value: Res,
+        history: History,
+    ) -> Outcome<Res> {
+        let &Backend { ref name, quality, .. } = self.backend(position);
+        if let (Some(memory), Quality::Full) = (&self.memory, quality) {
+            memory.keep(request, &value);
+        }
         let role = if position == 0 { Role::Primary } else { Role::Backup };
         let passed_over = history.into_failures();
-        self.label(value, Provenance { source: name.clone(), role, quality: *quality, passed_over })
+        self.label(
+            value,
+            Provenance { source: name.clone(), role, quality, age: None, passed_over },
+        )
     }
 
     pub(super) fn failed(
@@ -47,29 +61,45 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         let may_send =
             !failure.kind().ends_the_run() && failure.stop() != Some(Stop::NotReplayable);
 
-        match (self.backups.get(position), &self.default) {
-            (Some(backup), _) if may_stand_in && may_send => {
-                self.events.emit(What::FellBack, |event| {
-                    event.backend = Some(name);
-                    event.failure = Some(&failure);
-                });
-                history.push(failure);
-                Next::Backup(backup.start(request.clone(), self.backup_waits(position + 1)))
-            }
-            (_, Some(default)) if may_stand_in => {
-                let value = default(request, &failure);
-                history.push(failure);
-                Remark::Defaulted.make();
-                let provenance = Provenance {
-                    source: "default".into(),
-                    role: Role::Default,
-                    quality: Quality::Minimal,
-                    passed_over: std::mem::take(history).into_failures(),
-                };
-                Next::Done(Ok(self.label(value, provenance)))
-            }
-            _ => Next::Done(Err(self.unanswered(failure, history))),
+        if let Some(backup) = self.backups.get(position).filter(|_| may_stand_in && may_send) {
+            self.events.emit(What::FellBack, |event| {
+                event.backend = Some(name);
+                event.failure = Some(&failure);
+            });
+            history.push(failure);
+            return Next::Backup(backup.start(request.clone(), self.backup_waits(position + 1)));
         }
+        let stand_in = may_stand_in.then(|| self.stand_in(request, &failure, may_send)).flatten();
+        let Some((value, age)) = stand_in else {
+            return Next::Done(Err(self.unanswered(failure, history)));
+        };
+        let (source, role, quality) = match age {
+            Some(_) => ("cache".into(), Role::Backup, Quality::Degraded),
+            None => ("default".into(), Role::Default, Quality::Minimal),
+        };
+        history.push(failure);
+        let passed_over = std::mem::take(history).into_failures();
+        Next::Done(Ok(self.label(value, Provenance { source, role, quality, age, passed_over })))
+    }
+
+    /// An earlier answer and its age, or else the default.
+    fn stand_in(
+        &self,
+        request: &Req,
+        failure: &Failure,
+        may_recall: bool,
+    ) -> Option<(Res, Option<Duration>)> {
+        // An earlier "done" must not answer a request that has a side effect of its own.
+        let memory = self
+            .memory
+            .as_ref()
+            .filter(|_| may_recall && self.effect.get(request) == Effect::Repeatable);
+        if let Some((value, age)) = memory.and_then(|memory| memory.recall(request)) {
+            return Some((value, Some(age)));
+        }
+        let value = self.default.as_ref()?(request, failure);
+        Remark::Defaulted.make();
+        Some((value, None))
     }
 
     fn label(&self, value: Res, provenance: Provenance) -> Outcome<Res> {

@@ -57,7 +57,14 @@ where
                 }
             };
             let failure = match result {
-                Ok(value) => return Poll::Ready(Ok(this.chain.answered(position, value, history))),
+                Ok(value) => {
+                    return Poll::Ready(Ok(this.chain.answered(
+                        position,
+                        this.request,
+                        value,
+                        history,
+                    )));
+                }
                 Err(failure) => failure,
             };
             match this.chain.failed(position, this.request, failure, &mut history) {

@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use tower::{BoxError, Service};
 
-use super::Backend;
 use super::backend::Backup;
+use super::{Backend, Memory};
 use crate::{Category, EffectOf, Events, Failure, Kind, Kinds};
 
 /// Applies [`Fallback`](super::Fallback). See the [module documentation](super).
@@ -15,13 +15,14 @@ pub(super) struct Chain<Req, Res> {
     pub(super) effect: EffectOf<Req>,
     pub(super) primary: Backend,
     pub(super) backups: Vec<Backup<Req, Res>>,
+    pub(super) memory: Option<Arc<dyn Memory<Req, Res>>>,
     pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
     pub(super) falls_back_on: Kinds,
     pub(super) events: Events,
 }
 
 unbounded_impls! { FallbackLayer<Req, Res> { chain } }
-unbounded_impls!(Chain<Req, Res> { effect, primary, backups, default, falls_back_on, events });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
@@ -32,6 +33,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
             effect: effect.into(),
             primary: primary.into(),
             backups: Vec::new(),
+            memory: None,
             default: None,
             falls_back_on: Kinds::matching(|kind| {
                 kind.category() != Category::Business && kind != Kind::InvalidRequest
@@ -50,6 +52,13 @@ impl<Req, Res> FallbackLayer<Req, Res> {
         Req: Send + 'static,
     {
         self.edit(|chain| chain.backups.push(Backup::new(backend.into(), service)))
+    }
+
+    /// Gives full-quality answers to `memory`, and recalls one when no backend answers a repeatable
+    /// request. It is labelled as degraded, from `"cache"`, with its age.
+    #[must_use]
+    pub fn or_recall(self, memory: impl Memory<Req, Res> + 'static) -> Self {
+        self.edit(|chain| chain.memory = Some(Arc::new(memory)))
     }
 
     /// Answers from the request and the last failure when no backend does.

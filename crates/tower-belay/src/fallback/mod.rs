@@ -38,6 +38,7 @@ mod backend;
 mod chain;
 mod future;
 mod layer;
+mod memory;
 mod outcome;
 
 use std::task::{Context, Poll};
@@ -47,6 +48,7 @@ use tower::{BoxError, Service};
 pub use self::backend::Backend;
 pub use self::future::ResponseFuture;
 pub use self::layer::FallbackLayer;
+pub use self::memory::Memory;
 pub use self::outcome::{Outcome, Provenance, Quality, Role};
 use crate::Failure;
 

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::Failure;
 
@@ -28,10 +29,12 @@ named_enum! {
 
 /// Where an answer came from, and what failed on the way to it.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Provenance {
     pub(super) source: Arc<str>,
     pub(super) role: Role,
     pub(super) quality: Quality,
+    pub(super) age: Option<Duration>,
     pub(super) passed_over: Vec<Failure>,
 }
 
@@ -51,6 +54,11 @@ impl Provenance {
         self.quality
     }
 
+    /// How old the answer was, if it was [recalled](super::FallbackLayer::or_recall).
+    pub fn age(&self) -> Option<Duration> {
+        self.age
+    }
+
     /// The failure of each backend that was tried first, in order.
     pub fn passed_over(&self) -> &[Failure] {
         &self.passed_over
@@ -59,6 +67,7 @@ impl Provenance {
 
 /// An answer, labelled with its [`Provenance`].
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Outcome<T> {
     /// The answer.
@@ -67,7 +76,20 @@ pub struct Outcome<T> {
     pub provenance: Provenance,
 }
 
+/// An answer that came through no fallback. Its source is `"primary"`.
+impl<T> From<T> for Outcome<T> {
+    fn from(value: T) -> Self {
+        let (source, role, quality) = ("primary".into(), Role::Primary, Quality::Full);
+        Self::new(value, Provenance { source, role, quality, age: None, passed_over: Vec::new() })
+    }
+}
+
 impl<T> Outcome<T> {
+    /// Gives `value` the label of the answer that it was made from.
+    pub fn new(value: T, provenance: Provenance) -> Self {
+        Self { value, provenance }
+    }
+
     /// Changes the value and keeps the label.
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Outcome<U> {
         Outcome { value: change(self.value), provenance: self.provenance }

@@ -31,7 +31,7 @@ async fn fifty_calls_reserving_ten_of_a_hundred_send_ten() {
     assert_eq!((backend.calls(), run.budget().spent(Limit::Tokens)), (10, 100));
     assert_eq!(
         results[49].as_ref().unwrap_err().to_string(),
-        "refused by the budget: tokens: 0 of 100 spent, 100 held by calls in flight, and this needs 10"
+        "refused by the budget: tokens: 0 of 100 spent, 100 held by calls in flight, and this needs 10; try again in 1s"
     );
 }
 

@@ -1,0 +1,190 @@
+//! The loop that starts items, takes in how they ended, and stops.
+
+use std::error::Error;
+use std::future::pending;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{Stream, StreamExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tower_belay::{Limit, Run};
+
+use super::pass::{Job, Pass, setback};
+use super::waiting::Waiting;
+use super::{Batch, Item, Progress, Report, Stopped};
+use crate::Status;
+use crate::checkpoint::{CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN};
+use crate::status::limit_behind;
+
+/// How long items in flight may take to end once a stop is asked for.
+const GRACE: Duration = Duration::from_secs(5);
+/// One item may be too large for what is left of a budget. This many in a row mean that it is spent.
+const REFUSALS_IN_A_ROW: u32 = 5;
+
+pub(super) struct Driver<'a, I, T> {
+    batch: Batch<'a, I, T>,
+    waiting: Waiting<Job<I, T>>,
+    report: Report<T>,
+    refusals: u32,
+    stopping: bool,
+}
+
+impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T> {
+    pub(super) fn new(batch: Batch<'a, I, T>) -> Self {
+        let waiting = Waiting::new(batch.further_passes, batch.patience);
+        Self { batch, waiting, report: Report::new(), refusals: 0, stopping: false }
+    }
+
+    pub(super) async fn drive<F: Future<Output = Ending<T>>>(
+        mut self,
+        inputs: impl Stream<Item = (String, I)>,
+        work: impl Fn(I) -> F,
+    ) -> Report<T> {
+        let (effect, checkpoint) = (self.batch.effect.clone(), self.batch.checkpoint.clone());
+        let jobs = inputs.enumerate().map(|(index, (id, input))| {
+            let (effect, history) = (effect.get(&input), Default::default());
+            Job { index: index as u64, id, input, effect, history, ending: None }
+        });
+        let (mut jobs, abandon) = (pin!(jobs.fuse()), CancellationToken::new());
+        let mut stop = self.batch.stop.take().unwrap_or_else(|| Box::pin(pending()));
+        let (mut running, mut asked, mut grace_ends) = (FuturesUnordered::new(), false, None);
+
+        while !running.is_empty() || !(self.stopping || (jobs.is_done() && self.waiting.len() == 0))
+        {
+            let has_room = !self.stopping && running.len() < self.batch.concurrency;
+            let due = self.waiting.next_due(!running.is_empty()).filter(|_| has_room);
+            let job = tokio::select! {
+                biased;
+                () = &mut stop, if !asked => {
+                    (asked, grace_ends) = (true, Some(Instant::now() + GRACE));
+                    self.stop(Stopped::Asked);
+                    None
+                }
+                () = at(grace_ends), if !abandon.is_cancelled() => {
+                    abandon.cancel();
+                    None
+                }
+                Some((job, pass)) = running.next() => {
+                    self.take_in(job, pass);
+                    None
+                }
+                () = at(due) => self.waiting.pop(),
+                job = jobs.next(), if has_room && !self.waiting.is_full() && !jobs.is_done() => job,
+            };
+            running.extend(job.map(|job| job.pass(&work, checkpoint.as_ref(), &abandon)));
+        }
+
+        while let Some(job) = self.waiting.pop() {
+            self.leave(job).await;
+        }
+        // An input with no known end is left unread.
+        while jobs.size_hint().1.is_some()
+            && let Some(job) = jobs.next().await
+        {
+            self.leave(job).await;
+        }
+        self.close().await
+    }
+
+    fn take_in(&mut self, mut job: Job<I, T>, pass: Pass) {
+        let now = Instant::now();
+        let ending = match (pass, &job.ending) {
+            (Pass::Worked, Some(ending)) => ending,
+            (Pass::Resumed, Some(ending)) => return self.end(Status::of(ending), job, true),
+            (Pass::Broken(error), ending) => {
+                self.broken(&error);
+                let in_doubt = ending.as_ref().is_some_and(|it| Status::of(it) == Status::InDoubt);
+                return self.end(
+                    if in_doubt { Status::InDoubt } else { Status::Skipped },
+                    job,
+                    false,
+                );
+            }
+            _ => return self.waiting.park(job, now + WHILE_TAKEN),
+        };
+        let status = Status::of(ending);
+        if status.is_answered() {
+            self.waiting.answered();
+            self.refusals = 0;
+        } else if let Some(due) =
+            setback(ending).and_then(|it| self.waiting.judge(&mut job.history, it, now))
+        {
+            self.waiting.park(job, due);
+            return self.tell(None);
+        } else if let Some(limit) = limit_behind(ending) {
+            self.refusals += 1;
+            self.report.stopped.get_or_insert(Stopped::Limit(limit));
+            self.stopping |= self.refusals >= REFUSALS_IN_A_ROW
+                || !matches!(limit, Limit::Tokens | Limit::Money);
+        }
+        self.end(status, job, false);
+    }
+
+    /// Accounts for an item that the batch stopped before. An earlier process may have done it.
+    async fn leave(&mut self, mut job: Job<I, T>) {
+        if let Some(checkpoint) = self.batch.checkpoint.clone()
+            && !matches!(self.report.stopped, Some(Stopped::Checkpoint(_)))
+        {
+            match job.look_up(&checkpoint).await {
+                Ok(Lookup::Ended(ending)) => {
+                    let status = Status::of(&ending);
+                    job.ending = Some(ending);
+                    return self.end(status, job, true);
+                }
+                Ok(Lookup::Taken | Lookup::Due(_)) => {}
+                Err(error) => self.broken(&error),
+            }
+        }
+        self.end(Status::Skipped, job, false);
+    }
+
+    fn end(&mut self, status: Status, job: Job<I, T>, resumed: bool) {
+        let item = Item { index: job.index, id: job.id, status, resumed, ending: job.ending };
+        self.report.count(&item);
+        self.tell(Some(&item));
+        self.report.items.extend(self.batch.keeps_items.then_some(item));
+    }
+
+    fn tell(&mut self, ended: Option<&Item<T>>) {
+        (self.batch.on_progress)(Progress {
+            ended,
+            counts: self.report.counts,
+            waiting: self.waiting.len(),
+        });
+    }
+
+    fn stop(&mut self, why: Stopped) {
+        self.stopping = true;
+        self.report.stopped.get_or_insert(why);
+    }
+
+    fn broken(&mut self, error: &CheckpointError) {
+        let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
+        self.report.stopped = None;
+        self.stop(Stopped::Checkpoint(format!("{error}{cause}")));
+    }
+
+    async fn close(mut self) -> Report<T> {
+        if let Some(checkpoint) = self.batch.checkpoint.clone()
+            && self.batch.finishes
+            && self.report.is_finished()
+            && let Err(error) = checkpoint.finish().await
+        {
+            self.broken(&error);
+        }
+        self.report.close(Run::current().map(|run| Spent::of(run.budget())).unwrap_or_default());
+        self.report
+    }
+}
+
+async fn at(time: Option<Instant>) {
+    match time {
+        Some(time) if time <= Instant::now() => {}
+        Some(time) => sleep_until(time).await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,108 @@
+//! One item's go: through the checkpoint, if there is one, to the user's work.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+use tower_belay::{Delivery, Effect, Failure, Kind};
+
+use super::waiting::{History, Setback};
+use crate::checkpoint::{
+    Checkpoint, CheckpointError, Ending, Lookup, fingerprint, in_doubt_if_once,
+};
+use crate::status::{causes, will_pass};
+use crate::util::without_panic;
+
+/// An input on its way through the batch.
+pub(super) struct Job<I, T> {
+    pub(super) index: u64,
+    pub(super) id: String,
+    pub(super) input: I,
+    pub(super) effect: Effect,
+    pub(super) history: History,
+    /// How its last pass ended.
+    pub(super) ending: Option<Ending<T>>,
+}
+
+pub(super) enum Pass {
+    Worked,
+    /// The checkpoint had its ending.
+    Resumed,
+    /// Another worker has it.
+    Taken,
+    /// The checkpoint failed. The job may have an ending all the same, which was not saved.
+    Broken(CheckpointError),
+}
+
+impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
+    pub(super) async fn pass<F: Future<Output = Ending<T>>>(
+        mut self,
+        work: &impl Fn(I) -> F,
+        checkpoint: Option<&Checkpoint>,
+        abandon: &CancellationToken,
+    ) -> (Self, Pass) {
+        let (input, effect) = (self.input.clone(), self.effect.clone());
+        let begun = AtomicBool::new(false);
+        let work = async {
+            begun.store(true, Relaxed);
+            let ending =
+                abandon.run_until_cancelled(without_panic(async { work(input).await })).await;
+            ending.unwrap_or_else(|| Err(abandoned())).map_err(|it| in_doubt_if_once(&effect, it))
+        };
+        let Some(checkpoint) = checkpoint else {
+            self.ending = Some(work.await);
+            return (self, Pass::Worked);
+        };
+        let ending = match self.look_up(checkpoint).await {
+            Ok(Lookup::Ended(ending)) => Ok(Some((ending, Pass::Resumed))),
+            Ok(Lookup::Taken) => Ok(None),
+            Ok(Lookup::Due(step)) => {
+                step.perform(work).await.map(|it| it.map(|it| (it, Pass::Worked)))
+            }
+            Err(error) => Err(error),
+        };
+        match ending {
+            Ok(Some((ending, pass))) => (Self { ending: Some(ending), ..self }, pass),
+            Ok(None) => (self, Pass::Taken),
+            Err(error) => {
+                let unsaved =
+                    Failure::new(Kind::Unknown).with_message("its result could not be saved");
+                let ending =
+                    begun.load(Relaxed).then(|| Err(in_doubt_if_once(&self.effect, unsaved)));
+                (Self { ending: ending.or(self.ending), ..self }, Pass::Broken(error))
+            }
+        }
+    }
+
+    pub(super) fn look_up<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+    ) -> impl Future<Output = Result<Lookup<'a, T>, CheckpointError>> + use<'a, I, T> {
+        let (id, input, effect) = (self.id.clone(), fingerprint(&self.input), self.effect.clone());
+        async move { checkpoint.look_up(&id, input?, effect).await }
+    }
+}
+
+/// `Some` if a further pass is safe and may help.
+pub(super) fn setback<T>(ending: &Ending<T>) -> Option<Setback> {
+    let causes = causes(ending);
+    let last = causes.last().filter(|last| !last.is_in_doubt())?;
+    // Once the run is at a limit, it does not matter which backends come back.
+    let passing =
+        causes.iter().filter(|it| will_pass(it) && (last.limit().is_none() || will_pass(last)));
+    let (sent, hints): (Vec<_>, Vec<_>) =
+        passing.map(|it| (was_sent(it), it.retry_after())).unzip();
+    let soonest: Option<Duration> = hints.into_iter().min()?;
+    Some(Setback { sent: sent.contains(&true), hint: soonest })
+}
+
+fn was_sent(failure: &Failure) -> bool {
+    failure.attempts() > 0 && !matches!(failure.kind(), Kind::CircuitOpen | Kind::BudgetExhausted)
+}
+
+fn abandoned() -> Failure {
+    let failure = Failure::new(Kind::DeadlineExceeded).with_message("the batch was stopped");
+    failure.with_delivery(Delivery::PossiblyExecuted)
+}

@@ -1,0 +1,30 @@
+//! What an agent needs around the [`tower_belay`] layers.
+//!
+//! | For | Use |
+//! |---|---|
+//! | calling every tool through one door | [`Toolbox`] |
+//! | getting a Rust value from a model | [`StructuredLayer`] |
+//! | serving an earlier answer in an outage | [`LastGood`] |
+//! | not paying twice after a crash | [`checkpoint`] |
+//! | working through many items | [`batch`] |
+//!
+//! The `sqlite` feature, on by default, has the built-in checkpoint store. `mcp` imports the tools
+//! of MCP servers.
+
+pub mod batch;
+pub mod checkpoint;
+
+mod cache;
+mod schema;
+mod status;
+mod structured;
+mod toolbox;
+mod util;
+
+pub use batch::Batch;
+pub use cache::LastGood;
+pub use status::Status;
+pub use structured::{Structured, StructuredLayer};
+#[cfg(feature = "mcp")]
+pub use toolbox::McpServer;
+pub use toolbox::{Counter, Format, Snapshot, Tool, ToolCall, ToolResult, Toolbox, ToolboxBuilder};

@@ -1,0 +1,89 @@
+//! Tools and their calls, in each provider's form.
+
+use serde_json::{Value, json};
+
+/// Whose form tool definitions and results are written in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// OpenAI's chat completions, and every server that is compatible with them.
+    OpenAi,
+    /// Anthropic's messages.
+    Anthropic,
+    /// The Model Context Protocol.
+    Mcp,
+}
+
+impl Format {
+    pub(super) fn definition(self, name: &str, description: &str, schema: &Value) -> Value {
+        let with = |key: &str| json!({ "name": name, "description": description, key: schema });
+        match self {
+            Self::OpenAi => json!({ "type": "function", "function": with("parameters") }),
+            Self::Anthropic => with("input_schema"),
+            Self::Mcp => with("inputSchema"),
+        }
+    }
+
+    pub(super) fn result(self, id: &str, text: &str, is_error: bool) -> Value {
+        match self {
+            Self::OpenAi => json!({ "role": "tool", "tool_call_id": id, "content": text }),
+            Self::Anthropic => {
+                json!({ "type": "tool_result", "tool_use_id": id, "content": text, "is_error": is_error })
+            }
+            Self::Mcp => {
+                json!({ "content": [{ "type": "text", "text": text }], "isError": is_error })
+            }
+        }
+    }
+}
+
+/// A model's request to use a tool.
+#[derive(Clone, Debug)]
+pub struct ToolCall {
+    pub(super) id: String,
+    pub(super) name: String,
+    pub(super) arguments: Value,
+}
+
+impl ToolCall {
+    /// `arguments` is a JSON object, or a string that holds one, as the model wrote it.
+    pub fn new(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        arguments: impl Into<Value>,
+    ) -> Self {
+        Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+
+    /// The calls in an assistant's message, in OpenAI's or Anthropic's form.
+    pub fn all_in(message: &Value) -> Vec<Self> {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let list = |key| message[key].as_array().into_iter().flatten();
+        let openai = list("tool_calls")
+            .map(|it| (it, &it["function"]["name"], &it["function"]["arguments"]));
+        let anthropic = list("content")
+            .filter(|it| it["type"] == "tool_use")
+            .map(|it| (it, &it["name"], &it["input"]));
+        let calls = openai.chain(anthropic);
+        calls
+            .map(|(call, name, arguments)| {
+                Self::new(text(&call["id"]), text(name), arguments.clone())
+            })
+            .collect()
+    }
+
+    /// The tool's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Models write no arguments as nothing at all, as `null`, or as `{}`.
+    pub(super) fn parsed_arguments(&self) -> serde_json::Result<Value> {
+        let arguments = match &self.arguments {
+            Value::String(text) if text.trim().is_empty() => Value::Null,
+            Value::String(text) => serde_json::from_str(text)?,
+            other => other.clone(),
+        };
+        Ok(if arguments.is_null() { json!({}) } else { arguments })
+    }
+}

@@ -1,0 +1,165 @@
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock};
+use rmcp::{Peer, RoleClient, ServiceError};
+use serde_json::Value;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_belay::{
+    Delivery, Effect, EffectOf, Events, Failure, FallbackLayer, InvalidSetting, Kind, Stack,
+};
+
+use super::builder::{fits_in_name, invalid};
+use super::result::Output;
+use super::tool::{Calling, Entry};
+use crate::schema::Schema;
+use crate::util::opaque_debug;
+
+type McpStack = Stack<CallToolRequestParams, CallToolResult>;
+
+const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An MCP server's tools, for [`ToolboxBuilder::mcp`](super::ToolboxBuilder::mcp).
+///
+/// They share one breaker, which counts protocol failures and timeouts. A result with `isError`
+/// reaches the model and counts against nothing. A call that times out is cancelled on the server.
+/// Characters that providers forbid in a tool's name become `_`.
+#[must_use]
+pub struct McpServer {
+    name: String,
+    peer: Peer<RoleClient>,
+    tools: Vec<rmcp::model::Tool>,
+    stack: McpStack,
+    prefix: String,
+    trusted: bool,
+}
+
+opaque_debug!(McpServer);
+
+impl McpServer {
+    /// Asks a connected server for its tools. Keep rmcp's running service alive while they are used.
+    pub async fn import(name: &str, peer: &Peer<RoleClient>) -> Result<Self, Failure> {
+        let listing = tokio::time::timeout(LISTING_TIMEOUT, peer.list_all_tools()).await;
+        let tools = listing.map_err(|_| Failure::new(Kind::Timeout))?.map_err(classify)?;
+        let (stack, prefix) = (Stack::new(Effect::Once), String::new());
+        Ok(Self { name: name.into(), peer: peer.clone(), tools, stack, prefix, trusted: false })
+    }
+
+    /// Believes the server when it marks a tool as read-only or idempotent, so that the tool is
+    /// retried. Without this, every tool is [`Effect::Once`].
+    pub fn trusted(self) -> Self {
+        Self { trusted: true, ..self }
+    }
+
+    /// Puts `prefix` before each tool's name, to tell it from another server's.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Keeps only the tools whose names `wanted` accepts.
+    pub fn only(mut self, wanted: impl Fn(&str) -> bool) -> Self {
+        self.tools.retain(|tool| wanted(&tool.name));
+        self
+    }
+
+    /// Changes the stack's settings: `.stack(|stack| stack.timeout(limit))`.
+    pub fn stack(self, change: impl FnOnce(McpStack) -> McpStack) -> Self {
+        Self { stack: change(self.stack), ..self }
+    }
+
+    fn effect(&self) -> EffectOf<CallToolRequestParams> {
+        let harmless = self.tools.iter().filter(|tool| {
+            let hints =
+                tool.annotations.iter().flat_map(|it| [it.read_only_hint, it.idempotent_hint]);
+            self.trusted && hints.flatten().any(|hint| hint)
+        });
+        let harmless: HashSet<_> = harmless.map(|tool| tool.name.clone()).collect();
+        EffectOf::from(move |call: &CallToolRequestParams| match harmless.contains(&call.name) {
+            true => Effect::Repeatable,
+            false => Effect::Once,
+        })
+    }
+
+    pub(super) fn into_entries(self, events: &Events) -> Result<Vec<Entry>, InvalidSetting> {
+        let (effect, peer) = (self.effect(), self.peer);
+        let stack = self.stack.effect(effect.clone()).events(events.clone().tool(&*self.name));
+        let stack = stack.named(&*self.name);
+        let server = stack.layer(service_fn(move |call| send(peer.clone(), call)));
+
+        let entry = |tool: rmcp::model::Tool| {
+            let name = format!("{}{}", self.prefix, tool.name).replace(|c| !fits_in_name(c), "_");
+            let schema = Schema::new((*tool.input_schema).clone().into())
+                .map_err(|why| invalid(&name, &why))?;
+            let labelled =
+                FallbackLayer::new(effect.clone(), &*self.name).events(events.clone().tool(&*name));
+            let labelled = labelled.layer(server.clone());
+            let call = move |arguments: Value| -> Calling {
+                let mut call = CallToolRequestParams::new(tool.name.clone());
+                call.arguments = serde_json::from_value(arguments).ok();
+                let outcome = labelled.clone().oneshot(call);
+                Box::pin(async { Ok(outcome.await?.map(output)) })
+            };
+            let (description, breakers) =
+                (tool.description.unwrap_or_default().into(), vec![stack.breaker()]);
+            Ok(Entry {
+                name,
+                description,
+                schema,
+                call: Box::new(call),
+                breakers,
+                may_repeat: false,
+            })
+        };
+        self.tools.into_iter().map(entry).collect()
+    }
+}
+
+/// rmcp tells the server when this future is dropped.
+async fn send(
+    peer: Peer<RoleClient>,
+    call: CallToolRequestParams,
+) -> Result<CallToolResult, Failure> {
+    if peer.is_transport_closed() {
+        return Err(classify(ServiceError::TransportClosed).with_delivery(Delivery::NotSent));
+    }
+    peer.call_tool(call).await.map_err(classify)
+}
+
+fn classify(error: ServiceError) -> Failure {
+    let kind = match &error {
+        ServiceError::McpError(error) => match error.code.0 {
+            -32700 | -32602..=-32600 | -32022..=-32020 => Kind::InvalidRequest,
+            -32002 => Kind::NotFound,
+            -32603 => Kind::ServerError,
+            _ => Kind::Unknown,
+        },
+        ServiceError::TransportSend(_) | ServiceError::TransportClosed => Kind::Unreachable,
+        ServiceError::Timeout { .. } => Kind::Timeout,
+        _ => Kind::Unknown,
+    };
+    match error {
+        ServiceError::McpError(error) => Failure::new(kind).with_message(error.message),
+        // An HTTP transport's error prints its URL, which can hold a key.
+        ServiceError::TransportSend(_) => {
+            Failure::new(kind).with_message("the call could not be sent")
+        }
+        other => Failure::new(kind).with_message(other.to_string()),
+    }
+}
+
+fn output(result: CallToolResult) -> Output {
+    let is_error = result.is_error == Some(true);
+    let text = |block: &ContentBlock| match block {
+        ContentBlock::Text(block) => Some(block.text.clone()),
+        _ => None,
+    };
+    // An error's text is meant for the model, even when there is structured content beside it.
+    let structured = result.structured_content.filter(|_| !is_error || result.content.is_empty());
+    let data = structured.unwrap_or_else(|| {
+        match result.content.iter().map(text).collect::<Option<Vec<_>>>() {
+            Some(texts) => texts.join("\n").into(),
+            None => serde_json::to_value(&result.content).unwrap_or_default(),
+        }
+    });
+    Output { data, is_error }
+}

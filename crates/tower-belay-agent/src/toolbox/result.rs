@@ -1,0 +1,147 @@
+use serde::Serialize;
+use serde_json::Value;
+use tower_belay::{Failure, Kind, Limit, Outcome};
+
+use super::{Format, ToolCall};
+use crate::Status;
+use crate::status::{causes, limit_behind, will_pass};
+use crate::util::cut;
+
+const LONGEST_MESSAGE: usize = 2_000;
+
+/// What a tool returned. An MCP tool can answer that it failed, which blames nobody.
+pub(super) struct Output {
+    pub(super) data: Value,
+    pub(super) is_error: bool,
+}
+
+/// What the model is told about one call. It serialises to just that.
+///
+/// Whatever the tool wrote is inside `data`, as JSON, so it cannot pose as the other fields.
+#[derive(Clone, Debug, Serialize)]
+pub struct ToolResult {
+    #[serde(skip)]
+    id: String,
+    #[serde(skip)]
+    limit: Option<Limit>,
+    #[serde(skip)]
+    failure: Option<Failure>,
+    status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    age_seconds: Option<u64>,
+    retry_may_help: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<Value>,
+}
+
+impl ToolResult {
+    pub(super) fn new(
+        call: &ToolCall,
+        result: Result<Outcome<Output>, Failure>,
+        max_bytes: usize,
+    ) -> Self {
+        let (status, causes) = (Status::of(&result), causes(&result));
+        let unanswered = causes.last().filter(|_| !status.is_answered());
+        let mut this = Self {
+            id: call.id.clone(),
+            limit: unanswered.and(limit_behind(&result)),
+            failure: unanswered.map(|failure| (*failure).clone()),
+            status,
+            message: message(status, unanswered.copied(), result.is_ok()),
+            source: None,
+            age_seconds: None,
+            retry_may_help: unanswered.is_some()
+                && status != Status::InDoubt
+                && causes.into_iter().any(will_pass),
+            truncated: false,
+            data: None,
+        };
+        match result {
+            Err(failure) => this.source = failure.backend().map(Into::into),
+            Ok(Outcome { value: Output { data, is_error }, provenance, .. }) => {
+                this.source = Some(provenance.source().into());
+                this.age_seconds = provenance.age().map(|age| age.as_secs());
+                if is_error {
+                    this.status = Status::Failed;
+                    this.message = Some("The tool reported an error, which is in `data`.".into());
+                }
+                this.keep(data, max_bytes);
+            }
+        }
+        this
+    }
+
+    fn keep(&mut self, data: Value, max_bytes: usize) {
+        let mut text = data.as_str().map_or_else(|| data.to_string(), Into::into);
+        let length = text.len();
+        self.truncated = cut(&mut text, max_bytes);
+        self.data = Some(if self.truncated { text.into() } else { data });
+        if self.truncated {
+            let note =
+                format!("`data` is only the first {max_bytes} of {length} bytes; ask for less.");
+            self.message = Some(
+                self.message
+                    .iter()
+                    .chain([&note])
+                    .map(String::as_str)
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            );
+        }
+    }
+
+    /// How the call ended.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// The answer, a default, or an MCP tool's own error. Past the size limit, the start of its text.
+    pub fn data(&self) -> Option<&Value> {
+        self.data.as_ref()
+    }
+
+    /// Why no backend answered.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref()
+    }
+
+    /// The limit that the run has reached, if that is what ended the call. The agent should stop.
+    pub fn limit(&self) -> Option<Limit> {
+        self.limit.filter(|_| !self.failure.as_ref().is_some_and(will_pass))
+    }
+
+    /// An OpenAI `tool` message, an Anthropic `tool_result` block, or an MCP result.
+    pub fn to_json(&self, format: Format) -> Value {
+        let text = serde_json::to_string(self).unwrap_or_default();
+        format.result(&self.id, &text, !self.status.is_answered())
+    }
+}
+
+fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Option<String> {
+    let Some(failure) = failure else {
+        let degraded = "The usual source failed. This answer may be weaker or out of date.";
+        return (status == Status::Degraded).then(|| degraded.into());
+    };
+    let meaning = match (status, failure.kind()) {
+        (Status::InDoubt, _) => "It is unknown whether this took effect. Do not call it again.",
+        (Status::Skipped, _) => "The run is at a limit, so this was not done.",
+        (_, Kind::InvalidRequest | Kind::ContextOverflow) => {
+            "The call was not accepted. Correct it first."
+        }
+        _ => "The tool failed, so this says nothing about whether there are results.",
+    };
+    let default = if has_default { " `data` is only a placeholder." } else { "" };
+    // An unclassified error has its only explanation in its source.
+    let mut cause = match (failure.message(), std::error::Error::source(failure)) {
+        (None, Some(source)) if failure.kind() == Kind::Unknown => source.to_string(),
+        _ => failure.to_string(),
+    };
+    cut(&mut cause, LONGEST_MESSAGE);
+    Some(format!("{meaning}{default} Cause: {cause}"))
+}

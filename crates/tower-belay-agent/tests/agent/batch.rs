@@ -1,0 +1,160 @@
+use futures_util::{Stream, StreamExt, stream};
+use tokio::time::{Instant, sleep};
+use tower_belay::Stack;
+use tower_belay_agent::Batch;
+use tower_belay_agent::batch::{Report, Stopped};
+
+use crate::*;
+
+pub(crate) fn numbers(count: u64) -> impl Stream<Item = (u64, u64)> {
+    stream::iter((0..count).map(|number| (number, number)))
+}
+
+pub(crate) fn statuses(report: &Report<u64>) -> Vec<Status> {
+    report.items.iter().map(|item| item.status()).collect()
+}
+
+async fn through_stack(
+    batch: Batch<'_, u64, u64>,
+    count: u64,
+    backend: &Script<u64, u64>,
+) -> Report<u64> {
+    let stack = Stack::llm(Effect::Repeatable).dedicated().named("model").layer(backend.clone());
+    let work = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
+    batch.run(numbers(count), work).await.expect("valid settings")
+}
+
+/// Takes a second, and is down during `outage`.
+fn down_during(outage: std::ops::Range<u64>) -> Script<u64, u64> {
+    let start = Instant::now();
+    Script::from_fn(move |number: &u64| match outage.contains(&start.elapsed().as_secs()) {
+        true => Step::fail(Kind::Overloaded),
+        false => Step::ok(*number).after(secs(1)),
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_input_gets_exactly_its_own_outcome() {
+    let mut failed_once = false;
+    let backend = Script::from_fn(move |number: &u64| match number {
+        1 if !std::mem::replace(&mut failed_once, true) => Step::fail(Kind::Overloaded),
+        2 => Step::fail(Kind::InvalidRequest).after(secs(20)),
+        4 => Step::panic(),
+        _ => Step::ok(number * 10).after(secs(40 - number * 10)),
+    });
+    let mut order = Vec::new();
+    let batch = Batch::new(Effect::Repeatable).concurrency(5).on_progress(|progress| {
+        order.extend(progress.ended.map(|item| item.id().to_owned()));
+    });
+    let report = through_stack(batch, 5, &backend).await;
+
+    assert_eq!(order, ["4", "3", "2", "1", "0"]);
+    let values: Vec<_> = report.items.iter().map(|item| item.value().copied()).collect();
+    assert_eq!(values, [Some(0), Some(10), None, Some(30), None]);
+    let text = "5 in all: 3 succeeded, 0 degraded, 2 failed\nCauses: model: invalid_request (1), unknown (1)";
+    assert_eq!(report.to_string(), text);
+    let json = serde_json::to_value(&report).unwrap();
+    assert_eq!((&json["failed"], &json["items"][3]["value"]), (&json!(2), &json!(30)));
+    assert!(json["items"][4]["cause"].as_str().unwrap().contains("panicked"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrency_is_bounded_and_the_input_is_read_lazily() {
+    let (start, mut read_at) = (Instant::now(), Vec::new());
+    let inputs = numbers(6).inspect(|_| read_at.push(start.elapsed().as_secs()));
+    let batch = Batch::new(Effect::Repeatable).concurrency(2).forget_items();
+    let report = unlimited().scope(batch.run(inputs, spend)).await.unwrap();
+    assert_eq!(
+        (read_at, report.counts.succeeded, report.items.len()),
+        (vec![0, 0, 1, 1, 2, 2], 6, 0)
+    );
+    assert_eq!(report.spent[&Limit::Tokens], 15);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_does_not_burn_the_queue_or_flood_the_backend() {
+    for (concurrency, count) in [(1, 200), (8, 200), (8, 3_000)] {
+        let backend = down_during(10..130);
+        let report =
+            through_stack(Batch::new(Effect::Repeatable).concurrency(concurrency), count, &backend)
+                .await;
+        assert_eq!(report.counts.succeeded, count);
+        assert!(backend.calls() as u64 <= count + 20, "{}", backend.calls());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_batch_waits_out_an_open_breaker() {
+    let report = through_stack(Batch::new(Effect::Repeatable), 3, &down_during(0..20)).await;
+    assert_eq!(report.counts.succeeded, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_is_bounded() {
+    let one_bad_item =
+        Script::from_fn(
+            |n: &u64| if *n == 7 { Step::fail(Kind::ServerError) } else { Step::ok(*n) },
+        );
+    for (backend, failed, seconds) in [
+        (down_during(0..u64::MAX), 20, 30..46),
+        (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..305),
+        (Script::new([Step::fail(Kind::Auth)]), 20, 0..1),
+        (one_bad_item, 1, 5..15),
+    ] {
+        let start = Instant::now();
+        let report = through_stack(Batch::new(Effect::Repeatable), 20, &backend).await;
+        assert_eq!((report.counts.failed, report.is_finished()), (failed, true));
+        assert!(seconds.contains(&start.elapsed().as_secs()), "{:?} for {failed}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_once_item_gets_a_further_pass_only_if_it_cannot_have_run() {
+    let backend =
+        Script::new([Step::fail(Kind::Timeout), Step::fail(Kind::Overloaded), Step::ok(1)]);
+    let work = async |number| backend.clone().oneshot(number).await.map(Outcome::from);
+    let report = Batch::new(Effect::Once).run(numbers(2), work).await.unwrap();
+    assert_eq!(
+        (statuses(&report), backend.requests()),
+        (vec![Status::InDoubt, Status::Succeeded], vec![0, 1, 1])
+    );
+    assert!(!report.is_finished());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_lets_items_in_flight_end_and_accounts_for_the_rest() {
+    use Status::*;
+    for (effect, cut_off) in [(Effect::Repeatable, Skipped), (Effect::Once, InDoubt)] {
+        let backend = Script::new([Step::ok(0).after(secs(2)), Step::hang()]);
+        let work = async |number| backend.clone().oneshot(number).await.map(Outcome::from);
+        let batch = Batch::new(effect).concurrency(2).stop_on(sleep(secs(1)));
+        let report = batch.run(numbers(4), work).await.unwrap();
+        assert_eq!(statuses(&report), [Succeeded, cut_off, Skipped, Skipped]);
+        assert_eq!(
+            (report.stopped, backend.calls(), backend.in_flight()),
+            (Some(Stopped::Asked), 2, 0)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_is_used_up_without_losing_items_to_reservations_or_one_large_item() {
+    let run = Run::builder().max_tokens(100).build().unwrap();
+    let work = |number| spend(if number == 0 { 500 } else { 10 });
+    let report = run
+        .scope(Batch::new(Effect::Repeatable).concurrency(8).run(numbers(40), work))
+        .await
+        .unwrap();
+    let counts = report.counts;
+    assert_eq!((counts.succeeded, counts.skipped, counts.total), (9, 31, 40));
+    assert_eq!(
+        (report.stopped, run.budget().spent(Limit::Tokens)),
+        (Some(Stopped::Limit(Limit::Tokens)), 90)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_can_be_spawned_and_a_bad_setting_is_refused() {
+    let batch = Batch::new(Effect::Repeatable).concurrency(0).run(numbers(1), spend);
+    assert_eq!(tokio::spawn(batch).await.unwrap().unwrap_err().setting(), "concurrency");
+}

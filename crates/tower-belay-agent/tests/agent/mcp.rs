@@ -1,0 +1,122 @@
+use std::sync::{Arc, Mutex};
+
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, ListToolsResult, PaginatedRequestParams,
+};
+use rmcp::service::{RequestContext, RunningService};
+use rmcp::{ErrorData, RoleClient, RoleServer, ServerHandler, ServiceExt as _};
+use tower_belay_agent::McpServer;
+
+use crate::*;
+
+/// Keeps the name of each tool called, and notes each cancellation.
+#[derive(Clone, Default)]
+struct Server(Arc<Mutex<Vec<String>>>);
+
+impl Server {
+    fn count(&self, entry: &str) -> usize {
+        self.0.lock().expect("no panic").iter().filter(|it| *it == entry).count()
+    }
+}
+
+impl ServerHandler for Server {
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let tools = ["clock.now", "complains", "crashes", "hangs"].map(|name| {
+            json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": true } })
+        });
+        Ok(serde_json::from_value(json!({ "tools": tools })).expect("a list of tools"))
+    }
+
+    async fn call_tool(
+        &self,
+        call: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        self.0.lock().expect("no panic").push(call.name.to_string());
+        if call.name == "hangs" {
+            context.ct.cancelled().await;
+            self.0.lock().expect("no panic").push("cancelled".into());
+        }
+        if call.name == "crashes" {
+            return Err(ErrorData::internal_error("boom", None));
+        }
+        let text = json!([{ "type": "text", "text": format!("{} speaks", call.name) }]);
+        let result = json!({ "content": text, "isError": call.name == "complains" });
+        Ok(CallToolResponse::Complete(serde_json::from_value(result).expect("a result")))
+    }
+}
+
+struct Connected {
+    toolbox: Toolbox,
+    server: Server,
+    serving: RunningService<RoleServer, Server>,
+    _client: RunningService<RoleClient, ()>,
+}
+
+async fn connect(configure: fn(McpServer) -> McpServer) -> Connected {
+    let (server, (near, far)) = (Server::default(), tokio::io::duplex(4_096));
+    let (serving, client) = tokio::join!(server.clone().serve(far), ().serve(near));
+    let (serving, client) = (serving.expect("a server"), client.expect("a client"));
+    let imported = McpServer::import("local", client.peer()).await.expect("its tools");
+    let toolbox = Toolbox::builder().mcp(configure(imported)).build().expect("valid tools");
+    Connected { toolbox, server, serving, _client: client }
+}
+
+#[tokio::test(start_paused = true)]
+async fn is_error_reaches_the_model_and_counts_against_nothing() {
+    let (mcp, run) = (connect(McpServer::trusted).await, Run::agent().build().unwrap());
+    for number in 0..6 {
+        let result = call(&mcp.toolbox, &run, "complains", json!({ "n": number })).await;
+        assert_eq!(
+            (result.status(), result.data()),
+            (Status::Failed, Some(&json!("complains speaks")))
+        );
+    }
+    assert_eq!(
+        call(&mcp.toolbox, &run, "clock_now", "").await.data(),
+        Some(&json!("clock.now speaks"))
+    );
+    assert_eq!(mcp.server.count("complains"), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn protocol_failures_count_against_the_whole_server() {
+    let mcp = connect(McpServer::trusted).await;
+    for _ in 0..2 {
+        call(&mcp.toolbox, &unlimited(), "crashes", "").await;
+    }
+    let refused = call(&mcp.toolbox, &unlimited(), "clock_now", "").await;
+    assert_eq!(
+        (refused.failure().unwrap().kind(), mcp.server.count("crashes")),
+        (Kind::CircuitOpen, 5)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_cancels_and_only_a_trusted_servers_hint_allows_a_retry() {
+    let untrusted: fn(McpServer) -> McpServer = |server| server;
+    for (configure, status, calls) in
+        [(untrusted, Status::InDoubt, 1), (McpServer::trusted, Status::Failed, 3)]
+    {
+        let mcp = connect(configure).await;
+        assert_eq!(call(&mcp.toolbox, &unlimited(), "hangs", "").await.status(), status);
+        tokio::time::sleep(secs(1)).await;
+        assert_eq!((mcp.server.count("hangs"), mcp.server.count("cancelled")), (calls, calls));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_has_gone_leaves_no_doubt_about_later_calls() {
+    let mcp = connect(|server| server.prefix("time_").only(|name| name == "clock.now")).await;
+    mcp.serving.cancel().await.unwrap();
+    tokio::time::sleep(secs(10)).await;
+    let result = call(&mcp.toolbox, &unlimited(), "time_clock_now", "").await;
+    assert_eq!(
+        (result.status(), result.failure().unwrap().kind()),
+        (Status::Failed, Kind::Unreachable)
+    );
+}
