@@ -12,5 +12,8 @@ pages! {
     layers: "layers.md",
     failures: "failures.md",
     http: "http.md",
+    agents: "agents.md",
+    monitoring: "monitoring.md",
+    fleet: "fleet.md",
     testing: "testing.md",
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use clap::Parser;
 use tower_belay_http::Endpoint;
+use tower_belay_monitor::Webhook;
 
 use crate::models::Llm;
 
@@ -35,12 +36,28 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", requires = "input")]
     pub(crate) checkpoint: Option<PathBuf>,
 
+    /// Posts alerts, summaries and the report to this URL: Slack, Feishu or WeCom, going by its
+    /// host, or else generic JSON. It is a secret, so prefer the variable WEBHOOK_URL. A Feishu
+    /// bot's signing secret goes in FEISHU_SECRET.
+    #[arg(long, value_name = "URL", requires = "input")]
+    webhook: Option<String>,
+
     /// Prints the report as one JSON object.
     #[arg(long)]
     pub(crate) json: bool,
 }
 
 impl Args {
+    pub(crate) fn webhook(&self) -> anyhow::Result<Option<Webhook>> {
+        let variable = |name| env::var(name).ok().filter(|value| !value.trim().is_empty());
+        let url = self.webhook.clone().or_else(|| variable("WEBHOOK_URL"));
+        let webhook = url.map(|url| match variable("FEISHU_SECRET") {
+            Some(secret) => Webhook::feishu(&url, Some(&secret)),
+            None => Webhook::new(&url),
+        });
+        webhook.transpose().context("--webhook")
+    }
+
     pub(crate) fn llms(&self) -> anyhow::Result<Vec<Llm>> {
         let mut llms: Vec<Llm> = Vec::new();
         // Errors give the position, not the text, as a URL can hold a key.

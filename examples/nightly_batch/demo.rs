@@ -9,6 +9,7 @@ use tower_belay::retry::Backoff;
 use tower_belay::{BreakerPolicy, Effect, RetryPolicy, Run};
 use tower_belay_agent::Batch;
 use tower_belay_http::Endpoint;
+use tower_belay_monitor::Monitor;
 use tower_belay_test::{Faults, Provider, Reply};
 
 use crate::documents::{Document, Link, Place};
@@ -36,8 +37,15 @@ pub(crate) async fn run(json: bool) -> anyhow::Result<()> {
     let (run, batch) =
         (Run::builder().max_tokens(100_000).build()?, Batch::new(Effect::Repeatable));
     let (documents, llms, pace) = (world.documents()?, world.llms()?, hurried()?);
-    let report =
-        run.scope(summarise(batch.concurrency(CONCURRENCY), documents, &llms, &pace)).await?;
+    let report = run
+        .scope(summarise(
+            batch.concurrency(CONCURRENCY),
+            documents,
+            &llms,
+            &pace,
+            &Monitor::builder().start()?,
+        ))
+        .await?;
 
     let first = first_failure.map(|number| format!(", the first at document {number}"));
     let comparison = format!(

@@ -6,6 +6,7 @@ mod demo;
 mod documents;
 mod fetch;
 mod models;
+mod posts;
 mod report;
 
 use std::io::{self, Write};
@@ -21,6 +22,8 @@ use tower_belay_agent::Batch;
 use tower_belay_agent::batch::{Report, Stopped};
 use tower_belay_agent::checkpoint::{Checkpoint, SqliteStore};
 
+use tower_belay_monitor::Monitor;
+
 use crate::args::Args;
 use crate::documents::{Document, Place};
 use crate::fetch::Fetcher;
@@ -33,6 +36,7 @@ async fn main() -> anyhow::Result<()> {
     let (llms, documents) = (args.llms()?, documents::list(input, args.checkpoint.as_deref())?);
     let run =
         args.max_tokens.iter().fold(Run::builder(), |it, n| it.max_tokens(n.get())).build()?;
+    let webhook = args.webhook()?;
     let checkpoint = match &args.checkpoint {
         Some(file) => {
             Some(Checkpoint::open(SqliteStore::open(file).await?, "nightly", &run).await?)
@@ -40,15 +44,26 @@ async fn main() -> anyhow::Result<()> {
         None => None,
     };
 
+    let monitor = webhook
+        .clone()
+        .into_iter()
+        .fold(Monitor::builder(), |it, hook| it.receiver(hook))
+        .start()?;
+    monitor.watch("summarise", run.budget());
+
     let batch = Batch::new(Effect::Repeatable).concurrency(args.concurrency.get());
     let batch = checkpoint.iter().fold(batch, Batch::checkpoint).leave_unfinished();
-    let report = run.scope(summarise(batch, documents, &llms, &Pace::default())).await?;
+    let report = run.scope(summarise(batch, documents, &llms, &Pace::default(), &monitor)).await?;
     let output = if args.json { report::json(&report).to_string() } else { report::text(&report) };
     writeln!(io::stdout(), "{output}")?;
 
+    monitor.shutdown(Duration::from_secs(20)).await;
+    let posts = webhook.is_some() && matches!(report.stopped, None | Some(Stopped::Limit(_)));
+    let interrupted = posts && posts::send(&report, &monitor, checkpoint.as_ref()).await?;
+
     // Only now, so that a kill just before the report does not make the next run start afresh.
     match (&checkpoint, report.stopped) {
-        (Some(checkpoint), None) => Ok(checkpoint.finish().await?),
+        (Some(checkpoint), None) if !interrupted => Ok(checkpoint.finish().await?),
         (_, Some(Stopped::Checkpoint(why))) => bail!(why),
         _ => Ok(()),
     }
@@ -59,8 +74,10 @@ async fn summarise(
     documents: Vec<Document>,
     llms: &[Llm],
     pace: &Pace,
+    monitor: &Monitor,
 ) -> anyhow::Result<Report<String>> {
-    let (fetcher, summariser) = (Fetcher::new(pace)?, models::protected(llms, pace)?);
+    let (fetcher, summariser) =
+        (Fetcher::new(pace)?, models::protected(llms, pace, monitor.events("summarise"))?);
     let work = async |place: Place| {
         let summary = summariser.clone().oneshot(fetcher.text(&place).await?).await?;
         Ok(summary.map(|summary| summary.text))

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
 use tower_belay::{
-    BudgetLayer, Effect, Failure, FallbackLayer, Kind, Meter, Outcome, RepairLayer, Stack, Usage,
+    BudgetLayer, Effect, Events, Failure, FallbackLayer, Kind, Meter, Outcome, RepairLayer, Stack,
+    Usage,
 };
 use tower_belay_http::{Dialect, Endpoint, Hold, InspectLayer, Report, Reqwest};
 
@@ -32,15 +33,16 @@ pub(crate) struct Summary {
     usage: Option<Usage>,
 }
 
-pub(crate) fn protected(llms: &[Llm], pace: &Pace) -> anyhow::Result<Summariser> {
+pub(crate) fn protected(llms: &[Llm], pace: &Pace, events: Events) -> anyhow::Result<Summariser> {
     // No token is shorter than a byte, so the reservation is a true bound.
     let bound = |text: &Arc<str>| Usage::new(text.len() as u64 + OVERHEAD, LONGEST_SUMMARY);
-    let standard = (pace.apply(Stack::llm(Effect::Repeatable)).dedicated())
+    let standard = (pace.apply(Stack::llm(Effect::Repeatable)).dedicated().events(events.clone()))
         .meter(Meter::tokens(bound, |summary: &Summary| summary.usage))
         .repair(RepairLayer::new(|text: &Arc<str>, _| Some(text.clone())));
 
     let (primary, backups) = llms.split_first().context("no model was given")?;
     let mut fallback = FallbackLayer::new(Effect::Repeatable, &*primary.name)
+        .events(events)
         .or_default(|_, _| Summary { text: "[no summary]".into(), usage: None });
     for llm in backups {
         fallback = fallback.then(&*llm.name, standard.named(&*llm.name).layer(bare(llm)?));

@@ -201,3 +201,30 @@ async fn the_other_examples_reach_their_answers() {
         );
     }
 }
+
+#[tokio::test]
+async fn the_webhook_gets_the_alert_each_summary_and_the_report_once_even_across_a_kill() {
+    let (input, broke) =
+        (folder(3), provider([Reply::chat_error(401, "invalid_api_key", "Expired.")]).await);
+    let hook = Provider::from_fn(|request| {
+        match String::from_utf8_lossy(request.body()).contains("01.txt") {
+            true => Reply::hang(),
+            false => Reply::status(200),
+        }
+    });
+    let (hook, backup) = (hook.await.unwrap(), echo().await);
+    let posted = |words| {
+        hook.requests()
+            .iter()
+            .filter(|it| String::from_utf8_lossy(it.body()).contains(words))
+            .count()
+    };
+    let mut command = resumable(input.path(), &broke);
+    command.args(["--llm", &format!("spare@{}", backup.url("/v1")), "--webhook", &hook.url("/")]);
+
+    let mut child = command.spawn().unwrap();
+    eventually(|| posted("01.txt") == 1 && posted("Alert") == 1).await;
+    child.kill().await.unwrap();
+    assert_eq!(report(&mut command).await["resumed"], 3);
+    assert_eq!(["Alert", "00.txt", "01.txt", "02.txt", "3 in all"].map(posted), [1; 5]);
+}

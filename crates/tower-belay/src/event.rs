@@ -8,6 +8,7 @@ use tracing::Level;
 
 use crate::fallback::Quality;
 use crate::spend::Charge;
+use crate::watch::Watch;
 use crate::{Failure, Kind};
 
 named_enum! {
@@ -21,6 +22,8 @@ named_enum! {
         TurnedAway = "turned_away",
         /// Breaker: it opened, for [`Event::wait`] unless it was forced.
         Opened = "opened",
+        /// Breaker: a probe failed, and it is open for a further [`Event::wait`].
+        Reopened = "reopened",
         /// Breaker: the cooldown is over, and a probe is going out.
         HalfOpened = "half_opened",
         /// Breaker: it closed.
@@ -35,18 +38,20 @@ named_enum! {
         Repairing = "repairing",
         /// Fallback: [`Event::backend`] is passed over for the next.
         FellBack = "fell_back",
-        /// Fallback: the primary answered.
+        /// Fallback, or a standard stack with no fallback around it: the primary answered.
         Answered = "answered",
         /// Fallback: a backup answered.
         Rescued = "rescued",
         /// Fallback: no backend answered, and the default was used.
         Defaulted = "defaulted",
-        /// Fallback: the caller gets a failure.
+        /// Fallback, or a standard stack with no fallback around it: the caller gets a failure.
         Unanswered = "unanswered",
         /// Spend: an attempt was paid for.
         Charged = "charged",
         /// Budget or spend: a call or an attempt was refused.
         BudgetRefused = "budget_refused",
+        /// Budget: the last handle to a run that was given [events](crate::Limits::events) is gone.
+        RunEnded = "run_ended",
     }
 }
 
@@ -97,11 +102,20 @@ impl Events {
         self
     }
 
+    pub(crate) fn tool_name(&self) -> Option<&str> {
+        self.tool.as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn has_listeners(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
     /// Reports an event, which `describe` fills in only if somebody will see it.
     #[inline]
     pub(crate) fn emit<'a>(&'a self, what: What, describe: impl FnOnce(&mut Event<'a>)) {
         let traced = level(what) <= tracing::level_filters::LevelFilter::current();
-        if traced || !self.listeners.is_empty() {
+        if traced || self.has_listeners() {
             let mut event = Event {
                 what,
                 tool: self.tool.as_deref(),
@@ -112,10 +126,20 @@ impl Events {
                 wait: None,
                 quality: None,
                 charge: None,
+                latency: None,
+                first_try: false,
             };
             describe(&mut event);
             self.deliver(&event);
         }
+    }
+
+    pub(crate) fn unanswered(&self, failure: &Failure, watch: &Watch) {
+        watch.failed(failure);
+        self.emit(What::Unanswered, |event| {
+            event.failure = Some(failure);
+            watch.end(event);
+        });
     }
 
     fn deliver(&self, event: &Event<'_>) {
@@ -142,6 +166,8 @@ pub struct Event<'a> {
     pub(crate) wait: Option<Duration>,
     pub(crate) quality: Option<Quality>,
     pub(crate) charge: Option<Charge>,
+    pub(crate) latency: Option<Duration>,
+    first_try: bool,
 }
 
 impl<'a> Event<'a> {
@@ -190,7 +216,21 @@ impl<'a> Event<'a> {
         self.quality
     }
 
-    /// What the attempt cost.
+    /// How long the attempt or the call took. A stream's attempt lasts to its end.
+    pub fn latency(&self) -> Option<Duration> {
+        self.latency
+    }
+
+    /// Whether this attempt is the call's first, on its primary: all that an unprotected call gets.
+    pub fn is_first_try(&self) -> bool {
+        self.first_try
+    }
+
+    pub(crate) fn about(&mut self, (number, first_try): (u32, bool)) {
+        (self.attempt, self.first_try) = (Some(number), first_try);
+    }
+
+    /// What the attempt cost. For a whole run, all its tokens are given as input.
     pub fn charge(&self) -> Option<Charge> {
         self.charge
     }
@@ -225,13 +265,13 @@ impl<'a> Event<'a> {
     }
 }
 
-/// Only changes of state reach `INFO`: a line for each failure would bury them during an outage.
+/// Only an outage's start and end reach `INFO`: a line for each failure or probe would bury them.
 #[inline]
 fn level(what: What) -> Level {
     match what {
         What::Opened => Level::WARN,
-        What::HalfOpened | What::Closed | What::Paused => Level::INFO,
-        What::AttemptSucceeded | What::Answered | What::Charged => Level::TRACE,
+        What::Closed => Level::INFO,
+        What::AttemptSucceeded | What::Answered | What::Charged | What::RunEnded => Level::TRACE,
         _ => Level::DEBUG,
     }
 }

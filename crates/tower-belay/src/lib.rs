@@ -64,6 +64,7 @@ mod setting;
 mod testing;
 mod usage;
 mod util;
+mod watch;
 
 /// The primitives that loom replaces when it compiles the breaker and the ledger a second time.
 mod sync {

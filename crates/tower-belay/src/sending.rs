@@ -86,18 +86,19 @@ impl<S, Req, F> Deferred<S, Req, F> {
     /// The inner future. The first time, the call is made only if `admit` agrees.
     pub(crate) fn start(
         mut self: Pin<&mut Self>,
-        admit: impl FnOnce(&Req) -> Result<(), Failure>,
-    ) -> Result<Pin<&mut F>, Failure>
+        admit: impl FnOnce(&Req) -> Poll<Result<(), Failure>>,
+    ) -> Poll<Result<Pin<&mut F>, Failure>>
     where
         S: Service<Req, Future = F>,
     {
         if let DeferredProjection::Held { call } = self.as_mut().project() {
+            let admitted = ready!(admit(&call.as_ref().expect(POLLED_AFTER_END).1));
             let (mut service, request) = call.take().expect(POLLED_AFTER_END);
-            admit(&request)?;
+            admitted?;
             self.set(Self::Started { future: service.call(request) });
         }
         match self.project() {
-            DeferredProjection::Started { future } => Ok(future),
+            DeferredProjection::Started { future } => Poll::Ready(Ok(future)),
             DeferredProjection::Held { .. } => unreachable!("the call was started just above"),
         }
     }

@@ -192,7 +192,7 @@ impl<Req, Res> Stack<Req, Res> {
         let mut retry = RetryLayer::new(self.effect.clone())
             .policy(self.retry.clone())
             .events(events.clone())
-            .yield_to_backup();
+            .in_standard_stack();
         if let Some((capacity, key)) = &self.keyed {
             breaker = breaker.keyed_by(*capacity, key.clone());
             retry = retry.keyed_by(*capacity, key.clone());

@@ -27,8 +27,8 @@ pub trait Store: Send + Sync + 'static {
     /// `write.replaces`. Says whether it did.
     fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool>;
 
-    /// Some of the run's rows whose steps sort after `key.step`, in order. None means that there
-    /// are no more.
+    /// Some of the run's steps that come after `key.step`, in any fixed order that begins with the
+    /// empty step. None means that there are no more.
     fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>>;
 
     /// The name of every run that has a row.

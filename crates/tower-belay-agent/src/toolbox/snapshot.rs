@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tower_belay::breaker::State;
+use tower_belay::breaker::{BreakerHandle, State};
 use tower_belay::{Limit, Run};
 
 use super::Toolbox;
@@ -27,6 +27,11 @@ pub struct Counter {
 }
 
 impl Toolbox {
+    /// Every backend's breaker, to force, reset or share with a fleet.
+    pub fn breakers(&self) -> impl Iterator<Item = &BreakerHandle> {
+        self.0.tools.iter().flat_map(|tool| &tool.breakers)
+    }
+
     /// Where `run` stands, and the state of every backend's breaker.
     pub fn snapshot(&self, run: &Run) -> Snapshot {
         let budget = run.budget();

@@ -129,6 +129,11 @@ where
         self.stack(|stack| stack.classify(rule))
     }
 
+    /// Puts a short description of each call in its span, which otherwise has no payload.
+    pub fn describe(self, describe: impl Fn(&Args) -> String + Send + Sync + 'static) -> Self {
+        Self { fallback: self.fallback.describe(describe), ..self }
+    }
+
     /// Lets the tool give the same result to the same call without that counting as a loop, as
     /// when an agent polls a job.
     pub fn may_repeat(self) -> Self {

@@ -49,7 +49,8 @@ where
             StateProjection::Admitted { future, permit } => (future, permit),
             StateProjection::Failed { failure } => return Poll::Ready(Err(failure.clone())),
         };
-        let (poll, remark) = Remark::listen(|| future.poll(cx));
+        let watch = &permit.as_ref().expect(POLLED_AFTER_END).watch;
+        let (poll, remark) = Remark::listen(|| watch.enter(|| future.poll(cx)));
         let result = ready!(poll);
         let permit = permit.take().expect(POLLED_AFTER_END);
         Poll::Ready(match (result, remark) {

@@ -124,6 +124,9 @@ impl BreakerHandle {
 
         let (what, wait) = match (before, after) {
             ((State::Open, _), (State::Open, _)) => return result,
+            ((State::HalfOpen, _), (State::Open, Some(Refusal::Open { next_probe }))) => {
+                (What::Reopened, next_probe)
+            }
             (_, (State::Open, Some(Refusal::Open { next_probe }))) => (What::Opened, next_probe),
             ((from, _), (State::HalfOpen, _)) if from != State::HalfOpen => {
                 (What::HalfOpened, None)

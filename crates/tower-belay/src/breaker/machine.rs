@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::news::Unreported;
 use super::{BreakerPolicy, State, Verdict};
 use crate::Kind;
 use crate::keyed::Worth;
@@ -27,6 +28,7 @@ pub(super) struct Machine {
     pause: Option<Pause>,
     /// Explains a refusal. The rules do not depend on it.
     pub(super) opened_by: Option<Kind>,
+    pub(super) unreported: Unreported,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -152,6 +154,9 @@ impl Machine {
         }
         let was_paused = self.pause.is_some_and(|pause| now < pause.until);
         let pauses = hint.is_some_and(|hint| self.pause_for(hint, now, policy));
+        if pauses {
+            self.unreported.paused_until = self.pause.map(|pause| pause.until);
+        }
         // Calls in flight together get the same answer; that is one throttle, not many.
         let verdict = match verdict {
             Verdict::Throttled if was_paused || (pauses && ticket.probe.is_some()) => {
@@ -182,6 +187,7 @@ impl Machine {
                 *successes += u32::from(verdict == Verdict::Success);
                 if *successes >= policy.successes_to_close {
                     self.failed_probes = 0;
+                    (self.unreported.opened_until, self.unreported.closed) = (None, true);
                     self.enter(Phase::Closed);
                 }
             }
@@ -196,6 +202,17 @@ impl Machine {
     pub(super) fn force_open(&mut self) {
         self.enter(Phase::ForcedOpen);
         self.opened_by = None;
+    }
+
+    pub(super) fn open_for(&mut self, wait: Duration, now: Instant) {
+        match &mut self.phase {
+            Phase::ForcedOpen => {}
+            Phase::Open { until } => *until = after(now, wait),
+            Phase::Closed | Phase::HalfOpen { .. } => {
+                self.opened_by = None;
+                self.enter(Phase::Open { until: after(now, wait) });
+            }
+        }
     }
 
     pub(super) fn reset(&mut self) {
@@ -216,7 +233,12 @@ impl Machine {
         (self.window << (WIDEST_WINDOW - window)).count_ones()
     }
 
-    fn pause_for(&mut self, hint: Duration, now: Instant, policy: &BreakerPolicy) -> bool {
+    pub(super) fn pause_for(
+        &mut self,
+        hint: Duration,
+        now: Instant,
+        policy: &BreakerPolicy,
+    ) -> bool {
         let until = after(now, hint.min(policy.max_pause));
         if until > now && self.pause.is_none_or(|pause| pause.until < until) {
             self.pause = Some(Pause { until, then_probe: hint > policy.max_pause });
@@ -225,7 +247,9 @@ impl Machine {
     }
 
     fn open(&mut self, now: Instant, policy: &BreakerPolicy) {
-        self.enter(Phase::Open { until: after(now, policy.cooldown_after(self.failed_probes)) });
+        let until = after(now, policy.cooldown_after(self.failed_probes));
+        (self.unreported.opened_until, self.unreported.closed) = (Some(until), false);
+        self.enter(Phase::Open { until });
     }
 
     fn enter(&mut self, phase: Phase) {

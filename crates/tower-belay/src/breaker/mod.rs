@@ -40,6 +40,7 @@ mod future;
 mod handle;
 mod layer;
 mod machine;
+mod news;
 mod permit;
 mod policy;
 #[cfg(test)]
@@ -53,6 +54,7 @@ pub use self::future::ResponseFuture;
 pub use self::handle::{BreakerHandle, State};
 pub use self::layer::BreakerLayer;
 use self::machine::Refusal;
+pub use self::news::News;
 pub use self::policy::{BreakerPolicy, BreakerPolicyBuilder, Verdict};
 use crate::sending::poll_ready_into;
 use crate::{Failure, sync};
@@ -94,7 +96,9 @@ where
         match (permit, self.unready.take()) {
             (Err(refused), _) => ResponseFuture::failed(refused),
             (Ok(permit), Some(failure)) => ResponseFuture::failed(permit.fail(failure)),
-            (Ok(permit), None) => ResponseFuture::admitted(self.inner.call(request), permit),
+            (Ok(permit), None) => {
+                ResponseFuture::admitted(permit.watch.enter(|| self.inner.call(request)), permit)
+            }
         }
     }
 }

@@ -5,13 +5,14 @@ use super::{BreakerHandle, State, Verdict};
 use crate::context::Ending;
 use crate::event::What;
 use crate::failure::Ruling;
+use crate::watch::Watch;
 use crate::{Attempt, Delivery, Failure, Kind};
 
 /// One admitted attempt. However it ends, even by being dropped, a probe's slot comes back.
 pub(super) struct Permit {
     breaker: BreakerHandle,
     ticket: Ticket,
-    attempt: u32,
+    pub(super) watch: Watch,
 }
 
 impl BreakerHandle {
@@ -32,7 +33,8 @@ impl BreakerHandle {
                 .change(None, |machine, now| machine.admit(now, &self.shared.policy))
                 .map_err(|refusal| self.turn_away(refusal))?,
         };
-        Ok(Permit { breaker: self, ticket, attempt: Attempt::current_number() })
+        let watch = Watch::attempt(&self.shared.events, &self.shared.name);
+        Ok(Permit { breaker: self, ticket, watch })
     }
 
     pub(super) fn turn_away(&self, refusal: Refusal) -> Failure {
@@ -50,10 +52,16 @@ impl BreakerHandle {
             facts.attempts = 0;
             facts.ruling = Some(ruling);
             if ruling == Ruling::Blamed {
-                facts.opened_by = self.circuit().update(|machine| machine.opened_by);
+                facts.opened_by = self.circuit().update(|machine| {
+                    machine.unreported.turned_away = true;
+                    machine.opened_by
+                });
             }
         });
-        self.emit(What::TurnedAway, |event| (event.failure, event.wait) = (Some(&failure), wait));
+        self.emit(What::TurnedAway, |event| {
+            (event.failure, event.wait) = (Some(&failure), wait);
+            event.about(Attempt::current().standing());
+        });
         failure
     }
 }
@@ -61,7 +69,7 @@ impl BreakerHandle {
 impl Permit {
     #[inline]
     pub(super) fn succeed(mut self) {
-        self.breaker.emit(What::AttemptSucceeded, |event| event.attempt = Some(self.attempt));
+        self.breaker.emit(What::AttemptSucceeded, |event| self.watch.end(event));
         match self.ticket.probe {
             None => self.breaker.circuit().count_success(self.ticket),
             Some(_) => _ = self.record(Verdict::Success, None),
@@ -71,10 +79,11 @@ impl Permit {
     /// Records `failure`, and returns it with this breaker's name and ruling.
     pub(super) fn fail(mut self, failure: Failure) -> Failure {
         let failure = failure.at(&self.breaker.shared.name);
+        self.watch.failed(&failure);
         if failure.attempts() > 0 {
             self.breaker.emit(What::AttemptFailed, |event| {
                 event.failure = Some(&failure);
-                event.attempt = Some(self.attempt);
+                self.watch.end(event);
             });
         }
         let verdict = self.breaker.shared.policy.verdict(&failure);

@@ -40,11 +40,9 @@ where
         let this = self.project();
         let admit = |_: &Req| {
             let payers = this.config.funding.payers()?;
-            payers.begin_call()?;
-            *this.payers = Some(payers);
-            Ok(())
+            payers.begin_call(cx.waker()).map_ok(|()| *this.payers = Some(payers))
         };
-        let future = this.call.start(admit).inspect_err(|refusal| {
+        let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
             this.config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
         let (poll, remark) = Remark::listen(|| future.poll(cx));

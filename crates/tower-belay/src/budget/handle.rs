@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -7,9 +8,12 @@ use tokio::time::Instant;
 use super::ledger::{Account, Streak};
 use super::limits::{Limit, Limits, Values};
 use super::payers::Payers;
+use super::pool::Pool;
 use super::repeats::Repeats;
-use crate::Failure;
+use crate::event::What;
+use crate::spend::Charge;
 use crate::util::{after, earliest, lock};
+use crate::{Events, Failure};
 
 /// Limits, and what has been spent against them. Clones share one ledger.
 ///
@@ -28,8 +32,20 @@ pub(super) struct Ledger {
     /// The tokens that were charged as estimates.
     pub(super) estimated: Account,
     pub(super) started: Instant,
+    pool: Option<Arc<dyn Pool>>,
     pub(super) parent: Option<Budget>,
     deadline: Option<Instant>,
+    events: Option<Events>,
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        let total =
+            Charge::total(self.tokens.spent(), self.money.spent(), self.estimated.spent() > 0);
+        self.events
+            .iter()
+            .for_each(|it| it.emit(What::RunEnded, |event| event.charge = Some(total)));
+    }
 }
 
 impl Budget {
@@ -50,6 +66,8 @@ impl Budget {
             repeats: limits.repeats.map(|limit| (limit, Mutex::default())),
             estimated: Account::new(None),
             started,
+            pool: limits.pool.clone(),
+            events: limits.events.clone(),
             parent: limits.parent.clone(),
             deadline: earliest(own_deadline, limits.parent.as_ref().and_then(Self::deadline)),
         }))
@@ -61,7 +79,10 @@ impl Budget {
             Limit::FailuresInARow => self.0.failures.length(),
             Limit::Repeats => self.0.repeats.as_ref().map_or(0, |(_, seen)| lock(seen).most),
             Limit::Time => millis(self.0.started.elapsed()),
-            _ => self.0.account(what).map_or(0, Account::spent),
+            _ => match self.0.pool(what) {
+                Some(pool) => pool.spent(what),
+                None => self.0.account(what).map_or(0, Account::spent),
+            },
         }
     }
 
@@ -76,7 +97,11 @@ impl Budget {
             Limit::FailuresInARow => self.0.failures.limit(),
             Limit::Repeats => self.0.repeats.as_ref().map(|(limit, _)| *limit),
             Limit::Time => self.0.deadline.map(|deadline| millis(deadline - self.0.started)),
-            _ => self.0.account(what)?.limit(),
+            _ => self
+                .0
+                .pool(what)
+                .and_then(|pool| pool.limit(what))
+                .or(self.0.account(what)?.limit()),
         }
     }
 
@@ -92,7 +117,12 @@ impl Budget {
 
     /// Counts one round of an agent reconsidering its own work, or refuses it.
     pub fn reflect(&self) -> Result<(), Failure> {
-        Payers::only(self).spend_one(Limit::Reflections)
+        match Payers::only(self).spend_one(Limit::Reflections, Waker::noop()) {
+            Poll::Ready(result) => result,
+            Poll::Pending => {
+                unreachable!("only pools keep a claim waiting, and none has reflections")
+            }
+        }
     }
 
     /// Takes note of a hash of one call and its result, for [`Limits::max_repeats`].
@@ -108,6 +138,11 @@ impl Budget {
 }
 
 impl Ledger {
+    #[inline]
+    pub(super) fn pool(&self, what: Limit) -> Option<&dyn Pool> {
+        self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.limit(what).is_some())
+    }
+
     pub(super) fn account(&self, what: Limit) -> Option<&Account> {
         match what {
             Limit::Calls => Some(&self.calls),

@@ -1,9 +1,10 @@
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Budget;
+use super::{Budget, Pool};
 use crate::setting::require;
-use crate::{Failure, InvalidSetting, Kind};
+use crate::{Events, Failure, InvalidSetting, Kind};
 
 named_enum! {
     /// Something that a [`Budget`] counts, and can limit.
@@ -26,21 +27,24 @@ named_enum! {
 }
 
 impl Limit {
-    pub(crate) fn reached(self) -> Failure {
+    /// The failure of a call that this limit refuses.
+    pub fn reached(self) -> Failure {
         let kind = if self == Self::Time { Kind::DeadlineExceeded } else { Kind::BudgetExhausted };
         Failure::new(kind).edit(|facts| facts.limit = Some(self))
     }
 }
 
 /// Builds a [`Budget`] or a [`Run`](crate::Run). What is not limited is still counted.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Limits<T> {
     pub(super) values: Values,
     builds: PhantomData<fn() -> T>,
 }
 
-#[derive(Clone, Debug, Default)]
+opaque_debug!(Limits<T>);
+
+#[derive(Clone, Default)]
 pub(super) struct Values {
     pub(super) calls: Option<u64>,
     pub(super) tokens: Option<u64>,
@@ -49,6 +53,8 @@ pub(super) struct Values {
     pub(super) failures_in_a_row: Option<u64>,
     pub(super) repeats: Option<u64>,
     pub(super) time: Option<Duration>,
+    pub(super) events: Option<Events>,
+    pub(super) pool: Option<Arc<dyn Pool>>,
     pub(super) parent: Option<Budget>,
 }
 
@@ -104,6 +110,18 @@ impl<T: From<Budget>> Limits<T> {
     /// Also counts against `parent` and obeys its limits, as a run does within a tenant's day.
     pub fn within(mut self, parent: &Budget) -> Self {
         self.values.parent = Some(parent.clone());
+        self
+    }
+
+    /// Also draws on `pool`, which is how a fleet shares a budget.
+    pub fn pool(mut self, pool: Arc<dyn Pool>) -> Self {
+        self.values.pool = Some(pool);
+        self
+    }
+
+    /// Says where to report what was spent in all, once the last handle is dropped.
+    pub fn events(mut self, events: Events) -> Self {
+        self.values.events = Some(events);
         self
     }
 

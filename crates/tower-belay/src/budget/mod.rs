@@ -35,6 +35,7 @@ mod keyed;
 mod ledger;
 mod limits;
 mod payers;
+mod pool;
 mod repeats;
 #[cfg(test)]
 mod tests;
@@ -49,6 +50,7 @@ pub use self::handle::Budget;
 pub use self::keyed::KeyedBudgets;
 pub use self::limits::{Limit, Limits};
 pub(crate) use self::payers::{Funding, Payers};
+pub use self::pool::{Claim, Pool};
 use crate::sending::take_ready;
 use crate::{Events, Failure, sync};
 

@@ -1,6 +1,7 @@
 //! The budgets that one call answers to, acted on together.
 
 use std::sync::Mutex;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use tokio::time::Instant;
 use super::handle::Ledger;
 use super::ledger::Account;
 use super::repeats::Repeats;
-use super::{Budget, Limit};
+use super::{Budget, Claim, Limit};
 use crate::util::{earliest, lock};
 use crate::{Failure, Kind, Run};
 
@@ -66,57 +67,52 @@ impl Payers {
         of_run().chain(lineage(self.own.as_ref()).filter(unseen))
     }
 
-    fn accounts(&self, what: Limit) -> impl Iterator<Item = &Account> {
-        self.ledgers().filter_map(move |ledger| ledger.account(what))
-    }
-
     pub(crate) fn limits(&self, what: Limit) -> bool {
-        self.accounts(what).any(|account| account.limit().is_some())
+        let limited = |it: &Ledger| {
+            it.pool(what).is_some() || it.account(what).and_then(Account::limit).is_some()
+        };
+        self.ledgers().any(limited)
     }
 
     /// Reserves `amount` in every budget, or in none.
-    pub(crate) fn reserve(&self, what: Limit, amount: u64) -> Result<(), Failure> {
-        let Some((taken, full)) =
-            self.accounts(what).enumerate().find(|(_, it)| !it.reserve(amount))
-        else {
-            return Ok(());
-        };
-        self.accounts(what).take(taken).for_each(|account| account.settle(amount, 0));
-
-        let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
-        let mut message = format!("{what}: {spent} of {limit} spent");
-        if let reserved @ 1.. = full.reserved() {
-            message += &format!(", {reserved} held by calls in flight");
+    pub(crate) fn reserve(
+        &self,
+        what: Limit,
+        amount: u64,
+        waker: &Waker,
+    ) -> Poll<Result<(), Failure>> {
+        for (taken, ledger) in self.ledgers().enumerate() {
+            let reserved = ledger.reserve(Claim { what, amount }, waker);
+            if !matches!(reserved, Poll::Ready(Ok(()))) {
+                self.ledgers().take(taken).for_each(|it| it.settle(Claim { what, amount }, 0));
+                return reserved;
+            }
         }
-        let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
-        let may_fit_later = spent.saturating_add(amount) <= limit;
-        Err(if may_fit_later { refusal.with_retry_after(WHILE_OTHERS_SETTLE) } else { refusal })
+        Poll::Ready(Ok(()))
     }
 
-    pub(crate) fn settle(&self, what: Limit, reserved: u64, used: u64) {
-        self.accounts(what).for_each(|account| account.settle(reserved, used));
+    pub(crate) fn settle(&self, what: Limit, amount: u64, used: u64) {
+        self.ledgers().for_each(|ledger| ledger.settle(Claim { what, amount }, used));
     }
 
     pub(crate) fn mark_estimated(&self, tokens: u64) {
         self.ledgers().for_each(|ledger| ledger.estimated.settle(0, tokens));
     }
 
-    pub(super) fn spend_one(&self, what: Limit) -> Result<(), Failure> {
-        self.reserve(what, 1)?;
-        self.settle(what, 1, 1);
-        Ok(())
+    pub(super) fn spend_one(&self, what: Limit, waker: &Waker) -> Poll<Result<(), Failure>> {
+        self.reserve(what, 1, waker).map_ok(|()| self.settle(what, 1, 1))
     }
 
-    pub(super) fn begin_call(&self) -> Result<(), Failure> {
+    pub(super) fn begin_call(&self, waker: &Waker) -> Poll<Result<(), Failure>> {
         if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
             let message = format!("{} calls in a row have failed", ledger.failures.length());
-            return Err(Limit::FailuresInARow.reached().with_message(message));
+            return Poll::Ready(Err(Limit::FailuresInARow.reached().with_message(message)));
         }
         if self.repeats().any(|(limit, seen)| lock(seen).most >= *limit) {
             let message = "the same call keeps giving the same result";
-            return Err(Limit::Repeats.reached().with_message(message));
+            return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
         }
-        self.spend_one(Limit::Calls)
+        self.spend_one(Limit::Calls, waker)
     }
 
     pub(super) fn observe(&self, fingerprint: u64) {
@@ -130,4 +126,38 @@ impl Payers {
     pub(super) fn end_call(&self, succeeded: bool) {
         self.ledgers().for_each(|ledger| ledger.failures.record(succeeded));
     }
+}
+
+impl Ledger {
+    #[inline]
+    fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
+        let Some(account) = self.account(claim.what) else { return Poll::Ready(Ok(())) };
+        if !account.reserve(claim.amount) {
+            return Poll::Ready(Err(refusal(account, claim)));
+        }
+        let pooled =
+            self.pool(claim.what).map_or(Poll::Ready(Ok(())), |pool| pool.reserve(claim, waker));
+        if !matches!(pooled, Poll::Ready(Ok(()))) {
+            account.settle(claim.amount, 0);
+        }
+        pooled
+    }
+
+    #[inline]
+    fn settle(&self, claim: Claim, used: u64) {
+        self.account(claim.what).into_iter().for_each(|account| account.settle(claim.amount, used));
+        self.pool(claim.what).into_iter().for_each(|pool| pool.settle(claim, used));
+    }
+}
+
+#[cold]
+fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure {
+    let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
+    let mut message = format!("{what}: {spent} of {limit} spent");
+    if let reserved @ 1.. = full.reserved() {
+        message += &format!(", {reserved} held by calls in flight");
+    }
+    let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
+    let may_fit_later = spent.saturating_add(amount) <= limit;
+    if may_fit_later { refusal.with_retry_after(WHILE_OTHERS_SETTLE) } else { refusal }
 }

@@ -1,6 +1,8 @@
 //! Properties of the ledger, and every interleaving of two spenders.
 
 use loom::sync::Arc;
+use std::task::{Poll, Waker};
+
 use proptest::prelude::*;
 
 use super::payers::Payers;
@@ -28,7 +30,7 @@ proptest! {
         for (reserving, amount, percent_used) in steps {
             if reserving {
                 let fits = spent + held.iter().sum::<u64>() + amount <= limit;
-                prop_assert_eq!(payers.reserve(Limit::Tokens, amount).is_ok(), fits);
+                prop_assert_eq!(matches!(payers.reserve(Limit::Tokens, amount, Waker::noop()), Poll::Ready(Ok(()))), fits);
                 held.extend(fits.then_some(amount));
             } else if let Some(reserved) = held.pop() {
                 payers.settle(Limit::Tokens, reserved, reserved * percent_used / 100);

@@ -20,6 +20,10 @@ pub struct Attempt {
     pub(crate) time_limit: Option<Instant>,
     /// A fallback has another backend to try.
     pub(crate) backup_waits: bool,
+    /// The nearest layer that drives this service is a fallback, which reports the call.
+    pub(crate) in_fallback: bool,
+    /// The call has already met a failure, here or on another backend.
+    pub(crate) follows_failure: bool,
     /// Retries used by earlier repair rounds.
     pub(crate) retries_spent: u32,
     /// One of our futures is driving the service, so a wait for readiness is part of this attempt.
@@ -47,14 +51,20 @@ impl Attempt {
         earliest(Run::current_deadline(), self.time_limit)
     }
 
-    pub(crate) fn current_number() -> u32 {
-        CURRENT.try_with(Self::number).unwrap_or(1)
+    /// Its number, and whether it is the call's first try.
+    pub(crate) fn standing(&self) -> (u32, bool) {
+        (self.number(), !self.follows_failure)
     }
 
-    /// A blank attempt that inherits only the time limit.
+    pub(crate) fn is_in_fallback() -> bool {
+        CURRENT.try_with(|attempt| attempt.in_fallback).unwrap_or(false)
+    }
+
+    /// A blank attempt that inherits only the time limit, and whether the call has met a failure.
     pub(crate) fn fresh() -> Self {
-        let time_limit = CURRENT.try_with(|outer| outer.time_limit).ok().flatten();
-        Self { time_limit, driven: true, ..Self::default() }
+        let inherited = CURRENT.try_with(|outer| (outer.time_limit, outer.follows_failure));
+        let (time_limit, follows_failure) = inherited.unwrap_or_default();
+        Self { time_limit, follows_failure, driven: true, ..Self::default() }
     }
 
     pub(crate) fn enter<R>(self, work: impl FnOnce() -> R) -> R {

@@ -73,13 +73,14 @@ pin_project! {
         #[pin]
         timer: Option<Sleep>,
         backup_waits: bool,
+        is_backup: bool,
     }
 }
 
 impl<S, Req, F> Turn<S, Req, F> {
     pub(super) fn new(backend: &Backend, service: S, request: Req, backup_waits: bool) -> Self {
         let (sending, time_limit) = (Sending::when_ready(request), backend.time_limit);
-        Self { sending, service, time_limit, timer: None, backup_waits }
+        Self { sending, service, time_limit, timer: None, backup_waits, is_backup: false }
     }
 }
 
@@ -95,7 +96,9 @@ where
         if let (Some(limit), None) = (*this.time_limit, &*this.timer) {
             this.timer.set(Some(sleep_until(after(Instant::now(), limit))));
         }
-        let mut attempt = Attempt { backup_waits: *this.backup_waits, ..Attempt::fresh() };
+        let mut attempt =
+            Attempt { backup_waits: *this.backup_waits, in_fallback: true, ..Attempt::fresh() };
+        attempt.follows_failure |= *this.is_backup;
         let own_limit = this.timer.as_ref().get_ref().as_ref().map(Sleep::deadline);
         attempt.time_limit = earliest(attempt.time_limit, own_limit);
 
@@ -134,7 +137,8 @@ impl<Req, Res> Backup<Req, Res> {
         // The lock spares the service from having to be `Sync`.
         let service = Mutex::new(service);
         let start = move |backend: &Backend, request, backup_waits| -> BoxTurn<Res> {
-            Box::pin(Turn::new(backend, lock(&service).clone(), request, backup_waits))
+            let turn = Turn::new(backend, lock(&service).clone(), request, backup_waits);
+            Box::pin(Turn { is_backup: true, ..turn })
         };
         Self { backend, start: Arc::new(start) }
     }

@@ -8,6 +8,7 @@ use super::{Backend, Outcome, Provenance, Quality, Role};
 use crate::context::Remark;
 use crate::event::What;
 use crate::failure::History;
+use crate::watch::Watch;
 use crate::{Effect, Failure, Kind, Stop};
 
 pub(super) enum Next<Res> {
@@ -38,7 +39,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         }
         let role = if position == 0 { Role::Primary } else { Role::Backup };
         let passed_over = history.into_failures();
-        self.label(
+        Outcome::new(
             value,
             Provenance { source: name.clone(), role, quality, age: None, passed_over },
         )
@@ -71,7 +72,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         }
         let stand_in = may_stand_in.then(|| self.stand_in(request, &failure, may_send)).flatten();
         let Some((value, age)) = stand_in else {
-            return Next::Done(Err(self.unanswered(failure, history)));
+            return Next::Done(Err(unanswered(failure, history)));
         };
         let (source, role, quality) = match age {
             Some(_) => ("cache".into(), Role::Backup, Quality::Degraded),
@@ -79,7 +80,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         };
         history.push(failure);
         let passed_over = std::mem::take(history).into_failures();
-        Next::Done(Ok(self.label(value, Provenance { source, role, quality, age, passed_over })))
+        Next::Done(Ok(Outcome::new(value, Provenance { source, role, quality, age, passed_over })))
     }
 
     /// An earlier answer and its age, or else the default.
@@ -102,27 +103,35 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         Some((value, None))
     }
 
-    fn label(&self, value: Res, provenance: Provenance) -> Outcome<Res> {
+    /// Tells the watch and the listeners how the call ended.
+    #[inline]
+    pub(super) fn report(&self, result: &Result<Outcome<Res>, Failure>, watch: &Watch) {
+        let provenance = match result {
+            Ok(outcome) => &outcome.provenance,
+            Err(failure) => return self.events.unanswered(failure, watch),
+        };
         let what = match provenance.role {
             Role::Primary => What::Answered,
             Role::Backup => What::Rescued,
             Role::Default => What::Defaulted,
         };
+        watch.answered(provenance);
+        if let (Role::Default, Some(failure)) = (provenance.role, provenance.passed_over.last()) {
+            watch.failed(failure);
+        }
         self.events.emit(what, |event| {
             event.backend = Some(provenance.source());
             event.quality = Some(provenance.quality);
             event.failure = provenance.passed_over.first();
+            watch.end(event);
         });
-        Outcome { value, provenance }
     }
+}
 
-    fn unanswered(&self, last: Failure, history: &mut History) -> Failure {
-        // An outer retry would run the whole chain again, including backends that have retried.
-        let retried_below = history.failures().iter().any(|failure| failure.stop().is_some());
-        let failure = history.end_with(last).edit(|facts| {
-            facts.stop = facts.stop.or(retried_below.then_some(Stop::AttemptsUsed));
-        });
-        self.events.emit(What::Unanswered, |event| event.failure = Some(&failure));
-        failure
-    }
+fn unanswered(last: Failure, history: &mut History) -> Failure {
+    // An outer retry would run the whole chain again, including backends that have retried.
+    let retried_below = history.failures().iter().any(|failure| failure.stop().is_some());
+    history.end_with(last).edit(|facts| {
+        facts.stop = facts.stop.or(retried_below.then_some(Stop::AttemptsUsed));
+    })
 }

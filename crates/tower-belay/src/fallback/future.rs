@@ -11,6 +11,7 @@ use super::chain::Next;
 use super::layer::Chain;
 use crate::Failure;
 use crate::failure::History;
+use crate::watch::Watch;
 
 pin_project! {
     /// The future of [`Fallback`](super::Fallback).
@@ -19,6 +20,7 @@ pin_project! {
         state: State<S, Req, Res, F>,
         request: Req,
         chain: Arc<Chain<Req, Res>>,
+        watch: Watch,
     }
 }
 
@@ -35,7 +37,10 @@ pin_project! {
 impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(primary: S, request: Req, chain: Arc<Chain<Req, Res>>) -> Self {
         let turn = Turn::new(&chain.primary, primary, request.clone(), chain.backup_waits(0));
-        Self { state: State::Primary { turn }, request, chain }
+        let watch = Watch::call(&chain.events, || {
+            chain.describe.as_ref().map(|describe| describe(&request))
+        });
+        Self { state: State::Primary { turn }, request, chain, watch }
     }
 }
 
@@ -49,7 +54,7 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        loop {
+        let result = ready!(this.watch.enter(|| loop {
             let (result, position, mut history) = match this.state.as_mut().project() {
                 StateProjection::Primary { turn } => (ready!(turn.poll(cx)), 0, History::default()),
                 StateProjection::Backup { turn, position, history } => {
@@ -73,6 +78,8 @@ where
                     this.state.set(State::Backup { turn, position: position + 1, history });
                 }
             }
-        }
+        }));
+        this.watch.enter(|| this.chain.report(&result, this.watch));
+        Poll::Ready(result)
     }
 }

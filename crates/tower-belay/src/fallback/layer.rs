@@ -18,11 +18,12 @@ pub(super) struct Chain<Req, Res> {
     pub(super) memory: Option<Arc<dyn Memory<Req, Res>>>,
     pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
     pub(super) falls_back_on: Kinds,
+    pub(super) describe: Option<Arc<dyn Fn(&Req) -> String + Send + Sync>>,
     pub(super) events: Events,
 }
 
 unbounded_impls! { FallbackLayer<Req, Res> { chain } }
-unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, events });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, describe, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
@@ -38,6 +39,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
             falls_back_on: Kinds::matching(|kind| {
                 kind.category() != Category::Business && kind != Kind::InvalidRequest
             }),
+            describe: None,
             events: Events::new(),
         };
         Self { chain: Arc::new(chain) }
@@ -81,6 +83,12 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     #[must_use]
     pub fn never_on(self, kinds: impl Into<Kinds>) -> Self {
         self.edit(|chain| chain.falls_back_on = chain.falls_back_on.without(kinds))
+    }
+
+    /// Puts a short description of each request in its call's span, which otherwise has no payload.
+    #[must_use]
+    pub fn describe(self, describe: impl Fn(&Req) -> String + Send + Sync + 'static) -> Self {
+        self.edit(|chain| chain.describe = Some(Arc::new(describe)))
     }
 
     /// Says where to report.

@@ -88,7 +88,8 @@ where
             StateProjection::Passing { future } => future.poll(cx).map_err(Failure::from_error),
             StateProjection::Repairing { mut sending, service, rounds } => loop {
                 let retries_spent = rounds.retries_spent;
-                let round = Attempt { retries_spent, driven: true, ..Attempt::current() };
+                let mut round = Attempt { retries_spent, driven: true, ..Attempt::current() };
+                round.follows_failure |= rounds.used > 0;
                 match ready!(round.enter(|| sending.as_mut().poll(service, cx))) {
                     Ok(response) => return Poll::Ready(Ok(response)),
                     Err(failure) => sending.set(Sending::when_ready(rounds.next(failure)?)),

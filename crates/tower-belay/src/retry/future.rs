@@ -9,7 +9,9 @@ use tower::{BoxError, Service};
 use super::allowance::Allowance;
 use super::layer::Config;
 use super::progress::{Progress, Situation};
+use crate::event::What;
 use crate::sending::Sending;
+use crate::watch::Watch;
 use crate::{Attempt, Effect, Failure};
 
 pin_project! {
@@ -23,6 +25,8 @@ pin_project! {
         config: Arc<Config<Req>>,
         keyed_allowance: Option<Arc<Allowance>>,
         progress: Option<Box<Progress>>,
+        // Present where this layer, and not a fallback, reports the call.
+        watch: Option<Watch>,
     }
 }
 
@@ -37,8 +41,16 @@ pin_project! {
     }
 }
 
-fn attempt(previous: u32, effect: &Effect) -> Attempt {
-    Attempt { previous, key: effect.key(), ..Attempt::fresh() }
+fn attempt(progress: Option<&Progress>, effect: &Effect) -> Attempt {
+    let mut attempt = Attempt { key: effect.key(), ..Attempt::fresh() };
+    if let Some(progress) = progress {
+        (attempt.previous, attempt.follows_failure) = (progress.used, true);
+    }
+    attempt
+}
+
+fn within<R>(watch: Option<&Watch>, work: impl FnOnce() -> R) -> R {
+    watch.unwrap_or(&Watch::default()).enter(work)
 }
 
 impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
@@ -50,14 +62,18 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     ) -> Self {
         let effect = config.effect.get(&request);
         let keyed_allowance = config.keyed_allowance(&request);
+        let reports = config.in_standard_stack && !Attempt::is_in_fallback();
+        let watch = reports.then(|| Watch::call(&config.events, || None));
         let state = match unready {
             Some(failure) => State::Unready { failure },
             None => {
-                let future = attempt(0, &effect).enter(|| service.call(request.clone()));
+                let future = within(watch.as_ref(), || {
+                    attempt(None, &effect).enter(|| service.call(request.clone()))
+                });
                 State::Trying { sending: Sending::Sent { future } }
             }
         };
-        Self { state, service, request, effect, config, keyed_allowance, progress: None }
+        Self { state, service, request, effect, config, keyed_allowance, progress: None, watch }
     }
 }
 
@@ -72,11 +88,11 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let allowance = this.keyed_allowance.as_ref().unwrap_or(&this.config.allowance);
-        loop {
+        let result = ready!(within(this.watch.as_ref(), || loop {
             let result = match this.state.as_mut().project() {
                 StateProjection::Trying { sending } => {
-                    let previous = this.progress.as_ref().map_or(0, |progress| progress.used);
-                    ready!(attempt(previous, this.effect).enter(|| sending.poll(this.service, cx)))
+                    let attempt = attempt(this.progress.as_deref(), this.effect);
+                    ready!(attempt.enter(|| sending.poll(this.service, cx)))
                 }
                 StateProjection::Unready { failure } => Err(failure.clone()),
                 StateProjection::Waiting { sleep } => {
@@ -98,6 +114,14 @@ where
             // A breaker that turned the call away leaves the instance ready, holding its permits.
             *this.service = this.service.clone();
             this.state.set(State::Waiting { sleep: sleep(wait) });
+        }));
+        match (&*this.watch, &result) {
+            (Some(watch), Ok(_)) => {
+                this.config.events.emit(What::Answered, |event| watch.end(event));
+            }
+            (Some(watch), Err(failure)) => this.config.events.unanswered(failure, watch),
+            (None, _) => {}
         }
+        Poll::Ready(result)
     }
 }

@@ -15,13 +15,13 @@ pub(super) struct Config<Req> {
     pub(super) effect: EffectOf<Req>,
     pub(super) policy: RetryPolicy,
     pub(super) events: Events,
-    pub(super) yields_to_backup: bool,
+    pub(super) in_standard_stack: bool,
     pub(super) allowance: Arc<Allowance>,
     keyed: Option<(KeyFn<Req>, Arc<Keyed<Allowance>>)>,
 }
 
 unbounded_impls!(RetryLayer<Req> { config });
-unbounded_impls!(Config<Req> { effect, policy, events, yields_to_backup, allowance, keyed });
+unbounded_impls!(Config<Req> { effect, policy, events, in_standard_stack, allowance, keyed });
 
 impl<Req> RetryLayer<Req> {
     /// Retries with the default policy, as far as `effect` makes it safe.
@@ -32,7 +32,7 @@ impl<Req> RetryLayer<Req> {
             effect: effect.into(),
             policy: RetryPolicy::default(),
             events: Events::new(),
-            yields_to_backup: false,
+            in_standard_stack: false,
             allowance: Arc::default(),
             keyed: None,
         };
@@ -69,9 +69,10 @@ impl<Req> RetryLayer<Req> {
         self
     }
 
-    /// Leaves a backend that timed out alone when a fallback has another to try.
-    pub(crate) fn yield_to_backup(mut self) -> Self {
-        Arc::make_mut(&mut self.config).yields_to_backup = true;
+    /// Leaves a backend that timed out alone when a fallback has another to try, and reports the
+    /// call when there is no fallback to.
+    pub(crate) fn in_standard_stack(mut self) -> Self {
+        Arc::make_mut(&mut self.config).in_standard_stack = true;
         self
     }
 }

@@ -44,7 +44,7 @@ impl<'a> Situation<'a> {
             events: &config.events,
             allowance,
             effect,
-            yields_to_backup: config.yields_to_backup && outer.backup_waits,
+            yields_to_backup: config.in_standard_stack && outer.backup_waits,
             retries_spent: outer.retries_spent,
             now,
             time_left: outer.deadline().map_or(Duration::MAX, |deadline| deadline - now),

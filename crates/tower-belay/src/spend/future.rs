@@ -44,12 +44,17 @@ where
             let payers = meter.funding.payers()?;
             if !meter.is_idle() {
                 let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
-                *this.reservation =
-                    Some(Reservation::take(payers, estimate, meter.price, events.clone())?);
+                *this.reservation = Some(ready!(Reservation::take(
+                    payers,
+                    estimate,
+                    meter.price,
+                    events,
+                    cx.waker()
+                ))?);
             }
-            Ok(())
+            Poll::Ready(Ok(()))
         };
-        let future = this.call.start(admit).inspect_err(|refusal| {
+        let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
             events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
         if this.reservation.is_none() {

@@ -1,8 +1,10 @@
 use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
 
 use crate::budget::Payers;
 use crate::context::Ending;
 use crate::event::What;
+use crate::watch::AttemptSpan;
 use crate::{Delivery, Events, Failure, Kind, Limit, Price, Usage};
 
 /// What one attempt cost.
@@ -14,6 +16,10 @@ pub struct Charge {
 }
 
 impl Charge {
+    pub(crate) fn total(tokens: u64, money: u64, estimated: bool) -> Self {
+        Self { usage: Usage::new(tokens, 0), money: Some(money), estimated }
+    }
+
     /// The tokens, by direction.
     pub fn usage(self) -> Usage {
         self.usage
@@ -40,6 +46,7 @@ pub(super) struct Reservation {
     tokens: u64,
     money: u64,
     bill: Bill,
+    span: AttemptSpan,
 }
 
 #[derive(Clone, Copy)]
@@ -55,22 +62,34 @@ impl Reservation {
         payers: Payers,
         estimate: Option<Usage>,
         price: Option<Price>,
-        events: Arc<Events>,
-    ) -> Result<Self, Failure> {
+        events: &Arc<Events>,
+        waker: &Waker,
+    ) -> Poll<Result<Self, Failure>> {
         if price.is_none() && payers.limits(Limit::Money) {
-            return Err(Failure::new(Kind::BudgetExhausted).with_message(
+            return Poll::Ready(Err(Failure::new(Kind::BudgetExhausted).with_message(
                 "money is limited, but this backend has no price; give its meter one, \
                  or `Price::FREE`",
-            ));
+            )));
         }
         // Reserving nothing always succeeds, which would let calls through a spent budget.
         let tokens = estimate.map_or(0, |estimate| estimate.total().max(1));
         let money = price.map_or(0, |price| price.bound(estimate.unwrap_or_default()));
-        payers.reserve(Limit::Tokens, tokens)?;
-        payers
-            .reserve(Limit::Money, money)
-            .inspect_err(|_| payers.settle(Limit::Tokens, tokens, 0))?;
-        Ok(Self { payers, price, events, estimate, tokens, money, bill: Bill::Unknown })
+        ready!(payers.reserve(Limit::Tokens, tokens, waker))?;
+        let reserved = payers.reserve(Limit::Money, money, waker);
+        if !matches!(reserved, Poll::Ready(Ok(()))) {
+            payers.settle(Limit::Tokens, tokens, 0);
+        }
+        let (events, span) = (events.clone(), AttemptSpan::current());
+        reserved.map_ok(|()| Self {
+            payers,
+            price,
+            events,
+            estimate,
+            tokens,
+            money,
+            bill: Bill::Unknown,
+            span,
+        })
     }
 
     pub(super) fn settle(mut self, ending: Ending<'_>) {
@@ -105,6 +124,8 @@ impl Drop for Reservation {
         if let Some(charge) = charge {
             if charge.estimated {
                 self.payers.mark_estimated(tokens);
+            } else if self.estimate.is_some() {
+                self.span.used(charge.usage);
             }
             self.events.emit(What::Charged, |event| event.charge = Some(charge));
         }

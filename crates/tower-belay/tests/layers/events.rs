@@ -60,5 +60,9 @@ async fn tracing_gets_the_same_fields() {
     file.read_to_string(&mut log).unwrap();
     let retrying =
         r#"retrying tool="search" backend="web" kind="overloaded" attempt=2 wait_ms=2000"#;
-    assert!(log.contains(retrying) && log.contains("WARN tower_belay: opened"), "{log}");
+    assert!(
+        log.contains(retrying)
+            && log.lines().any(|line| line.contains("WARN") && line.contains("opened")),
+        "{log}"
+    );
 }

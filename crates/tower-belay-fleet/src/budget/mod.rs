@@ -1,0 +1,130 @@
+//! Budgets that hold across the fleet, through prepaid leases.
+
+mod lease;
+mod pool;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tower_belay::{Budget, InvalidSetting, Limit};
+
+use self::lease::{LARGEST, Lease};
+use self::pool::{Account, Leases};
+use crate::fleet::Node;
+
+/// When a shared budget starts again, by Redis's clock and in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Period {
+    /// At midnight.
+    Day,
+    /// On the first of each month.
+    Month,
+    /// At each multiple of this since the Unix epoch. From a second to ten years.
+    Every(Duration),
+    /// Never.
+    Forever,
+}
+
+/// Builds a shared [`Budget`]. Every node should give the same limits.
+#[must_use]
+pub struct BudgetBuilder {
+    node: Arc<Node>,
+    name: String,
+    period: Period,
+    limits: [(Limit, Option<u64>); 3],
+    chunks: u64,
+    fails_open: bool,
+}
+
+impl BudgetBuilder {
+    pub(crate) fn new(node: Arc<Node>, name: &str, period: Period) -> Self {
+        let limits = [Limit::Calls, Limit::Tokens, Limit::Money].map(|what| (what, None));
+        Self { node, name: name.into(), period, limits, chunks: 20, fails_open: false }
+    }
+
+    /// Limits calls in each period.
+    pub fn max_calls(mut self, calls: u64) -> Self {
+        self.limits[0].1 = Some(calls);
+        self
+    }
+
+    /// Limits tokens in each period.
+    pub fn max_tokens(mut self, tokens: u64) -> Self {
+        self.limits[1].1 = Some(tokens);
+        self
+    }
+
+    /// Limits money in each period.
+    pub fn max_money(mut self, money: u64) -> Self {
+        self.limits[2].1 = Some(money);
+        self
+    }
+
+    /// Leases at most one of this many parts of a limit at a time, unless one call needs more. More
+    /// parts strand less at a crash, and take more round trips. Default: 20.
+    pub fn chunks(self, chunks: u64) -> Self {
+        Self { chunks, ..self }
+    }
+
+    /// Lets calls through while Redis is away and the lease is used up, which can overspend without
+    /// bound. What they spend is recorded once Redis is back.
+    pub fn fail_open(self) -> Self {
+        Self { fails_open: true, ..self }
+    }
+
+    /// Checks the settings, and starts the task that leases for it.
+    pub fn build(self) -> Result<Budget, InvalidSetting> {
+        let Self { node, name, period, limits, chunks, fails_open } = self;
+        let limits: Vec<_> =
+            limits.into_iter().filter_map(|(what, limit)| Some((what, limit?))).collect();
+        if limits.is_empty() || limits.iter().any(|(_, limit)| *limit > LARGEST) {
+            return Err(InvalidSetting::new(
+                "budget",
+                "needs a limit on calls, tokens or money, of up to 2^50",
+            ));
+        }
+        if chunks == 0 {
+            return Err(InvalidSetting::new("chunks", "must be at least 1"));
+        }
+        let period = match period {
+            Period::Day => "86400000".into(),
+            Period::Month => "month".into(),
+            Period::Forever => "forever".into(),
+            Period::Every(length) if (1..=3_660 * 86_400).contains(&length.as_secs()) => {
+                length.as_millis().to_string()
+            }
+            Period::Every(_) => {
+                return Err(InvalidSetting::new("period", "must be from a second to ten years"));
+            }
+        };
+        let closing = node.stopping.child_token();
+        let start = |(what, limit)| {
+            let account = Arc::new(Account {
+                key: node.link.key("budget", &format!("{what}:{period}:{name}")),
+                state: Mutex::new((
+                    Lease::new(limit, limit / chunks, fails_open, Instant::now()),
+                    Vec::new(),
+                )),
+                period: period.clone(),
+                low: Notify::new(),
+                closing: closing.clone(),
+                what,
+                limit,
+            });
+            node.tasks.spawn(account.clone().keep_topped_up(node.clone()));
+            account
+        };
+        let accounts = limits.into_iter().map(start).collect();
+        Budget::builder().pool(Arc::new(Leases { accounts, _open: closing.drop_guard() })).build()
+    }
+}
+
+impl fmt::Debug for BudgetBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BudgetBuilder").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,13 @@
+use tower_belay::InvalidSetting;
+
+/// Why a fleet could not start. It never holds the URL or the password.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// The URL or another setting cannot work.
+    #[error(transparent)]
+    Setting(#[from] InvalidSetting),
+    /// The server is there, but the password or its certificate is wrong.
+    #[error("Redis refused the connection: {0}; check the password and TLS settings in the URL")]
+    Refused(String),
+}

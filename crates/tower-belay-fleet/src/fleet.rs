@@ -1,0 +1,123 @@
+use std::fmt;
+use std::sync::Arc;
+
+use redis::Script;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+use tower_belay::InvalidSetting;
+use tower_belay::breaker::BreakerHandle;
+
+use crate::advice::Advice;
+use crate::link::{Link, will_pass};
+use crate::{BudgetBuilder, ConnectError, Period};
+
+/// This process's place in a fleet. Clones share it.
+///
+/// Keep it alive: breakers are shared until it is dropped or shut down.
+#[derive(Clone)]
+pub struct Fleet {
+    pub(crate) node: Arc<Node>,
+    advice: Arc<Advice>,
+    _sharing: Arc<DropGuard>,
+}
+
+/// What the background tasks have in common.
+pub(crate) struct Node {
+    pub(crate) link: Link,
+    pub(crate) tasks: TaskTracker,
+    pub(crate) stopping: CancellationToken,
+}
+
+/// Builds a [`Fleet`].
+#[must_use]
+pub struct FleetBuilder {
+    url: String,
+    prefix: String,
+    reporters: u32,
+}
+
+impl Fleet {
+    /// `url` is `redis://[user:password@]host[:port][/database]`, or `rediss://` for TLS.
+    pub fn builder(url: &str) -> FleetBuilder {
+        FleetBuilder { url: url.into(), prefix: "belay".into(), reporters: 2 }
+    }
+
+    /// Shares a breaker's trips and pauses, and those of its keys, with every node that shares one
+    /// of the same name. Calls still decide locally, and never wait for Redis.
+    pub fn share(&self, breaker: &BreakerHandle) {
+        self.advice.add(breaker.clone());
+    }
+
+    /// A budget that holds across every node that builds one of the same name and period. Build it
+    /// once, and put runs within it.
+    pub fn budget(&self, name: &str, period: Period) -> BudgetBuilder {
+        BudgetBuilder::new(self.node.clone(), name, period)
+    }
+
+    /// Checkpoints on this fleet's Redis. They are as durable as its own settings make them.
+    #[cfg(feature = "checkpoint")]
+    pub fn store(&self) -> crate::RedisStore {
+        crate::RedisStore::new(self.node.clone())
+    }
+
+    /// Whether the latest exchange with Redis worked.
+    pub fn is_connected(&self) -> bool {
+        self.node.link.is_up()
+    }
+
+    /// Gives back unspent leases, and leaves the fleet. Its budgets refuse every call after this.
+    pub async fn shutdown(&self) {
+        self.node.stopping.cancel();
+        self.node.tasks.close();
+        self.node.tasks.wait().await;
+    }
+}
+
+impl FleetBuilder {
+    /// Begins every key, so that fleets can share a Redis. Default: `belay`.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// How many nodes must trip before the others stop calling a backend. Default: 2, so that one
+    /// node's bad network cannot shut everyone out.
+    pub fn reporters(self, reporters: u32) -> Self {
+        Self { reporters, ..self }
+    }
+
+    /// Checks the settings and the password. If Redis is merely down, the node starts alone.
+    pub async fn connect(self) -> Result<Fleet, ConnectError> {
+        if self.reporters == 0 {
+            return Err(InvalidSetting::new("reporters", "must be at least 1").into());
+        }
+        let (link, hello) = (Link::new(&self.url, &self.prefix)?, Script::new("return 1"));
+        match link.run::<u8>(&hello.prepare_invoke()).await {
+            Err(error) if !will_pass(&error) => {
+                return Err(ConnectError::Refused(error.to_string()));
+            }
+            _ => {}
+        }
+        let node =
+            Arc::new(Node { link, tasks: TaskTracker::new(), stopping: CancellationToken::new() });
+        let (advice, sharing) =
+            (Arc::new(Advice::new(self.reporters)), node.stopping.child_token());
+        node.tasks.spawn(
+            sharing
+                .clone()
+                .run_until_cancelled_owned(advice.clone().exchange_for_ever(node.clone())),
+        );
+        Ok(Fleet { node, advice, _sharing: Arc::new(sharing.drop_guard()) })
+    }
+}
+
+impl fmt::Debug for Fleet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fleet").field("connected", &self.is_connected()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for FleetBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FleetBuilder").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,35 @@
+-- A run's rows. Each is "version leased_until data", with times in milliseconds on Redis's clock.
+-- KEYS: the set of all runs, the run's hash of rows, and the sorted set of its steps.
+-- ARGV: the operation, the run, the step, and for a write: replaces, lease, data.
+local runs, rows, steps = KEYS[1], KEYS[2], KEYS[3]
+local operation, run, step = ARGV[1], ARGV[2], ARGV[3]
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function read(name)
+  local row = redis.call('HGET', rows, name)
+  if not row then return false end
+  local version, leased_until, data_at = string.match(row, '^(%d+) (%d+) ()')
+  return { name, tonumber(version), string.sub(row, data_at), tonumber(leased_until) > now and 1 or 0 }
+end
+
+if operation == 'get' then
+  return read(step)
+elseif operation == 'put' then
+  local row, replaces, lease = read(step), tonumber(ARGV[4]), tonumber(ARGV[5])
+  if (row and row[2] or 0) ~= replaces then return 0 end
+  redis.call('HSET', rows, step, string.format('%.0f %.0f ', replaces + 1, lease > 0 and now + lease or 0) .. ARGV[6])
+  redis.call('ZADD', steps, 0, step)
+  redis.call('SADD', runs, run)
+  return 1
+elseif operation == 'after' then
+  local page = {}
+  for index, name in ipairs(redis.call('ZRANGEBYLEX', steps, '(' .. step, '+', 'LIMIT', 0, 100)) do
+    page[index] = read(name)
+  end
+  return page
+elseif operation == 'runs' then
+  return redis.call('SMEMBERS', runs)
+end
+redis.call('UNLINK', rows, steps)
+return redis.call('SREM', runs, run)

@@ -1,0 +1,229 @@
+//! Everything that the monitor knows, in bounded memory. It is told the time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tower_belay::event::{Event, What};
+use tower_belay::{Budget, Limit};
+
+use crate::Cause;
+use crate::digest::{Digest, Line};
+use crate::health::{FallbackUse, Health, clip};
+use crate::incidents::{Incidents, Symptom, Topic};
+use crate::meters::{Handles, Meters};
+use crate::traffic::Traffic;
+
+/// Names past these share the name `other`. Nothing is evicted, so nothing is forgotten.
+pub(crate) const MOST_NAMES: usize = 200;
+const MOST_BACKENDS_OF_A_TOOL: usize = 20;
+const LONGEST_NAME: usize = 100;
+
+pub(crate) const SPENDABLE: [Limit; 3] = [Limit::Calls, Limit::Tokens, Limit::Money];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Thresholds {
+    pub(crate) fallback_share: f64,
+    pub(crate) fallback_for: Duration,
+    pub(crate) budget_share: f64,
+}
+
+pub(crate) struct Board {
+    pub(crate) tools: BTreeMap<String, Tool>,
+    pub(crate) budgets: BTreeMap<String, Budget>,
+    pub(crate) incidents: Incidents,
+    pub(crate) thresholds: Thresholds,
+    pub(crate) meters: Meters,
+}
+
+pub(crate) struct Tool {
+    pub(crate) backends: BTreeMap<String, (Health, Handles)>,
+    pub(crate) traffic: Traffic,
+    pub(crate) digest: Digest,
+    fallback_use: FallbackUse,
+    /// The latest call that was answered: when, and by whom.
+    answered: Option<(Instant, String)>,
+    /// The latest refusal by a spent budget, until a call is answered.
+    refused: Option<(Instant, String)>,
+    handles: Handles,
+}
+
+/// The entry that `name` is filed under, made if it is new.
+fn file<'a, V>(
+    map: &'a mut BTreeMap<String, V>,
+    name: &'a str,
+    most: usize,
+    create: impl FnOnce(&str) -> V,
+) -> (&'a str, &'a mut V) {
+    let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
+    let name = if map.len() < most || map.contains_key(name) { name } else { "other" };
+    if !map.contains_key(name) {
+        map.insert(name.into(), create(name));
+    }
+    (name, map.get_mut(name).expect("it was just made"))
+}
+
+impl Board {
+    /// Gives the line to log, if this is the first failure of its kind.
+    pub(crate) fn observe(&mut self, event: &Event<'_>, now: Instant) -> Option<Line> {
+        let Self { tools, meters, thresholds, incidents, .. } = self;
+        let (name, tool) =
+            file(tools, event.tool().unwrap_or("unnamed"), MOST_NAMES, |name| Tool {
+                backends: BTreeMap::new(),
+                traffic: Traffic::new(now),
+                digest: Digest::default(),
+                fallback_use: FallbackUse::default(),
+                answered: None,
+                refused: None,
+                handles: meters.for_tool(name),
+            });
+        let (what, backend) = (event.what(), event.backend().unwrap_or("unnamed"));
+        match what {
+            What::Answered | What::Rescued | What::Defaulted | What::Unanswered => {
+                tool.call_ended(what, backend, thresholds.fallback_share, now);
+                let known = what != What::Rescued
+                    || backend == "cache"
+                    || tool.backends.contains_key(backend);
+                meters.observe(event, name, if known { backend } else { "other" }, &tool.handles);
+            }
+            What::BudgetRefused | What::RunEnded => {
+                meters.observe(event, name, backend, &tool.handles)
+            }
+            What::FellBack | What::Retrying | What::GaveUp | What::Repairing => {}
+            _ => {
+                let create = |backend: &str| (Health::default(), meters.for_backend(name, backend));
+                let (backend, (health, handles)) =
+                    file(&mut tool.backends, backend, MOST_BACKENDS_OF_A_TOOL, create);
+                health.observe(event, now);
+                meters.observe(event, name, backend, handles);
+                // Noted at once, so that trouble that is over by the next review is still told.
+                if what != What::AttemptSucceeded
+                    && what != What::TurnedAway
+                    && what != What::Charged
+                {
+                    let topic = || Topic::Backend { tool: name.into(), backend: backend.into() };
+                    symptom_of(health, None, now)
+                        .into_iter()
+                        .for_each(|it| incidents.note(topic(), it, now));
+                }
+            }
+        }
+        if event.is_first_try() {
+            let period = tool.traffic.at(now);
+            period.first_tries += 1;
+            period.first_tries_failed += u64::from(what != What::AttemptSucceeded);
+        }
+
+        let failure = event.failure()?;
+        let spent = failure.limit().is_some_and(|it| SPENDABLE.contains(&it))
+            && failure.retry_after().is_none();
+        if what == What::BudgetRefused && spent {
+            tool.refused = Some((now, failure.to_string()));
+        }
+        matches!(what, What::AttemptFailed | What::TurnedAway | What::BudgetRefused)
+            .then(|| tool.digest.count(failure))?
+    }
+
+    /// All that is wrong now.
+    pub(crate) fn symptoms(&mut self, now: Instant) -> Vec<(Topic, Symptom)> {
+        let mut symptoms = Vec::new();
+        for (name, tool) in &mut self.tools {
+            tool.symptoms(name, self.thresholds, now, &mut symptoms);
+        }
+        for (name, budget) in &self.budgets {
+            let shares = SPENDABLE.into_iter().filter_map(|what| {
+                let (spent, limit) = (budget.spent(what), budget.limit(what)?);
+                Some((spent as f64 / limit.max(1) as f64, format!("{spent} of {limit} {what}")))
+            });
+            let Some((share, detail)) = shares.max_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
+            for (reached, from) in [(false, self.thresholds.budget_share), (true, 1.0)] {
+                let topic = Topic::Budget { name: name.clone(), reached };
+                symptoms.extend(
+                    (share >= from).then(|| (topic, budget_symptom(reached, now, detail.clone()))),
+                );
+            }
+        }
+        symptoms
+    }
+}
+
+impl Tool {
+    fn call_ended(&mut self, what: What, source: &str, threshold: f64, now: Instant) {
+        let period = self.traffic.at(now);
+        *match what {
+            What::Answered => &mut period.primary,
+            What::Rescued => &mut period.fallback,
+            _ => &mut period.failed,
+        } += 1;
+        if what == What::Unanswered {
+            return;
+        }
+        self.fallback_use.record(what != What::Answered, threshold, now);
+        self.refused.take_if(|_| what != What::Defaulted);
+        match &mut self.answered {
+            Some((when, who)) if who == source => *when = now,
+            answered => *answered = Some((now, clip(source, LONGEST_NAME))),
+        }
+    }
+
+    fn symptoms(
+        &mut self,
+        name: &str,
+        thresholds: Thresholds,
+        now: Instant,
+        found: &mut Vec<(Topic, Symptom)>,
+    ) {
+        let before = found.len();
+        for (backend, (health, _)) in &mut self.backends {
+            health.forget_idle_keys(now);
+            let instead = self.answered.as_ref().filter(|(_, who)| who != backend);
+            let topic = || Topic::Backend { tool: name.into(), backend: backend.clone() };
+            found.extend(symptom_of(health, instead, now).map(|symptom| (topic(), symptom)));
+        }
+        if let Some((since, detail)) = self.refused.clone() {
+            found.push((
+                Topic::Budget { name: name.into(), reached: true },
+                budget_symptom(true, since, detail),
+            ));
+        }
+        // Those explain the fallbacks already.
+        if found.len() > before {
+            self.fallback_use = FallbackUse::default();
+        }
+        let lasting =
+            |(since, latest): &(Instant, Instant)| *latest - *since >= thresholds.fallback_for;
+        if let Some((since, _)) = self.fallback_use.above.filter(lasting) {
+            let detail = format!("{:.0}% of the latest calls", self.fallback_use.share() * 100.0);
+            let answering = self.answered.clone().map(|(_, who)| who);
+            let symptom = Symptom { cause: Cause::FallbackUse, since, detail, answering };
+            found.push((Topic::FallbackUse { tool: name.into() }, symptom));
+        }
+    }
+}
+
+fn symptom_of(
+    health: &Health,
+    answered: Option<&(Instant, String)>,
+    now: Instant,
+) -> Option<Symptom> {
+    let cause = health
+        .fatal_since
+        .map(|_| Cause::Fatal)
+        .or((!health.circuits.is_empty()).then_some(Cause::BreakerOpen))?;
+    let since = health.failing_since.unwrap_or(now);
+    let mut detail =
+        health.last_error.clone().unwrap_or_else(|| "it was opened from outside".into());
+    let keys: Vec<_> =
+        health.circuits.keys().flatten().take(5).map(|key| clip(key, LONGEST_NAME)).collect();
+    if !keys.is_empty() {
+        detail += &format!(" (open for {}: {})", health.circuits.len(), keys.join(", "));
+    }
+    let recent = |when: &Instant| *when >= since || now - *when < Duration::from_secs(10);
+    let answering = answered.filter(|(when, _)| recent(when)).map(|(_, who)| who.clone());
+    Some(Symptom { cause, since, detail, answering })
+}
+
+fn budget_symptom(reached: bool, since: Instant, detail: String) -> Symptom {
+    let cause = if reached { Cause::BudgetReached } else { Cause::BudgetNear };
+    Symptom { cause, since, detail, answering: None }
+}

@@ -1,0 +1,153 @@
+//! How everything stands at one moment, as data and as a page.
+
+mod page;
+#[cfg(feature = "axum")]
+mod routes;
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use tokio::time::Instant;
+use tower_belay::Limit;
+use tower_belay::breaker::State;
+
+use crate::board::{Board, SPENDABLE};
+use crate::health::Health;
+use crate::{Incident, time, traffic};
+
+/// A snapshot. It serialises to the JSON of `/status.json`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// When it was taken.
+    #[serde(serialize_with = "time::rfc3339")]
+    pub time: SystemTime,
+    /// What is wrong.
+    pub incidents: Vec<Incident>,
+    /// Every tool that has been called.
+    pub tools: Vec<ToolStatus>,
+    /// Every watched budget.
+    pub budgets: Vec<Spend>,
+    /// Alerts that were dropped from a full queue, or could not be delivered.
+    pub notices_lost: u64,
+}
+
+/// One tool in a [`Status`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ToolStatus {
+    /// Its name.
+    pub name: String,
+    /// Each backend that has been tried.
+    pub backends: Vec<BackendStatus>,
+    /// The share of first tries that failed, in the last 15 minutes.
+    pub failure_rate_unprotected: Option<f64>,
+    /// The share of calls that failed or got a default, in the same time.
+    pub failure_rate: Option<f64>,
+    /// Those 15 minutes, in periods of 15 s, oldest first.
+    pub traffic: Vec<Period>,
+}
+
+/// One backend in a [`ToolStatus`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct BackendStatus {
+    /// Its name.
+    pub name: String,
+    /// Its breaker's state. For a keyed breaker, that of its worst key.
+    pub state: State,
+    /// How long until a call will be let through as a probe.
+    pub next_probe_seconds: Option<u64>,
+    /// The keys that are not closed.
+    pub open_keys: Vec<String>,
+    /// Its latest failure, however long ago.
+    pub last_error: Option<String>,
+}
+
+/// The calls of one period.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Period {
+    /// Answered by the primary.
+    pub primary: u64,
+    /// Answered by a backup.
+    pub fallback: u64,
+    /// Failed, or given a default.
+    pub failed: u64,
+    #[serde(skip)]
+    pub(crate) first_tries: u64,
+    #[serde(skip)]
+    pub(crate) first_tries_failed: u64,
+}
+
+impl Period {
+    pub(crate) fn calls(&self) -> u64 {
+        self.primary + self.fallback + self.failed
+    }
+}
+
+/// One resource of a watched budget.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Spend {
+    /// The budget's name.
+    pub name: String,
+    /// Calls, tokens or money.
+    pub resource: Limit,
+    /// How much has been used.
+    pub spent: u64,
+    /// The limit, if there is one.
+    pub limit: Option<u64>,
+}
+
+impl Status {
+    pub(crate) fn of(board: &mut Board, notices_lost: u64, now: Instant) -> Self {
+        let called = board.tools.iter_mut().map(|(name, tool)| {
+            let traffic = tool.traffic.periods(now);
+            let (failure_rate_unprotected, failure_rate) = traffic::failure_rates(&traffic);
+            let backends = tool
+                .backends
+                .iter()
+                .map(|(name, (health, _))| backend(name, health, now))
+                .collect();
+            ToolStatus {
+                name: name.clone(),
+                backends,
+                failure_rate_unprotected,
+                failure_rate,
+                traffic,
+            }
+        });
+        // A name that only a run or a budget has reported under is no tool.
+        let tools = called
+            .filter(|tool| !tool.backends.is_empty() || tool.failure_rate.is_some())
+            .collect();
+        let budgets = board.budgets.iter().flat_map(|(name, budget)| {
+            SPENDABLE.map(|resource| Spend {
+                name: name.clone(),
+                resource,
+                spent: budget.spent(resource),
+                limit: budget.limit(resource),
+            })
+        });
+        let budgets = budgets.filter(|spend| spend.spent > 0 || spend.limit.is_some()).collect();
+        Self {
+            time: SystemTime::now(),
+            incidents: board.incidents.list(now),
+            tools,
+            budgets,
+            notices_lost,
+        }
+    }
+}
+
+fn backend(name: &str, health: &Health, now: Instant) -> BackendStatus {
+    let next_probe = health.circuits.values().filter_map(|circuit| circuit.next_probe).min();
+    BackendStatus {
+        name: name.into(),
+        state: health.state(),
+        next_probe_seconds: next_probe.map(|time| (time - now).as_secs_f64().ceil() as u64),
+        open_keys: health.circuits.keys().flatten().cloned().collect(),
+        last_error: health.last_error.clone(),
+    }
+}

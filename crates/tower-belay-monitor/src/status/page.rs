@@ -1,0 +1,131 @@
+use humantime::format_rfc3339_seconds;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{BackendStatus, Period, Spend, Status, ToolStatus};
+use crate::Incident;
+use crate::time::in_words;
+use crate::traffic::PERIODS;
+
+impl Status {
+    /// One self-contained page with no scripts. It reloads itself every 5 s.
+    pub fn to_html(&self) -> String {
+        let lasting = self.incidents.iter().filter(|incident| !incident.recovering);
+        let (class, verdict) = match lasting.clone().map(|incident| incident.lasted_seconds).max() {
+            Some(longest) => {
+                let plural = if lasting.clone().count() == 1 { "" } else { "s" };
+                (
+                    "failed",
+                    format!("{} incident{plural}, for {}", lasting.count(), in_words(longest)),
+                )
+            }
+            None if self.incidents.is_empty() => ("primary", "No incidents".into()),
+            None => ("fallback", "Recovering".into()),
+        };
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width";
+                meta http-equiv="refresh" content="5";
+                title { (verdict) }
+                style { (PreEscaped(include_str!("page.css"))) }
+                h1 class=(class) { (verdict) }
+                @for it in &self.incidents { (incident(it)) }
+                @if self.notices_lost > 0 { p { b.failed { (self.notices_lost) " alerts could not be delivered." } } }
+                @for it in &self.tools { (tool(it)) }
+                @if self.tools.is_empty() { p { "No calls yet." } }
+                @if !self.budgets.is_empty() {
+                    h2 { "Budgets" }
+                    table { @for it in &self.budgets { (spend(it)) } }
+                }
+                p.quiet { br; "As of " (format_rfc3339_seconds(self.time)) }
+            }
+        };
+        page.into_string()
+    }
+}
+
+fn incident(incident: &Incident) -> Markup {
+    html! {
+        article.fallback[incident.recovering] {
+            p { b { (incident) } }
+            p { "Since " (format_rfc3339_seconds(incident.since)) ". " (incident.who_answers().unwrap_or_default()) }
+            p.quiet { (incident.detail) }
+        }
+    }
+}
+
+fn tool(tool: &ToolStatus) -> Markup {
+    let percent =
+        |rate: Option<f64>| rate.map_or("none".into(), |rate| format!("{:.1}%", rate * 100.0));
+    let total = |count: fn(&Period) -> u64| tool.traffic.iter().map(count).sum::<u64>();
+    html! {
+        h2 { (tool.name) }
+        p {
+            "Callers saw " b { (percent(tool.failure_rate)) } " fail; without protection, "
+            (percent(tool.failure_rate_unprotected)) " would have."
+        }
+        (chart(&tool.traffic))
+        p.axis.quiet {
+            span { "15 minutes ago" }
+            span {
+                b.primary { "■ " } (total(|it| it.primary)) " primary "
+                b.fallback { "■ " } (total(|it| it.fallback)) " fallback "
+                b.failed { "■ " } (total(|it| it.failed)) " failed"
+            }
+            span { "now" }
+        }
+        table {
+            tr.quiet { th { "Backend" } th { "Breaker" } th { "Next probe" } th { "Latest failure" } }
+            @for it in &tool.backends { (backend(it)) }
+        }
+    }
+}
+
+fn chart(periods: &[Period]) -> Markup {
+    let tallest = periods.iter().map(Period::calls).max().unwrap_or(0).max(1);
+    html! {
+        svg viewBox={ "0 0 " (PERIODS) " " (tallest) } preserveAspectRatio="none" role="img" aria-label="Recent calls" {
+            @for (x, it) in periods.iter().enumerate() {
+                @let bars = [("failed", it.calls()), ("fallback", it.primary + it.fallback), ("primary", it.primary)];
+                @for (class, height) in bars.into_iter().filter(|(_, height)| *height > 0) {
+                    rect class=(class) x=(x) y=(tallest - height) width="0.85" height=(height) {}
+                }
+            }
+        }
+    }
+}
+
+fn backend(backend: &BackendStatus) -> Markup {
+    html! {
+        tr {
+            td { (backend.name) }
+            td {
+                b class=(backend.state) { (backend.state.as_str().replace('_', "-")) }
+                @for key in backend.open_keys.iter().take(5) { div.quiet { (key) } }
+            }
+            td {
+                @match backend.next_probe_seconds {
+                    Some(0) => "at the next call",
+                    Some(seconds) => { "in " (in_words(seconds)) }
+                    None => {}
+                }
+            }
+            td.quiet { (backend.last_error.as_deref().unwrap_or_default()) }
+        }
+    }
+}
+
+fn spend(spend: &Spend) -> Markup {
+    html! {
+        tr {
+            td { (spend.name) }
+            @if let Some(limit) = spend.limit {
+                td { (spend.spent) " of " (limit) " " (spend.resource) }
+                td width="40%" { meter value=(spend.spent) max=(limit) high=(limit / 5 * 4) optimum="0" {} }
+            } @else {
+                td colspan="2" { (spend.spent) " " (spend.resource) ", no limit" }
+            }
+        }
+    }
+}

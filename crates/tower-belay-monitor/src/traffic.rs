@@ -1,0 +1,47 @@
+//! A tool's recent calls, in fixed memory.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::status::Period;
+
+pub(crate) const PERIOD: Duration = Duration::from_secs(15);
+pub(crate) const PERIODS: usize = 60;
+
+pub(crate) struct Traffic {
+    /// Oldest first.
+    periods: VecDeque<Period>,
+    latest_began: Instant,
+}
+
+impl Traffic {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { periods: vec![Period::default(); PERIODS].into(), latest_began: now }
+    }
+
+    pub(crate) fn at(&mut self, now: Instant) -> &mut Period {
+        let passed = (now - self.latest_began).as_secs() / PERIOD.as_secs();
+        if passed > 0 {
+            self.latest_began += Duration::from_secs(passed * PERIOD.as_secs());
+            self.periods.drain(..PERIODS.min(passed as usize));
+            self.periods.resize(PERIODS, Period::default());
+        }
+        &mut self.periods[PERIODS - 1]
+    }
+
+    pub(crate) fn periods(&mut self, now: Instant) -> Vec<Period> {
+        self.at(now);
+        self.periods.iter().copied().collect()
+    }
+}
+
+/// The share of first tries that failed, and the share of calls that did.
+pub(crate) fn failure_rates(periods: &[Period]) -> (Option<f64>, Option<f64>) {
+    let rate = |part: fn(&Period) -> u64, whole: fn(&Period) -> u64| {
+        let [part, whole] = [part, whole].map(|count| periods.iter().map(count).sum::<u64>());
+        (whole > 0).then(|| part as f64 / whole as f64)
+    };
+    (rate(|it| it.first_tries_failed, |it| it.first_tries), rate(|it| it.failed, Period::calls))
+}

@@ -1,0 +1,176 @@
+use futures_util::future::join_all;
+use tower::service_fn;
+use tower_belay::{Budget, Failure, Kind, Limit, Meter, SpendLayer, Usage};
+use tower_belay_fleet::Period;
+
+use crate::*;
+
+/// Reserves 15 tokens, and uses 10.
+async fn spend(budget: &Budget) -> Result<(), Failure> {
+    let meter = Meter::tokens(|()| Usage::new(15, 0), |()| Some(Usage::new(10, 0))).budget(budget);
+    let model = service_fn(async |()| {
+        sleep(ms(1)).await;
+        Ok::<_, Failure>(())
+    });
+    timeout(ms(10_000), SpendLayer::new(meter).layer(model).oneshot(())).await.expect("a call hung")
+}
+
+/// Spends until the budget is gone, and counts the calls made and those refused for want of Redis.
+async fn exhaust(budget: &Budget) -> (u64, u64) {
+    let (mut calls, mut cut_off) = (0, 0);
+    loop {
+        match spend(budget).await {
+            Ok(()) => calls += 1,
+            Err(failure) => {
+                assert_eq!(failure.kind(), Kind::BudgetExhausted);
+                cut_off += u64::from(failure.to_string().contains("Redis is unavailable"));
+                match failure.retry_after() {
+                    Some(_) => sleep(ms(20)).await,
+                    None => return (calls, cut_off),
+                }
+            }
+        }
+    }
+}
+
+async fn racer(orders: &Value) {
+    let fleet = join(text(&orders["redis"])).await;
+    let budget = fleet
+        .budget("race", Period::Forever)
+        .max_tokens(orders["limit"].as_u64().expect("a limit"));
+    let budget = budget.build().expect("valid");
+    say(&json!("ready"));
+    listen().await;
+    let counts = join_all((0..2).map(|_| exhaust(&budget))).await;
+    fleet.shutdown().await;
+    say(&json!([counts[0].0 + counts[1].0, counts[0].1 + counts[1].1]));
+}
+
+async fn racers(count: usize, redis: &Redis, limit: u64) -> Vec<Worker> {
+    let mut workers: Vec<_> =
+        (0..count).map(|_| Worker::start(&json!({ "redis": redis.url, "limit": limit }))).collect();
+    for worker in &mut workers {
+        worker.hear().await;
+    }
+    for worker in &mut workers {
+        worker.tell("go").await;
+    }
+    workers
+}
+
+async fn totals(workers: &mut [Worker]) -> [u64; 2] {
+    let results = join_all(workers.iter_mut().map(Worker::hear)).await;
+    [0, 1].map(|at| results.iter().filter_map(|it| it[at].as_u64()).sum())
+}
+
+async fn recorded(redis: &Redis) -> u64 {
+    let total = redis.ask::<Option<u64>>(&["HGET", "belay:v1:budget:tokens:forever:race", "total"]);
+    total.await.expect("Redis is up").unwrap_or(0)
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn eight_workers_race_for_one_budget() {
+    if let Some(orders) = orders() {
+        return racer(&orders).await;
+    }
+    let redis = Redis::start().await;
+    let [calls, _] = totals(&mut racers(8, &redis, 100_000).await).await;
+
+    let statistics: String = redis.ask(&["INFO", "commandstats"]).await.unwrap();
+    let scripts =
+        statistics.split_once("cmdstat_evalsha:calls=").unwrap().1.split(',').next().unwrap();
+    let round_trips: u64 = scripts.parse().unwrap();
+    println!(
+        "{} of 100000 tokens spent, in {calls} calls and {round_trips} round trips",
+        calls * 10
+    );
+    assert!((95_000..=100_000).contains(&(calls * 10)) && round_trips * 20 < calls);
+    assert_eq!(recorded(&redis).await, calls * 10, "unspent leases were not given back");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn redis_is_killed_and_restarted_under_load() {
+    if let Some(orders) = orders() {
+        return racer(&orders).await;
+    }
+    let mut redis = Redis::start().await;
+    let mut workers = racers(4, &redis, 200_000).await;
+    eventually(async || recorded(&redis).await > 30_000).await;
+    redis.kill();
+    sleep(ms(3_000)).await;
+    redis.restart().await;
+
+    // Redis has lost everything, and the workers tell it again what they have spent.
+    let [calls, cut_off] = totals(&mut workers).await;
+    assert!((190_000..=200_000).contains(&(calls * 10)) && cut_off > 0, "{calls} {cut_off}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn with_redis_frozen_a_node_spends_its_lease_and_then_refuses_unless_it_fails_open() {
+    let redis = Redis::start().await;
+    let fleet = join(&redis.url).await;
+    let closed = fleet.budget("closed", Period::Day).max_tokens(10_000).build().unwrap();
+    let open =
+        fleet.budget("race", Period::Forever).max_tokens(10_000).fail_open().build().unwrap();
+    spend(&closed).await.unwrap();
+    redis.signal("STOP");
+
+    let mut calls = 1;
+    let refusal = loop {
+        match spend(&closed).await {
+            Ok(()) => calls += 1,
+            Err(refusal) => break refusal,
+        }
+    };
+    assert!(
+        calls == 49 && refusal.to_string().contains("Redis is unavailable"),
+        "{calls} {refusal}"
+    );
+    for _ in 0..100 {
+        spend(&open).await.unwrap();
+    }
+    assert!(!fleet.is_connected());
+
+    redis.signal("CONT");
+    eventually(async || spend(&closed).await.is_ok() && recorded(&redis).await >= 1_000).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_budget_starts_again_each_period() {
+    let redis = Redis::start().await;
+    let fleet = join(&redis.url).await;
+    let budget = fleet.budget("brief", Period::Every(ms(2_000))).max_tokens(55).build().unwrap();
+    exhaust(&budget).await;
+    eventually(async || spend(&budget).await.is_ok()).await;
+    assert_eq!((exhaust(&budget).await.0, budget.spent(Limit::Tokens)), (4, 50));
+
+    for (period, key, date) in
+        [(Period::Day, "86400000", "T00:00:00Z"), (Period::Month, "month", "-01T00:00:00Z")]
+    {
+        spend(&fleet.budget("long", period).max_tokens(99).build().unwrap()).await.unwrap();
+        let key = format!("belay:v1:budget:tokens:{key}:long");
+        let ends = std::time::UNIX_EPOCH + ms(redis.ask(&["HGET", &key, "ends"]).await.unwrap());
+        assert!(humantime::format_rfc3339(ends).to_string().ends_with(date));
+        assert!((0..=31 * 86_400).contains(&redis.ask::<i64>(&["TTL", &key]).await.unwrap()));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_lease_script_ignores_a_repeated_or_late_request() {
+    let redis = Redis::start().await;
+    let script = include_str!("../../crates/tower-belay-fleet/src/budget/lease.lua");
+    let ask = async |sequence, need| {
+        let words =
+            ["EVAL", script, "1", "key", "node", sequence, "forever", "0", "100", "0", need, "0"];
+        redis.ask::<(u64, u64, u64, u64)>(&words).await.unwrap().3
+    };
+    assert_eq!(
+        [ask("2", "30").await, ask("2", "30").await, ask("1", "0").await, ask("3", "0").await],
+        [30, 30, 30, 0]
+    );
+}
