@@ -5,18 +5,16 @@ use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
-use crate::Replay;
 use crate::secrets::{is_credential_header, is_credential_parameter};
+use crate::{Replay, splice};
 
 /// One backend's base URL, model and credentials.
 ///
-/// The request's path is added to the base URL's. If it starts with the base's own path, or with
-/// `/v1`, that part is not repeated, so `/chat/completions` and `/v1/chat/completions` both work.
-/// The caller's credentials are removed: a backend sees only its own.
+/// The request's path is added to the base URL's. For a model, a leading `/v1` or the base's own path
+/// is not repeated, so `/chat/completions` and `/v1/chat/completions` both work. The caller's
+/// credentials are removed: a backend sees only its own.
 ///
 /// ```
 /// use tower_belay_http::Endpoint;
@@ -30,6 +28,8 @@ pub struct Endpoint {
     base: Uri,
     model: Option<Arc<str>>,
     headers: HeaderMap,
+    asks_for_usage: bool,
+    pub(crate) is_model: bool,
 }
 
 impl Endpoint {
@@ -45,13 +45,26 @@ impl Endpoint {
         let base = base.trim().parse().ok().filter(usable).ok_or_else(|| {
             InvalidSetting::new("url", "must look like http://host:port/path or https://host/path")
         })?;
-        Ok(Self { base, model: None, headers: HeaderMap::new() })
+        Ok(Self {
+            base,
+            model: None,
+            headers: HeaderMap::new(),
+            asks_for_usage: false,
+            is_model: false,
+        })
     }
 
     /// Sets the `model` field of JSON requests. Every other byte is kept as it is.
     #[must_use]
     pub fn model(self, model: impl Into<Arc<str>>) -> Self {
-        Self { model: Some(model.into()), ..self }
+        Self { model: Some(model.into()), is_model: true, ..self }
+    }
+
+    /// Asks streamed chat completions to report their tokens, so that a budget is charged the real
+    /// amount and not its reservation. The stream then has one more event, with no choices.
+    #[must_use]
+    pub fn ask_for_usage(self) -> Self {
+        Self { asks_for_usage: true, ..self }
     }
 
     /// Sends `key` as a bearer token.
@@ -90,11 +103,17 @@ impl Endpoint {
         }
         head.headers.extend(self.headers.clone());
 
-        if let Some(model) = &self.model
-            && let Some(renamed) = body.bytes().and_then(|json| with_model(json, model))
-        {
-            head.headers.remove(CONTENT_LENGTH);
-            body = renamed.into();
+        let with_model = |json: &[u8]| {
+            splice::with_field(json, "model", &serde_json::to_vec(&**self.model.as_ref()?).ok()?)
+        };
+        let asks = self.asks_for_usage && head.uri.path().ends_with("/chat/completions");
+        let edits: [&dyn Fn(&[u8]) -> _; 2] =
+            [&with_model, &|json| asks.then(|| with_usage(json))?];
+        for edit in edits {
+            if let Some(edited) = body.bytes().and_then(|json| edit(json)) {
+                head.headers.remove(CONTENT_LENGTH);
+                body = edited.into();
+            }
         }
         Ok(Request::from_parts(head, body))
     }
@@ -112,18 +131,24 @@ impl Endpoint {
         }
         let base = self.base.path().trim_end_matches('/');
         let within = |prefix| uri.path().strip_prefix(prefix).filter(|rest| rest.starts_with('/'));
-        let path = match within(base).or_else(|| within("/v1")).unwrap_or(uri.path()) {
+        let path = match within(base)
+            .or_else(|| within("/v1"))
+            .filter(|_| self.is_model)
+            .unwrap_or(uri.path())
+        {
             "/" => self.base.path().to_owned(),
             path => format!("{base}{path}"),
         };
 
         let asked = uri.query().into_iter().flat_map(|query| query.split('&'));
-        let query: Vec<_> = self
-            .base
-            .query()
-            .into_iter()
-            .chain(asked.filter(|it| !is_credential_parameter(it)))
-            .collect();
+        // To a tool, `key` may be an ordinary parameter, unless it is where its own key goes.
+        let name = |pair: &str| pair.split('=').next().map(str::to_ascii_lowercase);
+        let is_set = |pair: &str| {
+            self.base.query().is_some_and(|own| own.split('&').any(|it| name(it) == name(pair)))
+        };
+        let is_ours = |pair: &str| is_set(pair) || (self.is_model && is_credential_parameter(pair));
+        let query: Vec<_> =
+            self.base.query().into_iter().chain(asked.filter(|it| !is_ours(it))).collect();
         let separator = if query.is_empty() { "" } else { "?" };
         let mut parts = self.base.clone().into_parts();
         parts.path_and_query = Some(format!("{path}{separator}{}", query.join("&")).parse().ok()?);
@@ -131,27 +156,15 @@ impl Endpoint {
     }
 }
 
-/// Splices the name into the bytes, so that order, spacing and number formats all survive.
-fn with_model(json: &[u8], model: &str) -> Option<Vec<u8>> {
-    #[derive(Deserialize)]
-    struct Named<'a> {
-        #[serde(borrow, default, deserialize_with = "present")]
-        model: Option<&'a RawValue>,
-    }
-    fn present<'de, D: serde::Deserializer<'de>>(it: D) -> Result<Option<&'de RawValue>, D::Error> {
-        Deserialize::deserialize(it).map(Some)
-    }
-
-    let fields = json.trim_ascii_start().strip_prefix(b"{")?;
-    let name = serde_json::to_vec(model).ok()?;
-    Some(match serde_json::from_slice::<Named<'_>>(json).ok()?.model.map(RawValue::get) {
-        Some(old) => {
-            let start = old.as_ptr().addr() - json.as_ptr().addr();
-            [&json[..start], &name, &json[start + old.len()..]].concat()
-        }
-        None if fields.trim_ascii() == b"}" => [br#"{"model":"#, &*name, fields].concat(),
-        None => [br#"{"model":"#, &*name, b",", fields].concat(),
-    })
+/// A chat completion that streams reports its tokens only if it is asked to.
+fn with_usage(json: &[u8]) -> Option<Vec<u8>> {
+    splice::field(json, "stream")?.filter(|stream| *stream == "true")?;
+    let options = splice::field(json, "stream_options")?.filter(|it| *it != "null").unwrap_or("{}");
+    splice::with_field(
+        json,
+        "stream_options",
+        &splice::with_field(options.as_bytes(), "include_usage", b"true")?,
+    )
 }
 
 impl fmt::Debug for Endpoint {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use serde_json::json;
 use tower_belay::{Category, Failure, Kind, Stop};
 
@@ -81,11 +81,15 @@ impl Error {
         let mut response = Response::new(body.to_string().into());
         *response.status_mut() = self.status();
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        self.hint(response.headers_mut());
+        self.label(response, false)
+    }
+
+    pub(crate) fn hint(&self, headers: &mut HeaderMap) {
         if let Some(wait) = self.retry_after() {
             let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
-            response.headers_mut().insert(RETRY_AFTER, seconds.into());
+            headers.entry(RETRY_AFTER).or_insert(seconds.into());
         }
-        self.label(response, false)
     }
 
     /// Adds what both an outer layer in this process and a caller over the wire need to know.

@@ -43,6 +43,7 @@ mod grpc;
 mod inspect;
 mod media;
 mod model_request;
+mod relay;
 mod replay;
 mod reply;
 mod report;
@@ -50,6 +51,7 @@ mod respond;
 mod secrets;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod server;
+mod splice;
 mod transport;
 mod upstream;
 
@@ -66,6 +68,7 @@ pub use error::Error;
 pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
 pub use model_request::token_meter;
+pub use relay::{Api, Relay, RelayLayer};
 pub use replay::{Replay, ReplayLayer, Replaying};
 pub use reply::Reply;
 pub use report::Report;

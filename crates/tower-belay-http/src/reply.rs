@@ -58,6 +58,13 @@ impl Reply {
         }
     }
 
+    /// The failure, in `failure`'s history, that `reply` came with.
+    pub(crate) fn failure_with<'a>(failure: &'a Failure, reply: &Reply) -> Option<&'a Failure> {
+        let own = failure.find_source::<Reply>().is_some_and(|own| std::ptr::eq(own, reply));
+        own.then_some(failure)
+            .or_else(|| failure.earlier().iter().find_map(|it| Self::failure_with(it, reply)))
+    }
+
     fn with_failure(failure: &Failure) -> Option<(&Reply, &Failure)> {
         let replies = failure.earlier().iter().filter_map(Self::with_failure);
         let own = failure.find_source().map(|reply| (reply, failure));

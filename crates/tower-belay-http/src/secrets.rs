@@ -1,5 +1,7 @@
 //! A request's credentials, so that they can be kept from other backends and out of reports.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use memchr::memmem;
@@ -7,7 +9,7 @@ use memchr::memmem;
 const REDACTED: &str = "[redacted]";
 
 /// Anything shorter is a placeholder, and would match ordinary words.
-const SHORTEST: usize = 6;
+pub(crate) const SHORTEST: usize = 6;
 
 pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
     const ENDINGS: &[&str] =
@@ -36,7 +38,13 @@ pub(crate) fn is_credential_parameter(pair: &str) -> bool {
 
 /// What a server must not be able to echo back into an error.
 #[derive(Clone, Default)]
-pub(crate) struct Secrets(Vec<String>);
+pub(crate) struct Secrets(Arc<[String]>);
+
+impl From<Arc<[String]>> for Secrets {
+    fn from(secrets: Arc<[String]>) -> Self {
+        Self(secrets)
+    }
+}
 
 impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {

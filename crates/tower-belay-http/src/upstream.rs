@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 use std::time::Duration;
 
@@ -7,8 +7,9 @@ use http::{Request, Response};
 use tower::filter::FilterLayer;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceBuilder};
+use tower_belay::breaker::BreakerHandle;
 use tower_belay::stack::StackLayer;
-use tower_belay::{Backend, Effect, EffectOf, Events, Failure, Stack};
+use tower_belay::{Backend, Effect, EffectOf, Events, Failure, Quality, Stack};
 
 use crate::{Body, Dialect, Endpoint, InspectLayer, Replay, token_meter};
 
@@ -25,6 +26,9 @@ pub(crate) const KEYS: usize = 1_000;
 ///
 /// A model's dialect starts from [`Stack::llm`], and charges tokens to the current run if there is
 /// one. Other dialects start from [`Stack::new`].
+///
+/// Clones share one breaker, so a backend can be in several chains. Changing a clone's endpoint,
+/// effect, stack or events gives it a breaker of its own.
 #[derive(Clone)]
 #[must_use]
 pub struct Upstream {
@@ -32,6 +36,7 @@ pub struct Upstream {
     pub(crate) effect: EffectOf<Request<Replay>>,
     pub(crate) events: Events,
     stack: HttpStack,
+    layer: Arc<OnceLock<StackLayer<Request<Replay>, Response<Body>>>>,
     inspect: InspectLayer,
     endpoint: Option<Arc<Endpoint>>,
     is_model: bool,
@@ -49,7 +54,17 @@ impl Upstream {
             false => Stack::new(effect.clone()),
         };
         let (backend, events) = (backend.into(), Events::new());
-        Self { backend, effect, events, stack, inspect, endpoint: None, is_model, per_host: true }
+        Self {
+            backend,
+            effect,
+            events,
+            stack,
+            layer: Arc::default(),
+            inspect,
+            endpoint: None,
+            is_model,
+            per_host: true,
+        }
     }
 
     /// A gRPC backend, with one breaker. `effect` is an [`Effect`], or a function that can choose
@@ -82,11 +97,16 @@ impl Upstream {
     ///
     /// If the endpoint names a model, the backend is [dedicated](Stack::dedicated): a bad key, no
     /// credit or a missing model opens its breaker at once.
-    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
-        if self.is_model && endpoint.names_model() {
-            self.stack = self.stack.dedicated();
-        }
-        Self { endpoint: Some(Arc::new(endpoint)), per_host: false, ..self }
+    pub fn endpoint(self, mut endpoint: Endpoint) -> Self {
+        let dedicated = self.is_model && endpoint.names_model();
+        endpoint.is_model |= self.is_model;
+        let upstream = Self { endpoint: Some(Arc::new(endpoint)), per_host: false, ..self };
+        upstream.stack(|stack| if dedicated { stack.dedicated() } else { stack })
+    }
+
+    /// Labels this backend's answers. Default: full.
+    pub fn quality(self, quality: Quality) -> Self {
+        Self { backend: self.backend.quality(quality), ..self }
     }
 
     /// Says what repeating a request means, in place of [`Dialect::effect`]. An [`Effect`] in a
@@ -96,12 +116,12 @@ impl Upstream {
         let effect = EffectOf::from(move |request: &Request<Replay>| {
             request.extensions().get::<Effect>().cloned().unwrap_or_else(|| declared.get(request))
         });
-        Self { stack: self.stack.effect(effect.clone()), effect, ..self }
+        Self { effect: effect.clone(), ..self }.stack(|stack| stack.effect(effect))
     }
 
     /// Changes the stack's settings: `.stack(|stack| stack.timeout(limit))`.
     pub fn stack(self, change: impl FnOnce(HttpStack) -> HttpStack) -> Self {
-        Self { stack: change(self.stack), ..self }
+        Self { stack: change(self.stack), layer: Arc::default(), ..self }
     }
 
     /// Changes how responses are read: `.inspect(|inspect| inspect.hold(Hold::Whole))`.
@@ -111,14 +131,19 @@ impl Upstream {
 
     /// Says where this backend's layers report. The primary's events also get the fallback's.
     pub fn events(self, events: Events) -> Self {
-        Self { stack: self.stack.events(events.clone()), events, ..self }
+        Self { events: events.clone(), ..self }.stack(|stack| stack.events(events))
     }
 
-    /// Creates the backend's breaker and retry allowance.
+    /// The backend's breaker. Take it once the upstream is configured.
+    pub fn breaker(&self) -> BreakerHandle {
+        self.clone().prepare().stack.breaker()
+    }
+
+    /// The first clone to get here creates the breaker and the retry allowance.
     pub(crate) fn prepare(self) -> Prepared {
         let stack = if self.per_host { self.stack.keyed(KEYS, host) } else { self.stack };
         Prepared {
-            stack: stack.named(self.backend.name()),
+            stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,
             inspect: self.inspect,
         }

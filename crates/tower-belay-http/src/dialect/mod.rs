@@ -117,7 +117,8 @@ impl Dialect {
         }
     }
 
-    pub(crate) fn is_model(&self) -> bool {
+    /// Whether this is a model's dialect: its calls are repeatable, and use tokens.
+    pub fn is_model(&self) -> bool {
         self.0.is_model
     }
 

@@ -11,6 +11,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 use tower_belay::Failure;
+use tower_belay::timeout::exempt;
 
 use super::decode::decode;
 use super::feed::{Feed, Held, Opaque, Reader, Stage, too_large};
@@ -126,7 +127,8 @@ impl Exchange {
         if self.settings.hold == Hold::Live && !feed.is_over() {
             return Ok((feed.go_live(held), Report::default()));
         }
-        self.hold(&mut feed, &mut held, Stage::Ended).await?;
+        // From here on the idle timeout keeps time, as it does for a live stream.
+        exempt(self.hold(&mut feed, &mut held, Stage::Ended)).await?;
         Ok((Body::from_frames(stream::iter(held.frames).map(Ok)), feed.report()?))
     }
 

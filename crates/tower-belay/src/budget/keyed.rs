@@ -55,11 +55,9 @@ impl KeyedBudgets {
             if untouched || expired(ledger) { Worth::Nothing } else { Worth::Keep }
         };
         self.ledgers.remove_if(key, expired);
-        self.ledgers.get(key, worth, || Budget::start(&self.limits).0).map(Budget).ok_or_else(
-            || {
-                Failure::new(Kind::BudgetExhausted)
-                    .with_message("too many keys have a budget in use; raise the capacity")
-            },
-        )
+        self.ledgers.get(key, worth, || self.limits.start().0).map(Budget).ok_or_else(|| {
+            Failure::new(Kind::BudgetExhausted)
+                .with_message("too many keys have a budget in use; raise the capacity")
+        })
     }
 }

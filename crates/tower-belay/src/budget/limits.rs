@@ -2,6 +2,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::periodic::Periodic;
 use super::{Budget, Pool};
 use crate::setting::require;
 use crate::{Events, Failure, InvalidSetting, Kind};
@@ -54,6 +55,7 @@ pub(super) struct Values {
     pub(super) repeats: Option<u64>,
     pub(super) time: Option<Duration>,
     pub(super) events: Option<Events>,
+    period: Option<Duration>,
     pub(super) pool: Option<Arc<dyn Pool>>,
     pub(super) parent: Option<Budget>,
 }
@@ -113,6 +115,13 @@ impl<T: From<Budget>> Limits<T> {
         self
     }
 
+    /// Makes the limits on calls, tokens and money start again each `period`, counted from
+    /// [`build`](Self::build).
+    pub fn every(mut self, period: Duration) -> Self {
+        self.values.period = Some(period);
+        self
+    }
+
     /// Also draws on `pool`, which is how a fleet shares a budget.
     pub fn pool(mut self, pool: Arc<dyn Pool>) -> Self {
         self.values.pool = Some(pool);
@@ -134,6 +143,22 @@ impl<T: From<Budget>> Limits<T> {
         require(values.failures_in_a_row != Some(0), "max_failures_in_a_row", WHY)?;
         require(values.repeats != Some(0), "max_repeats", WHY)?;
         require(values.time != Some(Duration::ZERO), "max_time", WHY)?;
-        Ok(Budget::start(values).into())
+        require(values.period != Some(Duration::ZERO), "every", "must be longer than zero")?;
+        require(
+            values.period.is_none() || values.pool.is_none(),
+            "every",
+            "cannot be used with a pool",
+        )?;
+        Ok(values.start().into())
+    }
+}
+
+impl Values {
+    pub(super) fn start(&self) -> Budget {
+        let Some(period) = self.period else { return Budget::start(self) };
+        let limits =
+            [(Limit::Calls, self.calls), (Limit::Tokens, self.tokens), (Limit::Money, self.money)];
+        let pool = Some(Arc::new(Periodic::new(limits, period)) as _);
+        Budget::start(&Self { calls: None, tokens: None, money: None, pool, ..self.clone() })
     }
 }

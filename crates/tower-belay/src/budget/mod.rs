@@ -35,6 +35,7 @@ mod keyed;
 mod ledger;
 mod limits;
 mod payers;
+mod periodic;
 mod pool;
 mod repeats;
 #[cfg(test)]

@@ -151,7 +151,7 @@ impl Ledger {
 }
 
 #[cold]
-fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure {
+pub(super) fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure {
     let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
     let mut message = format!("{what}: {spent} of {limit} spent");
     if let reserved @ 1.. = full.reserved() {

@@ -54,6 +54,18 @@ impl RetryPolicy {
         Self { attempts: 1, ..Self::default() }
     }
 
+    /// The longest that one call can wait between its attempts, if no server gives a hint.
+    pub fn longest_backoff(&self) -> Duration {
+        let total = |kind: &Kind| {
+            let waits = (0..self.attempts(*kind) - 1).scan(Duration::ZERO, |previous, retries| {
+                *previous = self.backoff(*kind).wait(retries, *previous, 1.0);
+                Some(*previous)
+            });
+            waits.fold(Duration::ZERO, Duration::saturating_add)
+        };
+        Kind::ALL.iter().map(total).max().unwrap_or_default()
+    }
+
     pub(super) fn attempts(&self, kind: Kind) -> u32 {
         let by_default = if kind.category() == Category::Transient { self.attempts } else { 1 };
         kind.latest_rule(&self.attempts_by_kind).unwrap_or(by_default)

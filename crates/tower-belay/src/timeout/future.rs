@@ -5,6 +5,7 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
+use super::exempt;
 use super::timer::Timer;
 use crate::Failure;
 
@@ -52,8 +53,9 @@ where
         match self.project().state.project() {
             StateProjection::Expired { failure } => Poll::Ready(Err(failure.clone())),
             StateProjection::Running { future, mut timer, limit, waited } => {
-                if let Poll::Ready(result) = future.poll(cx) {
-                    return Poll::Ready(result.map_err(Failure::from_error));
+                let (poll, is_exempt) = exempt::notice(|| future.poll(cx));
+                if poll.is_ready() || is_exempt {
+                    return poll.map_err(Failure::from_error);
                 }
                 if timer.is_none() {
                     timer.set(Some(Timer::start(*limit, *waited)));

@@ -26,6 +26,7 @@
 //! - **Cost** is nothing until the call is pending; then one clock read and one timer. A wait for
 //!   readiness allocates its timer.
 
+mod exempt;
 mod future;
 mod timer;
 
@@ -35,6 +36,7 @@ use std::time::Duration;
 
 use tower::{BoxError, Service};
 
+pub use self::exempt::exempt;
 pub use self::future::ResponseFuture;
 use self::timer::Timer;
 use crate::{Attempt, Delivery, Failure};

@@ -1,0 +1,45 @@
+//! What `belay check` prints.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use humantime::format_duration;
+
+use crate::chains;
+use crate::config::{Config, Stream};
+
+pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
+    let routes = config.routes.iter().map(|(name, route)| {
+        let stream = if route.stream == Stream::Whole { "whole" } else { "live" };
+        (format!("route {name} ({stream} streams)"), &route.backends)
+    });
+    let tools =
+        config.tools.iter().map(|(name, tool)| (format!("tool /tools/{name}"), &tool.backends));
+
+    let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen);
+    for (heading, names) in routes.chain(tools) {
+        writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
+        let (mut attempts, mut time) = (0, Duration::ZERO);
+        for name in names {
+            let (backend, settings) =
+                (&config.backends[name], config.backends[name].settings(&config.defaults));
+            chains::endpoint(name, backend, None)?;
+            let (tries, timeout) = (u32::from(settings.attempts.get()), settings.timeout.0);
+            let model =
+                backend.model.as_ref().map(|model| format!("{model} at ")).unwrap_or_default();
+            writeln!(
+                text,
+                "  {name}: {model}{}, {tries} attempts of {}",
+                backend.url.origin,
+                format_duration(timeout)
+            )?;
+            attempts += tries;
+            time += timeout * tries + chains::retry_policy(&settings)?.longest_backoff();
+        }
+        let time = format_duration(Duration::from_secs(time.as_secs_f64().ceil() as u64));
+        writeln!(text, "  worst case: {attempts} attempts, {time}")?;
+    }
+    Ok(
+        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time.\n"
+    )
+}

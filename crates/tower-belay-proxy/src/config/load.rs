@@ -1,0 +1,115 @@
+//! Reads the file, and checks what no single key can check for itself.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use tower_belay_monitor::Webhook;
+
+use super::{AlertFormat, Config};
+
+impl Config {
+    pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
+        let bytes = std::fs::read(path).context("cannot be read")?;
+        let (text, _, garbled) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!garbled && !text.contains('\0'), "is not UTF-8 text; save it as UTF-8");
+
+        // toml's own message quotes the line, which may hold a key.
+        let place = |error: &toml::de::Error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}", before.matches('\n').count() + 1)
+        };
+        let document = toml::Deserializer::parse(&text)
+            .map_err(|it| anyhow!("{}: {}", place(&it), it.message()))?;
+        let config: Self = serde_path_to_error::deserialize(document).map_err(|it| {
+            anyhow!("{}: {}: {}", place(it.inner()), it.path(), it.inner().message())
+        })?;
+        config.check()?;
+        Ok(config)
+    }
+
+    fn check(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.listen.ip().is_loopback() || !self.client_tokens_env.is_empty(),
+            "listen: {} is open to other machines, which could then spend your keys; \
+             set client_tokens_env = [\"BELAY_TOKEN\"], or listen on 127.0.0.1",
+            self.listen
+        );
+        ensure!(
+            !self.routes.is_empty() || !self.tools.is_empty(),
+            "routes: there is nothing to serve; add [routes.NAME] with backends = [\"...\"]"
+        );
+        let backends = self.backends.keys().map(|name| ("backends", name));
+        for (table, name) in backends.chain(self.tools.keys().map(|name| ("tools", name))) {
+            let plain = !name.is_empty()
+                && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
+            ensure!(
+                plain,
+                "{table}.{name:?}: use only letters, digits, `.`, `_` and `-` in this name"
+            );
+        }
+        for (name, route) in &self.routes {
+            self.check_chain(&format!("routes.{name}"), &route.backends, true)?;
+        }
+        for (name, tool) in &self.tools {
+            self.check_chain(&format!("tools.{name}"), &tool.backends, false)?;
+        }
+        self.webhooks().map(drop)
+    }
+
+    fn check_chain(&self, key: &str, names: &[String], of_models: bool) -> anyhow::Result<()> {
+        ensure!(!names.is_empty(), "{key}.backends: is empty; list at least one backend");
+        ensure!(
+            BTreeSet::from_iter(names).len() == names.len(),
+            "{key}.backends: list each backend once, and raise `attempts` instead"
+        );
+        for name in names {
+            let Some(backend) = self.backends.get(name) else {
+                let known: Vec<_> = self.backends.keys().collect();
+                bail!(
+                    "{key}.backends: there is no backend {name:?}; add [backends.{name}], or use one of {known:?}"
+                );
+            };
+            let by_token = (backend.input_price.is_some(), backend.output_price.is_some());
+            ensure!(
+                by_token.0 == by_token.1,
+                "backends.{name}: give both input_price and output_price"
+            );
+            ensure!(
+                !by_token.0 || backend.call_price.is_none(),
+                "backends.{name}: give prices by the token or by the call, not both"
+            );
+            ensure!(
+                !of_models
+                    || !self.budget.limits_money()
+                    || by_token.0
+                    || backend.call_price.is_some(),
+                "backends.{name}: max_money needs a price here; set input_price and output_price, to 0 if it is free"
+            );
+            ensure!(
+                !of_models || backend.dialect.as_ref().is_none_or(|dialect| dialect.is_model()),
+                "backends.{name}.dialect: {key} needs a model's dialect, such as \"openai\" or \"compatible\""
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn webhooks(&self) -> anyhow::Result<Vec<Webhook>> {
+        let webhooks = self.alerts.iter().enumerate().map(|(index, alert)| {
+            let (url, secret) =
+                (&alert.url_env.value, alert.secret_env.as_ref().map(|it| &*it.value));
+            let webhook = match (alert.format, secret) {
+                (Some(AlertFormat::Feishu), _) | (None, Some(_)) => Webhook::feishu(url, secret),
+                (_, Some(_)) => bail!(
+                    "alerts[{index}].secret_env: only Feishu signs its posts; remove this line"
+                ),
+                (Some(AlertFormat::Json), _) => Webhook::json(url),
+                (Some(AlertFormat::Slack), _) => Webhook::slack(url),
+                (Some(AlertFormat::Wecom), _) => Webhook::wecom(url),
+                (None, None) => Webhook::new(url),
+            };
+            webhook.with_context(|| format!("alerts[{index}].url_env"))
+        });
+        webhooks.collect()
+    }
+}

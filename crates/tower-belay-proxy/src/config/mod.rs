@@ -1,0 +1,239 @@
+//! The configuration file, key for key.
+
+mod load;
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::{NonZeroU8, NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tower_belay::Quality;
+use tower_belay_http::Dialect;
+
+pub(crate) use self::values::{Money, Secret, Span, Url};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Config {
+    #[serde(deserialize_with = "values::address")]
+    pub(crate) listen: SocketAddr,
+    pub(crate) client_tokens_env: Vec<Secret>,
+    pub(crate) limits: Limits,
+    pub(crate) defaults: Defaults,
+    pub(crate) backends: BTreeMap<String, Backend>,
+    pub(crate) routes: BTreeMap<String, Route>,
+    pub(crate) tools: BTreeMap<String, Tool>,
+    pub(crate) budget: Budget,
+    pub(crate) alerts: Vec<Alert>,
+    pub(crate) redis: Option<Redis>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (client_tokens_env, limits, defaults, backends, routes, tools, budget, alerts, redis) =
+            Default::default();
+        let listen = ([127, 0, 0, 1], 8080).into();
+        Self {
+            listen,
+            client_tokens_env,
+            limits,
+            defaults,
+            backends,
+            routes,
+            tools,
+            budget,
+            alerts,
+            redis,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Limits {
+    pub(crate) max_body_bytes: NonZeroUsize,
+    pub(crate) max_requests: NonZeroU32,
+    pub(crate) header_timeout: Span,
+    pub(crate) body_timeout: Span,
+    pub(crate) drain_timeout: Span,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_body_bytes: const { NonZeroUsize::new(8 << 20).expect("not zero") },
+            max_requests: const { NonZeroU32::new(2_048).expect("not zero") },
+            header_timeout: seconds(10),
+            body_timeout: seconds(60),
+            drain_timeout: seconds(30),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Defaults {
+    pub(crate) attempts: NonZeroU8,
+    pub(crate) timeout: Span,
+    pub(crate) first_token_timeout: Option<Span>,
+    pub(crate) idle_timeout: Span,
+    pub(crate) breaker_failures: NonZeroU32,
+    pub(crate) breaker_cooldown: Span,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        Self {
+            attempts: const { NonZeroU8::new(3).expect("not zero") },
+            timeout: seconds(120),
+            first_token_timeout: None,
+            idle_timeout: seconds(60),
+            breaker_failures: const { NonZeroU32::new(5).expect("not zero") },
+            breaker_cooldown: seconds(30),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Backend {
+    pub(crate) url: Url,
+    #[serde(default, deserialize_with = "values::dialect")]
+    pub(crate) dialect: Option<Dialect>,
+    pub(crate) model: Option<String>,
+    pub(crate) api_key_env: Option<Secret>,
+    pub(crate) api_key_header: Option<String>,
+    pub(crate) quality: Option<Quality>,
+    pub(crate) input_price: Option<Money>,
+    pub(crate) output_price: Option<Money>,
+    pub(crate) call_price: Option<Money>,
+    // Written out, because serde cannot both flatten a struct and refuse unknown keys.
+    attempts: Option<NonZeroU8>,
+    timeout: Option<Span>,
+    first_token_timeout: Option<Span>,
+    idle_timeout: Option<Span>,
+    breaker_failures: Option<NonZeroU32>,
+    breaker_cooldown: Option<Span>,
+}
+
+impl Backend {
+    pub(crate) fn settings(&self, defaults: &Defaults) -> Defaults {
+        Defaults {
+            attempts: self.attempts.unwrap_or(defaults.attempts),
+            timeout: self.timeout.unwrap_or(defaults.timeout),
+            first_token_timeout: self.first_token_timeout.or(defaults.first_token_timeout),
+            idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
+            breaker_failures: self.breaker_failures.unwrap_or(defaults.breaker_failures),
+            breaker_cooldown: self.breaker_cooldown.unwrap_or(defaults.breaker_cooldown),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Route {
+    pub(crate) backends: Vec<String>,
+    #[serde(default)]
+    pub(crate) stream: Stream,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Stream {
+    #[default]
+    Live,
+    Whole,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tool {
+    pub(crate) backends: Vec<String>,
+    /// Without it, each request's method and `Idempotency-Key` decide.
+    pub(crate) effect: Option<Effect>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Effect {
+    Repeatable,
+    Once,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Budget {
+    pub(crate) period: Period,
+    pub(crate) max_calls: Option<NonZeroU64>,
+    pub(crate) max_tokens: Option<NonZeroU64>,
+    pub(crate) max_money: Option<Money>,
+    pub(crate) assumed_output_tokens: Option<u64>,
+    pub(crate) run: Option<RunBudget>,
+}
+
+impl Budget {
+    pub(crate) fn limits_money(&self) -> bool {
+        self.max_money.is_some() || self.run.as_ref().is_some_and(|run| run.max_money.is_some())
+    }
+
+    pub(crate) fn needs_usage(&self) -> bool {
+        self.limits_money()
+            || self.max_tokens.is_some()
+            || self.run.as_ref().is_some_and(|run| run.max_tokens.is_some())
+    }
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Period {
+    #[default]
+    Day,
+    Month,
+    Forever,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RunBudget {
+    pub(crate) max_calls: Option<NonZeroU64>,
+    pub(crate) max_tokens: Option<NonZeroU64>,
+    pub(crate) max_money: Option<Money>,
+    pub(crate) lasts: Option<Span>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Alert {
+    url_env: Secret,
+    format: Option<AlertFormat>,
+    secret_env: Option<Secret>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum AlertFormat {
+    Json,
+    Slack,
+    Feishu,
+    Wecom,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Redis {
+    pub(crate) url_env: Secret,
+    #[serde(default = "default_prefix")]
+    pub(crate) prefix: String,
+    #[serde(default)]
+    pub(crate) fail_open: bool,
+}
+
+fn default_prefix() -> String {
+    "belay".into()
+}
+
+const fn seconds(seconds: u64) -> Span {
+    Span(Duration::from_secs(seconds))
+}

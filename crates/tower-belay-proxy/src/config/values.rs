@@ -1,0 +1,114 @@
+//! Values that check themselves as they are read, so that a mistake is reported with its line.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use serde::de::{Error, Visitor};
+use serde::{Deserialize, Deserializer};
+use tower_belay_http::{Dialect, Endpoint};
+
+/// A duration longer than zero, written with its unit.
+#[derive(Clone, Copy)]
+pub(crate) struct Span(pub(crate) Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Text;
+
+        impl Visitor<'_> for Text {
+            type Value = Span;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(r#"a duration from 1 ms to a year, in quotes and with its unit, such as "60s" or "500ms""#)
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<Span, E> {
+                let sane = Duration::from_millis(1)..=Duration::from_hours(366 * 24);
+                let duration = humantime::parse_duration(text).ok().filter(|it| sane.contains(it));
+                duration
+                    .map(Span)
+                    .ok_or_else(|| E::invalid_value(serde::de::Unexpected::Str(text), &self))
+            }
+        }
+        deserializer.deserialize_str(Text)
+    }
+}
+
+/// The content of the environment variable that the file names.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Secret {
+    pub(crate) value: String,
+}
+
+impl TryFrom<String> for Secret {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let value = std::env::var(&name).ok().map(|value| value.trim().to_owned());
+        value.filter(|value| !value.is_empty()).map(|value| Self { value }).ok_or_else(|| {
+            // What is not a variable's name may be the secret itself, so it is not repeated.
+            match name.chars().all(|it| it.is_ascii_uppercase() || it.is_ascii_digit() || it == '_') {
+                true => format!("the environment variable {name} is not set; export it, or remove this line"),
+                false => "no environment variable of that name is set; give the variable's name, not the secret".into(),
+            }
+        })
+    }
+}
+
+/// An amount in your currency, kept in millionths.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub(crate) struct Money(pub(crate) u64);
+
+impl TryFrom<f64> for Money {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        let valid = amount == 0.0 || (1e-6..=1e9).contains(&amount);
+        valid
+            .then(|| Self((amount * 1e6).round() as u64))
+            .ok_or("must be 0, or from 0.000001 to 1000000000")
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Url {
+    pub(crate) endpoint: Endpoint,
+    /// Without the query or any password, so that it can be shown.
+    pub(crate) origin: String,
+}
+
+impl TryFrom<String> for Url {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let endpoint = Endpoint::new(&text).map_err(|error| error.to_string())?;
+        let uri: http::Uri = text.trim().parse().map_err(|_| "is not a URL")?;
+        match uri.authority().map(|authority| authority.as_str()).filter(|it| !it.contains('@')) {
+            Some(host) => Ok(Self {
+                endpoint,
+                origin: format!("{}://{host}", uri.scheme_str().unwrap_or_default()),
+            }),
+            None => Err("must not hold a user or password; use api_key_env".into()),
+        }
+    }
+}
+
+pub(super) fn dialect<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Dialect>, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let dialect = Dialect::named(&name.trim().to_lowercase());
+    dialect.map(Some).ok_or_else(|| D::Error::unknown_variant(&name, Dialect::NAMES))
+}
+
+pub(super) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let text = String::deserialize(deserializer).unwrap_or_default();
+    let address = text.trim().to_socket_addrs().ok().and_then(Iterator::min);
+    address.ok_or_else(|| {
+        D::Error::custom(r#"must be an address and a port, such as "127.0.0.1:8080""#)
+    })
+}

@@ -1,0 +1,69 @@
+use crate::*;
+
+const EXAMPLE: &str = include_str!("example.toml");
+
+async fn check(config: impl AsRef<[u8]>) -> (bool, String) {
+    let (mut command, _folder) = belay("check", config);
+    let output = command.output().await.expect("it runs");
+    (
+        output.status.success(),
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+    )
+}
+
+#[tokio::test]
+async fn check_prints_each_chain_and_its_worst_case_however_the_file_was_saved() {
+    let (valid, report) = check(EXAMPLE).await;
+    assert!(valid && report.contains("smart (live streams): main -> spare"), "{report}");
+    assert!(report.contains("worst case: 6 attempts, 6m 6s"), "{report}");
+
+    let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for variant in [windows.into_bytes(), utf16, EXAMPLE.replace("/v1", "/v1/").into_bytes()] {
+        assert_eq!(check(variant).await, (true, report.clone()));
+    }
+}
+
+#[tokio::test]
+async fn a_mistake_names_the_file_the_key_and_the_fix() {
+    for (from, to, words) in [
+        (
+            "attempts = 3",
+            "atempts = 3",
+            "line 4: defaults.atempts: unknown field `atempts`, expected one of `attempts`",
+        ),
+        ("attempts = 3", "attempts = 0", "defaults.attempts"),
+        ("\"60s\"", "60", "defaults.timeout: invalid type: integer `60`, expected a duration"),
+        ("\"60s\"", "\"soon\"", "such as \"60s\""),
+        ("\"60s\"", "60s", "line 5"),
+        (
+            "\"spare\"]",
+            "\"spar\"]",
+            "routes.smart.backends: there is no backend \"spar\"; add [backends.spar]",
+        ),
+        (
+            "OPENAI_API_KEY",
+            "NO_SUCH_KEY",
+            "backends.main.api_key_env: the environment variable NO_SUCH_KEY is not set",
+        ),
+        ("OPENAI_API_KEY", MAIN_KEY, "not the secret"),
+        ("api_key_env = \"OPENAI_API_KEY\"", "api_key = \"sk-marker\"", "`api_key_env`"),
+        ("\"llamacpp\"", "\"llama\"", "`llamacpp`"),
+        ("http://127.0.0.1:8081", "127.0.0.1:8081", "backends.spare.url"),
+        ("127.0.0.1:8080", "0.0.0.0:8080", "client_tokens_env"),
+        (
+            "[routes.smart]",
+            "[budget]\nmax_money = 5\n[routes.smart]",
+            "backends.main: max_money needs a price",
+        ),
+    ] {
+        let (valid, said) = check(EXAMPLE.replacen(from, to, 1)).await;
+        assert!(
+            !valid
+                && said.contains("belay.toml")
+                && said.contains(words)
+                && !said.contains("marker"),
+            "{said}"
+        );
+    }
+}
