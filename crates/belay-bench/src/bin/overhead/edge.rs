@@ -1,0 +1,80 @@
+//! The HTTP edge's own work, over a transport that answers from memory.
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use serde_json::json;
+use tokio::time::Instant;
+use tower::{Layer, service_fn};
+use tower_belay::Failure;
+use tower_belay_http::{Body, Client, ClientLayer, Dialect, Endpoint, Replay, Upstream};
+
+fn client(
+    dialect: Dialect,
+    media: &'static str,
+    chunk: String,
+    chunks: usize,
+) -> anyhow::Result<Client> {
+    let chunk = Bytes::from(chunk);
+    let transport = service_fn(move |_: Request<Replay>| {
+        let frames =
+            std::iter::repeat_n(chunk.clone(), chunks).map(|it| Ok::<_, Failure>(Frame::data(it)));
+        std::future::ready(
+            Response::builder()
+                .header("content-type", media)
+                .body(StreamBody::new(stream::iter(frames))),
+        )
+    });
+    let endpoint = Endpoint::new("http://127.0.0.1/v1")?.bearer("sk-0123456789abcdef")?;
+    let endpoint = if dialect.is_model() { endpoint.model("big") } else { endpoint };
+    Ok(ClientLayer::new(Upstream::new("model", dialect).endpoint(endpoint)).layer(transport))
+}
+
+/// The best of five rounds, in seconds for each request, and the bytes of one response.
+async fn time(client: &Client, requests: u32) -> anyhow::Result<(f64, usize)> {
+    let question = json!({ "model": "any", "messages": [{ "role": "user", "content": "Summarise this. ".repeat(60) }] });
+    let (question, mut best, mut bytes) = (Bytes::from(question.to_string()), f64::MAX, 0);
+    for _ in 0..5 {
+        let start = Instant::now();
+        for _ in 0..requests {
+            let request = Request::post("/chat/completions").body(Body::from(question.clone()))?;
+            let mut body = client.send(request).await?.into_body();
+            bytes = 0;
+            while let Some(frame) = body.frame().await {
+                bytes += frame?.data_ref().map_or(0, Bytes::len);
+            }
+        }
+        best = best.min(start.elapsed().as_secs_f64() / f64::from(requests));
+    }
+    Ok((best, bytes))
+}
+
+pub(crate) async fn report() -> anyhow::Result<()> {
+    let choice = json!({ "index": 0, "message": { "role": "assistant", "content": "A summary. ".repeat(40) }, "finish_reason": "stop" });
+    let answer =
+        json!({ "choices": [choice], "usage": { "prompt_tokens": 250, "completion_tokens": 120 } });
+    for dialect in [Dialect::http(), Dialect::openai()] {
+        let (seconds, _) =
+            time(&client(dialect.clone(), "application/json", answer.to_string(), 1)?, 10_000)
+                .await?;
+        println!("HTTP edge, {} dialect: {:.1} µs a request", dialect.name(), seconds * 1e6);
+    }
+
+    let event = |finish: Option<&str>| {
+        let choices =
+            json!([{ "index": 0, "delta": { "content": " word" }, "finish_reason": finish }]);
+        let event = json!({ "id": "chatcmpl-0123456789", "object": "chat.completion.chunk", "created": 1, "model": "big", "choices": choices });
+        format!("data: {event}\n\n")
+    };
+    let chunk = event(None).repeat(99) + &event(Some("stop"));
+    let (seconds, bytes) =
+        time(&client(Dialect::openai(), "text/event-stream", chunk, 500)?, 1).await?;
+    println!(
+        "stream scanning: {:.0} MB/s, in events of {} bytes",
+        bytes as f64 / seconds / 1e6,
+        event(None).len()
+    );
+    Ok(())
+}
