@@ -72,13 +72,13 @@ impl Endpoint {
         self.header(AUTHORIZATION.as_str(), &format!("Bearer {}", key.trim()))
     }
 
-    /// Sends a header, such as `x-api-key`, with every request.
+    /// Sends a header, such as `x-api-key`, with every request. Its value is treated as a secret.
     pub fn header(mut self, name: &str, value: &str) -> Result<Self, InvalidSetting> {
         let invalid =
             || InvalidSetting::new("header", format!("`{name}` has a character that HTTP forbids"));
         let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
         let name = HeaderName::try_from(name).map_err(|_| invalid())?;
-        value.set_sensitive(is_credential_header(&name, &value));
+        value.set_sensitive(true);
         self.headers.insert(name, value);
         Ok(self)
     }
@@ -124,9 +124,15 @@ impl Endpoint {
 
     fn join(&self, uri: &Uri) -> Option<Uri> {
         // URL parsers treat a backslash as a slash, and servers decode before they resolve.
-        let plain = uri.path().to_ascii_lowercase().replace("%2e", ".");
-        let plain = plain.replace("%2f", "/").replace("%5c", "/");
-        if plain.split(['/', '\\']).any(|segment| segment.split(';').next() == Some("..")) {
+        let climbs = |path: &str| {
+            let plain = path
+                .to_ascii_lowercase()
+                .replace("%2e", ".")
+                .replace("%2f", "/")
+                .replace("%5c", "/");
+            plain.split(['/', '\\']).any(|segment| segment.split(';').next() == Some(".."))
+        };
+        if uri.path().contains(['.', '%']) && climbs(uri.path()) {
             return None;
         }
         let base = self.base.path().trim_end_matches('/');

@@ -40,12 +40,6 @@ pub(crate) fn is_credential_parameter(pair: &str) -> bool {
 #[derive(Clone, Default)]
 pub(crate) struct Secrets(Arc<[String]>);
 
-impl From<Arc<[String]>> for Secrets {
-    fn from(secrets: Arc<[String]>) -> Self {
-        Self(secrets)
-    }
-}
-
 impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
         let in_headers = (request.headers().iter())

@@ -10,11 +10,13 @@ use tower_belay::{
 };
 use tower_belay_fleet::Fleet;
 use tower_belay_http::{
-    Client, ClientLayer, Dialect, Endpoint, Hold, ReplayLayer, Reqwest, Upstream, token_meter,
+    Client, ClientLayer, Dialect, Endpoint, Hold, ReplayLayer, Upstream, token_meter,
 };
 use tower_belay_monitor::Monitor;
 
 use crate::config::{self, Backend, Config, Defaults, Money, Stream};
+
+use crate::transport::{self, Transport};
 
 pub(crate) type Chain = Budgeted<Client>;
 
@@ -22,7 +24,7 @@ pub(crate) struct Chains<'a> {
     config: &'a Config,
     monitor: &'a Monitor,
     fleet: Option<&'a Fleet>,
-    http: Reqwest,
+    http: Transport,
     /// A model's backend has one breaker, however many routes it is in.
     models: HashMap<&'a str, Upstream>,
 }
@@ -33,7 +35,7 @@ impl<'a> Chains<'a> {
         monitor: &'a Monitor,
         fleet: Option<&'a Fleet>,
     ) -> anyhow::Result<Self> {
-        Ok(Self { config, monitor, fleet, http: Reqwest::new()?, models: HashMap::new() })
+        Ok(Self { config, monitor, fleet, http: transport::new()?, models: HashMap::new() })
     }
 
     pub(crate) fn route(&mut self, name: &str, route: &'a config::Route) -> anyhow::Result<Chain> {

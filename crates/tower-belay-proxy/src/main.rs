@@ -7,6 +7,7 @@ mod config;
 mod guard;
 mod listener;
 mod spending;
+mod transport;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -23,6 +24,9 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
 use crate::config::Config;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A proxy that gives any agent retries, breakers, fallback and budgets.
 #[derive(Parser)]
@@ -64,7 +68,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
         .with_max_level_hint(Level::INFO);
     tracing_subscriber::registry()
         .with(lines)
-        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr))
+        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr))
         .init();
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);

@@ -36,6 +36,7 @@ impl Effect {
         *self == Self::Repeatable || delivery != Delivery::PossiblyExecuted
     }
 
+    #[inline]
     pub(crate) fn key(&self) -> Option<Arc<str>> {
         match self {
             Self::Keyed(key) => Some(key.clone()),
@@ -62,6 +63,7 @@ unbounded_impls!(EffectOf<Req> { fixed, per_request });
 
 impl<Req> EffectOf<Req> {
     /// The effect of `request`.
+    #[inline]
     pub fn get(&self, request: &Req) -> Effect {
         self.per_request.as_ref().map_or_else(|| self.fixed.clone(), |effect| effect(request))
     }

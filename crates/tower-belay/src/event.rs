@@ -79,8 +79,8 @@ pub struct Events {
 
 impl Events {
     /// No tool name and no listeners.
-    pub fn new() -> Self {
-        Self::default()
+    pub const fn new() -> Self {
+        Self { tool: None, backend: None, listeners: Vec::new() }
     }
 
     /// Names the tool, or the job, that the backends serve.

@@ -22,6 +22,7 @@ impl<Req, F> Sending<Req, F> {
     }
 
     /// `service` must be the same instance each time: it is the one that gets polled ready.
+    #[inline]
     pub(crate) fn poll<S>(
         mut self: Pin<&mut Self>,
         service: &mut S,
@@ -49,12 +50,14 @@ impl<Req, F> Sending<Req, F> {
 pub(crate) const POLLED_AFTER_END: &str = "future polled after it completed";
 
 /// Takes the instance that was polled ready, and leaves a clone in its place.
+#[inline]
 pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {
     let clone = service.clone();
     std::mem::replace(service, clone)
 }
 
 /// Keeps an error from `poll_ready` for the next call, where it can be retried or counted.
+#[inline]
 pub(crate) fn poll_ready_into<S, Req>(
     service: &mut S,
     failure: &mut Option<Failure>,
@@ -84,6 +87,7 @@ impl<S, Req, F> Deferred<S, Req, F> {
     }
 
     /// The inner future. The first time, the call is made only if `admit` agrees.
+    #[inline]
     pub(crate) fn start(
         mut self: Pin<&mut Self>,
         admit: impl FnOnce(&Req) -> Poll<Result<(), Failure>>,

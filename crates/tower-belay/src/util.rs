@@ -7,11 +7,13 @@ use tokio::time::Instant;
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
 /// `now + wait`, without the panic on overflow.
+#[inline]
 pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
     now + wait.min(FOREVER)
 }
 
 /// The earlier of two optional deadlines.
+#[inline]
 pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     a.into_iter().chain(b).min()
 }

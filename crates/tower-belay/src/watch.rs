@@ -5,8 +5,9 @@ use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, info_span};
 
+use crate::context::Frame;
 use crate::event::Event;
-use crate::{Attempt, Events, Failure, Provenance, Usage};
+use crate::{Events, Failure, Provenance, Usage};
 
 const TARGET: &str = "tower_belay";
 
@@ -38,11 +39,11 @@ impl Watch {
     #[inline]
     pub(crate) fn attempt(events: &Events, backend: &str) -> Self {
         Self::start(events, || {
-            let attempt = Attempt::current();
+            let attempt = Frame::current();
             let span = info_span!(
                 target: TARGET, "attempt",
                 otel.name = backend, otel.kind = "client", otel.status_code = Empty, error.type = Empty,
-                peer.service = backend, belay.attempt = attempt.number(),
+                peer.service = backend, belay.attempt = attempt.standing().0,
                 gen_ai.usage.input_tokens = Empty, gen_ai.usage.output_tokens = Empty,
             );
             (span, Some(attempt.standing()))

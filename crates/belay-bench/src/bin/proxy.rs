@@ -19,12 +19,17 @@ fn main() -> anyhow::Result<()> {
     rlimit::increase_nofile_limit(1 << 16)?;
     let (backend, folder) = (backend()?, tempfile::tempdir()?);
     let (nginx, belay) =
-        (Server::nginx(backend, folder.path())?, Server::belay(backend, folder.path())?);
+        (Server::nginx(backend, folder.path(), true)?, Server::belay(backend, folder.path())?);
+    let untuned = Server::nginx(backend, folder.path(), false)?;
     println!("idle memory: {:.1} MiB", belay.mebibytes()?);
 
-    let mut clients =
-        [Client::to(backend)?, Client::to(nginx.address)?, Client::to(belay.address)?];
-    let (question, mut samples) = (request(false), [const { Vec::new() }; 3]);
+    let mut clients = [
+        Client::to(backend)?,
+        Client::to(nginx.address)?,
+        Client::to(untuned.address)?,
+        Client::to(belay.address)?,
+    ];
+    let (question, mut samples) = (request(false), [const { Vec::new() }; 4]);
     for _ in 0..ROUNDS {
         for (client, samples) in clients.iter_mut().zip(&mut samples) {
             for _ in 0..REQUESTS_IN_A_ROUND {
@@ -34,15 +39,18 @@ fn main() -> anyhow::Result<()> {
             }
         }
     }
-    let [direct, nginx, ours] = samples.map(|mut samples| {
+    let [direct, tuned, untuned, ours] = samples.map(|mut samples| {
         samples.sort();
         samples[samples.len() / 2].as_secs_f64() * 1e6
     });
-    let (nginx, ours) = (nginx - direct, ours - direct);
-    println!(
-        "median: direct {direct:.0} µs; nginx adds {nginx:.0} µs; belay adds {ours:.0} µs ({:.2} times)",
-        ours / nginx
-    );
+    println!("median: direct {direct:.0} µs; belay adds {:.0} µs", ours - direct);
+    for (name, nginx) in [("with upstream keep-alive", tuned), ("with only proxy_pass", untuned)] {
+        println!(
+            "  nginx {name} adds {:.0} µs; belay adds {:.2} times that",
+            nginx - direct,
+            (ours - direct) / (nginx - direct)
+        );
+    }
 
     let open = |_| {
         let mut client = Client::to(belay.address)?;
@@ -81,17 +89,18 @@ fn backend() -> anyhow::Result<SocketAddr> {
 
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
-    std::thread::spawn(move || {
-        for socket in listener.incoming().flatten() {
-            let (mut peer, whole) = (Client(BufReader::new(socket)), whole.clone());
-            std::thread::spawn(move || {
+    // Threads are started ahead, so that a new connection costs only what it must.
+    for _ in 0..STREAMS + 32 {
+        let (listener, whole) = (listener.try_clone()?, whole.clone());
+        std::thread::spawn(move || {
+            for mut peer in listener.incoming().flatten().map(|it| Client(BufReader::new(it))) {
                 while let Ok(request) = peer.read() {
                     let reply = if request.contains("\"stream\":true") { stream } else { &whole };
                     _ = peer.0.get_mut().write_all(reply.as_bytes());
                 }
-            });
-        }
-    });
+            }
+        });
+    }
     Ok(address)
 }
 
@@ -131,14 +140,17 @@ struct Server {
 }
 
 impl Server {
-    fn nginx(backend: SocketAddr, folder: &Path) -> anyhow::Result<Self> {
+    fn nginx(backend: SocketAddr, folder: &Path, keeps_alive: bool) -> anyhow::Result<Self> {
+        let pass = match keeps_alive {
+            true => "http://model; proxy_http_version 1.1; proxy_set_header Connection ''".into(),
+            false => format!("http://{backend}"),
+        };
         Self::start(Command::new("nginx").arg("-c"), folder, |address| {
             format!(
                 "daemon off; master_process off; pid {}/pid; error_log stderr; events {{}}
                  http {{ access_log off; keepalive_requests 1000000;
                    upstream model {{ server {backend}; keepalive 16; keepalive_requests 1000000; }}
-                   server {{ listen {address}; location / {{
-                     proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection \"\"; }} }} }}",
+                   server {{ listen {address}; location / {{ proxy_pass {pass}; }} }} }}",
                 folder.display()
             )
         })

@@ -11,7 +11,9 @@ pub(super) fn find<'a, T>(
     if path.is_empty() {
         return if value.is_null() { None } else { visit(value) };
     }
-    match path.split_once('/').unwrap_or((path, "")) {
+    // Paths are short, and a plain loop beats the set-up of a search.
+    let slash = path.bytes().position(|byte| byte == b'/');
+    match slash.map_or((path, ""), |at| (&path[..at], &path[at + 1..])) {
         ("*", rest) => value.as_array()?.iter().find_map(|element| find(element, rest, visit)),
         (key, rest) => find(value.get(key)?, rest, visit),
     }

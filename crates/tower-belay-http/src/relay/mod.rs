@@ -4,22 +4,24 @@ mod api;
 mod headers;
 mod redact;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
-use http::{HeaderValue, Request, Response};
+use http::{HeaderName, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
+use memchr::memmem::Finder;
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Failure, Provenance};
 
 pub use self::api::Api;
 use self::redact::Redactor;
 use crate::events::Format;
-use crate::secrets::{SHORTEST, Secrets};
+use crate::secrets::SHORTEST;
 use crate::{Body, Report};
 
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
@@ -32,7 +34,7 @@ use crate::{Body, Report};
 #[derive(Clone)]
 pub struct RelayLayer {
     api: Api,
-    keys: Arc<[String]>,
+    keys: Arc<[Finder<'static>]>,
 }
 
 impl RelayLayer {
@@ -45,7 +47,8 @@ impl RelayLayer {
     /// for placeholders, and left.
     #[must_use]
     pub fn redact(self, keys: impl IntoIterator<Item = String>) -> Self {
-        Self { keys: keys.into_iter().filter(|key| key.len() >= SHORTEST).collect(), ..self }
+        let keys: BTreeSet<_> = keys.into_iter().filter(|key| key.len() >= SHORTEST).collect();
+        Self { keys: keys.iter().map(|key| Finder::new(key).into_owned()).collect(), ..self }
     }
 
     fn reply(&self, result: Result<Response<Body>, Failure>) -> Response<Body> {
@@ -58,10 +61,12 @@ impl RelayLayer {
             }
         };
         headers::coming_down(&mut head.headers);
-        Secrets::from(self.keys.clone()).scrub_headers(&mut head.headers);
+        Redactor::new(self.keys.clone()).scrub_headers(&mut head.headers);
 
         let mut label = |name, text: &str| {
-            HeaderValue::try_from(text).map(|value| head.headers.insert(name, value)).ok()
+            HeaderValue::try_from(text)
+                .map(|value| head.headers.insert(HeaderName::from_static(name), value))
+                .ok()
         };
         if let Some(provenance) = head.extensions.get::<Provenance>() {
             label("x-belay-source", provenance.source());

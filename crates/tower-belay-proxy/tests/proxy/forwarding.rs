@@ -45,7 +45,7 @@ async fn only_the_model_and_the_credentials_change_on_the_way_up() {
         let mut names: Vec<_> =
             got.headers().keys().map(|name| name.as_str()).filter(|it| *it != header).collect();
         names.sort_unstable();
-        assert_eq!(names, ["accept", "anthropic-version", "content-length", "host"]);
+        assert_eq!(names, ["anthropic-version", "content-length", "host"]);
     }
 }
 

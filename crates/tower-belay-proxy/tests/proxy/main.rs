@@ -33,6 +33,7 @@ fn belay(command: &str, config: impl AsRef<[u8]>) -> (Command, tempfile::TempDir
         ("TOKEN", TOKEN),
         ("OPENAI_API_KEY", MAIN_KEY),
     ]);
+    belay.env_remove("HTTPS_PROXY").env_remove("https_proxy");
     (belay, folder)
 }
 

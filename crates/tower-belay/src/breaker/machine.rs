@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::news::Unreported;
+use super::pause::Pause;
 use super::{BreakerPolicy, State, Verdict};
 use crate::Kind;
 use crate::keyed::Worth;
@@ -25,7 +26,7 @@ pub(super) struct Machine {
     streak: u32,
     failed_probes: u32,
     probes_sent: u32,
-    pause: Option<Pause>,
+    pub(super) pause: Option<Pause>,
     /// Explains a refusal. The rules do not depend on it.
     pub(super) opened_by: Option<Kind>,
     pub(super) unreported: Unreported,
@@ -43,13 +44,6 @@ enum Phase {
         slot_taken_until: Option<Instant>,
     },
     ForcedOpen,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Pause {
-    until: Instant,
-    /// The hint was longer than we would wait, so the backend may well still refuse.
-    then_probe: bool,
 }
 
 /// Leave to send one attempt.
@@ -114,7 +108,8 @@ impl Machine {
         if let Some(refusal) = self.refusal(now) {
             return Err(refusal);
         }
-        let probe_after_pause = self.pause.take().is_some_and(|pause| pause.then_probe);
+        let probe_after_pause = self.pause.is_some_and(|pause| pause.then_probe);
+        self.pause = self.pause.and_then(|pause| pause.after_call(now));
         let successes = match self.phase {
             Phase::Closed if !probe_after_pause => {
                 return Ok(Ticket { epoch: self.epoch, probe: None });
@@ -137,6 +132,7 @@ impl Machine {
         if count > 0 {
             self.window = self.window.checked_shl(count).unwrap_or(0);
             self.streak = 0;
+            self.pause.iter_mut().for_each(|pause| pause.has_served = true);
         }
     }
 
@@ -152,14 +148,17 @@ impl Machine {
         if ticket.epoch != self.epoch {
             return;
         }
-        let was_paused = self.pause.is_some_and(|pause| now < pause.until);
+        let was_paused = self.pause.is_some_and(|pause| pause.is_hinted(now));
         let pauses = hint.is_some_and(|hint| self.pause_for(hint, now, policy));
         if pauses {
             self.unreported.paused_until = self.pause.map(|pause| pause.until);
         }
-        // Calls in flight together get the same answer; that is one throttle, not many.
+        // Calls in flight together get the same answer; that is one throttle, not many. And a
+        // backend that is serving all that it can is not failing.
         let verdict = match verdict {
-            Verdict::Throttled if was_paused || (pauses && ticket.probe.is_some()) => {
+            Verdict::Throttled
+                if was_paused || (pauses && (ticket.probe.is_some() || self.is_contended())) =>
+            {
                 Verdict::Neutral
             }
             other => other,
@@ -197,6 +196,11 @@ impl Machine {
             }
             (Phase::Closed | Phase::Open { .. } | Phase::ForcedOpen, _) => {}
         }
+    }
+
+    /// Whether the backend throttles because more callers are waiting than it can serve.
+    pub(super) fn is_contended(&self) -> bool {
+        self.pause.is_some_and(|pause| pause.contended)
     }
 
     pub(super) fn force_open(&mut self) {
@@ -240,8 +244,10 @@ impl Machine {
         policy: &BreakerPolicy,
     ) -> bool {
         let until = after(now, hint.min(policy.max_pause));
-        if until > now && self.pause.is_none_or(|pause| pause.until < until) {
-            self.pause = Some(Pause { until, then_probe: hint > policy.max_pause });
+        if until > now
+            && self.pause.is_none_or(|pause| pause.until < until || !pause.is_hinted(now))
+        {
+            self.pause = Some(Pause::new(hint, policy.max_pause, now, self.pause));
         }
         until > now
     }

@@ -26,7 +26,8 @@
 //! ```
 //!
 //! A rate limit that comes with a hint *pauses* the backend. Until the hint has passed, calls fail
-//! as `RateLimited` without being sent, and a [retry](crate::retry) above waits for free.
+//! as `RateLimited` without being sent, and a [retry](crate::retry) above waits for free. If
+//! several were turned away, calls then start again one by one, over at most a few seconds.
 //!
 //! - **Readiness** is the inner service's, except that a breaker that would turn the call away is
 //!   always ready. An error from the inner `poll_ready` counts as a failed attempt.
@@ -41,6 +42,7 @@ mod handle;
 mod layer;
 mod machine;
 mod news;
+mod pause;
 mod permit;
 mod policy;
 #[cfg(test)]

@@ -3,10 +3,11 @@ use tokio::time::Instant;
 use super::machine::{Refusal, Ticket};
 use super::{BreakerHandle, State, Verdict};
 use crate::context::Ending;
+use crate::context::Frame;
 use crate::event::What;
 use crate::failure::Ruling;
 use crate::watch::Watch;
-use crate::{Attempt, Delivery, Failure, Kind};
+use crate::{Delivery, Failure, Kind};
 
 /// One admitted attempt. However it ends, even by being dropped, a probe's slot comes back.
 pub(super) struct Permit {
@@ -47,20 +48,23 @@ impl BreakerHandle {
                 (paused, Some(remaining), Ruling::Paused)
             }
         };
+        let opened_by = self.circuit().update(|machine| {
+            machine.unreported.turned_away |= ruling == Ruling::Blamed;
+            machine
+                .pause
+                .iter_mut()
+                .for_each(|it| it.turned_away = it.turned_away.saturating_add(1));
+            machine.opened_by
+        });
         let failure: Failure = wait.into_iter().fold(failure, Failure::with_retry_after);
         let failure = failure.at(&self.shared.name).edit(|facts| {
             facts.attempts = 0;
             facts.ruling = Some(ruling);
-            if ruling == Ruling::Blamed {
-                facts.opened_by = self.circuit().update(|machine| {
-                    machine.unreported.turned_away = true;
-                    machine.opened_by
-                });
-            }
+            facts.opened_by = opened_by.filter(|_| ruling == Ruling::Blamed);
         });
         self.emit(What::TurnedAway, |event| {
             (event.failure, event.wait) = (Some(&failure), wait);
-            event.about(Attempt::current().standing());
+            event.about(Frame::current().standing());
         });
         failure
     }
@@ -89,7 +93,8 @@ impl Permit {
         let verdict = self.breaker.shared.policy.verdict(&failure);
         let ruling = match (verdict, self.record(verdict, Some(&failure))) {
             (Verdict::Success | Verdict::Neutral, _) => Ruling::Excused,
-            (_, State::Open) => Ruling::Tripped,
+            (_, (State::Open, _)) => Ruling::Tripped,
+            (Verdict::Throttled, (_, true)) => Ruling::Crowded,
             _ => Ruling::Blamed,
         };
         failure.edit(|facts| facts.ruling = Some(ruling))
@@ -103,7 +108,8 @@ impl Permit {
         }
     }
 
-    fn record(&mut self, verdict: Verdict, failure: Option<&Failure>) -> State {
+    /// Gives the state afterwards, and whether the attempt only lost a race for a rate limit.
+    fn record(&mut self, verdict: Verdict, failure: Option<&Failure>) -> (State, bool) {
         // A hint from a nested stack's backend is no reason to pause this one.
         let hint = failure
             .filter(|it| it.kind() == Kind::RateLimited && it.facts().ruling.is_none())
@@ -115,7 +121,7 @@ impl Permit {
             if before != State::Open && machine.state() == State::Open {
                 machine.opened_by = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
             }
-            machine.state()
+            (machine.state(), hint.is_some() && machine.is_contended())
         })
     }
 }

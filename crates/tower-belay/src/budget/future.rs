@@ -5,18 +5,21 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
-use super::{Config, Payers};
-use crate::Failure;
+use super::{Config, Funding, Payers};
 use crate::context::{Ending, Remark};
 use crate::event::What;
 use crate::sending::{Deferred, POLLED_AFTER_END};
+use crate::{Events, Failure};
+
+static UNSET: Config =
+    Config { funding: Funding { budget: None, optional: false }, events: Events::new() };
 
 pin_project! {
     /// The future of [`Budgeted`](super::Budgeted).
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
         call: Deferred<S, Req, F>,
-        config: Arc<Config>,
+        config: Option<Arc<Config>>,
         payers: Option<Payers>,
     }
 }
@@ -24,7 +27,7 @@ pin_project! {
 opaque_debug!(ResponseFuture<S, Req, F>);
 
 impl<S, Req, F> ResponseFuture<S, Req, F> {
-    pub(super) fn new(service: S, request: Req, config: Arc<Config>) -> Self {
+    pub(super) fn new(service: S, request: Req, config: Option<Arc<Config>>) -> Self {
         Self { call: Deferred::new(service, request), config, payers: None }
     }
 }
@@ -38,12 +41,13 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
+        let config = this.config.as_deref().unwrap_or(&UNSET);
         let admit = |_: &Req| {
-            let payers = this.config.funding.payers()?;
+            let payers = config.funding.payers()?;
             payers.begin_call(cx.waker()).map_ok(|()| *this.payers = Some(payers))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
-            this.config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+            config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
         let (poll, remark) = Remark::listen(|| future.poll(cx));
         let result = ready!(poll).map_err(Failure::from_error);

@@ -111,6 +111,7 @@ impl Budget {
     }
 
     /// When time runs out, for this budget or any that it is within.
+    #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.0.deadline
     }
@@ -143,6 +144,7 @@ impl Ledger {
         self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.limit(what).is_some())
     }
 
+    #[inline]
     pub(super) fn account(&self, what: Limit) -> Option<&Account> {
         match what {
             Limit::Calls => Some(&self.calls),

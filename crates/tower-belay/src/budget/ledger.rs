@@ -31,6 +31,7 @@ impl Account {
     }
 
     /// Takes `amount` if it fits. Nothing always fits, so a free backend outlives a money limit.
+    #[inline]
     pub(super) fn reserve(&self, amount: u64) -> bool {
         let Some(limit) = self.limit.filter(|_| amount > 0) else { return true };
         let take = |claimed: u64| claimed.checked_add(amount).filter(|total| *total <= limit);
@@ -38,6 +39,7 @@ impl Account {
     }
 
     /// Replaces a reservation with what was really used, which may be more.
+    #[inline]
     pub(super) fn settle(&self, reserved: u64, used: u64) {
         if self.limit.is_some() && reserved != used {
             let swap = |claimed: u64| Some(claimed.saturating_sub(reserved).saturating_add(used));
@@ -64,14 +66,17 @@ impl Streak {
         self.limit
     }
 
+    #[inline]
     pub(super) fn length(&self) -> u64 {
         self.length.load(Acquire)
     }
 
+    #[inline]
     pub(super) fn is_at_limit(&self) -> bool {
         self.limit.is_some_and(|limit| self.length() >= limit)
     }
 
+    #[inline]
     pub(super) fn record(&self, succeeded: bool) {
         if !succeeded {
             self.length.fetch_add(1, AcqRel);

@@ -58,7 +58,8 @@ use crate::{Events, Failure, sync};
 /// Applies [`Budgeted`]. See the [module documentation](self).
 #[derive(Clone, Debug, Default)]
 pub struct BudgetLayer {
-    config: Arc<Config>,
+    /// `None` until something is set, so that the usual layer costs nothing to clone.
+    config: Option<Arc<Config>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -76,21 +77,21 @@ impl BudgetLayer {
     /// Counts against `budget` too. Calls then need no run.
     #[must_use]
     pub fn budget(mut self, budget: &Budget) -> Self {
-        Arc::make_mut(&mut self.config).funding.budget = Some(budget.clone());
+        Arc::make_mut(self.config.get_or_insert_default()).funding.budget = Some(budget.clone());
         self
     }
 
     /// Lets a call with no run through uncounted, instead of refusing it.
     #[must_use]
     pub fn optional(mut self) -> Self {
-        Arc::make_mut(&mut self.config).funding.optional = true;
+        Arc::make_mut(self.config.get_or_insert_default()).funding.optional = true;
         self
     }
 
     /// Says where to report.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        Arc::make_mut(&mut self.config).events = events;
+        Arc::make_mut(self.config.get_or_insert_default()).events = events;
         self
     }
 }

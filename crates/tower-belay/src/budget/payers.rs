@@ -25,6 +25,7 @@ pub(crate) struct Funding {
 
 impl Funding {
     /// Must run where the caller polls: that is the only place where the run is sure to be seen.
+    #[inline]
     pub(crate) fn payers(&self) -> Result<Payers, Failure> {
         let payers = Payers { run: Run::current().map(Run::into_budget), own: self.budget.clone() };
         if payers.is_empty() && !self.optional {
@@ -47,6 +48,7 @@ pub(crate) struct Payers {
     own: Option<Budget>,
 }
 
+#[inline]
 fn lineage(budget: Option<&Budget>) -> impl Iterator<Item = &Ledger> {
     std::iter::successors(budget, |budget| budget.0.parent.as_ref()).map(|budget| &*budget.0)
 }
@@ -56,11 +58,13 @@ impl Payers {
         Self { run: None, own: Some(budget.clone()) }
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.run.is_none() && self.own.is_none()
     }
 
     /// Each ledger once, though the two lineages may meet.
+    #[inline]
     fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
         let of_run = || lineage(self.run.as_ref());
         let unseen = move |ledger: &&Ledger| !of_run().any(|seen| std::ptr::eq(seen, *ledger));
@@ -75,6 +79,7 @@ impl Payers {
     }
 
     /// Reserves `amount` in every budget, or in none.
+    #[inline]
     pub(crate) fn reserve(
         &self,
         what: Limit,
@@ -91,6 +96,7 @@ impl Payers {
         Poll::Ready(Ok(()))
     }
 
+    #[inline]
     pub(crate) fn settle(&self, what: Limit, amount: u64, used: u64) {
         self.ledgers().for_each(|ledger| ledger.settle(Claim { what, amount }, used));
     }
@@ -99,10 +105,12 @@ impl Payers {
         self.ledgers().for_each(|ledger| ledger.estimated.settle(0, tokens));
     }
 
+    #[inline]
     pub(super) fn spend_one(&self, what: Limit, waker: &Waker) -> Poll<Result<(), Failure>> {
         self.reserve(what, 1, waker).map_ok(|()| self.settle(what, 1, 1))
     }
 
+    #[inline]
     pub(super) fn begin_call(&self, waker: &Waker) -> Poll<Result<(), Failure>> {
         if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
             let message = format!("{} calls in a row have failed", ledger.failures.length());
@@ -123,6 +131,7 @@ impl Payers {
         self.ledgers().filter_map(|ledger| ledger.repeats.as_ref())
     }
 
+    #[inline]
     pub(super) fn end_call(&self, succeeded: bool) {
         self.ledgers().for_each(|ledger| ledger.failures.record(succeeded));
     }

@@ -8,6 +8,7 @@ mod run;
 mod settlement;
 
 pub use self::attempt::Attempt;
+pub(crate) use self::attempt::Frame;
 pub(crate) use self::remark::Remark;
 pub use self::run::{Run, Scope};
 pub use self::settlement::Settlement;

@@ -2,8 +2,10 @@ use std::cell::Cell;
 
 use super::Unsettled;
 
-tokio::task_local! {
-    static LATEST: Cell<Option<Remark>>;
+// Both are set only within one poll, so they need not follow a task between threads.
+thread_local! {
+    static LISTENERS: Cell<u32> = const { Cell::new(0) };
+    static LATEST: Cell<Option<Remark>> = const { Cell::new(None) };
 }
 
 /// A fact about a successful response that outer layers cannot read from its type.
@@ -16,16 +18,34 @@ pub(crate) enum Remark {
     Defaulted,
 }
 
+/// Puts back what the listener above had heard, even after a panic.
+struct Listening(Option<Remark>);
+
+impl Drop for Listening {
+    #[inline]
+    fn drop(&mut self) {
+        LISTENERS.set(LISTENERS.get() - 1);
+        _ = LATEST.try_with(|latest| latest.set(self.0.take()));
+    }
+}
+
 impl Remark {
     pub(crate) fn make(self) {
         // With nobody listening, there is nobody who needs to know.
-        _ = LATEST.try_with(|latest| latest.set(Some(self)));
+        if LISTENERS.get() > 0 {
+            LATEST.set(Some(self));
+        }
     }
 
+    #[inline]
     pub(crate) fn listen<R>(poll: impl FnOnce() -> R) -> (R, Option<Remark>) {
-        let (result, remark) =
-            LATEST.sync_scope(Cell::new(None), || (poll(), LATEST.with(Cell::take)));
+        LISTENERS.set(LISTENERS.get() + 1);
+        let _listening = Listening(LATEST.take());
+        let result = poll();
         // A stream that is over already was read by a handler in between; it is not the response.
-        (result, remark.filter(|remark| !matches!(remark, Self::Unsettled(it) if it.is_over())))
+        (
+            result,
+            LATEST.take().filter(|remark| !matches!(remark, Self::Unsettled(it) if it.is_over())),
+        )
     }
 }

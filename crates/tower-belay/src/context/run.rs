@@ -52,6 +52,7 @@ impl Run {
     }
 
     /// The run that the current task is in.
+    #[inline]
     pub fn current() -> Option<Run> {
         CURRENT.try_with(Clone::clone).ok().flatten()
     }
@@ -77,6 +78,7 @@ impl Run {
         self.budget
     }
 
+    #[inline]
     pub(crate) fn current_deadline() -> Option<Instant> {
         CURRENT.try_with(|run| run.as_ref()?.budget.deadline()).ok().flatten()
     }

@@ -62,6 +62,8 @@ pub(crate) enum Ruling {
     Blamed,
     /// Blamed, and the breaker is open now.
     Tripped,
+    /// Throttled by a backend that is serving others: it lost a race, and did nothing wrong.
+    Crowded,
     /// Never sent, because a retry hint has paused the backend.
     Paused,
 }

@@ -8,9 +8,10 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use super::Quality;
+use crate::context::Frame;
 use crate::sending::Sending;
 use crate::util::{after, earliest, lock};
-use crate::{Attempt, Delivery, Failure, Kind};
+use crate::{Delivery, Failure, Kind};
 
 /// A backend's name and terms in a fallback chain. A plain string is a full-quality backend.
 ///
@@ -70,8 +71,7 @@ pin_project! {
         sending: Sending<Req, F>,
         service: S,
         time_limit: Option<Duration>,
-        #[pin]
-        timer: Option<Sleep>,
+        timer: Option<Pin<Box<Sleep>>>,
         backup_waits: bool,
         is_backup: bool,
     }
@@ -94,17 +94,17 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         if let (Some(limit), None) = (*this.time_limit, &*this.timer) {
-            this.timer.set(Some(sleep_until(after(Instant::now(), limit))));
+            *this.timer = Some(Box::pin(sleep_until(after(Instant::now(), limit))));
         }
         let mut attempt =
-            Attempt { backup_waits: *this.backup_waits, in_fallback: true, ..Attempt::fresh() };
+            Frame { backup_waits: *this.backup_waits, in_fallback: true, ..Frame::fresh() };
         attempt.follows_failure |= *this.is_backup;
-        let own_limit = this.timer.as_ref().get_ref().as_ref().map(Sleep::deadline);
+        let own_limit = this.timer.as_deref().map(Sleep::deadline);
         attempt.time_limit = earliest(attempt.time_limit, own_limit);
 
         // The backend goes first, so that its own timeout reports the expiry to its breaker.
         let poll = attempt.enter(|| this.sending.as_mut().poll(this.service, cx));
-        let (Poll::Pending, Some(timer)) = (&poll, this.timer.as_pin_mut()) else { return poll };
+        let (Poll::Pending, Some(timer)) = (&poll, this.timer.as_mut()) else { return poll };
         ready!(pin!(tokio::task::unconstrained(timer)).poll(cx));
 
         let delivery = match *this.sending {

@@ -18,6 +18,7 @@ pub(super) enum Next<Res> {
 
 impl<Req: Clone, Res> Chain<Req, Res> {
     /// Whether a backend that times out at `position` would hand over to another.
+    #[inline]
     pub(super) fn backup_waits(&self, position: usize) -> bool {
         position < self.backups.len() && self.falls_back_on.contains(Kind::Timeout)
     }
@@ -26,6 +27,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         position.checked_sub(1).map_or(&self.primary, |index| &self.backups[index].backend)
     }
 
+    #[inline]
     pub(super) fn answered(
         &self,
         position: usize,

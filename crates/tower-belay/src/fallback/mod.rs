@@ -32,7 +32,7 @@
 //! - **Cloning** is needed of the request and the services. Each backend gets the original request.
 //! - **Cancellation** ends the current backend's turn, and no other starts.
 //! - **Cost** when the primary answers is one clone of each, with no allocation. A backup's future
-//!   is boxed. A time limit reads the clock.
+//!   is boxed. A time limit allocates its timer.
 
 mod backend;
 mod chain;

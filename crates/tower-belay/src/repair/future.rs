@@ -6,10 +6,11 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
+use crate::context::Frame;
 use crate::event::What;
 use crate::failure::History;
 use crate::sending::Sending;
-use crate::{Attempt, Category, Failure, Stop};
+use crate::{Category, Failure, Stop};
 
 pin_project! {
     /// The future of [`Repair`](super::Repair).
@@ -88,7 +89,7 @@ where
             StateProjection::Passing { future } => future.poll(cx).map_err(Failure::from_error),
             StateProjection::Repairing { mut sending, service, rounds } => loop {
                 let retries_spent = rounds.retries_spent;
-                let mut round = Attempt { retries_spent, driven: true, ..Attempt::current() };
+                let mut round = Frame { retries_spent, driven: true, ..Frame::current() };
                 round.follows_failure |= rounds.used > 0;
                 match ready!(round.enter(|| sending.as_mut().poll(service, cx))) {
                     Ok(response) => return Poll::Ready(Ok(response)),

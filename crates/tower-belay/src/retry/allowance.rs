@@ -28,6 +28,7 @@ pub(super) struct Allowance {
 
 impl Allowance {
     /// Called as each first attempt ends.
+    #[inline]
     pub(super) fn earn(&self, share: Share) {
         self.forgive(share.percent.into());
     }
@@ -54,6 +55,7 @@ impl Allowance {
         }
     }
 
+    #[inline]
     fn forgive(&self, amount: u64) {
         let lower = |debt: u64| (debt > 0).then(|| debt.saturating_sub(amount));
         _ = self.debt.fetch_update(Relaxed, Relaxed, lower);

@@ -9,10 +9,11 @@ use tower::{BoxError, Service};
 use super::allowance::Allowance;
 use super::layer::Config;
 use super::progress::{Progress, Situation};
+use crate::context::Frame;
 use crate::event::What;
 use crate::sending::Sending;
 use crate::watch::Watch;
-use crate::{Attempt, Effect, Failure};
+use crate::{Effect, Failure};
 
 pin_project! {
     /// The future of [`Retry`](super::Retry).
@@ -37,23 +38,27 @@ pin_project! {
     enum State<Req, F> {
         Trying { #[pin] sending: Sending<Req, F> },
         Unready { failure: Failure },
-        Waiting { #[pin] sleep: Sleep },
+        // Boxed, as only a failure leads here, and its size would be every call's to move.
+        Waiting { sleep: Pin<Box<Sleep>> },
     }
 }
 
-fn attempt(progress: Option<&Progress>, effect: &Effect) -> Attempt {
-    let mut attempt = Attempt { key: effect.key(), ..Attempt::fresh() };
+#[inline]
+fn attempt(progress: Option<&Progress>) -> Frame {
+    let mut attempt = Frame::fresh();
     if let Some(progress) = progress {
         (attempt.previous, attempt.follows_failure) = (progress.used, true);
     }
     attempt
 }
 
+#[inline]
 fn within<R>(watch: Option<&Watch>, work: impl FnOnce() -> R) -> R {
     watch.unwrap_or(&Watch::default()).enter(work)
 }
 
 impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
+    #[inline]
     pub(super) fn start(
         mut service: S,
         request: Req,
@@ -62,13 +67,13 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     ) -> Self {
         let effect = config.effect.get(&request);
         let keyed_allowance = config.keyed_allowance(&request);
-        let reports = config.in_standard_stack && !Attempt::is_in_fallback();
+        let reports = config.in_standard_stack && !Frame::current().in_fallback;
         let watch = reports.then(|| Watch::call(&config.events, || None));
         let state = match unready {
             Some(failure) => State::Unready { failure },
             None => {
                 let future = within(watch.as_ref(), || {
-                    attempt(None, &effect).enter(|| service.call(request.clone()))
+                    attempt(None).enter_with(effect.key(), || service.call(request.clone()))
                 });
                 State::Trying { sending: Sending::Sent { future } }
             }
@@ -91,12 +96,12 @@ where
         let result = ready!(within(this.watch.as_ref(), || loop {
             let result = match this.state.as_mut().project() {
                 StateProjection::Trying { sending } => {
-                    let attempt = attempt(this.progress.as_deref(), this.effect);
-                    ready!(attempt.enter(|| sending.poll(this.service, cx)))
+                    let attempt = attempt(this.progress.as_deref());
+                    ready!(attempt.enter_with(this.effect.key(), || sending.poll(this.service, cx)))
                 }
                 StateProjection::Unready { failure } => Err(failure.clone()),
                 StateProjection::Waiting { sleep } => {
-                    ready!(sleep.poll(cx));
+                    ready!(sleep.as_mut().poll(cx));
                     let sending = Sending::when_ready(this.request.clone());
                     this.state.set(State::Trying { sending });
                     continue;
@@ -113,7 +118,7 @@ where
             let wait = this.progress.get_or_insert_default().next(failure, &situation)?;
             // A breaker that turned the call away leaves the instance ready, holding its permits.
             *this.service = this.service.clone();
-            this.state.set(State::Waiting { sleep: sleep(wait) });
+            this.state.set(State::Waiting { sleep: Box::pin(sleep(wait)) });
         }));
         match (&*this.watch, &result) {
             (Some(watch), Ok(_)) => {

@@ -78,6 +78,7 @@ impl<Req> RetryLayer<Req> {
 }
 
 impl<Req> Config<Req> {
+    #[inline]
     pub(super) fn keyed_allowance(&self, request: &Req) -> Option<Arc<Allowance>> {
         let (key, allowances) = self.keyed.as_ref()?;
         let worth = |it: &Allowance| if it.is_full() { Worth::Nothing } else { Worth::Little };

@@ -6,9 +6,10 @@ use tokio::time::Instant;
 
 use super::allowance::Allowance;
 use super::layer::Config;
+use crate::context::Frame;
 use crate::event::What;
 use crate::failure::{History, Ruling};
-use crate::{Attempt, Effect, Events, Failure, Kind, RetryPolicy, Stop};
+use crate::{Effect, Events, Failure, Kind, RetryPolicy, Stop};
 
 /// Made at the first failure, so that a call that succeeds carries only an empty pointer.
 #[derive(Default)]
@@ -16,6 +17,8 @@ pub(super) struct Progress {
     history: History,
     /// Attempts that have failed.
     pub(super) used: u32,
+    /// Of those, the ones that only lost a race for a rate limit, and are not held against it.
+    excused: u32,
     previous_wait: Duration,
     paused_for: Duration,
 }
@@ -38,7 +41,7 @@ impl<'a> Situation<'a> {
         allowance: &'a Allowance,
         effect: &'a Effect,
     ) -> Self {
-        let (outer, now) = (Attempt::current(), Instant::now());
+        let (outer, now) = (Frame::current(), Instant::now());
         Self {
             policy: &config.policy,
             events: &config.events,
@@ -73,6 +76,10 @@ impl Progress {
         if failure.attempts() > 0 || at.policy.attempts(failure.kind()) > 1 {
             self.used += 1;
         }
+        let most_excused = at.policy.attempts(failure.kind()).saturating_mul(2);
+        self.excused += u32::from(
+            failure.facts().ruling == Some(Ruling::Crowded) && self.excused < most_excused,
+        );
         match self.plan(&failure, at) {
             Ok(wait) => {
                 at.events.emit(What::Retrying, |event| {
@@ -107,7 +114,7 @@ impl Progress {
         if attempts == 1 || failure.stop().is_some() || !at.effect.allows_same_backend(delivery) {
             return Err(failure.stop());
         }
-        if self.used.saturating_add(at.retries_spent) >= attempts {
+        if (self.used - self.excused).saturating_add(at.retries_spent) >= attempts {
             return Err(Some(Stop::AttemptsUsed));
         }
         if failure.facts().ruling == Some(Ruling::Tripped) {
@@ -118,7 +125,7 @@ impl Progress {
             return Err(Some(Stop::BackupWaiting));
         }
 
-        let retries = self.used - 1;
+        let retries = (self.used - self.excused).saturating_sub(1);
         let mut wait = at.policy.backoff(kind).wait(retries, self.previous_wait, rand::random());
         let hint = failure.retry_after().filter(|hint| !hint.is_zero());
         if let Some(hint) = hint {

@@ -39,7 +39,8 @@ use tower::{BoxError, Service};
 pub use self::exempt::exempt;
 pub use self::future::ResponseFuture;
 use self::timer::Timer;
-use crate::{Attempt, Delivery, Failure};
+use crate::context::Frame;
+use crate::{Delivery, Failure};
 
 /// Applies [`Timeout`]. See the [module documentation](self).
 #[derive(Clone, Debug)]
@@ -85,7 +86,7 @@ where
             match &self.readiness {
                 Readiness::Immediate | Readiness::After(_) => {}
                 // Any other caller may have given up and come back, so its wait says nothing.
-                Readiness::Waiting(timer) if Attempt::current().driven => {
+                Readiness::Waiting(timer) if Frame::current().driven => {
                     self.readiness = Readiness::After(timer.elapsed());
                 }
                 _ => self.readiness = Readiness::Immediate,

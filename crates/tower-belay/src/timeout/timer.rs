@@ -5,8 +5,9 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
 
+use crate::context::Frame;
 use crate::util::after;
-use crate::{Attempt, Delivery, Failure, Kind, Limit, Run};
+use crate::{Delivery, Failure, Kind, Limit, Run};
 
 pin_project! {
     /// Resolves to the failure of an attempt whose time is up.
@@ -20,10 +21,11 @@ pin_project! {
 }
 
 impl Timer {
+    #[inline]
     pub(super) fn start(limit: Duration, already_waited: Duration) -> Self {
         let now = Instant::now();
         let own_end = after(now, limit.saturating_sub(already_waited));
-        let end = Attempt::current().deadline().map_or(own_end, |deadline| deadline.min(own_end));
+        let end = Frame::current().deadline().map_or(own_end, |deadline| deadline.min(own_end));
         Self {
             sleep: sleep_until(end),
             allowed: (end - now) + already_waited,

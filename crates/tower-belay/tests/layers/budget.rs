@@ -184,3 +184,21 @@ fn a_limit_of_zero_is_refused_by_name() {
     assert_eq!(Run::builder().max_tokens(0).build().unwrap_err().setting(), "max_tokens");
     assert_eq!(Run::builder().max_time(Duration::ZERO).build().unwrap_err().setting(), "max_time");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_periodic_limit_starts_again_and_still_counts_calls_in_flight() {
+    let budget = tower_belay::Budget::builder().max_tokens(20).every(secs(60)).build().unwrap();
+    let meter =
+        tower_belay::Meter::tokens(|_| tower_belay::Usage::new(10, 0), |_| None).budget(&budget);
+    let backend = Script::new([Step::ok(0), Step::ok(0).after(secs(90)), Step::ok(0)]);
+    let service = tower::Layer::layer(&tower_belay::SpendLayer::new(meter), backend);
+    let across_periods = async {
+        tokio::time::sleep(secs(1)).await;
+        let refused = call(&service).await.is_err();
+        tokio::time::sleep(secs(60)).await;
+        [refused, call(&service).await.is_err(), call(&service).await.is_err()]
+    };
+    call(&service).await.unwrap();
+    assert_eq!(tokio::join!(call(&service), across_periods).1, [true, false, true]);
+    assert_eq!(budget.spent(Limit::Tokens), 20);
+}

@@ -68,3 +68,31 @@ async fn a_burst_throttled_together_pauses_the_backend_and_does_not_open_it() {
     assert!(join_all((0..50).map(|_| call(&service))).await.iter().all(Result::is_ok));
     assert_eq!((layer.breaker().state(), log.count(What::Paused)), (State::Closed, 1));
 }
+
+/// Takes five requests a second, and answers each after 50 ms.
+fn five_a_second() -> Script<u32, u32> {
+    let (mut allowance, mut last) = (5.0, tokio::time::Instant::now());
+    Script::from_fn(move |_| {
+        allowance = f64::min(5.0, allowance + last.elapsed().as_secs_f64() * 5.0);
+        last = tokio::time::Instant::now();
+        let served = allowance >= 1.0;
+        allowance -= f64::from(served);
+        let throttled = Failure::new(Kind::RateLimited).with_retry_after(secs(1));
+        if served { Step::ok(0) } else { Step::fail(throttled) }.after(secs(1) / 20)
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_is_let_back_gently_and_losing_the_race_fails_nobody() {
+    let backend = five_a_second();
+    let stack = tower_belay::Stack::llm(tower_belay::Effect::Repeatable).named("model");
+    let service = tower::Layer::layer(&stack, backend.clone());
+    let agent = async |_| {
+        for _ in 0..4 {
+            call(&service).await.unwrap();
+        }
+    };
+    futures_util::future::join_all((0..50).map(agent)).await;
+    // The first 45 cannot be helped. After them, about one is refused for each pause.
+    assert!(backend.calls() < 200 + 45 + 40, "{}", backend.calls());
+}
