@@ -62,9 +62,11 @@ async fn main() -> anyhow::Result<()> {
     let interrupted = posts && posts::send(&report, &monitor, checkpoint.as_ref()).await?;
 
     // Only now, so that a kill just before the report does not make the next run start afresh.
-    match (&checkpoint, report.stopped) {
-        (Some(checkpoint), None) if !interrupted => Ok(checkpoint.finish().await?),
-        (_, Some(Stopped::Checkpoint(why))) => bail!(why),
+    match (&checkpoint, &report.stopped) {
+        (Some(checkpoint), _) if report.is_finished() && !interrupted => {
+            Ok(checkpoint.finish().await?)
+        }
+        (_, Some(Stopped::Checkpoint { why, .. })) => bail!("{why}"),
         _ => Ok(()),
     }
 }

@@ -119,3 +119,15 @@ fn a_nonsense_setting_is_refused() {
     );
     assert_eq!(Monitor::builder().start().unwrap_err().setting(), "start");
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_runs_refusal_is_not_an_incident_for_ever() {
+    let (scene, run) = (scene(), Run::builder().max_calls(1).build().unwrap());
+    let tool =
+        BudgetLayer::new().events(scene.monitor.events("agent")).layer(Script::new([Step::ok(())]));
+    for _ in 0..2 {
+        _ = run.scope(tool.clone().oneshot(())).await;
+    }
+    sleep(secs(7_200)).await;
+    assert_eq!(scene.told(), [(Alert, Cause::BudgetReached), (Recovery, Cause::BudgetReached)]);
+}

@@ -154,3 +154,27 @@ async fn a_stack_built_by_hand_goes_under_router_layer() {
     assert_eq!(fetch(&url).await.status(), 429);
     assert_eq!((calls.load(Relaxed), budget.spent(Limit::Calls)), (5, 2));
 }
+
+#[tokio::test]
+async fn a_post_handler_is_not_run_again_whatever_its_backend_or_its_caller_says() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let count = calls.clone();
+    let handler = move || {
+        count.fetch_add(1, Relaxed);
+        std::future::ready(Err::<(), Error>(Failure::new(Kind::Overloaded).into()))
+    };
+    let url = serve(Router::new().route("/", routing::post(handler)).layer(guard())).await;
+    let response =
+        reqwest::Client::new().post(url).header("idempotency-key", "1").send().await.unwrap();
+    assert_eq!((response.status().as_u16(), calls.load(Relaxed)), (503, 1));
+}
+
+#[tokio::test]
+async fn a_caller_cannot_trip_a_route_by_labelling_its_request_as_grpc() {
+    let url = serve(Router::new().route("/", routing::get("fine")).layer(guard())).await;
+    for _ in 0..6 {
+        let response =
+            reqwest::Client::new().get(&url).header("content-type", "application/grpc").send();
+        assert_eq!(response.await.unwrap().text().await.unwrap(), "fine");
+    }
+}

@@ -210,3 +210,41 @@ async fn reqwest_requests_get_reqwest_responses() {
     assert_eq!(response.extensions().get::<Provenance>().unwrap().source(), "web");
     assert_eq!(response.text().await.unwrap(), "found");
 }
+
+#[tokio::test]
+async fn a_missing_model_opens_a_dedicated_breaker_and_a_missing_path_does_not() {
+    for (code, requests) in [("model_not_found", 1), ("unknown_url", 3)] {
+        let host = provider([Reply::chat_error(404, code, "No.")]).await;
+        let client = chain([model("m", &host)]);
+        for _ in 0..3 {
+            client.send(chat(false)).await.unwrap_err();
+        }
+        assert_eq!(host.calls(), requests);
+    }
+}
+
+#[tokio::test]
+async fn creating_a_job_at_a_models_api_is_not_repeated_or_given_a_model() {
+    let host = provider([Reply::status(500)]).await;
+    assert!(
+        chain([model("m", &host)]).send(post("/v1/batches", "{}")).await.unwrap_err().is_in_doubt()
+    );
+    assert_eq!((host.calls(), &host.requests()[0].body()[..]), (1, &b"{}"[..]));
+}
+
+#[tokio::test]
+async fn a_later_refusal_is_not_passed_on_for_a_request_that_may_have_run() {
+    let tool = provider([Reply::hang_up(), Reply::status(429)]).await;
+    let request = Request::post(tool.url("/")).header("idempotency-key", "1").body(Body::default());
+    let Ok(response) = RespondLayer::new().layer(chain([web()])).oneshot(request.unwrap()).await;
+    assert_eq!(response.status(), 502);
+}
+
+#[tokio::test]
+async fn an_oddly_typed_field_does_not_hide_a_requests_limit() {
+    let (host, run) =
+        (provider([Reply::chat("Oslo.")]).await, Run::builder().max_tokens(9_000).build().unwrap());
+    let request = post("/chat/completions", r#"{"stream":1,"n":0,"max_tokens":32000.0}"#);
+    let failure = run.scope(chain([model("m", &host)]).send(request)).await.unwrap_err();
+    assert_eq!((failure.limit(), host.calls()), (Some(Limit::Tokens), 0));
+}

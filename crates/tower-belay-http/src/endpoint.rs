@@ -7,7 +7,8 @@ use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
-use crate::secrets::{is_credential_header, is_credential_parameter};
+use crate::model_request::manages_state;
+use crate::secrets::{Secrets, is_credential_header, is_credential_parameter};
 use crate::{Replay, splice};
 
 /// One backend's base URL, model and credentials.
@@ -104,7 +105,8 @@ impl Endpoint {
         head.headers.extend(self.headers.clone());
 
         let with_model = |json: &[u8]| {
-            splice::with_field(json, "model", &serde_json::to_vec(&**self.model.as_ref()?).ok()?)
+            let model = self.model.as_deref().filter(|_| !manages_state(head.uri.path()))?;
+            splice::with_field(json, "model", &serde_json::to_vec(model).ok()?)
         };
         let asks = self.asks_for_usage && head.uri.path().ends_with("/chat/completions");
         let edits: [&dyn Fn(&[u8]) -> _; 2] =
@@ -116,6 +118,10 @@ impl Endpoint {
             }
         }
         Ok(Request::from_parts(head, body))
+    }
+
+    pub(crate) fn secrets(&self) -> Secrets {
+        Secrets::in_parts(&self.headers, &self.base)
     }
 
     pub(crate) fn names_model(&self) -> bool {

@@ -25,7 +25,7 @@ use tower_belay::{Category, Failure, Kind, Stop};
 /// | `Unknown` | 500 | `Unknown` |
 /// | the rest | 502 | `Internal` |
 ///
-/// A failure that is [in doubt](Failure::is_in_doubt) is never given a status that says "rejected".
+/// A failure that is [in doubt](Failure::is_in_doubt) is not given a status that says "rejected".
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(#[from] Failure);

@@ -2,6 +2,7 @@
 
 use http::{Request, Response};
 use serde::Deserialize;
+use serde_json::Value;
 use tower_belay::{Meter, Usage};
 
 use crate::{Body, Replay, Report};
@@ -10,14 +11,15 @@ use crate::{Body, Replay, Report};
 const TEMPLATE_TOKENS: u64 = 64;
 
 /// The fields that matter here, from every API. Unknown fields are skipped without being built.
+/// Any type is taken, so that one odd field does not hide the rest.
 #[derive(Default, Deserialize)]
 struct Fields {
-    stream: Option<bool>,
-    n: Option<u64>,
-    max_tokens: Option<i64>,
-    max_completion_tokens: Option<i64>,
+    stream: Option<Value>,
+    n: Option<Value>,
+    max_tokens: Option<Value>,
+    max_completion_tokens: Option<Value>,
     #[serde(alias = "maxOutputTokens", alias = "maxTokens", alias = "num_predict")]
-    max_output_tokens: Option<i64>,
+    max_output_tokens: Option<Value>,
     #[serde(alias = "generationConfig", alias = "generation_config", alias = "inferenceConfig")]
     options: Option<Box<Fields>>,
 }
@@ -30,15 +32,40 @@ impl Fields {
 
     /// A negative limit means none, to llama.cpp and Ollama.
     fn max_output(&self) -> Option<u64> {
-        let own = [self.max_completion_tokens, self.max_tokens, self.max_output_tokens];
-        let own = own.into_iter().flatten().filter_map(|limit| u64::try_from(limit).ok()).max();
+        let own = [&self.max_completion_tokens, &self.max_tokens, &self.max_output_tokens];
+        let own = own.into_iter().flatten().filter_map(count).max();
         own.or_else(|| self.options.as_ref()?.max_output())
     }
 }
 
+/// Servers also take `100.0` and `"100"`.
+fn count(value: &Value) -> Option<u64> {
+    let number = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+    (number >= 0.0).then_some(number.ceil() as u64)
+}
+
+/// Whether a path of a model's API makes a job or an object that lasts, rather than an answer.
+pub(crate) fn manages_state(path: &str) -> bool {
+    const LASTING: &[&str] = &[
+        "assistants",
+        "batches",
+        "cachedContents",
+        "containers",
+        "conversations",
+        "evals",
+        "files",
+        "fine_tuning",
+        "threads",
+        "uploads",
+        "vector_stores",
+        "videos",
+    ];
+    path.split('/').any(|segment| LASTING.contains(&segment))
+}
+
 pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
     request.uri().path().ends_with(":streamGenerateContent")
-        || Fields::of(request).stream == Some(true)
+        || Fields::of(request).stream == Some(Value::Bool(true))
 }
 
 /// Meters a model's tokens, for a stack above an [`InspectLayer`](crate::InspectLayer).
@@ -52,7 +79,10 @@ pub fn token_meter(assumed_output: u64) -> Meter<Request<Replay>, Response<Body>
         let output = fields.max_output().unwrap_or(assumed_output);
         let input =
             http_body::Body::size_hint(request.body()).lower().saturating_add(TEMPLATE_TOKENS);
-        Usage::new(input, output.saturating_mul(fields.n.unwrap_or(1)))
+        Usage::new(
+            input,
+            output.saturating_mul(fields.n.as_ref().and_then(count).unwrap_or(1).max(1)),
+        )
     };
     Meter::tokens(estimate, |response: &Response<Body>| {
         response.extensions().get::<Report>()?.usage()

@@ -91,7 +91,13 @@ impl http_body::Body for Replay {
             self.taken = body.zip(self.shared.as_ref().map(|it| it.released.clone().drop_guard()));
         }
         match &mut self.taken {
-            Some((body, _)) => Pin::new(body).poll_frame(cx).map_err(unreadable),
+            Some((body, _)) => {
+                let frame = std::task::ready!(Pin::new(body).poll_frame(cx));
+                if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) {
+                    self.shared.iter().for_each(|unheld| unheld.released.cancel());
+                }
+                Poll::Ready(frame).map_err(unreadable)
+            }
             None => Poll::Ready(Some(Err(unreadable("it has been sent already")))),
         }
     }

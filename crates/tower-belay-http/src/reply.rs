@@ -3,7 +3,7 @@ use std::fmt;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, Response, StatusCode};
-use tower_belay::{Category, Failure};
+use tower_belay::{Category, Delivery, Failure, Kind};
 
 use crate::secrets::Secrets;
 
@@ -52,10 +52,15 @@ impl Reply {
     /// The reply that a caller of ours may be given in place of `failure`.
     pub(crate) fn to_pass_on(failure: &Failure) -> Option<&Reply> {
         // An earlier "rejected" must not stand in for a request that may have run since.
-        match failure.is_in_doubt() || failure.limit().is_some() {
-            true => failure.find_source(),
-            false => Self::of(failure),
+        if !failure.is_in_doubt() && failure.limit().is_none() {
+            return Self::of(failure);
         }
+        // Nor a later one, for a request that may have run before.
+        let ran_before =
+            failure.earlier().iter().any(|it| it.delivery() == Delivery::PossiblyExecuted);
+        let reads_as_rejected = matches!(failure.kind(), Kind::RateLimited | Kind::Overloaded)
+            || matches!(failure.category(), Category::Request | Category::Fatal);
+        failure.find_source().filter(|_| !(ran_before && reads_as_rejected))
     }
 
     /// The failure, in `failure`'s history, that `reply` came with.

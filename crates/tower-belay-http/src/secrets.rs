@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use memchr::memmem;
 
 const REDACTED: &str = "[redacted]";
 
 /// Anything shorter is a placeholder, and would match ordinary words.
-pub(crate) const SHORTEST: usize = 6;
+const SHORTEST: usize = 6;
 
 pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
     const ENDINGS: &[&str] =
@@ -42,18 +42,29 @@ pub(crate) struct Secrets(Arc<[String]>);
 
 impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let in_headers = (request.headers().iter())
+        Self::in_parts(request.headers(), request.uri())
+    }
+
+    pub(crate) fn in_parts(headers: &HeaderMap, uri: &Uri) -> Self {
+        let in_headers = (headers.iter())
             .filter(|(name, value)| is_credential_header(name, value))
             // The last word, because of schemes such as `Bearer`.
             .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
-        let in_query = (request.uri().query().unwrap_or_default().split('&'))
+        let in_query = (uri.query().unwrap_or_default().split('&'))
             .filter(|pair| is_credential_parameter(pair))
             .filter_map(|pair| Some(pair.split_once('=')?.1));
-        let user = request.uri().authority().and_then(|it| it.as_str().rsplit_once('@'));
+        let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
         let password = user.and_then(|(user, _)| user.rsplit(':').next());
 
         let secrets = in_headers.chain(in_query).chain(password);
         Self(secrets.filter(|secret| secret.len() >= SHORTEST).map(str::to_owned).collect())
+    }
+
+    /// Leaves out placeholders such as `ollama`, which a good answer may well contain.
+    pub(crate) fn unmistakable(&self) -> impl Iterator<Item = &str> {
+        let is_word =
+            |secret: &str| secret.len() < 12 && !secret.contains(|it: char| it.is_ascii_digit());
+        self.0.iter().map(String::as_str).filter(move |secret| !is_word(secret))
     }
 
     pub(crate) fn scrub_text(&self, text: &str) -> String {

@@ -49,6 +49,7 @@ impl ServerLayer {
         let breaker = BreakerPolicy::builder().verdict(Kind::RateLimited, Verdict::Neutral);
         let breaker = breaker.max_pause(Duration::ZERO);
         let upstream = Upstream::streaming(Backend::new(name), InspectLayer::handlers(), breaker)
+            .effect(by_method)
             .stack(|it| it.retry(retry.build().unwrap_or_default()).keyed(KEYS, route));
         let prepared = upstream.clone().prepare();
         Self { upstream, prepared, limits: Run::builder(), replay: ReplayLayer::new() }
@@ -100,6 +101,11 @@ impl ServerLayer {
         let upstream = change(self.upstream);
         Self { prepared: upstream.clone().prepare(), upstream, ..self }
     }
+}
+
+/// Any caller can send an `Idempotency-Key`, which says nothing about whether the handler reads it.
+fn by_method(request: &Request<Replay>) -> Effect {
+    if request.method().is_idempotent() { Effect::Repeatable } else { Effect::Once }
 }
 
 /// The route's pattern, never the path itself, which callers choose and which may hold secrets.

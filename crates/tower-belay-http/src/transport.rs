@@ -28,6 +28,12 @@ pub(crate) fn failure(error: impl Into<BoxError>) -> Failure {
     }
 }
 
+/// A handler's own failure knows more than the status that it was turned into. But its delivery is
+/// that of a call further down, and the handler may have acted before it made that call.
+pub(crate) fn of_handler(failure: Failure) -> Failure {
+    failure.with_delivery(Delivery::PossiblyExecuted)
+}
+
 const NEVER_CONNECTED: (Kind, Delivery) = (Kind::Unreachable, Delivery::NotSent);
 const BROKEN: (Kind, Delivery) = (Kind::Unreachable, Delivery::PossiblyExecuted);
 const TIMED_OUT: (Kind, Delivery) = (Kind::Timeout, Delivery::PossiblyExecuted);

@@ -17,6 +17,8 @@ use crate::traffic::Traffic;
 /// Names past these share the name `other`. Nothing is evicted, so nothing is forgotten.
 pub(crate) const MOST_NAMES: usize = 200;
 const MOST_BACKENDS_OF_A_TOOL: usize = 20;
+/// One run that met its own limit is not an incident for ever.
+const REFUSAL_LAPSES: Duration = Duration::from_mins(10);
 const LONGEST_NAME: usize = 100;
 
 pub(crate) const SPENDABLE: [Limit; 3] = [Limit::Calls, Limit::Tokens, Limit::Money];
@@ -180,6 +182,7 @@ impl Tool {
             let topic = || Topic::Backend { tool: name.into(), backend: backend.clone() };
             found.extend(symptom_of(health, instead, now).map(|symptom| (topic(), symptom)));
         }
+        self.refused.take_if(|(when, _)| now - *when > REFUSAL_LAPSES);
         if let Some((since, detail)) = self.refused.clone() {
             found.push((
                 Topic::Budget { name: name.into(), reached: true },

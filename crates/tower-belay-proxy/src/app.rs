@@ -21,7 +21,7 @@ use tower_belay_fleet::Fleet;
 use tower_belay_http::{Api, RelayLayer};
 use tower_belay_monitor::Monitor;
 
-use crate::chains::{Chain, Chains};
+use crate::chains::{Chain, Chains, endpoint};
 use crate::config::Config;
 use crate::guard::{Guard, Refusal};
 use crate::spending::Spending;
@@ -47,12 +47,10 @@ pub(crate) fn build(
         config.tools.iter().map(|(name, tool)| Ok((name.clone(), chains.tool(name, tool)?)));
     let tools = tools.collect::<anyhow::Result<_>>()?;
 
-    let keys = config
-        .backends
-        .values()
-        .filter_map(|backend| Some(backend.api_key_env.as_ref()?.value.clone()));
-    let relays = [Api::OpenAi, Api::Anthropic, Api::Plain]
-        .map(|api| (api, RelayLayer::new(api).redact(keys.clone())));
+    let endpoints = config.backends.iter().map(|(name, backend)| endpoint(name, backend, None));
+    let endpoints = endpoints.collect::<anyhow::Result<Vec<_>>>()?;
+    let relay = |api| (api, endpoints.iter().fold(RelayLayer::new(api), RelayLayer::redact));
+    let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);
     let spending = Spending::new(config, fleet)?;
     monitor.watch("overall", &spending.overall);
     let app = Arc::new(App { routes, tools, relays, guard: Guard::new(config), spending });

@@ -11,14 +11,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Limit, Run};
+use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
 use super::{Batch, Item, Progress, Report, Stopped};
 use crate::Status;
 use crate::checkpoint::{CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN};
-use crate::status::limit_behind;
+use crate::status::{causes, limit_behind, will_pass};
 
 /// How long items in flight may take to end once a stop is asked for.
 const GRACE: Duration = Duration::from_secs(5);
@@ -95,6 +95,11 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let ending = match (pass, &job.ending) {
             (Pass::Worked, Some(ending)) => ending,
             (Pass::Resumed, Some(ending)) => return self.end(Status::of(ending), job, true),
+            // That is this item's own trouble, and would stop every resume too.
+            (Pass::Broken(CheckpointError::Unsuitable(why)), _) => {
+                job.ending = Some(Err(Failure::new(Kind::Malformed).with_message(why)));
+                return self.end(Status::Failed, job, false);
+            }
             (Pass::Broken(error), ending) => {
                 self.broken(&error);
                 let in_doubt = ending.as_ref().is_some_and(|it| Status::of(it) == Status::InDoubt);
@@ -106,7 +111,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             }
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
-        let status = Status::of(ending);
+        let mut status = Status::of(ending);
         if status.is_answered() {
             self.waiting.answered();
             self.refusals = 0;
@@ -115,6 +120,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         {
             self.waiting.park(job, due);
             return self.tell(None);
+        } else if limit_behind(ending).is_some_and(|it| !self.stopping && !concerns_the_batch(it)) {
+            status = if status == Status::Skipped { Status::Failed } else { status };
         } else if let Some(limit) = limit_behind(ending) {
             self.refusals += 1;
             self.report.stopped.get_or_insert(Stopped::Limit(limit));
@@ -127,7 +134,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     /// Accounts for an item that the batch stopped before. An earlier process may have done it.
     async fn leave(&mut self, mut job: Job<I, T>) {
         if let Some(checkpoint) = self.batch.checkpoint.clone()
-            && !matches!(self.report.stopped, Some(Stopped::Checkpoint(_)))
+            && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. }))
         {
             match job.look_up(&checkpoint).await {
                 Ok(Lookup::Ended(ending)) => {
@@ -135,7 +142,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
                     job.ending = Some(ending);
                     return self.end(status, job, true);
                 }
-                Ok(Lookup::Taken | Lookup::Due(_)) => {}
+                Ok(Lookup::Taken | Lookup::Due(_)) | Err(CheckpointError::Unsuitable(_)) => {}
                 Err(error) => self.broken(&error),
             }
         }
@@ -143,6 +150,12 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     fn end(&mut self, status: Status, job: Job<I, T>, resumed: bool) {
+        let mendable = |failure: &&Failure| match failure.opened_by().unwrap_or(failure.kind()) {
+            Kind::QuotaExhausted => true,
+            kind => job.effect != Effect::Repeatable && (kind == Kind::Auth || will_pass(failure)),
+        };
+        self.report.worth_resuming |=
+            status == Status::Failed && job.ending.iter().flat_map(causes).any(|it| mendable(&it));
         let item = Item { index: job.index, id: job.id, status, resumed, ending: job.ending };
         self.report.count(&item);
         self.tell(Some(&item));
@@ -165,7 +178,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     fn broken(&mut self, error: &CheckpointError) {
         let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
         self.report.stopped = None;
-        self.stop(Stopped::Checkpoint(format!("{error}{cause}")));
+        self.stop(Stopped::Checkpoint { why: format!("{error}{cause}") });
     }
 
     async fn close(mut self) -> Report<T> {
@@ -179,6 +192,15 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         self.report.close(Run::current().map(|run| Spent::of(run.budget())).unwrap_or_default());
         self.report
     }
+}
+
+/// An item may have a run of its own, whose calls or time say nothing about the next item's.
+fn concerns_the_batch(limit: Limit) -> bool {
+    let run = Run::current();
+    let mut budgets =
+        std::iter::successors(run.as_ref().map(Run::budget), |budget| budget.parent());
+    matches!(limit, Limit::Tokens | Limit::Money)
+        || budgets.any(|budget| budget.limit(limit).is_some_and(|most| budget.spent(limit) >= most))
 }
 
 async fn at(time: Option<Instant>) {

@@ -75,6 +75,9 @@ pub struct Progress<'a, T> {
 impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> {
     /// `effect` says what it means to do a whole item again, in a further pass or after a crash.
     /// It is an [`Effect`](tower_belay::Effect), or a function from the input to one.
+    ///
+    /// An item's failure is read as saying whether its effect happened. So a *once* item must have
+    /// one effect, as its last call; make earlier ones [steps](Checkpoint::step) of their own.
     pub fn new(effect: impl Into<EffectOf<I>>) -> Self {
         Self {
             effect: effect.into(),
@@ -106,7 +109,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> 
         Self { patience: patience.min(Duration::from_secs(365 * 86_400)), ..self }
     }
 
-    /// Makes each item a step, named by its id. The run is marked as finished if the report
+    /// Makes each item a step, named by its id, which must be unique. The run is marked as finished if the report
     /// [is](Report::is_finished).
     pub fn checkpoint(self, checkpoint: &Checkpoint) -> Self {
         Self { checkpoint: Some(checkpoint.clone()), ..self }

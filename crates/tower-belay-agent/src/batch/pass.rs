@@ -49,7 +49,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
             begun.store(true, Relaxed);
             let ending =
                 abandon.run_until_cancelled(without_panic(async { work(input).await })).await;
-            ending.unwrap_or_else(|| Err(abandoned())).map_err(|it| in_doubt_if_once(&effect, it))
+            in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
         };
         let Some(checkpoint) = checkpoint else {
             self.ending = Some(work.await);
@@ -70,7 +70,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
                 let unsaved =
                     Failure::new(Kind::Unknown).with_message("its result could not be saved");
                 let ending =
-                    begun.load(Relaxed).then(|| Err(in_doubt_if_once(&self.effect, unsaved)));
+                    begun.load(Relaxed).then(|| in_doubt_if_once(&self.effect, Err(unsaved)));
                 (Self { ending: ending.or(self.ending), ..self }, Pass::Broken(error))
             }
         }

@@ -122,8 +122,12 @@ pub enum Stopped {
     Asked,
     /// The run reached this limit.
     Limit(Limit),
-    /// The checkpoint failed, for this reason.
-    Checkpoint(String),
+    /// The checkpoint failed.
+    #[non_exhaustive]
+    Checkpoint {
+        /// How.
+        why: String,
+    },
 }
 
 impl fmt::Display for Stopped {
@@ -131,7 +135,7 @@ impl fmt::Display for Stopped {
         match self {
             Self::Asked => f.write_str("it was asked to"),
             Self::Limit(limit) => write!(f, "the run reached its limit of {limit}"),
-            Self::Checkpoint(why) => f.write_str(why),
+            Self::Checkpoint { why } => f.write_str(why),
         }
     }
 }
@@ -151,17 +155,23 @@ pub struct Report<T> {
     pub spent: BTreeMap<Limit, u64>,
     /// Each item in the order of the input, unless they were [not kept](super::Batch::forget_items).
     pub items: Vec<Item<T>>,
+    #[serde(skip)]
+    pub(super) worth_resuming: bool,
 }
 
 impl<T> Report<T> {
     pub(super) fn new() -> Self {
         let (counts, causes, spent, items) = Default::default();
-        Self { counts, stopped: None, causes, spent, items }
+        Self { counts, stopped: None, causes, spent, items, worth_resuming: false }
     }
 
-    /// Whether nothing is left to resume or resolve. Items that failed for good do not count.
+    /// Whether nothing is left to resume or resolve.
+    ///
+    /// Failed items do not count, or one dead link would make every later batch replay this one.
+    /// The exceptions are where starting afresh would do harm: credit ran out, or an outage or a bad
+    /// key failed an item that has a side effect.
     pub fn is_finished(&self) -> bool {
-        self.stopped.is_none() && self.counts.in_doubt == 0
+        self.stopped.is_none() && self.counts.in_doubt == 0 && !self.worth_resuming
     }
 
     pub(super) fn count(&mut self, item: &Item<T>) {

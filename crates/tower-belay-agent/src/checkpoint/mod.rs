@@ -82,7 +82,7 @@ impl Checkpoint {
     /// Takes sole ownership of the run called `name`, until this value and its clones are dropped.
     ///
     /// An unfinished run resumes, and what it had spent is restored to `run`. A finished one starts
-    /// afresh. Attempts that were in flight at a crash are not among what is restored.
+    /// afresh. Spending is saved as each step ends, so a crash loses what came after that.
     pub async fn open(store: impl Store, name: &str, run: &Run) -> Result<Self, CheckpointError> {
         let journal = Journal::new(store, name)?;
         let ownership = journal.store.own(name).await?;

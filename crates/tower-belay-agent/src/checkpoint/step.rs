@@ -12,6 +12,7 @@ use tower_belay::{Delivery, Effect, Failure, Kind, Outcome, Role, Run, Stop};
 use super::journal::check_name;
 use super::record::{self, Record, Spent, State};
 use super::{Checkpoint, CheckpointError, Shared};
+use crate::Status;
 use crate::status::{causes, will_pass};
 use crate::util::{canonical, digest, lock};
 
@@ -151,7 +152,7 @@ impl Step<'_> {
             }
         };
         let (ending, ()) = tokio::join!(work, self.renew_until(&done));
-        let ending = ending.map_err(|failure| in_doubt_if_once(&self.effect, failure));
+        let ending = in_doubt_if_once(&self.effect, ending);
 
         self.record.state = match &ending {
             Ok(Outcome { value, provenance, .. }) => {
@@ -195,10 +196,14 @@ pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, C
     ))
 }
 
-pub(crate) fn in_doubt_if_once(effect: &Effect, failure: Failure) -> Failure {
-    match *effect == Effect::Once && failure.delivery() == Delivery::PossiblyExecuted {
-        true => failure.with_stop(Stop::OutcomeUnknown),
-        false => failure,
+/// A default must not hide that a *once* step may have run, either.
+pub(crate) fn in_doubt_if_once<T>(effect: &Effect, ending: Ending<T>) -> Ending<T> {
+    let unanswered = *effect == Effect::Once && !Status::of(&ending).is_answered();
+    let may_have_run =
+        |failure: &&Failure| unanswered && failure.delivery() == Delivery::PossiblyExecuted;
+    match causes(&ending).into_iter().rfind(may_have_run) {
+        Some(failure) => Err(failure.clone().with_stop(Stop::OutcomeUnknown)),
+        None => ending,
     }
 }
 

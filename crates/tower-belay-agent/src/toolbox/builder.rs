@@ -49,7 +49,7 @@ impl ToolboxBuilder {
     /// Adds every tool of an MCP server.
     #[cfg(feature = "mcp")]
     pub fn mcp(mut self, server: super::McpServer) -> Self {
-        self.pending.push(Box::new(|events| server.into_entries(events)));
+        self.pending.push(Box::new(|events| Ok(server.into_entries(events))));
         self
     }
 
@@ -90,7 +90,7 @@ pub(super) fn fits_in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '-')
 }
 
-fn check(tool: &Entry, earlier: &[Entry]) -> Result<(), &'static str> {
+pub(super) fn check(tool: &Entry, earlier: &[Entry]) -> Result<(), &'static str> {
     if !(1..=64).contains(&tool.name.len()) || !tool.name.chars().all(fits_in_name) {
         return Err("a name is 1 to 64 letters, digits, `_` or `-`");
     }

@@ -9,7 +9,7 @@ use tower_belay::{
     Delivery, Effect, EffectOf, Events, Failure, FallbackLayer, InvalidSetting, Kind, Stack,
 };
 
-use super::builder::{fits_in_name, invalid};
+use super::builder::{check, fits_in_name, invalid};
 use super::result::Output;
 use super::tool::{Calling, Entry};
 use crate::schema::Schema;
@@ -23,7 +23,8 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// They share one breaker, which counts protocol failures and timeouts. A result with `isError`
 /// reaches the model and counts against nothing. A call that times out is cancelled on the server.
-/// Characters that providers forbid in a tool's name become `_`.
+/// Characters that providers forbid in a tool's name become `_`, and a tool that still cannot be
+/// offered is left out with a warning.
 #[must_use]
 pub struct McpServer {
     name: String,
@@ -80,13 +81,13 @@ impl McpServer {
         })
     }
 
-    pub(super) fn into_entries(self, events: &Events) -> Result<Vec<Entry>, InvalidSetting> {
+    pub(super) fn into_entries(self, events: &Events) -> Vec<Entry> {
         let (effect, peer) = (self.effect(), self.peer);
         let stack = self.stack.effect(effect.clone()).events(events.clone().tool(&*self.name));
         let stack = stack.named(&*self.name);
         let server = stack.layer(service_fn(move |call| send(peer.clone(), call)));
 
-        let entry = |tool: rmcp::model::Tool| {
+        let entry = |tool: rmcp::model::Tool| -> Result<_, InvalidSetting> {
             let name = format!("{}{}", self.prefix, tool.name).replace(|c| !fits_in_name(c), "_");
             let schema = Schema::new((*tool.input_schema).clone().into())
                 .map_err(|why| invalid(&name, &why))?;
@@ -110,7 +111,17 @@ impl McpServer {
                 may_repeat: false,
             })
         };
-        self.tools.into_iter().map(entry).collect()
+        let mut entries = Vec::new();
+        for tool in self.tools.into_iter().map(entry) {
+            let usable =
+                |it: Entry| check(&it, &entries).map_err(|why| invalid(&it.name, why)).map(|()| it);
+            // The server can change under a program, which must still be able to start.
+            match tool.and_then(usable) {
+                Ok(tool) => entries.push(tool),
+                Err(why) => tracing::warn!(server = self.name, "an MCP tool is left out: {why}"),
+            }
+        }
+        entries
     }
 }
 

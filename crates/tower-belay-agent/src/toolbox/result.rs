@@ -137,11 +137,9 @@ fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Opti
         _ => "The tool failed, so this says nothing about whether there are results.",
     };
     let default = if has_default { " `data` is only a placeholder." } else { "" };
-    // An unclassified error has its only explanation in its source.
-    let mut cause = match (failure.message(), std::error::Error::source(failure)) {
-        (None, Some(source)) if failure.kind() == Kind::Unknown => source.to_string(),
-        _ => failure.to_string(),
-    };
+    // Without a message of its own, a failure's only explanation is in its causes.
+    let mut cause =
+        if failure.message().is_some() { failure.to_string() } else { format!("{failure:#}") };
     cut(&mut cause, LONGEST_MESSAGE);
     Some(format!("{meaning}{default} Cause: {cause}"))
 }

@@ -158,3 +158,26 @@ async fn a_batch_can_be_spawned_and_a_bad_setting_is_refused() {
     let batch = Batch::new(Effect::Repeatable).concurrency(0).run(numbers(1), spend);
     assert_eq!(tokio::spawn(batch).await.unwrap().unwrap_err().setting(), "concurrency");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_items_own_deadline_fails_only_that_item() {
+    let work = async |number: u64| {
+        if number == 0 { Err(Kind::DeadlineExceeded.into()) } else { Ok(number.into()) }
+    };
+    let report = Batch::new(Effect::Repeatable).concurrency(1).run(numbers(3), work).await.unwrap();
+    assert_eq!((report.counts.failed, report.counts.succeeded, report.is_finished()), (1, 2, true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_unfinished_if_starting_afresh_would_pay_or_act_twice() {
+    for (effect, kind, finished) in [
+        (Effect::Repeatable, Kind::QuotaExhausted, false),
+        (Effect::Repeatable, Kind::Overloaded, true),
+        (Effect::Once, Kind::Overloaded, false),
+        (Effect::Once, Kind::InvalidRequest, true),
+    ] {
+        let report =
+            Batch::<_, u64>::new(effect).run(numbers(1), async |_| Err(kind.into())).await.unwrap();
+        assert_eq!(report.is_finished(), finished, "{kind}");
+    }
+}

@@ -189,3 +189,18 @@ async fn workers_that_share_a_run_do_each_item_once() {
     assert_eq!((first.succeeded, second.succeeded, first.resumed + second.resumed), (29, 29, 30));
     assert_eq!((worker().await.resumed, backend.calls()), (30, 30));
 }
+
+#[tokio::test]
+async fn a_default_does_not_hide_that_a_once_step_may_have_run() {
+    let chain = FallbackLayer::new(Effect::Repeatable, "main").or_default(|_, _| 0);
+    let work = chain.layer(Script::new([Step::fail(Kind::Timeout)])).oneshot(());
+    assert!(is_in_doubt(&Disk::new().step(0, Effect::Once, work).await));
+}
+
+#[tokio::test]
+async fn an_item_that_cannot_be_journalled_fails_alone() {
+    let disk = Disk::new();
+    let batch = Batch::new(Effect::Once).checkpoint(&disk.open(&unlimited()).await);
+    let report = batch.run(stream::iter([("", 1), ("b", 2)]), gives).await.unwrap();
+    assert_eq!(statuses(&report), [Status::Failed, Status::Succeeded]);
+}

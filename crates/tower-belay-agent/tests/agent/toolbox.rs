@@ -249,3 +249,16 @@ async fn a_snapshot_has_the_counters_and_each_breaker() {
         json!({ "search": { "search": "open", "archive": "closed" } })
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_in_an_errors_url_reaches_neither_the_model_nor_a_checkpoint() {
+    let leaky =
+        async |_: Query| Err::<Value, _>("401 for url (https://me:marker@host/v1?key=marker)");
+    let toolbox = holding(Tool::from_fn("search", "", Effect::Repeatable, leaky));
+    let result = call(&toolbox, &unlimited(), "search", query("q")).await;
+    let everything = format!("{} {} {result:?}", seen(&result), json!(result.failure()));
+    assert!(
+        says(&seen(&result), "https://host/v1") && !everything.contains("marker"),
+        "{everything}"
+    );
+}

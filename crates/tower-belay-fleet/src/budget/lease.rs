@@ -31,6 +31,7 @@ pub(super) struct Ask {
     pub(super) keep: u64,
     pub(super) need: u64,
     pub(super) want: u64,
+    is_low: bool,
     sent: Instant,
 }
 
@@ -169,6 +170,7 @@ impl Lease {
             keep: self.held.max(self.claimed()).min(2 * LARGEST),
             need: need.min(2 * LARGEST),
             want: want.max(least).min(self.largest_chunk),
+            is_low: self.is_low(),
             sent: now,
         }
     }
@@ -186,7 +188,8 @@ impl Lease {
         (self.held, self.others) = (held, total.saturating_sub(held));
         match held.saturating_sub(ask.keep) {
             0 if ask.need > 0 => self.refused = Some((ask.need, Refusal::Spent, now)),
-            0 if ask.want > 0 => self.chunk = None,
+            // Asking again at once would get the same answer.
+            0 if ask.is_low => self.chunk = None,
             0 => {}
             extra => self.chunk = Some((extra, now)),
         }
@@ -207,5 +210,24 @@ impl Lease {
         (self.holder, self.period, self.chunk) = (rand::random(), None, None);
         (self.held, self.spent, self.others) = (0, 0, 0);
         self.refused.take_if(|(_, refusal, _)| *refusal != Refusal::Unavailable);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_that_can_have_no_more_stops_asking() {
+        let now = Instant::now();
+        let mut lease = Lease::new(15, 0, false, now);
+        assert_eq!(lease.reserve(4, now), None);
+        let first = lease.ask(false, now);
+        lease.granted(first, (0, 0, 4, 4), now);
+        assert_eq!(lease.reserve(4, now), Some(Ok(())));
+
+        let second = lease.ask(false, now);
+        lease.granted(second, (0, 0, 4, 4), now);
+        assert!(!lease.is_low());
     }
 }

@@ -105,6 +105,16 @@ impl<'a> Complaint<'a> {
             let wait = hint::find(self, kind).or(rule.and_then(|rule| rule.wait));
             failure = wait.into_iter().fold(failure, Failure::with_retry_after);
         }
+        // A caller can ask for a path or a file that is not there, which says nothing of the model.
+        let about_the_model =
+            |text: &str| ["model", "deployment"].iter().any(|it| text.to_lowercase().contains(it));
+        if kind == Kind::NotFound
+            && dialect.0.is_model
+            && self.status == Some(404)
+            && !self.codes.iter().chain(&self.message).any(|text| about_the_model(text))
+        {
+            failure = failure.only_this_request();
+        }
         let delivery = rule.and_then(|rule| rule.delivery).or(match self.status {
             // Gateways also send a bare 503 when their upstream dies in the middle of a request.
             Some(503) if !dialect.0.is_model && failure.retry_after().is_none() => {

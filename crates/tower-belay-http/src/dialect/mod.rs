@@ -90,13 +90,15 @@ impl Dialect {
 
     /// What repeating `request` means.
     ///
-    /// An [`Effect`] in the request's extensions decides. Otherwise a model's calls and idempotent
-    /// methods are repeatable, a request with an `Idempotency-Key` is keyed, and the rest are once.
+    /// An [`Effect`] in the request's extensions decides. Otherwise idempotent methods are repeatable,
+    /// and so are a model's calls, except those that create jobs or files. A request with an `Idempotency-Key` is keyed, and the rest are once.
     pub fn effect<B>(&self, request: &Request<B>) -> Effect {
         let key = request.headers().get("idempotency-key").and_then(|key| key.to_str().ok());
+        let asks_a_model =
+            self.0.is_model && !crate::model_request::manages_state(request.uri().path());
         match (request.extensions().get::<Effect>(), key.filter(|key| !key.is_empty())) {
             (Some(declared), _) => declared.clone(),
-            _ if self.0.is_model || Method::is_idempotent(request.method()) => Effect::Repeatable,
+            _ if asks_a_model || Method::is_idempotent(request.method()) => Effect::Repeatable,
             (None, Some(key)) => Effect::keyed(key),
             (None, None) => Effect::Once,
         }
@@ -207,7 +209,7 @@ impl Dialect {
     }
 
     fn before(self, rules: &[Rule]) -> Self {
-        self.edit(|table| drop(table.rules.splice(..0, rules.iter().copied())))
+        self.edit(|table| drop(table.rules.splice(..0, rules.iter().cloned())))
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Table)) -> Self {

@@ -13,7 +13,7 @@ use super::json::Sign;
 ///
 /// const NO_CREDIT: Rule = Rule::new(Kind::QuotaExhausted).status(&[429]).code(&["unpaid"]);
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Rule {
     pub(super) kind: Kind,

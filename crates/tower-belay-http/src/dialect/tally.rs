@@ -21,6 +21,8 @@ pub(crate) struct Tally {
     /// The model has said why it stopped. Only usage and closing events can follow.
     pub(crate) finished: bool,
     pub(crate) ended: bool,
+    /// Whether each of several choices has finished, by its index.
+    choices: BTreeMap<u8, bool>,
     answered: bool,
     may_be_empty: bool,
     flaw: Option<Kind>,
@@ -85,6 +87,15 @@ impl Tally {
                 }
                 kind => self.flaw = self.flaw.or(kind),
             }
+        }
+        for (list, reason) in [("choices", "finish_reason"), ("candidates", "finishReason")] {
+            for choice in json[list].as_array().into_iter().flatten() {
+                let index = choice["index"].as_u64().unwrap_or(0) as u8;
+                *self.choices.entry(index).or_default() |= json::has_substance(choice, &[reason]);
+            }
+        }
+        if self.choices.len() > 1 {
+            self.finished = self.choices.values().all(|finished| *finished);
         }
         Ok(())
     }

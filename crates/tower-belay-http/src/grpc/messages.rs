@@ -12,7 +12,7 @@ use tower_belay::Failure;
 use super::status;
 use crate::inspect::{Reader, Stage};
 use crate::secrets::Secrets;
-use crate::{Reply, events};
+use crate::{Reply, events, transport};
 
 pub(crate) struct MessageReader {
     secrets: Secrets,
@@ -37,10 +37,12 @@ impl MessageReader {
             None => Ok(Some(reader)),
             Some(status) if status.code() == Code::Ok => Ok(None),
             Some(status) => {
-                // A handler's own failure knows more than the status that it was turned into.
                 let own =
                     head.extensions.get::<Status>().and_then(|it| it.source()?.downcast_ref());
-                let failure = own.cloned().unwrap_or_else(|| status::judge(&status, secrets));
+                let failure = own
+                    .cloned()
+                    .map(transport::of_handler)
+                    .unwrap_or_else(|| status::judge(&status, secrets));
                 Err(reader.with_reply(failure, &head.headers))
             }
         }

@@ -34,6 +34,10 @@ pub(super) fn judge(status: &Status, secrets: &Secrets) -> Failure {
         Code::Unavailable => Kind::Overloaded,
         Code::ResourceExhausted => Kind::RateLimited,
         Code::DeadlineExceeded => Kind::Timeout,
+        // This is how tonic answers a request with the wrong schema.
+        Code::Internal if status.message().starts_with("failed to decode Protobuf") => {
+            Kind::InvalidRequest
+        }
         Code::Internal | Code::DataLoss => Kind::ServerError,
         Code::Unauthenticated | Code::PermissionDenied => Kind::Auth,
         Code::NotFound | Code::Unimplemented => Kind::NotFound,

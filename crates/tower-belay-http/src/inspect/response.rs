@@ -17,7 +17,7 @@ use super::decode::decode;
 use super::feed::{Feed, Held, Opaque, Reader, Stage, too_large};
 use super::{Exchange, Hold};
 use crate::events::{EventReader, Format};
-use crate::{Body, Reply, Report, media};
+use crate::{Body, Reply, Report, media, transport};
 
 /// The status has said what matters; a body that stalls must not turn it into a timeout.
 const ERROR_BODY_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,7 +38,11 @@ impl Exchange {
     async fn read_body(&self, head: &mut Parts, body: Body) -> Result<(Body, Report), Failure> {
         let settings = &self.settings;
         #[cfg(feature = "tonic")]
-        if self.is_grpc && head.status == StatusCode::OK {
+        // Any caller can label a request to a plain handler as gRPC.
+        if self.is_grpc
+            && head.status == StatusCode::OK
+            && (!settings.own_handlers || media::is_grpc(&head.headers))
+        {
             let Some(reader) = crate::grpc::MessageReader::start(head, &self.secrets)? else {
                 return Ok((body, Report::default()));
             };
@@ -88,8 +92,7 @@ impl Exchange {
         };
         _ = timeout(ERROR_BODY_PATIENCE, read).await;
 
-        // A handler's own failure knows more than the status that it was turned into.
-        let failure = head.extensions.remove::<Failure>().unwrap_or_else(|| {
+        let failure = head.extensions.remove().map(transport::of_handler).unwrap_or_else(|| {
             self.settings.dialect.judge_error(head.status, &head.headers, &kept, &self.secrets)
         });
         failure.with_source(self.reply(head, kept.freeze()))

@@ -4,7 +4,6 @@ mod api;
 mod headers;
 mod redact;
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -21,8 +20,7 @@ use tower_belay::{Failure, Provenance};
 pub use self::api::Api;
 use self::redact::Redactor;
 use crate::events::Format;
-use crate::secrets::SHORTEST;
-use crate::{Body, Report};
+use crate::{Body, Endpoint, Report};
 
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///
@@ -43,12 +41,16 @@ impl RelayLayer {
         Self { api, keys: Arc::new([]) }
     }
 
-    /// Blanks these keys in every reply, in case a backend echoes one. Those under 6 bytes are taken
-    /// for placeholders, and left.
+    /// Blanks `endpoint`'s credentials in every reply, in case a backend echoes them. A short word
+    /// with no digits is taken for a placeholder, and left.
     #[must_use]
-    pub fn redact(self, keys: impl IntoIterator<Item = String>) -> Self {
-        let keys: BTreeSet<_> = keys.into_iter().filter(|key| key.len() >= SHORTEST).collect();
-        Self { keys: keys.iter().map(|key| Finder::new(key).into_owned()).collect(), ..self }
+    pub fn redact(self, endpoint: &Endpoint) -> Self {
+        let (secrets, mut keys) = (endpoint.secrets(), self.keys.to_vec());
+        for key in secrets.unmistakable() {
+            keys.retain(|known| known.needle() != key.as_bytes());
+            keys.push(Finder::new(key).into_owned());
+        }
+        Self { keys: keys.into(), ..self }
     }
 
     fn reply(&self, result: Result<Response<Body>, Failure>) -> Response<Body> {

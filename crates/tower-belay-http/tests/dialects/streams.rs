@@ -57,6 +57,12 @@ fn cases() -> Vec<(&'static str, &'static str, Vec<&'static str>, End)> {
         ),
         ("openai", SSE, vec![ROLE, ": ping"], Before(Unreachable)),
         ("openai", SSE, vec![ROLE, TEXT], After(Unreachable)),
+        (
+            "openai",
+            SSE,
+            vec![r#"data: {"choices":[{"index":1,"delta":{"content":"B"}}]}"#, TEXT, STOP],
+            After(Unreachable),
+        ),
         ("deepseek", SSE, vec![ROLE, thinking], After(Unreachable)),
         (
             "openrouter",

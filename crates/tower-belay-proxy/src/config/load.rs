@@ -80,6 +80,12 @@ impl Config {
                 "backends.{name}: give prices by the token or by the call, not both"
             );
             ensure!(
+                of_models
+                    || !by_token.0
+                    || backend.dialect.as_ref().is_some_and(|it| it.is_model()),
+                "backends.{name}: a plain tool reports no tokens; use call_price"
+            );
+            ensure!(
                 !of_models
                     || !self.budget.limits_money()
                     || by_token.0

@@ -25,6 +25,14 @@ pin_project! {
         Admitted { #[pin] future: F, permit: Option<Permit> },
         Failed { failure: Failure },
     }
+
+    impl<F> PinnedDrop for State<F> {
+        fn drop(this: Pin<&mut Self>) {
+            if matches!(*this, State::Admitted { permit: Some(_), .. }) {
+                crate::timeout::order::attempt_dropped();
+            }
+        }
+    }
 }
 
 impl<F> ResponseFuture<F> {

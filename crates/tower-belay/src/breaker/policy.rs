@@ -85,6 +85,7 @@ impl BreakerPolicy {
         });
         // A nested stack's dead key or open breaker is not ours: to us it is one failed call.
         match (failure.facts().ruling, own) {
+            (_, Verdict::OpenNow) if failure.facts().only_this_request => Verdict::Neutral,
             (Some(_), Verdict::OpenNow) => Verdict::Failure,
             (Some(Ruling::Blamed | Ruling::Tripped), Verdict::Neutral)
                 if kind.latest_rule(&self.verdicts).is_none() =>

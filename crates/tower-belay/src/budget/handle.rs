@@ -110,6 +110,11 @@ impl Budget {
         self.0.estimated.spent()
     }
 
+    /// The budget that this one is [within](Limits::within).
+    pub fn parent(&self) -> Option<&Budget> {
+        self.0.parent.as_ref()
+    }
+
     /// When time runs out, for this budget or any that it is within.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

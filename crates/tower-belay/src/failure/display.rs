@@ -7,7 +7,12 @@ use super::{Failure, Kind, Stop, causes};
 impl Failure {
     pub(super) fn cause_texts(&self) -> Vec<String> {
         let mut texts: Vec<String> = Vec::new();
-        for text in self.source().into_iter().flat_map(causes).map(ToString::to_string) {
+        for text in self
+            .source()
+            .into_iter()
+            .flat_map(causes)
+            .map(|it| without_url_secrets(&it.to_string()))
+        {
             // Many wrappers print their source's text as their own.
             if !texts
                 .last()
@@ -47,7 +52,7 @@ impl fmt::Display for Failure {
             let millis = u64::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             write!(f, "; try again in {:?}", Duration::from_millis(millis))?;
         }
-        if let Some(advice) = advice(self) {
+        if let Some(advice) = self.facts().misordered.or_else(|| advice(self)) {
             write!(f, "; {advice}")?;
         }
         if f.alternate() {
@@ -73,10 +78,22 @@ impl fmt::Debug for Failure {
             .field("attempts", &self.attempts())
             .field("stop", &self.stop())
             .field("retry_after", &self.retry_after())
-            .field("source", &self.source())
+            .field("causes", &self.cause_texts())
             .field("earlier", &self.earlier())
             .finish_non_exhaustive()
     }
+}
+
+/// HTTP clients print the URL in their errors, and its user or query can hold a key.
+fn without_url_secrets(text: &str) -> String {
+    let clean = |word: &str| {
+        let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
+        let (address, mark) =
+            rest.split_once('?').map_or((rest, ""), |(address, _)| (address, "?…"));
+        let user = address.split('/').next().and_then(|authority| authority.rfind('@'));
+        format!("{scheme}://{}{mark}", &address[user.map_or(0, |at| at + 1)..])
+    };
+    text.split(' ').map(clean).collect::<Vec<_>>().join(" ")
 }
 
 /// Text from a backend must not forge log lines or steer a terminal.

@@ -50,6 +50,11 @@ pub(crate) struct Facts {
     pub(crate) stop: Option<Stop>,
     pub(crate) limit: Option<Limit>,
     pub(crate) opened_by: Option<Kind>,
+    pub(crate) only_this_request: bool,
+    /// What to change in the stack, where a layer has seen that it is in the wrong order.
+    pub(crate) misordered: Option<&'static str>,
+    /// A retry layer has let it through for want of a kind.
+    pub(crate) passed_retry: bool,
     /// The kind came from the built-in rules, so a classifier may still overrule it.
     pub(crate) guessed: bool,
     pub(crate) ruling: Option<Ruling>,
@@ -84,6 +89,9 @@ impl Failure {
             stop: None,
             limit: (kind == Kind::DeadlineExceeded).then_some(Limit::Time),
             opened_by: None,
+            only_this_request: false,
+            misordered: None,
+            passed_retry: false,
             guessed: false,
             ruling: None,
         }))
@@ -123,6 +131,12 @@ impl Failure {
     #[must_use]
     pub fn with_stop(self, stop: Stop) -> Self {
         self.edit(|facts| facts.stop = Some(stop))
+    }
+
+    /// Says that other requests would not meet this, so that it never opens a breaker at once.
+    #[must_use]
+    pub fn only_this_request(self) -> Self {
+        self.edit(|facts| facts.only_this_request = true)
     }
 
     /// What went wrong.
@@ -214,6 +228,9 @@ impl Failure {
         verdict.edit(|facts| {
             facts.source = self.0.source.clone();
             facts.backend = self.0.backend.clone();
+            facts.misordered = (self.0.passed_retry || self.0.ruling.is_some()).then_some(
+                "classified too late to help: put `ClassifyLayer` innermost, or use `Stack`",
+            );
         })
     }
 }

@@ -151,7 +151,7 @@ impl Progress {
         {
             (failure, stop) = (cause, Some(Stop::CircuitOpen));
         }
-        let failure = self.history.end_with(failure);
+        let failure = self.history.end_with(failure).edit(|facts| facts.passed_retry = true);
         if !at.effect.allows_other_backend(failure.delivery()) {
             stop = Some(Stop::OutcomeUnknown);
         }

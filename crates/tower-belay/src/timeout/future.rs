@@ -1,13 +1,13 @@
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
-use super::exempt;
 use super::timer::Timer;
-use crate::Failure;
+use super::{exempt, order};
+use crate::{Failure, Kind};
 
 pin_project! {
     /// The future of [`Timeout`](super::Timeout).
@@ -50,20 +50,29 @@ where
     type Output = Result<Res, Failure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().state.project() {
-            StateProjection::Expired { failure } => Poll::Ready(Err(failure.clone())),
-            StateProjection::Running { future, mut timer, limit, waited } => {
-                let (poll, is_exempt) = exempt::notice(|| future.poll(cx));
-                if poll.is_ready() || is_exempt {
-                    return poll.map_err(Failure::from_error);
-                }
-                if timer.is_none() {
-                    timer.set(Some(Timer::start(*limit, *waited)));
-                }
-                // An inner future that uses up tokio's budget on every poll must still time out.
-                let expiry = |timer| std::pin::pin!(tokio::task::unconstrained(timer)).poll(cx);
-                timer.as_pin_mut().map_or(Poll::Pending, expiry).map(Err)
+        let mut state = self.project().state;
+        let (future, mut timer, limit, waited) = match state.as_mut().project() {
+            StateProjection::Expired { failure } => return Poll::Ready(Err(failure.clone())),
+            StateProjection::Running { future, timer, limit, waited } => {
+                (future, timer, limit, waited)
             }
+        };
+        let (poll, is_exempt) = exempt::notice(|| future.poll(cx));
+        if poll.is_ready() || is_exempt {
+            return poll.map_err(Failure::from_error);
         }
+        if timer.is_none() {
+            timer.set(Some(Timer::start(*limit, *waited)));
+        }
+        // An inner future that uses up tokio's budget on every poll must still time out.
+        let expiry = |timer| std::pin::pin!(tokio::task::unconstrained(timer)).poll(cx);
+        let failure = ready!(timer.as_mut().as_pin_mut().map_or(Poll::Pending, expiry));
+
+        timer.set(None);
+        let robbed =
+            order::robs_a_breaker(|| state.set(State::Expired { failure: failure.clone() }));
+        let advice = "the breaker never hears of this: put `TimeoutLayer` inside `BreakerLayer`, or use `Stack`";
+        let misordered = (robbed && failure.kind() == Kind::Timeout).then_some(advice);
+        Poll::Ready(Err(failure.edit(|facts| facts.misordered = misordered)))
     }
 }

@@ -28,6 +28,7 @@
 
 mod exempt;
 mod future;
+pub(crate) mod order;
 mod timer;
 
 use std::pin::Pin;

@@ -18,6 +18,12 @@ pin_project! {
         allowed: Duration,
         run_ends_first: bool,
     }
+
+    impl PinnedDrop for Timer {
+        fn drop(_this: Pin<&mut Self>) {
+            super::order::timer_dropped();
+        }
+    }
 }
 
 impl Timer {

@@ -140,3 +140,20 @@ async fn a_caller_who_leaves_during_an_attempt_or_a_backoff_stops_everything() {
         assert_eq!(run.scope(call(&service)).await.unwrap().provenance.source(), "primary");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn layers_in_the_wrong_order_say_so() {
+    use tower_belay::{BreakerLayer, Classifier, ClassifyLayer, Effect, RetryLayer, TimeoutLayer};
+
+    let (hangs, timeout) = (Script::<u32, u32>::new([Step::hang()]), TimeoutLayer::new(secs(1)));
+    let outside = (&timeout, BreakerLayer::new("a")).layer(hangs.clone());
+    assert!(call(&outside).await.unwrap_err().to_string().contains("inside `BreakerLayer`"));
+    let both = (&timeout, BreakerLayer::new("a"), TimeoutLayer::new(secs(9))).layer(hangs);
+    assert_eq!(call(&both).await.unwrap_err().to_string(), "timed out: no answer in 1s");
+
+    let classify =
+        ClassifyLayer::new(Classifier::new().error(|_: &std::fmt::Error| Some(Kind::Overloaded)));
+    let fails = tower::service_fn(async |_: u32| Err::<u32, _>(std::fmt::Error));
+    let late = (classify, RetryLayer::new(Effect::Repeatable)).layer(fails);
+    assert!(call(&late).await.unwrap_err().to_string().contains("`ClassifyLayer` innermost"));
+}

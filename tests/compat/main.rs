@@ -1,0 +1,4 @@
+//! What each release promised. Files in a release's folder are never edited.
+
+mod traits;
+mod v0_1;

@@ -1,0 +1,40 @@
+//! Losing one of these would break a user's program without changing any signature.
+
+use std::fmt::Debug;
+
+use tower_belay as core;
+use tower_belay_agent as agent;
+use tower_belay_fleet as fleet;
+use tower_belay_http as http;
+use tower_belay_monitor as monitor;
+
+/// Neither `Clone`, `Debug` nor `Sync`, as axum's bodies are not.
+type Awkward = Box<dyn Send>;
+
+macro_rules! all {
+    ($check:ident: $($type:ty),* $(,)?) => { $(const _: fn() = $check::<$type>;)* };
+}
+
+fn handle<T: Clone + Debug + Send + Sync + 'static>() {}
+fn value<T: Debug + Send + Sync + 'static>() {}
+fn error<T: std::error::Error + Send + Sync + 'static>() {}
+
+all! { handle:
+    core::Attempt, core::Backend, core::Budget, core::BreakerPolicy, core::Events, core::Failure,
+    core::Limits<core::Run>, core::Outcome<u8>, core::RetryPolicy, core::Run, core::breaker::BreakerHandle,
+    core::budget::KeyedBudgets, core::BudgetLayer, core::TimeoutLayer, core::BreakerLayer<Awkward>,
+    core::ClassifyLayer<Awkward>, core::RepairLayer<Awkward>, core::RetryLayer<Awkward>,
+    core::FallbackLayer<Awkward, Awkward>, core::SpendLayer<Awkward, Awkward>, core::Stack<Awkward, Awkward>,
+    http::Client, http::ClientLayer, http::Dialect, http::Endpoint, http::Grpc, http::GrpcLayer,
+    http::InspectLayer, http::JsonClient, http::OpenAiService, http::RelayLayer, http::Replay,
+    http::ReplayLayer, http::Reqwest, http::RespondLayer, http::Server, http::ServerLayer, http::Upstream,
+    agent::StructuredLayer<Awkward>, agent::ToolCall, agent::ToolResult, agent::Toolbox,
+    agent::checkpoint::Checkpoint, agent::checkpoint::SqliteStore,
+    monitor::Monitor, monitor::Notice, monitor::Webhook, monitor::status::Status,
+    fleet::Fleet, fleet::PostgresStore, fleet::RedisStore,
+}
+all! { value: core::Settlement, http::Body, agent::LastGood<u8, u8>, agent::batch::Report<u8>, tower_belay_test::Provider }
+all! { error:
+    core::Failure, core::InvalidSetting, http::Error, http::Reply, agent::checkpoint::CheckpointError,
+    agent::checkpoint::StepError, fleet::ConnectError,
+}
