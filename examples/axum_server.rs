@@ -36,7 +36,7 @@ async fn main() -> anyhow::Result<()> {
     let limits = Run::builder().max_time(Duration::from_secs(10)).within(&today);
     let app = Router::new()
         .route("/weather/{city}", get(weather))
-        .layer(ServerLayer::new("api").run(limits).events(monitor.events("api")))
+        .layer(ServerLayer::new("api").run(limits)?.events(monitor.events("api")))
         .merge(monitor.router())
         .with_state(BudgetLayer::new().layer(client.layer(http)));
 

@@ -102,7 +102,7 @@ async fn each_request_has_a_run_of_its_own_and_a_handler_can_use_the_question_ma
         Ok::<_, Error>("done")
     };
     let app = Router::new().route("/{times}", routing::get(reflect));
-    let url = serve(app.layer(guard().run(Run::builder().max_reflections(2)))).await;
+    let url = serve(app.layer(guard().run(Run::builder().max_reflections(2)).unwrap())).await;
     for (times, status) in [(2, 200), (3, 429), (2, 200)] {
         assert_eq!(fetch(&format!("{url}/{times}")).await.status(), status);
     }
@@ -167,6 +167,48 @@ async fn a_post_handler_is_not_run_again_whatever_its_backend_or_its_caller_says
     let response =
         reqwest::Client::new().post(url).header("idempotency-key", "1").send().await.unwrap();
     assert_eq!((response.status().as_u16(), calls.load(Relaxed)), (503, 1));
+}
+
+#[tokio::test]
+async fn a_post_handler_that_is_refused_halfway_is_not_sent_again_or_elsewhere() {
+    let throttled = Failure::new(Kind::RateLimited).with_retry_after(ms(1));
+    for (refusal, status) in [
+        (throttled, 429),
+        (Kind::CircuitOpen.into(), 503),
+        (Limit::Tokens.reached(), 429),
+        (Kind::ContextOverflow.into(), 413),
+    ] {
+        let calls = Arc::new(AtomicUsize::new(0));
+        let count = calls.clone();
+        let handler = move || {
+            count.fetch_add(1, Relaxed);
+            std::future::ready(Err::<(), Error>(refusal.clone().into()))
+        };
+        let url = serve(Router::new().route("/", routing::post(handler)).layer(guard())).await;
+
+        let failure = chain([web(), web()]).send(post(&url, "pay")).await.unwrap_err();
+        let reply = tower_belay_http::Reply::of(&failure).unwrap();
+        assert_eq!((failure.is_in_doubt(), calls.load(Relaxed)), (true, 1), "{failure}");
+        assert_eq!(reply.status(), status);
+        assert_eq!(reply.headers()["x-should-retry"], "false");
+    }
+}
+
+#[tokio::test]
+async fn a_streamed_answer_is_made_inside_the_requests_run() {
+    let reflections = || {
+        let reflect = |_| Run::current().map(|run| run.budget().reflect().is_ok());
+        let chunks = (0..3).map(reflect).map(|it| Ok::<_, Failure>(format!("{it:?} ")));
+        std::future::ready(axum::body::Body::from_stream(futures_util::stream::iter(chunks)))
+    };
+    let layer = guard().run(Run::builder().max_reflections(2)).unwrap();
+    let url = serve(Router::new().route("/", routing::get(reflections)).layer(layer)).await;
+    assert_eq!(fetch(&url).await.text().await.unwrap(), "Some(true) Some(true) Some(false) ");
+}
+
+#[test]
+fn nonsense_limits_are_refused_before_the_first_request() {
+    assert_eq!(guard().run(Run::builder().max_calls(0)).unwrap_err().setting(), "max_calls");
 }
 
 #[tokio::test]

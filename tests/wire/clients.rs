@@ -213,23 +213,57 @@ async fn reqwest_requests_get_reqwest_responses() {
 
 #[tokio::test]
 async fn a_missing_model_opens_a_dedicated_breaker_and_a_missing_path_does_not() {
-    for (code, requests) in [("model_not_found", 1), ("unknown_url", 3)] {
-        let host = provider([Reply::chat_error(404, code, "No.")]).await;
+    for (status, code, message, requests) in [
+        (404, "model_not_found", "No.", 1),
+        (404, "unknown_url", "No.", 3),
+        (404, "", "This model is only supported in v1/responses.", 3),
+        (403, "", "This key is switched off.", 1),
+        (403, "", "You are not allowed to generate embeddings from this model", 3),
+    ] {
+        let host = provider([Reply::chat_error(status, code, message)]).await;
         let client = chain([model("m", &host)]);
         for _ in 0..3 {
             client.send(chat(false)).await.unwrap_err();
         }
-        assert_eq!(host.calls(), requests);
+        assert_eq!(host.calls(), requests, "{message}");
     }
 }
 
 #[tokio::test]
 async fn creating_a_job_at_a_models_api_is_not_repeated_or_given_a_model() {
+    for path in ["/batches", "/batch/jobs", "/models/m:batchGenerateContent", "/async-invoke"] {
+        let host = provider([Reply::status(500)]).await;
+        assert!(chain([model("m", &host)]).send(post(path, "{}")).await.unwrap_err().is_in_doubt());
+        assert_eq!((host.calls(), &host.requests()[0].body()[..]), (1, &b"{}"[..]));
+    }
+    for path in ["/deployments/batch/chat/completions", "/tunedModels/m:generateContent"] {
+        let host = provider([Reply::status(500), Reply::chat("Oslo.")]).await;
+        assert!(chain([model("m", &host)]).send(post(path, "{}")).await.is_ok(), "{path}");
+    }
+}
+
+#[tokio::test]
+async fn listing_models_or_uploading_a_file_costs_no_tokens() {
+    let host = provider([Reply::json(200, &serde_json::json!({ "object": "list" }))]).await;
+    let (client, run) = (chain([model("m", &host)]), Run::builder().max_tokens(9).build().unwrap());
+    for request in [get("/models"), post("/files", "longer than the budget")] {
+        run.scope(client.send(request)).await.unwrap();
+    }
+    assert_eq!(run.budget().spent(Limit::Tokens), 0);
+}
+
+#[tokio::test]
+async fn an_upstreams_own_key_is_used_in_place_of_the_host() {
     let host = provider([Reply::status(500)]).await;
-    assert!(
-        chain([model("m", &host)]).send(post("/v1/batches", "{}")).await.unwrap_err().is_in_doubt()
-    );
-    assert_eq!((host.calls(), &host.requests()[0].body()[..]), (1, &b"{}"[..]));
+    let client = chain([web().stack(|it| it.keyed(9, |request| request.uri().path().into()))]);
+    for (path, kind) in [
+        ("/a", Kind::ServerError),
+        ("/a", Kind::ServerError),
+        ("/a", Kind::CircuitOpen),
+        ("/b", Kind::ServerError),
+    ] {
+        assert_eq!(client.send(get(&host.url(path))).await.unwrap_err().kind(), kind);
+    }
 }
 
 #[tokio::test]

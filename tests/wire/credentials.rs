@@ -29,6 +29,21 @@ async fn each_backend_gets_only_its_own_credentials() {
 }
 
 #[tokio::test]
+async fn a_tool_keeps_its_ordinary_parameters_and_gets_none_of_the_callers_keys() {
+    let host = provider([Reply::status(200)]).await;
+    let request = get(&format!("/row?key=7&api_key={MARKER}&ACCESS_TOKEN={MARKER}"));
+    chain([web().endpoint(endpoint(&host))]).send(request).await.unwrap();
+    assert_eq!(host.requests()[0].uri().query(), Some("key=7"));
+}
+
+#[test]
+fn a_transport_does_not_print_its_default_headers() {
+    let key = [(http::header::AUTHORIZATION, MARKER.parse().unwrap())];
+    let builder = reqwest::Client::builder().default_headers(key.into_iter().collect());
+    assert!(!format!("{:?}", Reqwest::from_builder(builder).unwrap()).contains(MARKER));
+}
+
+#[tokio::test]
 async fn a_failure_holds_no_key_even_when_the_server_echoes_it() {
     let echo = Reply::chat_error(401, "invalid_api_key", &format!("Bad key: {MARKER}"))
         .header("x-echo", MARKER);

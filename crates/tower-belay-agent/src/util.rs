@@ -13,7 +13,8 @@ pub(crate) async fn without_panic<T>(
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Failure::new(Kind::Unknown).with_message(format!("panicked: {text}")))
+        // An `unwrap` prints its error's URL, and it is from sources that keys are removed.
+        Err(Failure::new(Kind::Unknown).with_source(format!("panicked: {text}")))
     })
 }
 

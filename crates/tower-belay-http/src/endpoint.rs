@@ -8,7 +8,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
 use crate::model_request::manages_state;
-use crate::secrets::{Secrets, is_credential_header, is_credential_parameter};
+use crate::secrets::{
+    Secrets, is_credential_header, is_credential_parameter, may_be_credential_parameter,
+};
 use crate::{Replay, splice};
 
 /// One backend's base URL, model and credentials.
@@ -56,6 +58,9 @@ impl Endpoint {
     }
 
     /// Sets the `model` field of JSON requests. Every other byte is kept as it is.
+    ///
+    /// A body past [`ReplayLayer::limit`](crate::ReplayLayer::limit) is never held, so it goes to the
+    /// primary with the model that the caller named.
     #[must_use]
     pub fn model(self, model: impl Into<Arc<str>>) -> Self {
         Self { model: Some(model.into()), is_model: true, ..self }
@@ -158,7 +163,9 @@ impl Endpoint {
         let is_set = |pair: &str| {
             self.base.query().is_some_and(|own| own.split('&').any(|it| name(it) == name(pair)))
         };
-        let is_ours = |pair: &str| is_set(pair) || (self.is_model && is_credential_parameter(pair));
+        let is_credential =
+            if self.is_model { may_be_credential_parameter } else { is_credential_parameter };
+        let is_ours = |pair: &str| is_set(pair) || is_credential(pair);
         let query: Vec<_> =
             self.base.query().into_iter().chain(asked.filter(|it| !is_ours(it))).collect();
         let separator = if query.is_empty() { "" } else { "?" };

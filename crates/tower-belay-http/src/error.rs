@@ -1,12 +1,17 @@
 //! How a failure looks to whoever called us over HTTP.
 
+use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use serde_json::json;
-use tower_belay::{Category, Failure, Kind, Stop};
+use tower::BoxError;
+use tower_belay::{Category, Delivery, Failure, Kind, Stop};
+
+/// Says that a request may have taken effect, whatever its status suggests.
+pub(crate) const IN_DOUBT: &str = "x-belay-in-doubt";
 
 /// A [`Failure`] that a handler can return, so that `?` works on a protected call.
 ///
@@ -26,6 +31,9 @@ use tower_belay::{Category, Failure, Kind, Stop};
 /// | the rest | 502 | `Internal` |
 ///
 /// A failure that is [in doubt](Failure::is_in_doubt) is not given a status that says "rejected".
+///
+/// The caller reads the failure's one line, which names the backend and quotes its message. For
+/// callers who should not know those, build a response from [`failure`](Self::failure) yourself.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(#[from] Failure);
@@ -59,10 +67,23 @@ impl Error {
         match self.0.stop() {
             // The caller may have more patience than we do, or still have the body.
             Some(Stop::WaitTooLong | Stop::NotReplayable) => retried,
-            Some(Stop::OutcomeUnknown) => retried || !passed_on,
+            Some(Stop::OutcomeUnknown) => retried || !passed_on || self.hides_doubt(),
             Some(_) => true,
             None => self.0.category() != Category::Transient && self.0.kind() != Kind::CircuitOpen,
         }
+    }
+
+    /// Whether a request that may have run failed in a way that reads as "safe to send again", as
+    /// when a handler acts and then meets an open breaker.
+    pub(crate) fn hides_doubt(&self) -> bool {
+        let reads_as_safe = match self.0.kind() {
+            // Nobody sends one of these again.
+            Kind::InvalidRequest => false,
+            // A bare 503 or `UNAVAILABLE` promises nothing.
+            Kind::Overloaded => self.0.retry_after().is_some(),
+            kind => Failure::new(kind).delivery() != Delivery::PossiblyExecuted,
+        };
+        reads_as_safe && self.0.is_in_doubt()
     }
 
     /// Callers read a hint as "this was not executed", so a failure in doubt gets none.
@@ -97,8 +118,23 @@ impl Error {
         if self.is_final(passed_on) {
             response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
+        if self.hides_doubt() {
+            response.headers_mut().insert(IN_DOUBT, HeaderValue::from_static("true"));
+        }
         response.extensions_mut().insert(self.0.clone());
         response
+    }
+}
+
+impl From<BoxError> for Error {
+    fn from(error: BoxError) -> Self {
+        Self(crate::transport::failure(error))
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self(error.into())
     }
 }
 

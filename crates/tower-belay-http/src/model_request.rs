@@ -1,6 +1,6 @@
 //! What a request to a model says about itself.
 
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use serde::Deserialize;
 use serde_json::Value;
 use tower_belay::{Meter, Usage};
@@ -48,19 +48,33 @@ fn count(value: &Value) -> Option<u64> {
 pub(crate) fn manages_state(path: &str) -> bool {
     const LASTING: &[&str] = &[
         "assistants",
+        "async-invoke",
+        "asyncBatchEmbedContent",
+        "batch",
+        "batchGenerateContent",
+        "batchPredictionJobs",
         "batches",
         "cachedContents",
         "containers",
         "conversations",
         "evals",
         "files",
+        "fine-tunes",
         "fine_tuning",
+        "model-customization-jobs",
+        "model-invocation-job",
         "threads",
+        "tunedModels",
+        "tuningJobs",
         "uploads",
         "vector_stores",
         "videos",
     ];
-    path.split('/').any(|segment| LASTING.contains(&segment))
+    // A deployment can have any name, and a tuned model answers under its collection's path.
+    const ANSWERS: &[&str] =
+        &["/completions", "/embeddings", ":generateContent", ":streamGenerateContent"];
+    !ANSWERS.iter().any(|ending| path.ends_with(ending))
+        && path.split(['/', ':']).any(|segment| LASTING.contains(&segment))
 }
 
 pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
@@ -73,8 +87,12 @@ pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
 /// Each attempt reserves one token for each byte of the request, plus the request's own limit on
 /// output. That is a true bound for text. A request with no such limit reserves `assumed_output`,
 /// and can overshoot a budget by however much more the model writes. So can images given by URL.
+/// Only a `POST` that asks for an answer reserves: a listing, an upload or a batch job does not.
 pub fn token_meter(assumed_output: u64) -> Meter<Request<Replay>, Response<Body>> {
     let estimate = move |request: &Request<Replay>| {
+        if request.method() != Method::POST || manages_state(request.uri().path()) {
+            return Usage::default();
+        }
         let fields = Fields::of(request);
         let output = fields.max_output().unwrap_or(assumed_output);
         let input =

@@ -9,6 +9,7 @@ use http::{Request, Response};
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::{Failure, Outcome};
 
+use self::sealed::Sealed;
 use crate::{Body, Error, Reply, media, transport};
 
 /// Makes a stack infallible, as axum and tonic want it. It goes outermost.
@@ -44,26 +45,27 @@ pub struct Respond<S> {
 }
 
 /// What a stack can answer with: a response, or an [`Outcome`] of one.
-pub trait Answer: sealed::Sealed + Send + 'static {
-    /// The response, with any provenance in its extensions.
-    fn into_response(self) -> Response<Body>;
-}
+pub trait Answer: Sealed + Send + 'static {}
 
-mod sealed {
+impl Answer for Response<Body> {}
+impl Answer for Outcome<Response<Body>> {}
+
+pub(crate) mod sealed {
     #[expect(unnameable_types, reason = "that is what seals the trait")]
-    pub trait Sealed {}
-    impl Sealed for http::Response<crate::Body> {}
-    impl Sealed for tower_belay::Outcome<http::Response<crate::Body>> {}
+    pub trait Sealed {
+        /// The response, with any provenance in its extensions.
+        fn labelled(self) -> http::Response<crate::Body>;
+    }
 }
 
-impl Answer for Response<Body> {
-    fn into_response(self) -> Response<Body> {
+impl Sealed for Response<Body> {
+    fn labelled(self) -> Response<Body> {
         self
     }
 }
 
-impl Answer for Outcome<Response<Body>> {
-    fn into_response(mut self) -> Response<Body> {
+impl Sealed for Outcome<Response<Body>> {
+    fn labelled(mut self) -> Response<Body> {
         self.value.extensions_mut().insert(self.provenance);
         self.value
     }
@@ -87,14 +89,14 @@ where
         let is_grpc = media::is_grpc(request.headers());
         Box::pin(self.inner.clone().oneshot(request).map(move |result| {
             Ok(match result {
-                Ok(answer) => answer.into_response(),
+                Ok(answer) => answer.labelled(),
                 Err(error) => explain(transport::failure(error), is_grpc),
             })
         }))
     }
 }
 
-pub(crate) fn explain(failure: Failure, is_grpc: bool) -> Response<Body> {
+fn explain(failure: Failure, is_grpc: bool) -> Response<Body> {
     if is_grpc {
         #[cfg(feature = "tonic")]
         return crate::grpc::status_for(failure).into_http();

@@ -19,21 +19,18 @@ pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bo
 
 /// `pair` is one `name=value` of a query string.
 pub(crate) fn is_credential_parameter(pair: &str) -> bool {
-    const NAMES: &[&str] = &[
-        "key",
-        "apikey",
-        "api_key",
-        "api-key",
-        "token",
-        "access_token",
-        "secret",
-        "client_secret",
-        "password",
-        "sig",
-        "signature",
-    ];
+    is_named(pair, &["apikey", "api_key", "api-key", "access_token", "client_secret"])
+}
+
+/// Also takes names that a tool may use for ordinary parameters.
+pub(crate) fn may_be_credential_parameter(pair: &str) -> bool {
+    is_credential_parameter(pair)
+        || is_named(pair, &["key", "token", "secret", "password", "sig", "signature"])
+}
+
+fn is_named(pair: &str, names: &[&str]) -> bool {
     let name = pair.split('=').next().unwrap_or_default();
-    NAMES.iter().any(|known| known.eq_ignore_ascii_case(name))
+    names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
 /// What a server must not be able to echo back into an error.
@@ -51,7 +48,7 @@ impl Secrets {
             // The last word, because of schemes such as `Bearer`.
             .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
         let in_query = (uri.query().unwrap_or_default().split('&'))
-            .filter(|pair| is_credential_parameter(pair))
+            .filter(|pair| may_be_credential_parameter(pair))
             .filter_map(|pair| Some(pair.split_once('=')?.1));
         let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
         let password = user.and_then(|(user, _)| user.rsplit(':').next());

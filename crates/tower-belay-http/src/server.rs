@@ -1,20 +1,24 @@
 use std::convert::Infallible;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 use tower::{BoxError, Layer, Service};
 use tower_belay::breaker::{BreakerHandle, Verdict};
 use tower_belay::{
-    Backend, BreakerPolicy, Effect, EffectOf, Events, Failure, Kind, Limits, RetryPolicy, Run,
+    Backend, BreakerPolicy, Effect, EffectOf, Events, Failure, InvalidSetting, Kind, Limits,
+    RetryPolicy, Run,
 };
 
 use crate::upstream::{KEYS, Prepared, Protected};
-use crate::{
-    Body, HttpStack, InspectLayer, Replay, ReplayLayer, RespondLayer, Upstream, media, respond,
-};
+use crate::{Body, HttpStack, InspectLayer, Replay, ReplayLayer, RespondLayer, Upstream, media};
 
 /// Protects an axum router or a tonic server.
 ///
@@ -30,7 +34,8 @@ use crate::{
 ///
 /// let app: Router = Router::new()
 ///     .route("/search", get(async || "found"))
-///     .layer(ServerLayer::new("api").run(Run::builder().max_tokens(20_000)));
+///     .layer(ServerLayer::new("api").run(Run::builder().max_tokens(20_000))?);
+/// # Ok::<(), tower_belay::InvalidSetting>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct ServerLayer {
@@ -55,10 +60,12 @@ impl ServerLayer {
         Self { upstream, prepared, limits: Run::builder(), replay: ReplayLayer::new() }
     }
 
-    /// Sets the limits of each request's run. Default: none.
-    #[must_use]
-    pub fn run(self, limits: Limits<Run>) -> Self {
-        Self { limits, ..self }
+    /// Sets the limits of each request's run, which lasts until its response has been sent.
+    /// Default: none.
+    pub fn run(self, limits: Limits<Run>) -> Result<Self, InvalidSetting> {
+        // The listeners must not hear of a run that was only a check.
+        limits.clone().events(Events::new()).build()?;
+        Ok(Self { limits, ..self })
     }
 
     /// Says which requests may be handled twice, in place of their method.
@@ -161,17 +168,39 @@ where
             // Only a method declared safe to repeat is known not to be a stream, and worth a wait.
             _ => replay.patience(Duration::from_secs(10)),
         };
-        let run = match limits.build() {
-            Ok(run) => run,
-            Err(invalid) => {
-                let failure = Failure::new(Kind::ServerError).with_message(invalid.to_string());
-                return Box::pin(std::future::ready(Ok(respond::explain(failure, is_grpc))));
-            }
-        };
+        let run = limits.build().expect("`ServerLayer::run` has checked them");
         #[cfg(feature = "tonic")]
         let run = crate::grpc::bounded_run(Some(&run), bodiless.headers()).unwrap_or(run);
 
         let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
-        Box::pin(run.scope(service.call(bodiless.map(|_| body))))
+        let response = run.scope(service.call(bodiless.map(|_| body)));
+        Box::pin(response.map_ok(|it| it.map(|body| Body::new(InRun { body, run }))))
+    }
+}
+
+/// A handler that streams its answer makes its calls while the body is polled.
+struct InRun {
+    body: Body,
+    run: Run,
+}
+
+impl http_body::Body for InRun {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        let Self { body, run } = self.get_mut();
+        pin!(run.scope(body.frame())).poll(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

@@ -141,7 +141,8 @@ impl Upstream {
 
     /// The first clone to get here creates the breaker and the retry allowance.
     pub(crate) fn prepare(self) -> Prepared {
-        let stack = if self.per_host { self.stack.keyed(KEYS, host) } else { self.stack };
+        let per_host = self.per_host && !self.stack.is_keyed();
+        let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
         Prepared {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,

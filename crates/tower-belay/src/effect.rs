@@ -19,6 +19,9 @@ pub enum Effect {
     /// Each request needs its own key, so give layers a function that returns this.
     Keyed(Arc<str>),
     /// Repeating would do it twice: a payment, an email.
+    ///
+    /// The backend's failure is read as saying whether the effect happened. So it must have one
+    /// effect, as its last call, or else mark later failures as [`Delivery::PossiblyExecuted`].
     Once,
 }
 
@@ -50,6 +53,7 @@ impl Effect {
 /// ```
 /// use tower_belay::{Effect, RetryLayer};
 ///
+/// #[derive(Clone)]
 /// struct Order { id: String }
 ///
 /// let retry = RetryLayer::new(|order: &Order| Effect::keyed(&*order.id));

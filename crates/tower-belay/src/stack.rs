@@ -39,9 +39,10 @@
 //! Unlike a retry layer alone, it does not try a backend that timed out again while a backup waits.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tower::Layer;
+use tower::{BoxError, Layer, Service};
 
 use crate::breaker::{Breaker, BreakerHandle, Verdict};
 use crate::classify::Classify;
@@ -51,13 +52,9 @@ use crate::retry::Retry;
 use crate::spend::Spend;
 use crate::timeout::Timeout;
 use crate::{
-    BreakerLayer, BreakerPolicy, Category, Classifier, ClassifyLayer, EffectOf, Events, Meter,
-    RepairLayer, RetryLayer, RetryPolicy, SpendLayer, TimeoutLayer,
+    BreakerLayer, BreakerPolicy, Category, Classifier, ClassifyLayer, EffectOf, Events, Failure,
+    Meter, RepairLayer, RetryLayer, RetryPolicy, SpendLayer, TimeoutLayer,
 };
-
-/// A service inside the standard stack.
-pub type Protected<S, Req, Res> =
-    Repair<Retry<Breaker<Spend<Timeout<Classify<S, Res>>, Req, Res>, Req>, Req>, Req>;
 
 /// Settings for the standard stack. See the [module documentation](self).
 pub struct Stack<Req, Res> {
@@ -158,6 +155,11 @@ impl<Req, Res> Stack<Req, Res> {
         Self { keyed: Some((capacity, Arc::new(key))), ..self }
     }
 
+    /// Whether [`keyed`](Self::keyed) has been set.
+    pub fn is_keyed(&self) -> bool {
+        self.keyed.is_some()
+    }
+
     /// Charges each attempt to the current run. Without this, the stack needs no run.
     #[must_use]
     pub fn meter(self, meter: Meter<Req, Res>) -> Self {
@@ -177,7 +179,10 @@ impl<Req, Res> Stack<Req, Res> {
     }
 
     /// The layer for one backend. Each call makes a new breaker and retry allowance.
-    pub fn named(&self, name: impl Into<Arc<str>>) -> StackLayer<Req, Res> {
+    pub fn named(&self, name: impl Into<Arc<str>>) -> StackLayer<Req, Res>
+    where
+        Req: Clone,
+    {
         let name = name.into();
         let events = self.events.clone().backend(name.clone());
 
@@ -229,11 +234,50 @@ impl<Req, Res> StackLayer<Req, Res> {
     }
 }
 
-impl<S, Req, Res> Layer<S> for StackLayer<Req, Res> {
+// `Protected` needs these bounds anyway. Here they make the compiler name the one that is missing.
+impl<S, Req, Res> Layer<S> for StackLayer<Req, Res>
+where
+    S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
+    Req: Clone,
+{
     type Service = Protected<S, Req, Res>;
 
     fn layer(&self, backend: S) -> Self::Service {
         let Self { repair, retry, breaker, spend, timeout, classify } = self;
-        (repair, retry, breaker, spend, timeout, classify).layer(backend)
+        Protected((repair, retry, breaker, spend, timeout, classify).layer(backend))
+    }
+}
+
+/// A service inside the standard stack.
+pub struct Protected<S, Req, Res>(Layers<S, Req, Res>);
+
+opaque_debug!(Protected<S, Req, Res>);
+
+type Layers<S, Req, Res> =
+    Repair<Retry<Breaker<Spend<Timeout<Classify<S, Res>>, Req, Res>, Req>, Req>, Req>;
+
+impl<S: Clone, Req, Res> Clone for Protected<S, Req, Res> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<S, Req, Res> Service<Req> for Protected<S, Req, Res>
+where
+    S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
+    Req: Clone,
+{
+    type Response = Res;
+    type Error = Failure;
+    type Future = <Layers<S, Req, Res> as Service<Req>>::Future;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        self.0.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        self.0.call(request)
     }
 }

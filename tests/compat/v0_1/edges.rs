@@ -30,7 +30,7 @@ async fn an_axum_handler_calls_a_model_with_a_backup() -> Result<(), BoxError> {
         Ok::<_, Error>(model.post(&serde_json::json!({})).await?.provenance.source().to_owned())
     };
     let app =
-        Router::new().route("/", get(handler)).layer(ServerLayer::new("api").run(Run::agent()));
+        Router::new().route("/", get(handler)).layer(ServerLayer::new("api").run(Run::agent())?);
     let response = app.oneshot(http::Request::new(String::new())).await?;
     assert_eq!(axum::body::to_bytes(response.into_body(), 99).await?, "spare");
     Ok(())

@@ -73,6 +73,20 @@ async fn a_handler_can_use_the_question_mark() {
 }
 
 #[tokio::test]
+async fn a_method_that_is_refused_halfway_or_runs_out_of_room_is_not_called_again() {
+    let throttled = Failure::new(Kind::RateLimited).with_retry_after(ms(1));
+    for status in [Error::from(throttled).into(), Status::resource_exhausted("disk full")] {
+        let (failing, calls) = echo_unless(move |_| Some(Err(status.clone())));
+        let once = GrpcLayer::new(upstream("primary").effect(Effect::Once));
+        let client = once.layer(serve(guard(ServerLayer::new("api"), failing)));
+
+        let status = say(client, hello()).await.unwrap_err();
+        assert_eq!((status.code(), calls.len()), (Code::ResourceExhausted, 1));
+        assert!(Failure::from(BoxError::from(status)).is_in_doubt());
+    }
+}
+
+#[tokio::test]
 async fn the_callers_timeout_is_the_runs_deadline() {
     let (methods, _) = methods(|_, _| {
         let left =

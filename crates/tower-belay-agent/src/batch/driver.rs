@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
@@ -81,9 +81,10 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         while let Some(job) = self.waiting.pop() {
             self.leave(job).await;
         }
-        // An input with no known end is left unread.
+        // An input with no known end is left unread, and so is one that keeps us waiting.
+        let given_up = Instant::now() + GRACE;
         while jobs.size_hint().1.is_some()
-            && let Some(job) = jobs.next().await
+            && let Ok(Some(job)) = timeout_at(given_up, jobs.next()).await
         {
             self.leave(job).await;
         }

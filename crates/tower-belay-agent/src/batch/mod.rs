@@ -141,7 +141,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> 
     /// in its [`Run`](tower_belay::Run), which should have no limit on failures in a row.
     ///
     /// A panic fails only its own item. After a stop, the rest of a finite input is read and
-    /// reported as skipped.
+    /// reported as skipped, unless it keeps the batch waiting for more than 5 s.
     pub async fn run<F: Future<Output = Result<Outcome<T>, Failure>>>(
         self,
         inputs: impl Stream<Item = (impl ToString, I)>,

@@ -181,3 +181,22 @@ async fn a_batch_is_unfinished_if_starting_afresh_would_pay_or_act_twice() {
         assert_eq!(report.is_finished(), finished, "{kind}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_does_not_wait_for_an_input_that_stalls() {
+    let stalling = numbers(3).then(async |input| {
+        sleep(secs(input.0 * 3_600)).await;
+        input
+    });
+    let (start, batch) = (Instant::now(), Batch::new(Effect::Repeatable).stop_on(sleep(secs(2))));
+    let report = unlimited().scope(batch.run(stalling, spend)).await.unwrap();
+    assert_eq!((report.counts.total, report.is_finished(), start.elapsed()), (1, false, secs(7)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panics_text_is_reported_without_the_key_in_its_url() {
+    let work = async |_| -> Result<Outcome<u64>, _> { panic!("at http://host/page?key=marker") };
+    let report = Batch::new(Effect::Repeatable).run(numbers(1), work).await.unwrap();
+    let cause = report.items[0].cause().unwrap();
+    assert!(cause.contains("http://host/page") && !cause.contains("marker"), "{cause}");
+}

@@ -13,8 +13,9 @@ use tower_belay::breaker::BreakerHandle;
 use tower_belay::{Failure, FallbackLayer};
 
 pub use self::json::JsonClient;
+use crate::respond::sealed::Sealed;
 use crate::upstream::{Prepared, Protected};
-use crate::{Answer, Body, Replay, ReplayLayer, Replaying, Upstream};
+use crate::{Body, Replay, ReplayLayer, Replaying, Upstream};
 
 /// A fallback chain, as it is typed between a [`ReplayLayer`] and an
 /// [`InspectLayer`](crate::InspectLayer).
@@ -102,7 +103,7 @@ where
 
     fn layer(&self, transport: S) -> Client {
         let chain = self.fallback.layer(self.primary.over(transport));
-        Client(self.replay.layer(Protected::new(chain.map_response(Answer::into_response))))
+        Client(self.replay.layer(Protected::new(chain.map_response(Sealed::labelled))))
     }
 }
 

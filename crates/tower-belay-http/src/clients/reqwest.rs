@@ -1,5 +1,6 @@
 //! reqwest as a transport below the layers, and as an interface above them.
 
+use std::fmt;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -11,8 +12,15 @@ use tower_belay::Failure;
 use crate::{Body, Client, Replay, transport};
 
 /// reqwest as a transport. Its own retries are off, and its errors do not print the URL.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Reqwest(reqwest::Client);
+
+/// reqwest's own prints the default headers, which can hold a key.
+impl fmt::Debug for Reqwest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reqwest").finish_non_exhaustive()
+    }
+}
 
 impl Reqwest {
     /// A client that follows no redirects, which could carry a key to another host.
@@ -21,6 +29,9 @@ impl Reqwest {
     }
 
     /// A client with your own settings, including reqwest's default of following redirects.
+    ///
+    /// Turn redirects off for requests with side effects: reqwest reports a failed connection after
+    /// a redirect as it does one before, so a request that has run would read as not sent.
     pub fn from_builder(builder: ClientBuilder) -> reqwest::Result<Self> {
         builder.retry(retry::never()).build().map(Self)
     }

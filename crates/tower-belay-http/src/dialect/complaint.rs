@@ -6,6 +6,7 @@ use tower_belay::{Category, Delivery, Failure, Kind, Stop};
 
 use super::providers::STATUSES;
 use super::{Dialect, hint, json};
+use crate::error::IN_DOUBT;
 use crate::secrets::Secrets;
 
 /// No two envelopes use one of these paths for different things, so one list serves them all.
@@ -105,17 +106,11 @@ impl<'a> Complaint<'a> {
             let wait = hint::find(self, kind).or(rule.and_then(|rule| rule.wait));
             failure = wait.into_iter().fold(failure, Failure::with_retry_after);
         }
-        // A caller can ask for a path or a file that is not there, which says nothing of the model.
-        let about_the_model =
-            |text: &str| ["model", "deployment"].iter().any(|it| text.to_lowercase().contains(it));
-        if kind == Kind::NotFound
-            && dialect.0.is_model
-            && self.status == Some(404)
-            && !self.codes.iter().chain(&self.message).any(|text| about_the_model(text))
-        {
+        if dialect.0.is_model && self.blames_the_path(kind) {
             failure = failure.only_this_request();
         }
-        let delivery = rule.and_then(|rule| rule.delivery).or(match self.status {
+        let doubted = self.headers.contains_key(IN_DOUBT).then_some(Delivery::PossiblyExecuted);
+        let delivery = doubted.or(rule.and_then(|rule| rule.delivery)).or(match self.status {
             // Gateways also send a bare 503 when their upstream dies in the middle of a request.
             Some(503) if !dialect.0.is_model && failure.retry_after().is_none() => {
                 Some(Delivery::PossiblyExecuted)
@@ -133,6 +128,21 @@ impl<'a> Complaint<'a> {
             (Some(message), _) => failure.with_message(shorten(message)),
             (None, Some(status)) => failure.with_message(format!("HTTP {status}")),
             (None, None) => failure,
+        }
+    }
+
+    /// A caller can ask for a path or a file that is not there, or for an API that this model or
+    /// key does not serve. That says nothing of the next caller's request.
+    fn blames_the_path(&self, kind: Kind) -> bool {
+        let mentions = |words: &[&str]| {
+            let mut texts = self.codes.iter().chain(&self.message).map(|it| it.to_lowercase());
+            texts.any(|text| words.iter().any(|word| text.contains(word)))
+        };
+        let about_the_api = || mentions(&["in v1/", "in the v1/", "embeddings", "missing scopes"]);
+        match (kind, self.status) {
+            (Kind::NotFound, Some(404)) => about_the_api() || !mentions(&["model", "deployment"]),
+            (Kind::Auth | Kind::NotFound, _) => about_the_api(),
+            _ => false,
         }
     }
 }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use tonic::metadata::MetadataMap;
+use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 use tower_belay::{Category, Delivery, Failure, Kind, Stop};
 
 use crate::dialect::shorten;
+use crate::error::IN_DOUBT;
 use crate::secrets::Secrets;
 use crate::{Error, Reply};
 
@@ -63,13 +64,15 @@ pub(super) fn judge(status: &Status, secrets: &Secrets) -> Failure {
             failure = failure.with_stop(Stop::ServerDeclined);
         }
     }
-    match (status.code(), failure.retry_after()) {
-        // `UNAVAILABLE` is also what a server says when it loses a call halfway through.
-        (Code::Unavailable, None) | (Code::Cancelled, _) => {
-            failure.with_delivery(Delivery::PossiblyExecuted)
-        }
-        _ => failure,
-    }
+    let may_have_run = match status.code() {
+        _ if status.metadata().contains_key(IN_DOUBT) => true,
+        // This is also what a server says when it loses a call halfway through.
+        Code::Unavailable => failure.retry_after().is_none(),
+        // And this, when it runs out of room halfway through or the response is too large.
+        Code::ResourceExhausted => failure.retry_after().is_none() && failure.stop().is_none(),
+        code => code == Code::Cancelled,
+    };
+    if may_have_run { failure.with_delivery(Delivery::PossiblyExecuted) } else { failure }
 }
 
 /// What the caller of a failed call sees: the backend's own status, where there is one.
@@ -97,6 +100,9 @@ fn code_of_proxy(status: StatusCode) -> Code {
 fn label(mut status: Status, error: &Error, pushback: Option<i32>) -> Status {
     if let Some(pushback) = pushback {
         status.metadata_mut().insert(PUSHBACK, pushback.into());
+    }
+    if error.hides_doubt() {
+        status.metadata_mut().insert(IN_DOUBT, MetadataValue::from_static("true"));
     }
     status.set_source(Arc::new(error.failure().clone()));
     status

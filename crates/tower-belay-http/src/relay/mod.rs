@@ -19,6 +19,7 @@ use tower_belay::{Failure, Provenance};
 
 pub use self::api::Api;
 use self::redact::Redactor;
+use crate::error::{Error, IN_DOUBT};
 use crate::events::Format;
 use crate::{Body, Endpoint, Report};
 
@@ -81,6 +82,9 @@ impl RelayLayer {
         if let Some(failure) = head.extensions.get::<Failure>() {
             label("x-belay-attempts", &failure.attempts().to_string());
             label("x-should-retry", "false");
+            if Error::from(failure.clone()).hides_doubt() {
+                label(IN_DOUBT, "true");
+            }
         }
         let is_events = Format::of(&head.headers) == Some(Format::ServerSent);
         Response::from_parts(head, self.pass(body, if is_events { self.api } else { Api::Plain }))

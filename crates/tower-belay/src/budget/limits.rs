@@ -66,12 +66,16 @@ impl<T: From<Budget>> Limits<T> {
     }
 
     /// Limits calls, as the caller sees them: retries and fallbacks are part of one call.
+    ///
+    /// Only calls through a [`BudgetLayer`](super::BudgetLayer) count.
     pub fn max_calls(mut self, calls: u64) -> Self {
         self.values.calls = Some(calls);
         self
     }
 
     /// Limits tokens. Every attempt pays, including retries and repairs.
+    ///
+    /// Only backends with a [`Meter`](crate::Meter) count.
     pub fn max_tokens(mut self, tokens: u64) -> Self {
         self.values.tokens = Some(tokens);
         self

@@ -11,7 +11,7 @@ use super::ledger::Account;
 use super::repeats::Repeats;
 use super::{Budget, Claim, Limit};
 use crate::util::{earliest, lock};
-use crate::{Failure, Kind, Run};
+use crate::{Failure, Run};
 
 /// The hint on a refusal that is due only to what calls in flight have reserved.
 const WHILE_OTHERS_SETTLE: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ impl Funding {
     pub(crate) fn payers(&self) -> Result<Payers, Failure> {
         let payers = Payers { run: Run::current().map(Run::into_budget), own: self.budget.clone() };
         if payers.is_empty() && !self.optional {
-            return Err(Failure::new(Kind::BudgetExhausted).with_message(
+            return Err(Failure::unmeterable(
                 "this call is metered, but no run is in scope; wrap it in `run.scope(..)`, \
                  or in `Run::carry(..)` if it was spawned",
             ));

@@ -53,6 +53,8 @@ pub(crate) struct Facts {
     pub(crate) only_this_request: bool,
     /// What to change in the stack, where a layer has seen that it is in the wrong order.
     pub(crate) misordered: Option<&'static str>,
+    /// The program is at fault and no backend is, so a stand-in would only hide the mistake.
+    pub(crate) misconfigured: bool,
     /// A retry layer has let it through for want of a kind.
     pub(crate) passed_retry: bool,
     /// The kind came from the built-in rules, so a classifier may still overrule it.
@@ -91,6 +93,7 @@ impl Failure {
             opened_by: None,
             only_this_request: false,
             misordered: None,
+            misconfigured: false,
             passed_retry: false,
             guessed: false,
             ruling: None,
@@ -207,6 +210,11 @@ impl Failure {
     /// The first underlying error of type `E`.
     pub fn find_source<E: Error + 'static>(&self) -> Option<&E> {
         causes(self.source()?).find_map(|cause| cause.downcast_ref())
+    }
+
+    /// Refuses a call that the program has given a budget no way to count.
+    pub(crate) fn unmeterable(why: &'static str) -> Self {
+        Self::new(Kind::BudgetExhausted).with_message(why).edit(|facts| facts.misconfigured = true)
     }
 
     pub(crate) fn facts(&self) -> &Facts {

@@ -60,7 +60,9 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             failure = failure.with_stop(Stop::OutcomeUnknown);
         }
         // Any stand-in for a request in doubt would hide that it may have taken effect.
-        let may_stand_in = !failure.is_in_doubt() && self.falls_back_on.contains(failure.kind());
+        let may_stand_in = !failure.is_in_doubt()
+            && !failure.facts().misconfigured
+            && self.falls_back_on.contains(failure.kind());
         let may_send =
             !failure.kind().ends_the_run() && failure.stop() != Some(Stop::NotReplayable);
 

@@ -29,7 +29,10 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
     ///
     /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
-    pub fn new(effect: impl Into<EffectOf<Req>>, primary: impl Into<Backend>) -> Self {
+    pub fn new(effect: impl Into<EffectOf<Req>>, primary: impl Into<Backend>) -> Self
+    where
+        Req: Clone,
+    {
         let chain = Chain {
             effect: effect.into(),
             primary: primary.into(),

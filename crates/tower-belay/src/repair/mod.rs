@@ -65,7 +65,10 @@ unbounded_impls!(Config<Req> { rewrite, rounds, events });
 
 impl<Req> RepairLayer<Req> {
     /// `rewrite` gets the original request and the complaint. It returns `None` to give up.
-    pub fn new(rewrite: impl Fn(&Req, &Failure) -> Option<Req> + Send + Sync + 'static) -> Self {
+    pub fn new(rewrite: impl Fn(&Req, &Failure) -> Option<Req> + Send + Sync + 'static) -> Self
+    where
+        Req: Clone,
+    {
         let config = Config { rewrite: Arc::new(rewrite), rounds: 2, events: Events::new() };
         Self { config: Some(Arc::new(config)) }
     }

@@ -27,7 +27,10 @@ impl<Req> RetryLayer<Req> {
     /// Retries with the default policy, as far as `effect` makes it safe.
     ///
     /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
-    pub fn new(effect: impl Into<EffectOf<Req>>) -> Self {
+    pub fn new(effect: impl Into<EffectOf<Req>>) -> Self
+    where
+        Req: Clone,
+    {
         let config = Config {
             effect: effect.into(),
             policy: RetryPolicy::default(),

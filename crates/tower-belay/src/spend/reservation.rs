@@ -5,7 +5,7 @@ use crate::budget::Payers;
 use crate::context::Ending;
 use crate::event::What;
 use crate::watch::AttemptSpan;
-use crate::{Delivery, Events, Failure, Kind, Limit, Price, Usage};
+use crate::{Delivery, Events, Failure, Limit, Price, Usage};
 
 /// What one attempt cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,7 @@ impl Reservation {
         waker: &Waker,
     ) -> Poll<Result<Self, Failure>> {
         if price.is_none() && payers.limits(Limit::Money) {
-            return Poll::Ready(Err(Failure::new(Kind::BudgetExhausted).with_message(
+            return Poll::Ready(Err(Failure::unmeterable(
                 "money is limited, but this backend has no price; give its meter one, \
                  or `Price::FREE`",
             )));

@@ -59,3 +59,15 @@ async fn classifiers_chain_abstain_and_keep_the_source() {
         assert_eq!((failure.kind(), failure.find_source::<Code>().unwrap().0), (kind, code));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_on_a_transparent_wrapper_brings_back_the_failure_that_it_hides() {
+    #[derive(Debug, thiserror::Error)]
+    #[error(transparent)]
+    struct Transparent(Failure);
+
+    let backend = service_fn(async |_| Err::<u32, _>(Transparent(throttle(secs(3)))));
+    let rule = Classifier::new().error(|outer: &Transparent| Some(outer.0.clone()));
+    let failure = failure_of(&ClassifyLayer::new(rule).layer(backend)).await;
+    assert_eq!((failure.kind(), failure.retry_after()), (Kind::RateLimited, Some(secs(3))));
+}

@@ -1,7 +1,10 @@
 use tokio::time::Instant;
 use tower::{Layer, ServiceBuilder, service_fn};
 use tower_belay::breaker::State;
-use tower_belay::{Backend, BreakerPolicy, Effect, FallbackLayer, Quality, Role, Stack, Stop};
+use tower_belay::{
+    Backend, BreakerPolicy, Effect, FallbackLayer, Meter, Quality, Role, Run, SpendLayer, Stack,
+    Stop, Usage,
+};
 
 use crate::*;
 
@@ -120,4 +123,15 @@ async fn a_time_limit_ends_a_turn_and_counts_against_the_breaker() {
     let stack = Stack::new(Effect::Repeatable).breaker(policy).named("slow");
     call(&ServiceBuilder::new().layer(fallback).layer(&stack).service(hung)).await.unwrap();
     assert_eq!((start.elapsed(), stack.breaker().state()), (secs(4), State::Open));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_default_does_not_hide_a_missing_run_or_price() {
+    let meter = Meter::tokens(|_: &u32| Usage::new(1, 1), |_: &u32| None);
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").or_default(|_, _| 0);
+    let service = chain.layer(SpendLayer::new(meter).layer(healthy()));
+    let run = Run::builder().max_money(9).build().unwrap();
+
+    assert!(failure_of(&service).await.to_string().contains("no run is in scope"));
+    assert!(run.scope(failure_of(&service)).await.to_string().contains("has no price"));
 }
