@@ -30,9 +30,11 @@ macro_rules! opaque_debug {
 /// `Layer`, `Clone`, `Debug` and accessors for a service with the fields `inner` and `layer`.
 ///
 /// The listed fields hold readiness state. It belongs to one instance, so clones start without it.
+/// A layer that clones requests gives a `where`, so that the compiler learns the request's type
+/// at `.layer(..)` and can say that it is not `Clone`.
 macro_rules! service_impls {
-    ($layer:ident => $name:ident<S $(, $param:ident)*> { $($readiness:ident),* }) => {
-        impl<S $(, $param)*> tower::Layer<S> for $layer<$($param),*> {
+    ($layer:ident => $name:ident<S $(, $param:ident)*> { $($readiness:ident),* } $($bounds:tt)*) => {
+        impl<S $(, $param)*> tower::Layer<S> for $layer<$($param),*> $($bounds)* {
             type Service = $name<S $(, $param)*>;
 
             fn layer(&self, inner: S) -> Self::Service {
@@ -42,7 +44,8 @@ macro_rules! service_impls {
 
         impl<S: Clone $(, $param)*> Clone for $name<S $(, $param)*> {
             fn clone(&self) -> Self {
-                tower::Layer::layer(&self.layer, self.inner.clone())
+                let Self { inner, layer, .. } = self;
+                Self { inner: inner.clone(), layer: layer.clone(), $($readiness: Default::default()),* }
             }
         }
 

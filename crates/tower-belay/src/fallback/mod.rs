@@ -58,7 +58,7 @@ pub struct Fallback<S, Req, Res> {
     layer: FallbackLayer<Req, Res>,
 }
 
-service_impls!(FallbackLayer => Fallback<S, Req, Res> {});
+service_impls!(FallbackLayer => Fallback<S, Req, Res> {} where S: Service<Req>);
 
 impl<S, Req, Res> Service<Req> for Fallback<S, Req, Res>
 where

@@ -103,7 +103,7 @@ pub struct Repair<S, Req> {
     layer: RepairLayer<Req>,
 }
 
-service_impls!(RepairLayer => Repair<S, Req> {});
+service_impls!(RepairLayer => Repair<S, Req> {} where S: Service<Req>);
 
 impl<S, Req> Service<Req> for Repair<S, Req>
 where

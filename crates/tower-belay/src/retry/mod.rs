@@ -52,7 +52,7 @@ pub struct Retry<S, Req> {
     unready: Option<Failure>,
 }
 
-service_impls!(RetryLayer => Retry<S, Req> { unready });
+service_impls!(RetryLayer => Retry<S, Req> { unready } where S: Service<Req>);
 
 impl<S, Req> Service<Req> for Retry<S, Req>
 where
