@@ -63,6 +63,8 @@ impl RelayLayer {
                 (head, body)
             }
         };
+        // A backend's HTTP/1.0 would end the caller's keep-alive, and make a cut look like an end.
+        head.version = http::Version::default();
         headers::coming_down(&mut head.headers);
         Redactor::new(self.keys.clone()).scrub_headers(&mut head.headers);
 

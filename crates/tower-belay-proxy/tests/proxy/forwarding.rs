@@ -160,3 +160,22 @@ async fn budgets_hold_overall_and_for_each_run_and_streams_are_asked_for_usage()
             .contains(r#"belay_money_total{tool="live",backend="main"} 225"#)
     );
 }
+
+#[tokio::test]
+async fn a_backends_old_http_version_stops_at_the_proxy() {
+    let old = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let tool = format!(
+        "backends.old = {{ url = 'http://{}' }}\ntools.old = {{ backends = ['old'] }}",
+        old.local_addr().unwrap()
+    );
+    tokio::spawn(async move {
+        let mut socket = BufReader::new(old.accept().await.unwrap().0).lines();
+        while socket.next_line().await.unwrap().is_some_and(|line| !line.is_empty()) {}
+        socket.get_mut().write_all(b"HTTP/1.0 200 OK\r\n\r\nhello").await.unwrap();
+    });
+    let proxy = Proxy::with("", &tool, vec![streamed()], vec![streamed()]).await;
+
+    let response = send(proxy.get("/tools/old/page")).await;
+    assert_eq!(response.version(), reqwest::Version::HTTP_11);
+    assert_eq!(body(response).await, "hello");
+}
