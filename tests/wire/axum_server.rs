@@ -207,6 +207,14 @@ async fn a_streamed_answer_is_made_inside_the_requests_run() {
 }
 
 #[test]
+fn io_and_boxed_errors_keep_their_kind_in_a_handlers_error() {
+    let timed_out = std::io::Error::from(std::io::ErrorKind::TimedOut);
+    let boxed = tower::BoxError::from(Failure::new(Kind::Auth));
+    assert_eq!(Error::from(timed_out).failure().kind(), Kind::Timeout);
+    assert_eq!(Error::from(boxed).failure().kind(), Kind::Auth);
+}
+
+#[test]
 fn nonsense_limits_are_refused_before_the_first_request() {
     assert_eq!(guard().run(Run::builder().max_calls(0)).unwrap_err().setting(), "max_calls");
 }

@@ -231,7 +231,7 @@ async fn a_missing_model_opens_a_dedicated_breaker_and_a_missing_path_does_not()
 
 #[tokio::test]
 async fn creating_a_job_at_a_models_api_is_not_repeated_or_given_a_model() {
-    for path in ["/batches", "/batch/jobs", "/models/m:batchGenerateContent", "/async-invoke"] {
+    for path in ["/v1/batches", "/batch/jobs", "/models/m:batchGenerateContent", "/async-invoke"] {
         let host = provider([Reply::status(500)]).await;
         assert!(chain([model("m", &host)]).send(post(path, "{}")).await.unwrap_err().is_in_doubt());
         assert_eq!((host.calls(), &host.requests()[0].body()[..]), (1, &b"{}"[..]));

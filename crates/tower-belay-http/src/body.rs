@@ -52,6 +52,16 @@ impl Body {
         Self(Mutex::new(Sized { body, exact, ended: false }.boxed_unsync()))
     }
 
+    /// Polls the body inside `run`.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn in_run(mut self, run: tower_belay::Run) -> Self {
+        use http_body::Body as _;
+        let (exact, ended) = (self.size_hint().exact(), self.is_end_stream());
+        let frames = stream::poll_fn(move |cx| std::pin::pin!(run.scope(self.frame())).poll(cx));
+        let body = StreamBody::new(frames).boxed_unsync();
+        Self(Mutex::new(Sized { body, exact, ended }.boxed_unsync()))
+    }
+
     fn peek<T>(&self, look: impl FnOnce(&UnsyncBoxBody<Bytes, Failure>) -> T) -> T {
         look(&self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }

@@ -87,7 +87,9 @@ pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
 /// Each attempt reserves one token for each byte of the request, plus the request's own limit on
 /// output. That is a true bound for text. A request with no such limit reserves `assumed_output`,
 /// and can overshoot a budget by however much more the model writes. So can images given by URL.
-/// Only a `POST` that asks for an answer reserves: a listing, an upload or a batch job does not.
+///
+/// Only a `POST` reserves, and not one to files, jobs, threads or conversations. Those are charged
+/// only what their response reports, so they too can overshoot.
 pub fn token_meter(assumed_output: u64) -> Meter<Request<Replay>, Response<Body>> {
     let estimate = move |request: &Request<Replay>| {
         if request.method() != Method::POST || manages_state(request.uri().path()) {

@@ -1,20 +1,16 @@
 use std::convert::Infallible;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
-use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
 use tower::{BoxError, Layer, Service};
 use tower_belay::breaker::{BreakerHandle, Verdict};
 use tower_belay::{
-    Backend, BreakerPolicy, Effect, EffectOf, Events, Failure, InvalidSetting, Kind, Limits,
-    RetryPolicy, Run,
+    Backend, BreakerPolicy, Effect, EffectOf, Events, InvalidSetting, Kind, Limits, RetryPolicy,
+    Run,
 };
 
 use crate::upstream::{KEYS, Prepared, Protected};
@@ -174,33 +170,7 @@ where
 
         let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
         let response = run.scope(service.call(bodiless.map(|_| body)));
-        Box::pin(response.map_ok(|it| it.map(|body| Body::new(InRun { body, run }))))
-    }
-}
-
-/// A handler that streams its answer makes its calls while the body is polled.
-struct InRun {
-    body: Body,
-    run: Run,
-}
-
-impl http_body::Body for InRun {
-    type Data = Bytes;
-    type Error = Failure;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        let Self { body, run } = self.get_mut();
-        pin!(run.scope(body.frame())).poll(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        // A handler that streams its answer makes its calls while the body is polled.
+        Box::pin(response.map_ok(|it| it.map(|body| body.in_run(run))))
     }
 }

@@ -29,6 +29,7 @@ use crate::{Body, Endpoint, Report};
 /// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw` if
 ///   it has one.
 /// - A failure becomes the most telling error in the caller's [`Api`], with `x-should-retry: false`.
+///   One that reads as a refusal, though the request may have run, also has `x-belay-in-doubt: true`.
 /// - A stream that fails after its commit ends with an error event.
 #[derive(Clone)]
 pub struct RelayLayer {

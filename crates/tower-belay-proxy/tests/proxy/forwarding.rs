@@ -179,3 +179,12 @@ async fn a_backends_old_http_version_stops_at_the_proxy() {
     assert_eq!(response.version(), reqwest::Version::HTTP_11);
     assert_eq!(body(response).await, "hello");
 }
+
+#[tokio::test]
+async fn a_tools_refusal_that_is_in_doubt_is_not_retried_and_stays_in_doubt() {
+    let refusal = Reply::status(429).header("x-belay-in-doubt", "true");
+    let proxy = Proxy::start(vec![refusal], vec![streamed()]).await;
+    let response = send(proxy.post("/tools/site/pay", &json!({}))).await;
+    assert_eq!((response.status().as_u16(), proxy.main.calls()), (429, 1));
+    assert_eq!(response.headers()["x-belay-in-doubt"], "true");
+}

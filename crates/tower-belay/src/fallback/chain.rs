@@ -59,7 +59,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         if !self.effect.get(request).allows_other_backend(failure.delivery()) {
             failure = failure.with_stop(Stop::OutcomeUnknown);
         }
-        // Any stand-in for a request in doubt would hide that it may have taken effect.
+        // A stand-in would hide that the request may have taken effect, or the program's mistake.
         let may_stand_in = !failure.is_in_doubt()
             && !failure.facts().misconfigured
             && self.falls_back_on.contains(failure.kind());
