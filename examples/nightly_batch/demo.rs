@@ -65,7 +65,7 @@ fn hurried() -> anyhow::Result<Pace> {
     Ok(Pace {
         timeout: Some(TIMEOUT),
         retry: RetryPolicy::builder().backoff(Backoff::exponential(ms(50), ms(500))).build()?,
-        breaker: BreakerPolicy::builder().cooldown(ms(250)).build()?,
+        breaker: Some(BreakerPolicy::builder().adaptive().cooldown(ms(250)).build()?),
     })
 }
 

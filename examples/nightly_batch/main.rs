@@ -98,12 +98,12 @@ async fn summarise(
 struct Pace {
     timeout: Option<Duration>,
     retry: RetryPolicy,
-    breaker: BreakerPolicy,
+    breaker: Option<BreakerPolicy>,
 }
 
 impl Pace {
     fn apply<Req, Res>(&self, stack: Stack<Req, Res>) -> Stack<Req, Res> {
         let stack = self.timeout.into_iter().fold(stack, Stack::timeout);
-        stack.retry(self.retry.clone()).breaker(self.breaker.clone())
+        self.breaker.iter().cloned().fold(stack.retry(self.retry.clone()), Stack::breaker)
     }
 }

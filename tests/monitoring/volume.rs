@@ -11,6 +11,7 @@ async fn a_hundred_thousand_failures_make_under_twenty_lines_with_the_count_inta
     let failure = Failure::new(Kind::ServerError).with_message("the disk is on fire");
     let stack = Stack::new(Effect::Repeatable)
         .retry(RetryPolicy::never())
+        .breaker(tower_belay::BreakerPolicy::default())
         .events(scene.monitor.events("ocr"));
     let ocr = stack.named("ocr").layer(Script::<(), ()>::new([Step::fail(failure)]));
     for number in 0..100_000 {

@@ -43,7 +43,7 @@ fn counted(status: StatusCode) -> (routing::MethodRouter, Arc<AtomicUsize>) {
 async fn a_failing_route_trips_across_connections_and_leaves_its_neighbour_alone() {
     let (failing, calls) = counted(StatusCode::INTERNAL_SERVER_ERROR);
     let app = Router::new().route("/users/{id}", failing).route("/well", routing::get("fine"));
-    let url = serve(app.layer(guard())).await;
+    let url = serve(app.layer(guard().stack(classic))).await;
     for id in 0..3 {
         fetch(&format!("{url}/users/{id}")).await;
     }
@@ -227,4 +227,33 @@ async fn a_caller_cannot_trip_a_route_by_labelling_its_request_as_grpc() {
             reqwest::Client::new().get(&url).header("content-type", "application/grpc").send();
         assert_eq!(response.await.unwrap().text().await.unwrap(), "fine");
     }
+}
+
+async fn status_of(app: &Router, path: &str) -> u16 {
+    app.clone().oneshot(get(path)).await.expect("it is infallible").status().as_u16()
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_route_is_refused_only_once_it_is_evidently_dead() {
+    let (failing, calls) = counted(StatusCode::INTERNAL_SERVER_ERROR);
+    let app = Router::new().route("/", failing).layer(ServerLayer::new("api"));
+    let statuses = futures_util::future::join_all((0..600).map(async |number| {
+        tokio::time::sleep(ms(100 * number)).await;
+        status_of(&app, "/").await
+    }));
+    let statuses = statuses.await;
+    assert!(statuses[..30].iter().all(|status| *status == 500));
+    assert!(statuses.iter().filter(|status| **status == 503).count() > 480);
+    assert!(calls.load(Relaxed) < 120);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handlers_time_is_not_all_spent_on_a_hung_primary() {
+    let hung = tower::service_fn(|_| std::future::pending::<Result<Response<Body>, Failure>>());
+    let well = tower::service_fn(async |_| Ok::<_, Failure>(Response::new(Body::from("{}"))));
+    let upstream = |name| Upstream::new(name, Dialect::openai());
+    let model = ClientLayer::new(upstream("hung")).then(upstream("well"), well).layer(hung);
+    let handler = async move || model.send(chat(false)).await.map(drop).map_err(Error::from);
+    let app = Router::new().route("/", routing::get(handler)).layer(ServerLayer::new("api"));
+    assert_eq!(status_of(&app, "/").await, 200);
 }

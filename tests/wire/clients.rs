@@ -14,7 +14,7 @@ use crate::*;
 #[tokio::test]
 async fn one_dead_host_leaves_the_others_alone() {
     let (dead, well) = (provider([Reply::status(500)]).await, provider([Reply::status(200)]).await);
-    let client = chain([web()]);
+    let client = chain([web().stack(classic)]);
     for _ in 0..10 {
         client.send(get(&dead.url("/"))).await.unwrap_err();
         client.send(get(&well.url("/"))).await.unwrap();
@@ -212,12 +212,18 @@ async fn reqwest_requests_get_reqwest_responses() {
 }
 
 #[tokio::test]
-async fn a_missing_model_opens_a_dedicated_breaker_and_a_missing_path_does_not() {
+async fn a_failure_of_the_key_or_model_opens_a_dedicated_breaker_and_one_of_the_request_does_not() {
     for (status, code, message, requests) in [
         (404, "model_not_found", "No.", 1),
         (404, "unknown_url", "No.", 3),
         (404, "", "This model is only supported in v1/responses.", 3),
         (403, "", "This key is switched off.", 1),
+        (402, "", "Insufficient Balance", 1),
+        (404, "model_not_found", "The model `text-embeddings-9` does not exist.", 1),
+        (403, "", "Forbidden.", 3),
+        (403, "PERMISSION_DENIED", "You do not have permission to access the File abc.", 3),
+        (402, "", "This request requires more credits, or fewer max_tokens.", 3),
+        (404, "", "The model could not download the image at that URL.", 3),
         (403, "", "You are not allowed to generate embeddings from this model", 3),
     ] {
         let host = provider([Reply::chat_error(status, code, message)]).await;
@@ -255,7 +261,8 @@ async fn listing_models_or_uploading_a_file_costs_no_tokens() {
 #[tokio::test]
 async fn an_upstreams_own_key_is_used_in_place_of_the_host() {
     let host = provider([Reply::status(500)]).await;
-    let client = chain([web().stack(|it| it.keyed(9, |request| request.uri().path().into()))]);
+    let client =
+        chain([web().stack(|it| classic(it).keyed(9, |request| request.uri().path().into()))]);
     for (path, kind) in [
         ("/a", Kind::ServerError),
         ("/a", Kind::ServerError),
@@ -281,4 +288,38 @@ async fn an_oddly_typed_field_does_not_hide_a_requests_limit() {
     let request = post("/chat/completions", r#"{"stream":1,"n":0,"max_tokens":32000.0}"#);
     let failure = run.scope(chain([model("m", &host)]).send(request)).await.unwrap_err();
     assert_eq!((failure.limit(), host.calls()), (Some(Limit::Tokens), 0));
+}
+
+#[tokio::test]
+async fn a_denial_opens_a_dedicated_breaker_once_different_requests_have_drawn_it() {
+    for (different, sent) in [(1, 20), (20, 5)] {
+        let host = provider([Reply::chat_error(403, "", "Forbidden.")]).await;
+        let client = chain([model("m", &host)]);
+        for number in 0..20 {
+            let body = format!(r#"{{"seed":{}}}"#, number % different);
+            client.send(post("/chat/completions", body)).await.unwrap_err();
+        }
+        assert_eq!(host.calls(), sent);
+    }
+}
+
+#[tokio::test]
+async fn a_bad_image_or_an_unheld_body_does_not_send_the_others_to_the_backup() {
+    for (reply, padding) in [
+        (Reply::chat_error(500, "", "Failed to fetch the image URL."), 0),
+        (Reply::chat_error(404, "model_not_found", "There is no model `any`."), 100),
+    ] {
+        let (main, spare) = (provider([reply]).await, provider([Reply::chat("Spare.")]).await);
+        let http = Reqwest::new().unwrap();
+        let layer =
+            ClientLayer::new(model("main", &main)).then(model("spare", &spare), http.clone());
+        let client = layer.replay(tower_belay_http::ReplayLayer::new().limit(99)).layer(http);
+        for _ in 0..20 {
+            _ = client
+                .send(post("/chat/completions", "{}".to_owned() + &" ".repeat(padding)))
+                .await;
+        }
+        main.switch_to([Reply::chat("Main.")]);
+        assert_eq!(source(&client.send(chat(false)).await.unwrap()), "main");
+    }
 }

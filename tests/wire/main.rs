@@ -34,6 +34,11 @@ fn quick(stack: HttpStack) -> HttpStack {
     stack.retry(quick_retries())
 }
 
+/// A breaker that counts attempts and needs no time to pass, so that real sockets can trip it.
+fn classic(stack: HttpStack) -> HttpStack {
+    stack.breaker(tower_belay::BreakerPolicy::default())
+}
+
 async fn provider(replies: impl IntoIterator<Item = Reply>) -> Provider {
     Provider::new(replies).await.expect("a free port")
 }

@@ -85,11 +85,12 @@ async fn a_finish_reason_is_enough_and_an_unreadable_event_passes_untouched() {
 #[tokio::test]
 async fn streams_that_die_after_their_200_trip_the_breaker() {
     let host = provider([Reply::chat_stream().text("Ber").then_hang_up()]).await;
-    let client = chain([model("a", &host)]);
+    let spare = provider([Reply::chat_stream().text("Bergen").finish("stop")]).await;
+    let client = chain([model("a", &host), model("b", &spare)]);
     for _ in 0..5 {
         text(client.send(chat(true)).await.unwrap()).await.unwrap_err();
     }
-    assert_eq!(client.send(chat(true)).await.unwrap_err().kind(), Kind::CircuitOpen);
+    assert_eq!(source(&client.send(chat(true)).await.unwrap()), "b");
 }
 
 #[tokio::test]

@@ -87,7 +87,7 @@ impl Upstream {
         breaker: tower_belay::breaker::BreakerPolicyBuilder,
     ) -> Self {
         const FIRST_ANSWER: Duration = Duration::from_secs(30);
-        let breaker = breaker.probe_timeout(FIRST_ANSWER).build().unwrap_or_default();
+        let breaker = breaker.adaptive().probe_timeout(FIRST_ANSWER).build().unwrap_or_default();
         let inspect = inspect.first_token_timeout(FIRST_ANSWER);
         Self { per_host: false, inspect, ..Self::new(backend, Dialect::http()) }
             .stack(|stack| stack.timeout(Duration::MAX).breaker(breaker))

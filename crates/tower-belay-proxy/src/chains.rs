@@ -114,7 +114,7 @@ impl<'a> Chains<'a> {
         let layer = labelled.fold(primary, |layer, backup| layer.then(backup, self.http.clone()));
         let layer = layer.fallback(|chain| chain.events(events.clone()));
         let layer = layer.replay(ReplayLayer::new().limit(self.config.limits.max_body_bytes.get()));
-        BudgetLayer::new().events(events).layer(layer.layer(self.http.clone()))
+        BudgetLayer::new().only_sent().events(events).layer(layer.layer(self.http.clone()))
     }
 }
 
@@ -142,12 +142,15 @@ pub(crate) fn endpoint(
 }
 
 pub(crate) fn retry_policy(settings: &Defaults) -> Result<RetryPolicy, InvalidSetting> {
-    RetryPolicy::builder().attempts(settings.attempts.get().into()).build()
+    let policy = RetryPolicy::builder().attempts(settings.attempts.get().into());
+    policy.max_wait_with_backup(settings.max_wait_with_backup.0).build()
 }
 
+/// An operator who gives either number gets the classic breaker, which does exactly what it says.
 fn breaker_policy(settings: &Defaults) -> Result<BreakerPolicy, InvalidSetting> {
-    BreakerPolicy::builder()
-        .failures_in_a_row(settings.breaker_failures.get())
-        .cooldown(settings.breaker_cooldown.0)
-        .build()
+    let (policy, failures, cooldown) =
+        (BreakerPolicy::builder(), settings.breaker_failures, settings.breaker_cooldown);
+    let policy = if failures.is_none() && cooldown.is_none() { policy.adaptive() } else { policy };
+    let policy = failures.iter().fold(policy, |it, failures| it.failures_in_a_row(failures.get()));
+    cooldown.iter().fold(policy, |it, cooldown| it.cooldown(cooldown.0)).build()
 }

@@ -11,14 +11,20 @@ use crate::Failure;
 pin_project! {
     #[project = SendingProjection]
     pub(crate) enum Sending<Req, F> {
-        Unready { request: Option<Req> },
+        Unsent { request: Option<Req>, service_is_ready: bool },
         Sent { #[pin] future: F },
     }
 }
 
 impl<Req, F> Sending<Req, F> {
     pub(crate) fn when_ready(request: Req) -> Self {
-        Self::Unready { request: Some(request) }
+        Self::Unsent { request: Some(request), service_is_ready: false }
+    }
+
+    /// For a service that has been polled ready. The call still waits for the first poll, because
+    /// below a `Buffer` that is the first place where the caller's context can be seen.
+    pub(crate) fn to_ready(request: Req) -> Self {
+        Self::Unsent { request: Some(request), service_is_ready: true }
     }
 
     /// `service` must be the same instance each time: it is the one that gets polled ready.
@@ -37,8 +43,10 @@ impl<Req, F> Sending<Req, F> {
                 SendingProjection::Sent { future } => {
                     return future.poll(cx).map_err(Failure::from_error);
                 }
-                SendingProjection::Unready { request } => {
-                    ready!(service.poll_ready(cx)).map_err(Failure::unready)?;
+                SendingProjection::Unsent { request, service_is_ready } => {
+                    if !*service_is_ready {
+                        ready!(service.poll_ready(cx)).map_err(Failure::unready)?;
+                    }
                     let future = service.call(request.take().expect(POLLED_AFTER_END));
                     self.set(Self::Sent { future });
                 }

@@ -75,7 +75,8 @@ unbounded_impls!(Stack<Req, Res> {
 });
 
 impl<Req, Res> Stack<Req, Res> {
-    /// Every layer's defaults, and 30 s for an attempt.
+    /// 30 s for an attempt, an [adaptive](crate::breaker#the-adaptive-breaker) breaker, and every
+    /// other layer's defaults.
     ///
     /// `effect` is an [`Effect`](crate::Effect), or a function from `&Req` to one.
     pub fn new(effect: impl Into<EffectOf<Req>>) -> Self {
@@ -83,7 +84,7 @@ impl<Req, Res> Stack<Req, Res> {
             effect: effect.into(),
             repair: RepairLayer::absent(),
             retry: RetryPolicy::default(),
-            breaker: BreakerPolicy::default(),
+            breaker: BreakerPolicy::adaptive(),
             dedicated: false,
             keyed: None,
             meter: Meter::idle(),
@@ -93,7 +94,8 @@ impl<Req, Res> Stack<Req, Res> {
         }
     }
 
-    /// For a quick tool: 10 s for an attempt, and 3 failures in a row open the breaker for 60 s.
+    /// For a quick tool: 10 s for an attempt. Beside a backup, 3 failed calls in a row open the
+    /// breaker. Its cooldown grows to 60 s.
     pub fn search(effect: impl Into<EffectOf<Req>>) -> Self {
         let mut stack = Self::new(effect).timeout(Duration::from_secs(10));
         stack.breaker.failures_in_a_row = 3;
@@ -101,7 +103,8 @@ impl<Req, Res> Stack<Req, Res> {
         stack
     }
 
-    /// For a model: 120 s for an attempt, and 5 failures in a row open the breaker for 30 s.
+    /// For a model: 120 s for an attempt. Beside a backup, 5 failed calls in a row open the
+    /// breaker. Its cooldown grows to 30 s.
     pub fn llm(effect: impl Into<EffectOf<Req>>) -> Self {
         Self::new(effect).timeout(Duration::from_secs(120))
     }
@@ -130,14 +133,16 @@ impl<Req, Res> Stack<Req, Res> {
         Self { retry, ..self }
     }
 
-    /// Replaces the breaker's policy.
+    /// Replaces the breaker's policy. Yours is a classic one unless you make it
+    /// [adaptive](crate::breaker::BreakerPolicyBuilder::adaptive).
     #[must_use]
     pub fn breaker(self, breaker: BreakerPolicy) -> Self {
         Self { breaker, ..self }
     }
 
     /// Declares that the backend brings its own key and model, so that a bad key, no credit or a
-    /// missing model will fail every call. Such a failure then opens the breaker at once.
+    /// missing model will fail every call. Such a failure then opens the breaker at once, unless
+    /// there was another in the last ten minutes: then it counts like any failure.
     ///
     /// Without this they are neutral: one caller's mistyped model must not shut a host.
     #[must_use]
@@ -208,7 +213,7 @@ impl<Req, Res> Stack<Req, Res> {
             repair: self.repair.clone().events(events.clone()),
             retry,
             breaker,
-            spend: SpendLayer::new(self.meter.clone()).events(events),
+            spend: SpendLayer::new(self.meter.clone()).events(events).in_standard_stack(),
             timeout: TimeoutLayer::new(self.timeout),
             classify: ClassifyLayer::new(classifier),
         }

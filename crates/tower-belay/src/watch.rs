@@ -5,7 +5,7 @@ use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, info_span};
 
-use crate::context::Frame;
+use crate::context::AttemptContext;
 use crate::event::Event;
 use crate::{Events, Failure, Provenance, Usage};
 
@@ -39,7 +39,7 @@ impl Watch {
     #[inline]
     pub(crate) fn attempt(events: &Events, backend: &str) -> Self {
         Self::start(events, || {
-            let attempt = Frame::current();
+            let attempt = AttemptContext::current();
             let span = info_span!(
                 target: TARGET, "attempt",
                 otel.name = backend, otel.kind = "client", otel.status_code = Empty, error.type = Empty,

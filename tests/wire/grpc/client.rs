@@ -34,7 +34,8 @@ async fn a_dead_channel_falls_back_to_another_or_is_unavailable() {
     assert_eq!(response.extensions().get::<Provenance>().unwrap().source(), "spare");
 
     // Never connecting makes even a call that is not repeatable safe to try again.
-    let once = GrpcLayer::new(upstream("primary").effect(Effect::Once)).layer(channel(url));
+    let once =
+        GrpcLayer::new(upstream("primary").effect(Effect::Once).stack(classic)).layer(channel(url));
     for _ in 0..3 {
         assert_eq!(say(once.clone(), hello()).await.unwrap_err().code(), Code::Unavailable);
     }

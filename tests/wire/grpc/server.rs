@@ -43,7 +43,7 @@ async fn a_repeatable_method_is_handled_again() {
 #[tokio::test]
 async fn by_default_retrying_is_left_to_the_client_and_the_breaker_still_opens() {
     let (failing, calls) = echo_unless(|_| Some(Err(Status::unavailable("down"))));
-    let server = serve(guard(ServerLayer::new("api"), failing));
+    let server = serve(guard(ServerLayer::new("api").stack(classic), failing));
     for expected in 1..=5 {
         let status = say(server.clone(), hello()).await.unwrap_err();
         assert_eq!((status.message(), calls.len()), ("down", expected));

@@ -57,6 +57,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         {
             let has_room = !self.stopping && running.len() < self.batch.concurrency;
             let due = self.waiting.next_due(!running.is_empty()).filter(|_| has_room);
+            let wants_input = has_room && !self.waiting.is_full() && !jobs.is_done();
+            let input_due = self.waiting.input_due(Instant::now()).filter(|_| wants_input);
             let job = tokio::select! {
                 biased;
                 () = &mut stop, if !asked => {
@@ -73,7 +75,11 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
                     None
                 }
                 () = at(due) => self.waiting.pop(),
-                job = jobs.next(), if has_room && !self.waiting.is_full() && !jobs.is_done() => job,
+                () = at(input_due) => None,
+                job = jobs.next(), if wants_input && input_due.is_none() => {
+                    self.waiting.took_input(Instant::now());
+                    job
+                }
             };
             running.extend(job.map(|job| job.pass(&work, checkpoint.as_ref(), &abandon)));
         }

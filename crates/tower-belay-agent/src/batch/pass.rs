@@ -95,7 +95,8 @@ pub(super) fn setback<T>(ending: &Ending<T>) -> Option<Setback> {
     let (sent, hints): (Vec<_>, Vec<_>) =
         passing.map(|it| (was_sent(it), it.retry_after())).unzip();
     let soonest: Option<Duration> = hints.into_iter().min()?;
-    Some(Setback { sent: sent.contains(&true), hint: soonest })
+    let connected = causes.iter().any(|it| it.delivery() != Delivery::NotSent);
+    Some(Setback { sent: sent.contains(&true), connected, hint: soonest })
 }
 
 fn was_sent(failure: &Failure) -> bool {

@@ -12,6 +12,10 @@ use tokio::time::Instant;
 const CAPACITY: usize = 1_000;
 const OUTAGE: usize = 5;
 const BETWEEN_PASSES: Duration = Duration::from_secs(5);
+/// In an outage, new input is taken this slowly, so that a breaker has time to make up its mind.
+const BETWEEN_INPUTS: Duration = Duration::from_millis(250);
+/// How long items keep their passes when there are signs of an outage, but too few items to be sure.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(45);
 /// A backend that has never answered is more often mistyped than down.
 const UNPROVEN_PATIENCE: Duration = Duration::from_secs(45);
 
@@ -27,6 +31,8 @@ pub(super) struct History {
 pub(super) struct Setback {
     /// False if breakers or a budget turned it away, which tells us nothing of the item.
     pub(super) sent: bool,
+    /// False if no connection was made.
+    pub(super) connected: bool,
     pub(super) hint: Option<Duration>,
 }
 
@@ -40,6 +46,7 @@ pub(super) struct Waiting<T> {
     /// Setbacks since the last answer, and the time of the first.
     streak: Option<(usize, Instant)>,
     next_scout: Option<Instant>,
+    next_input: Option<Instant>,
 }
 
 impl<T> Waiting<T> {
@@ -53,6 +60,7 @@ impl<T> Waiting<T> {
             proven: false,
             streak: None,
             next_scout: None,
+            next_input: None,
         }
     }
 
@@ -79,7 +87,11 @@ impl<T> Waiting<T> {
         *count += 1;
         let (in_outage, since) = (*count >= OUTAGE && self.items.len() + 1 >= OUTAGE, *since);
         let first_failed = *history.first_failed.get_or_insert(now);
-        history.passes += u32::from(setback.sent && !in_outage);
+        let may_be_outage =
+            (!setback.connected || !self.items.is_empty()) && now - since < BENEFIT_OF_DOUBT;
+        let keeps_pass =
+            in_outage || (may_be_outage && since <= first_failed && history.passes > 0);
+        history.passes += u32::from(setback.sent && !keeps_pass);
 
         let usual = if setback.sent { BETWEEN_PASSES } else { BETWEEN_PASSES / 5 };
         let wait = setback.hint.unwrap_or(usual).max(usual);
@@ -111,6 +123,15 @@ impl<T> Waiting<T> {
             Some(scout) => Some(scout.max(*due)),
             None => Some(*due),
         }
+    }
+
+    /// When new input may next be taken, if not now.
+    pub(super) fn input_due(&self, now: Instant) -> Option<Instant> {
+        self.next_input.filter(|due| self.next_scout.is_some() && now < *due)
+    }
+
+    pub(super) fn took_input(&mut self, now: Instant) {
+        self.next_input = Some(now + BETWEEN_INPUTS);
     }
 
     pub(super) fn pop(&mut self) -> Option<T> {

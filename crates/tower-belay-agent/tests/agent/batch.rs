@@ -79,12 +79,13 @@ async fn an_outage_does_not_burn_the_queue_or_flood_the_backend() {
             through_stack(Batch::new(Effect::Repeatable).concurrency(concurrency), count, &backend)
                 .await;
         assert_eq!(report.counts.succeeded, count);
-        assert!(backend.calls() as u64 <= count + 20, "{}", backend.calls());
+        // Under one request for each second of the outage.
+        assert!(backend.calls() as u64 <= count + 120, "{}", backend.calls());
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_small_batch_waits_out_an_open_breaker() {
+async fn a_small_batch_waits_out_a_short_outage() {
     let report = through_stack(Batch::new(Effect::Repeatable), 3, &down_during(0..20)).await;
     assert_eq!(report.counts.succeeded, 3);
 }
@@ -96,7 +97,7 @@ async fn waiting_is_bounded() {
             |n: &u64| if *n == 7 { Step::fail(Kind::ServerError) } else { Step::ok(*n) },
         );
     for (backend, failed, seconds) in [
-        (down_during(0..u64::MAX), 20, 30..46),
+        (down_during(0..u64::MAX), 20, 30..60),
         (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..305),
         (Script::new([Step::fail(Kind::Auth)]), 20, 0..1),
         (one_bad_item, 1, 5..15),

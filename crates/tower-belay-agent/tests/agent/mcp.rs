@@ -86,14 +86,12 @@ async fn is_error_reaches_the_model_and_counts_against_nothing() {
 #[tokio::test(start_paused = true)]
 async fn protocol_failures_count_against_the_whole_server() {
     let mcp = connect(McpServer::trusted).await;
-    for _ in 0..2 {
+    for _ in 0..10 {
         call(&mcp.toolbox, &unlimited(), "crashes", "").await;
     }
-    let refused = call(&mcp.toolbox, &unlimited(), "clock_now", "").await;
-    assert_eq!(
-        (refused.failure().unwrap().kind(), mcp.server.count("crashes")),
-        (Kind::CircuitOpen, 5)
-    );
+    let breakers = serde_json::to_value(mcp.toolbox.snapshot(&unlimited())).unwrap();
+    let states = breakers["breakers"]["clock_now"].as_object().unwrap();
+    assert_eq!(states.values().collect::<Vec<_>>(), ["open"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -239,11 +239,11 @@ async fn a_snapshot_has_the_counters_and_each_breaker() {
     let tool = search(&Script::new([Step::fail(Kind::ServerError)]))
         .then("archive", Script::new([Step::ok(json!(1))]));
     let (toolbox, run) = (holding(tool), Run::agent().build().unwrap());
-    for number in 0..2 {
+    for number in 0..5 {
         call(&toolbox, &run, "search", query(number)).await;
     }
     let snapshot = serde_json::to_value(toolbox.snapshot(&run)).unwrap();
-    assert_eq!(snapshot["counters"]["calls"], json!({ "spent": 2, "limit": 50 }));
+    assert_eq!(snapshot["counters"]["calls"], json!({ "spent": 5, "limit": 50 }));
     assert_eq!(
         snapshot["breakers"],
         json!({ "search": { "search": "open", "archive": "closed" } })

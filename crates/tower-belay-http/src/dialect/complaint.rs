@@ -5,7 +5,7 @@ use serde_json::Value;
 use tower_belay::{Category, Delivery, Failure, Kind, Stop};
 
 use super::providers::STATUSES;
-use super::{Dialect, hint, json};
+use super::{Dialect, Scope, hint, json};
 use crate::error::IN_DOUBT;
 use crate::secrets::Secrets;
 
@@ -89,6 +89,18 @@ impl<'a> Complaint<'a> {
 
     /// `late` means that the error came under a 200, after the backend had begun to work.
     pub(super) fn judge(&self, dialect: &Dialect, late: bool, secrets: &Secrets) -> Failure {
+        match self.judge_with_scope(dialect, late, secrets) {
+            (failure, Scope::Backend) => failure,
+            (failure, _) => failure.only_this_request(),
+        }
+    }
+
+    pub(super) fn judge_with_scope(
+        &self,
+        dialect: &Dialect,
+        late: bool,
+        secrets: &Secrets,
+    ) -> (Failure, Scope) {
         let known = dialect.0.rules.iter().find(|rule| rule.matches(self));
         let rule = known.or_else(|| STATUSES.iter().find(|rule| rule.matches(self)));
         let should_retry = self.headers.get("x-should-retry").map(|it| it == "true");
@@ -106,9 +118,6 @@ impl<'a> Complaint<'a> {
             let wait = hint::find(self, kind).or(rule.and_then(|rule| rule.wait));
             failure = wait.into_iter().fold(failure, Failure::with_retry_after);
         }
-        if dialect.0.is_model && self.blames_the_path(kind) {
-            failure = failure.only_this_request();
-        }
         let doubted = self.headers.contains_key(IN_DOUBT).then_some(Delivery::PossiblyExecuted);
         let delivery = doubted.or(rule.and_then(|rule| rule.delivery)).or(match self.status {
             // Gateways also send a bare 503 when their upstream dies in the middle of a request.
@@ -124,26 +133,12 @@ impl<'a> Complaint<'a> {
         }
 
         let message = self.message.as_deref().or(self.codes.first().map(String::as_str));
-        match (message.map(|message| secrets.scrub_text(message)), self.status) {
+        let failure = match (message.map(|message| secrets.scrub_text(message)), self.status) {
             (Some(message), _) => failure.with_message(shorten(message)),
             (None, Some(status)) => failure.with_message(format!("HTTP {status}")),
             (None, None) => failure,
-        }
-    }
-
-    /// A caller can ask for a path or a file that is not there, or for an API that this model or
-    /// key does not serve. That says nothing of the next caller's request.
-    fn blames_the_path(&self, kind: Kind) -> bool {
-        let mentions = |words: &[&str]| {
-            let mut texts = self.codes.iter().chain(&self.message).map(|it| it.to_lowercase());
-            texts.any(|text| words.iter().any(|word| text.contains(word)))
         };
-        let about_the_api = || mentions(&["in v1/", "in the v1/", "embeddings", "missing scopes"]);
-        match (kind, self.status) {
-            (Kind::NotFound, Some(404)) => about_the_api() || !mentions(&["model", "deployment"]),
-            (Kind::Auth | Kind::NotFound, _) => about_the_api(),
-            _ => false,
-        }
+        (failure, if dialect.0.is_model { self.scope(kind) } else { Scope::Backend })
     }
 }
 

@@ -6,6 +6,7 @@ mod hint;
 mod json;
 mod providers;
 mod rule;
+mod scope;
 mod tally;
 
 use std::fmt;
@@ -21,6 +22,7 @@ use self::complaint::Complaint;
 pub(crate) use self::complaint::shorten;
 use self::json::Sign;
 pub use self::rule::Rule;
+pub(crate) use self::scope::Scope;
 pub(crate) use self::tally::Tally;
 use crate::Report;
 use crate::events::{self, Format};
@@ -111,7 +113,10 @@ impl Dialect {
         let (status, headers, body) = (response.status(), response.headers(), response.body());
         let secrets = Secrets::default();
         if self.is_error(status) {
-            return Err(self.judge_error(status, headers, body, &secrets));
+            return Err(match self.judge_error(status, headers, body, &secrets) {
+                (failure, Scope::Backend) => failure,
+                (failure, _) => failure.only_this_request(),
+            });
         }
         match Format::of(headers).filter(|_| self.reads_successes()) {
             Some(format) => events::read_to_end(self, format, body),
@@ -140,12 +145,13 @@ impl Dialect {
         headers: &HeaderMap,
         body: &[u8],
         secrets: &Secrets,
-    ) -> Failure {
+    ) -> (Failure, Scope) {
         let text = String::from_utf8_lossy(body);
         // DashScope keeps its stream framing even when the status is an error.
         let data = text.lines().find_map(|line| line.strip_prefix("data:"));
         let json = serde_json::from_str(data.unwrap_or(&text)).unwrap_or_default();
-        Complaint::read(self, Some(status), headers, &json, &text).judge(self, false, secrets)
+        Complaint::read(self, Some(status), headers, &json, &text)
+            .judge_with_scope(self, false, secrets)
     }
 
     /// Judges an error that is known to be one from its place in a stream.

@@ -38,6 +38,7 @@ pub struct InspectLayer {
     pub(super) max_event: usize,
     pub(super) max_error_body: usize,
     pub(super) own_handlers: bool,
+    pub(super) denials: std::sync::Arc<super::denials::Denials>,
 }
 
 impl InspectLayer {
@@ -53,6 +54,7 @@ impl InspectLayer {
             max_event: 8 << 20,
             max_error_body: 64 << 10,
             own_handlers: false,
+            denials: Default::default(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! One attempt over HTTP: send the request, and read the response until it commits.
 
 mod decode;
+mod denials;
 mod feed;
 mod layer;
 mod response;
@@ -9,11 +10,12 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
 use futures_util::future::{BoxFuture, select};
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Method, Request, Response};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{BoxError, Service};
+use tower_belay::timeout::expiring_at;
 use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop};
 
 pub(crate) use self::feed::{Reader, Stage, too_large};
@@ -62,6 +64,8 @@ type Transport =
 struct Exchange {
     settings: InspectLayer,
     secrets: Secrets,
+    /// The request's body, if it is held.
+    request: Option<bytes::Bytes>,
     started: Instant,
     expects_body: bool,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
@@ -91,6 +95,7 @@ async fn attempt(
     let attempts = request.extensions().get().map_or(1, Sends::count_one);
     let exchange = Exchange {
         secrets: Secrets::of(&request),
+        request: request.body().bytes().cloned(),
         started: Instant::now(),
         expects_body: request.method() != Method::HEAD,
         is_duplex: once.is_some(),
@@ -155,6 +160,11 @@ impl Exchange {
             }
             sleep(limit).await;
             Err(Failure::new(Kind::Timeout).with_message(format!("no answer in {limit:?}")))
+        };
+        let end = self.started.checked_add(limit);
+        let handler = match end {
+            Some(end) => expiring_at(end, handler).left_future(),
+            None => handler.right_future(),
         };
         select(pin!(handler), pin!(expiry)).await.factor_first().0
     }

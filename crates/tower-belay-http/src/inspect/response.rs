@@ -10,12 +10,13 @@ use http::{Response, StatusCode};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
-use tower_belay::Failure;
 use tower_belay::timeout::exempt;
+use tower_belay::{Failure, Kind};
 
 use super::decode::decode;
 use super::feed::{Feed, Held, Opaque, Reader, Stage, too_large};
 use super::{Exchange, Hold};
+use crate::dialect::Scope;
 use crate::events::{EventReader, Format};
 use crate::{Body, Reply, Report, media, transport};
 
@@ -30,6 +31,7 @@ impl Exchange {
     ) -> Result<Response<Body>, Failure> {
         let (mut head, body) = response.into_parts();
         let (body, mut report) = self.read_body(&mut head, body).await?;
+        self.settings.denials.clear();
         report.attempts = attempts;
         head.extensions.insert(report);
         Ok(Response::from_parts(head, body))
@@ -93,7 +95,21 @@ impl Exchange {
         _ = timeout(ERROR_BODY_PATIENCE, read).await;
 
         let failure = head.extensions.remove().map(transport::of_handler).unwrap_or_else(|| {
-            self.settings.dialect.judge_error(head.status, &head.headers, &kept, &self.secrets)
+            let (failure, scope) =
+                self.settings.dialect.judge_error(head.status, &head.headers, &kept, &self.secrets);
+            let is_only_this_request = match (scope, &self.request) {
+                (Scope::Request, _) => true,
+                (Scope::Unclear, Some(request)) => {
+                    !self.settings.denials.are_widespread_with(request)
+                }
+                (Scope::Unclear, None) => true,
+                // A body that is not held goes up with the model that the caller named.
+                (Scope::Backend, None) => {
+                    matches!(failure.kind(), Kind::NotFound | Kind::Auth) && head.status != 401
+                }
+                (Scope::Backend, Some(_)) => false,
+            };
+            if is_only_this_request { failure.only_this_request() } else { failure }
         });
         failure.with_source(self.reply(head, kept.freeze()))
     }

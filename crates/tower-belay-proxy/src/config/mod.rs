@@ -79,8 +79,9 @@ pub(crate) struct Defaults {
     pub(crate) timeout: Span,
     pub(crate) first_token_timeout: Option<Span>,
     pub(crate) idle_timeout: Span,
-    pub(crate) breaker_failures: NonZeroU32,
-    pub(crate) breaker_cooldown: Span,
+    pub(crate) breaker_failures: Option<NonZeroU32>,
+    pub(crate) breaker_cooldown: Option<Span>,
+    pub(crate) max_wait_with_backup: Span,
 }
 
 impl Default for Defaults {
@@ -90,8 +91,9 @@ impl Default for Defaults {
             timeout: seconds(120),
             first_token_timeout: None,
             idle_timeout: seconds(60),
-            breaker_failures: const { NonZeroU32::new(5).expect("not zero") },
-            breaker_cooldown: seconds(30),
+            breaker_failures: None,
+            breaker_cooldown: None,
+            max_wait_with_backup: seconds(3),
         }
     }
 }
@@ -116,6 +118,7 @@ pub(crate) struct Backend {
     idle_timeout: Option<Span>,
     breaker_failures: Option<NonZeroU32>,
     breaker_cooldown: Option<Span>,
+    max_wait_with_backup: Option<Span>,
 }
 
 impl Backend {
@@ -125,8 +128,11 @@ impl Backend {
             timeout: self.timeout.unwrap_or(defaults.timeout),
             first_token_timeout: self.first_token_timeout.or(defaults.first_token_timeout),
             idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
-            breaker_failures: self.breaker_failures.unwrap_or(defaults.breaker_failures),
-            breaker_cooldown: self.breaker_cooldown.unwrap_or(defaults.breaker_cooldown),
+            breaker_failures: self.breaker_failures.or(defaults.breaker_failures),
+            breaker_cooldown: self.breaker_cooldown.or(defaults.breaker_cooldown),
+            max_wait_with_backup: self
+                .max_wait_with_backup
+                .unwrap_or(defaults.max_wait_with_backup),
         }
     }
 }

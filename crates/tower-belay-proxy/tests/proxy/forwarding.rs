@@ -147,7 +147,8 @@ async fn budgets_hold_overall_and_for_each_run_and_streams_are_asked_for_usage()
     for run in ["a", "a", "a", "b", "c", "d", "e"] {
         statuses.push(status(run).await);
     }
-    assert_eq!((statuses, proxy.spare.calls()), (vec![200, 200, 429, 200, 200, 200, 429], 0));
+    // The last cannot afford the main backend, and the spare is free.
+    assert_eq!((statuses, proxy.spare.calls()), (vec![200, 200, 429, 200, 200, 200, 200], 1));
     let sent = &proxy.main.requests()[0];
     assert_eq!(
         serde_json::from_slice::<Value>(sent.body()).unwrap()["stream_options"],
@@ -187,4 +188,13 @@ async fn a_tools_refusal_that_is_in_doubt_is_not_retried_and_stays_in_doubt() {
     let response = send(proxy.post("/tools/site/pay", &json!({}))).await;
     assert_eq!((response.status().as_u16(), proxy.main.calls()), (429, 1));
     assert_eq!(response.headers()["x-belay-in-doubt"], "true");
+}
+
+#[tokio::test]
+async fn calls_that_a_breaker_refuses_do_not_use_up_max_calls() {
+    let expired = || vec![Reply::chat_error(401, "invalid_api_key", "Expired.")];
+    let proxy = Proxy::with("", "budget = { max_calls = 2 }", expired(), expired()).await;
+    for expected in [401, 503, 503, 503] {
+        assert_eq!(send(proxy.chat("live", false)).await.status(), expected);
+    }
 }

@@ -1,56 +1,67 @@
 //! Shares a [`Machine`] between threads, and keeps a healthy backend's calls off its lock.
 
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use super::machine::{Machine, Ticket, WIDEST_WINDOW};
+use super::machine::{Machine, Unseen};
 use super::sync::{AtomicU64, Mutex};
 
-/// Set while the machine has to be asked: it is open, probing or paused.
-const GUARDED: u64 = 1 << 31;
-/// Successes that the machine has not been told of yet.
-const SUCCESSES: u64 = GUARDED - 1;
+/// Set while the machine has to be asked: it is locked, open, probing or paused.
+const GUARDED: u64 = 1 << 63;
 
 #[derive(Default)]
 pub(super) struct Circuit {
-    /// The machine's epoch in the high half, then `GUARDED` and `SUCCESSES`.
-    summary: AtomicU64,
+    /// The number of attempts started, and `GUARDED`.
+    started: AtomicU64,
+    /// Successes that the machine has not been told of yet.
+    successes: AtomicU64,
+    newest_success: AtomicU64,
+    /// Microseconds. Races lose a sample, which does no harm.
+    answer_time: AtomicU64,
     machine: Mutex<Machine>,
 }
 
-fn epoch(summary: u64) -> u32 {
-    (summary >> 32) as u32
-}
-
 impl Circuit {
-    /// A ticket, if one can be had without the lock or the clock.
     #[inline]
-    pub(super) fn admit_freely(&self) -> Option<Ticket> {
-        let summary = self.summary.load(Acquire);
-        (summary & GUARDED == 0).then_some(Ticket { epoch: epoch(summary), probe: None })
+    pub(super) fn admits_freely(&self) -> bool {
+        self.started.load(Acquire) & GUARDED == 0
+    }
+
+    /// An attempt's number, if it can be admitted without the lock or the clock.
+    #[inline]
+    pub(super) fn admit_freely(&self) -> Option<u64> {
+        let next = |started: u64| (started & GUARDED == 0).then_some(started + 1);
+        self.started.fetch_update(AcqRel, Acquire, next).ok().map(|before| before + 1)
     }
 
     /// Counts the success of an attempt that was not a probe.
     #[inline]
-    pub(super) fn count_success(&self, ticket: Ticket) {
-        // Past a whole window more successes change nothing, so a healthy backend is only read.
-        _ = self.summary.fetch_update(AcqRel, Acquire, |summary| {
-            let counts = epoch(summary) == ticket.epoch;
-            (counts && summary & SUCCESSES < WIDEST_WINDOW.into()).then_some(summary + 1)
-        });
+    pub(super) fn count_success(&self, number: u64) {
+        self.newest_success.fetch_max(number, AcqRel);
+        self.successes.fetch_add(1, AcqRel);
+    }
+
+    /// Keeps the slowest of the recent answers' times.
+    #[inline]
+    pub(super) fn note_answer_time(&self, took: Duration) {
+        let (took, usual) = (took.as_micros() as u64, self.answer_time.load(Relaxed));
+        self.answer_time.store(took.max(usual - usual / 16).max(1), Relaxed);
     }
 
     /// Runs `change` on the machine, brought up to date, and publishes the result.
     pub(super) fn update<R>(&self, change: impl FnOnce(&mut Machine) -> R) -> R {
         let mut machine = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
-        machine.record_successes((self.summary.fetch_and(!SUCCESSES, AcqRel) & SUCCESSES) as u32);
-        let result = change(&mut machine);
-
-        let guarded = if machine.admits_freely() { 0 } else { GUARDED };
-        _ = self.summary.fetch_update(AcqRel, Acquire, |summary| {
-            let meanwhile = if epoch(summary) == machine.epoch() { summary & SUCCESSES } else { 0 };
-            Some(u64::from(machine.epoch()) << 32 | guarded | meanwhile)
+        let answer_time = self.answer_time.load(Relaxed);
+        machine.catch_up(Unseen {
+            started: self.started.fetch_or(GUARDED, AcqRel) & !GUARDED,
+            successes: self.successes.swap(0, AcqRel),
+            newest_success: self.newest_success.load(Acquire),
+            answer_time: (answer_time > 0).then(|| Duration::from_micros(answer_time)),
         });
+        let result = change(&mut machine);
+        let guarded = if machine.admits_freely() { 0 } else { GUARDED };
+        self.started.store(machine.started() | guarded, Release);
         result
     }
 }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::BreakerPolicy;
 use super::circuit::Circuit;
-use super::machine::{Machine, Refusal};
+use super::machine::{Caller, Machine};
 use crate::event::{Event, What};
 use crate::keyed::Keyed;
 use crate::{Events, Failure};
@@ -18,7 +18,8 @@ named_enum! {
         Closed = "closed",
         /// It lets one probe through at a time.
         HalfOpen = "half_open",
-        /// It turns every call away until its cooldown is over.
+        /// It turns calls away until its cooldown is over. An adaptive breaker lets through those
+        /// that have no backup, unless the backend is evidently dead.
         Open = "open",
     }
 }
@@ -67,10 +68,7 @@ impl BreakerHandle {
 
     /// How long until a call is let through again, during a cooldown or a pause.
     pub fn retry_after(&self) -> Option<Duration> {
-        match self.circuit().update(|machine| machine.refusal(Instant::now()))? {
-            Refusal::Open { next_probe } => next_probe,
-            Refusal::Paused { remaining } => Some(remaining),
-        }
+        self.circuit().update(|machine| machine.refusal(Caller::default(), Instant::now()))?.wait()
     }
 
     /// Turns every call away, and sends no probes, until [`reset`](Self::reset).
@@ -118,22 +116,22 @@ impl BreakerHandle {
         change: impl FnOnce(&mut Machine, Instant) -> R,
     ) -> R {
         let now = Instant::now();
-        let look = |machine: &Machine| (machine.state(), machine.refusal(now));
-        let (before, result, after) =
-            self.circuit().update(|machine| (look(machine), change(machine, now), look(machine)));
+        let look = |it: &Machine| (it.state(), it.throttle.is_paused(now));
+        let (before, result, after, refusal) = self.circuit().update(|machine| {
+            let (before, result) = (look(machine), change(machine, now));
+            (before, result, look(machine), machine.refusal(Caller::default(), now))
+        });
 
+        let wait = refusal.and_then(|refusal| refusal.wait());
         let (what, wait) = match (before, after) {
             ((State::Open, _), (State::Open, _)) => return result,
-            ((State::HalfOpen, _), (State::Open, Some(Refusal::Open { next_probe }))) => {
-                (What::Reopened, next_probe)
-            }
-            (_, (State::Open, Some(Refusal::Open { next_probe }))) => (What::Opened, next_probe),
+            ((State::HalfOpen, _), (State::Open, _)) => (What::Reopened, wait),
+            (_, (State::Open, _)) => (What::Opened, wait),
             ((from, _), (State::HalfOpen, _)) if from != State::HalfOpen => {
                 (What::HalfOpened, None)
             }
             ((from, _), (State::Closed, _)) if from != State::Closed => (What::Closed, None),
-            ((_, Some(Refusal::Paused { .. })), _) => return result,
-            (_, (_, Some(Refusal::Paused { remaining }))) => (What::Paused, Some(remaining)),
+            ((_, false), (_, true)) => (What::Paused, wait),
             _ => return result,
         };
         self.emit(what, |event| (event.failure, event.wait) = (cause, wait));

@@ -1,8 +1,11 @@
 //! Stops calling a backend that keeps failing, and finds out when it is back.
 //!
-//! By default a breaker opens on 5 failures in a row, or 16 of the last 32. For 30 s calls then
-//! fail at once with `CircuitOpen`. After that one probe goes out at a time, and 2 successes close
-//! it. [`BreakerPolicy`] has the settings.
+//! # The classic breaker
+//!
+//! A [`BreakerLayer`] alone opens on 5 failed attempts in a row, or 16 of the last 32, counted in
+//! the order in which they started. For 30 s calls then fail at once with `CircuitOpen`. After that
+//! one probe goes out at a time, and 2 successes close it. Once a probe's stream has content, other
+//! calls go too. [`BreakerPolicy`] has the settings.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -25,28 +28,53 @@
 //! # }
 //! ```
 //!
+//! # The adaptive breaker
+//!
+//! The [standard stack](crate::stack) counts calls and not their retries, and asks whether a call
+//! has a backup to go to.
+//!
+//! | | With a backup | With nowhere else to go |
+//! |---|---|---|
+//! | Calls are refused after | 5 failed in a row, or 16 of 32 | 10 failed in a row, over 3 s or more |
+//! | The next probe goes after | as long as the outage has lasted | a 25th of that, or 25 refused calls |
+//! | A refused call | goes to the backup | waits up to 1.5 s for a probe to succeed |
+//!
+//! A cooldown is at least 1 s, and at most the policy's. A backend that often fails needs a longer
+//! streak. Calls with nowhere else to go are let in again as soon as a probe succeeds, streams
+//! content, or runs for twice as long as the failures took. Where even that takes long, as when the
+//! backend hangs and its answers are slow, they are not refused until the outage is 25 times as old.
+//! A rate limit never opens it. An attempt that is cut off counts as failed if it had run for four
+//! times as long as answers take, or if it used up a run's time while a backup waited.
+//!
+//! # Rate limits
+//!
 //! A rate limit that comes with a hint *pauses* the backend. Until the hint has passed, calls fail
-//! as `RateLimited` without being sent, and a [retry](crate::retry) above waits for free. If
-//! several were turned away, calls then start again one by one, over at most a few seconds.
+//! as `RateLimited` without being sent, and a [retry](crate::retry) above holds them in a line. They
+//! then go at the rate that the backend was seen to accept, which rises until it is throttled again.
+//! If the line is so long that calls give up, the newest go first. If the backend throttles some
+//! calls however slowly they come, a hint holds back only the call that got it.
 //!
 //! - **Readiness** is the inner service's, except that a breaker that would turn the call away is
 //!   always ready. An error from the inner `poll_ready` counts as a failed attempt.
 //! - **Cloning** is needed of neither the service nor the request.
-//! - **Cancellation** says nothing about the backend, and frees a probe's slot.
-//! - **Cost** on success, while closed, is a few atomic operations. A keyed breaker also builds the
-//!   key and looks it up under a lock.
+//! - **Cancellation** frees a probe's slot.
+//! - **Cost** on success, while closed, is a few atomic operations, and for an adaptive breaker two
+//!   clock reads. A keyed breaker also builds the key and looks it up under a lock.
 
 mod circuit;
+mod evidence;
 mod future;
 mod handle;
+mod hold;
+mod last_resort;
 mod layer;
 mod machine;
 mod news;
-mod pause;
 mod permit;
 mod policy;
 #[cfg(test)]
 mod tests;
+mod throttle;
 
 use std::task::{Context, Poll};
 
@@ -54,9 +82,12 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use self::handle::{BreakerHandle, State};
+pub(crate) use self::hold::Hold;
+pub(crate) use self::last_resort::WAIT_FOR_PROBE;
 pub use self::layer::BreakerLayer;
 use self::machine::Refusal;
 pub use self::news::News;
+use self::permit::Refused;
 pub use self::policy::{BreakerPolicy, BreakerPolicyBuilder, Verdict};
 use crate::sending::poll_ready_into;
 use crate::{Failure, sync};
@@ -91,16 +122,14 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let BreakerLayer { handle, key } = &self.layer;
         let permit = match (self.refusal.take(), key) {
-            (Some(refusal), _) => Err(handle.turn_away(refusal)),
+            (Some(refusal), _) => Err(Refused { breaker: handle.clone(), refusal }),
             (None, Some(key)) => handle.key(&key(&request)).admit(),
             (None, None) => handle.clone().admit(),
         };
         match (permit, self.unready.take()) {
-            (Err(refused), _) => ResponseFuture::failed(refused),
-            (Ok(permit), Some(failure)) => ResponseFuture::failed(permit.fail(failure)),
-            (Ok(permit), None) => {
-                ResponseFuture::admitted(permit.watch.enter(|| self.inner.call(request)), permit)
-            }
+            (Err(refused), _) => ResponseFuture::refused(refused),
+            (Ok(permit), Some(failure)) => ResponseFuture::unready(permit, failure),
+            (Ok(permit), None) => ResponseFuture::admitted(self.inner.call(request), permit),
         }
     }
 }

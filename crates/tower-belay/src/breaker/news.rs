@@ -54,6 +54,7 @@ impl BreakerHandle {
 
     /// Pauses the backend on somebody else's word, as a retry hint does.
     pub fn pause_for(&self, wait: Duration) {
-        self.change(None, |machine, now| machine.pause_for(wait, now, &self.shared.policy));
+        let longest = self.shared.policy.max_pause;
+        self.change(None, |machine, now| machine.throttle.pause_for(wait, longest, now));
     }
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use super::machine::WIDEST_WINDOW;
-use crate::failure::Ruling;
+use super::evidence::WIDEST_WINDOW;
+use crate::failure::Assessment;
 use crate::setting::require;
 use crate::{Category, Failure, InvalidSetting, Kind, Kinds};
 
@@ -37,6 +37,7 @@ pub enum Verdict {
 /// ```
 #[derive(Clone, Debug)]
 pub struct BreakerPolicy {
+    pub(super) adaptive: bool,
     pub(crate) failures_in_a_row: u32,
     pub(super) failures_in_window: u32,
     pub(super) window: u32,
@@ -51,6 +52,7 @@ pub struct BreakerPolicy {
 impl Default for BreakerPolicy {
     fn default() -> Self {
         Self {
+            adaptive: false,
             failures_in_a_row: 5,
             failures_in_window: 16,
             window: 32,
@@ -70,6 +72,11 @@ impl BreakerPolicy {
         BreakerPolicyBuilder(Self::default())
     }
 
+    /// The standard stack's.
+    pub(crate) fn adaptive() -> Self {
+        Self { adaptive: true, ..Self::default() }
+    }
+
     /// Puts a rule beneath the user's own, so that theirs still win.
     pub(crate) fn by_default(mut self, kinds: impl Into<Kinds>, verdict: Verdict) -> Self {
         self.verdicts.insert(0, (kinds.into(), verdict));
@@ -84,10 +91,13 @@ impl BreakerPolicy {
             _ => Verdict::Neutral,
         });
         // A nested stack's dead key or open breaker is not ours: to us it is one failed call.
-        match (failure.facts().ruling, own) {
+        match (failure.facts().assessment, own) {
             (_, Verdict::OpenNow) if failure.facts().only_this_request => Verdict::Neutral,
+            (_, Verdict::Failure) if failure.facts().only_this_request && self.adaptive => {
+                Verdict::Neutral
+            }
             (Some(_), Verdict::OpenNow) => Verdict::Failure,
-            (Some(Ruling::Blamed | Ruling::Tripped), Verdict::Neutral)
+            (Some(Assessment::Blamed | Assessment::Tripped), Verdict::Neutral)
                 if kind.latest_rule(&self.verdicts).is_none() =>
             {
                 Verdict::Failure
@@ -99,7 +109,11 @@ impl BreakerPolicy {
     /// The cooldown after `failed_probes` probes in a row have failed.
     pub(super) fn cooldown_after(&self, failed_probes: u32) -> Duration {
         let doubled = self.cooldown.saturating_mul(2u32.saturating_pow(failed_probes));
-        doubled.min(self.max_cooldown.unwrap_or(self.cooldown))
+        doubled.min(self.longest_cooldown())
+    }
+
+    pub(super) fn longest_cooldown(&self) -> Duration {
+        self.max_cooldown.unwrap_or(self.cooldown)
     }
 }
 
@@ -109,6 +123,15 @@ impl BreakerPolicy {
 pub struct BreakerPolicyBuilder(BreakerPolicy);
 
 impl BreakerPolicyBuilder {
+    /// Makes it an [adaptive breaker](super#the-adaptive-breaker), like the standard stack's own.
+    ///
+    /// `failures_in_a_row` and `failure_rate` then count calls, and apply to those that have a
+    /// backup. `cooldown` is the longest that the cooldown grows to.
+    pub fn adaptive(mut self) -> Self {
+        self.0.adaptive = true;
+        self
+    }
+
     /// Opens after this many failures with no success between. Default: 5.
     pub fn failures_in_a_row(mut self, failures: u32) -> Self {
         self.0.failures_in_a_row = failures;

@@ -7,14 +7,16 @@ use proptest::prelude::*;
 use tokio::time::Instant;
 
 use self::circuit::Circuit;
-use super::machine::{self, Machine, Ticket};
+use super::machine::{self, Caller, End, Machine, Ticket};
 use super::{BreakerPolicy, State, Verdict};
 use crate::testing::{loom_sync as sync, seeded};
 
 // The same source, compiled against loom's atomics and locks.
-#[allow(clippy::duplicate_mod)]
+#[allow(clippy::duplicate_mod, dead_code)]
 #[path = "circuit.rs"]
 mod circuit;
+
+const ANYONE: Caller = Caller { is_last_resort: false, is_retry: false };
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -50,14 +52,19 @@ proptest! {
     ) {
         let (policy, mut machine, mut now) = (policy(2), Machine::default(), Instant::now());
         let mut in_flight: Vec<(Ticket, Instant)> = Vec::new();
+        let mut stale_through = 0;
         for step in steps {
+            let state = machine.state();
             match step {
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
                 Step::Admit => {
-                    let Ok(ticket) = machine.admit(now, &policy) else { continue };
-                    prop_assert_eq!(ticket.probe.is_some(), machine.state() == State::HalfOpen);
+                    let Ok(ticket) = machine.admit(ANYONE, now, &policy) else { continue };
+                    prop_assert_eq!(ticket.is_probe, machine.state() == State::HalfOpen);
+                    if machine.state() != state {
+                        stale_through = ticket.number - 1;
+                    }
                     let live_probe = |(it, sent): &(Ticket, Instant)| {
-                        it.probe.is_some() && it.epoch == ticket.epoch && now - *sent < policy.cooldown
+                        it.is_probe && it.number > stale_through && now - *sent < policy.cooldown
                     };
                     prop_assert!(!in_flight.iter().any(live_probe));
                     in_flight.push((ticket, now));
@@ -65,18 +72,22 @@ proptest! {
                 Step::Finish { .. } if in_flight.is_empty() => {}
                 Step::Finish { which, verdict, hint } => {
                     let (ticket, _) = in_flight.swap_remove(which % in_flight.len());
-                    let (stale, before) = (ticket.epoch != machine.epoch(), format!("{machine:?}"));
-                    machine.record(ticket, verdict, hint.map(Duration::from_secs), now, &policy);
-                    let after = format!("{machine:?}");
-                    prop_assert!(!stale || before == after);
+                    let before = machine.refusal(ANYONE, now);
+                    let hinted = |hint| End::Hinted(verdict, Duration::from_secs(hint));
+                    machine.record(ticket, hint.map_or(End::Judged(verdict), hinted), now, &policy);
+                    let unchanged = (machine.state(), machine.refusal(ANYONE, now)) == (state, before);
+                    prop_assert!(ticket.number > stale_through || unchanged);
+                    if machine.state() != state {
+                        stale_through = machine.started();
+                    }
                 }
             }
         }
         // Whatever is still in flight never reports back.
         now += policy.max_pause;
         for _ in 0..2 {
-            let ticket = machine.admit(now, &policy).unwrap();
-            machine.record(ticket, Verdict::Success, None, now, &policy);
+            let ticket = machine.admit(ANYONE, now, &policy).unwrap();
+            machine.record(ticket, End::Judged(Verdict::Success), now, &policy);
         }
         prop_assert_eq!(machine.state(), State::Closed);
     }
@@ -88,8 +99,8 @@ proptest! {
         let (policy, mut machine, now) = (policy(7), Machine::default(), Instant::now());
         let mut seen = Vec::new();
         for verdict in verdicts {
-            let ticket = machine.admit(now, &policy).unwrap();
-            machine.record(ticket, verdict, None, now, &policy);
+            let ticket = machine.admit(ANYONE, now, &policy).unwrap();
+            machine.record(ticket, End::Judged(verdict), now, &policy);
             seen.extend((verdict != Verdict::Neutral).then_some(verdict));
 
             let newest_first = || seen.iter().rev();
@@ -102,10 +113,52 @@ proptest! {
             }
         }
     }
+
+    #[test]
+    fn the_order_of_finishing_never_makes_a_streak(
+        (failed, order) in prop::collection::vec(prop::bool::weighted(0.3), 1..15).prop_flat_map(|it| {
+            (Just(it.clone()), Just((0..it.len()).collect::<Vec<_>>()).prop_shuffle())
+        }),
+    ) {
+        let (policy, mut machine, now) = (policy(3), Machine::default(), Instant::now());
+        let tickets: Vec<_> = failed.iter().map(|_| machine.admit(ANYONE, now, &policy).unwrap()).collect();
+        let (failures, successes): (Vec<_>, Vec<_>) = order.into_iter().partition(|at| failed[*at]);
+        for at in failures.into_iter().chain(successes) {
+            let verdict = if failed[at] { Verdict::Failure } else { Verdict::Success };
+            machine.record(tickets[at], End::Judged(verdict), now, &policy);
+        }
+        prop_assert_eq!(machine.state() == State::Open, failed.windows(3).any(|it| it == [true; 3]));
+    }
+
+    #[test]
+    fn an_adaptive_breaker_lets_a_call_with_no_backup_in_soon_and_always_recovers(
+        steps in prop::collection::vec((step(), any::<[bool; 2]>()), 0..300),
+    ) {
+        let (policy, mut machine, mut now) = (BreakerPolicy::adaptive(), Machine::default(), Instant::now());
+        let mut in_flight = Vec::new();
+        for (step, [is_last_resort, is_retry]) in steps {
+            match step {
+                Step::Wait(seconds) => now += Duration::from_secs(seconds),
+                Step::Admit => in_flight.extend(machine.admit(Caller { is_last_resort, is_retry }, now, &policy)),
+                Step::Finish { .. } if in_flight.is_empty() => {}
+                Step::Finish { which, verdict, .. } => {
+                    let ticket = in_flight.swap_remove(which % in_flight.len());
+                    machine.record(ticket, End::Judged(verdict), now, &policy);
+                }
+            }
+        }
+        now += policy.cooldown;
+        for _ in 0..2 {
+            let ticket = machine.admit(Caller { is_last_resort: true, ..ANYONE }, now, &policy).unwrap();
+            machine.record(ticket, End::Judged(Verdict::Success), now, &policy);
+        }
+        prop_assert_eq!(machine.state(), State::Closed);
+    }
 }
 
-fn fail(circuit: &Circuit, ticket: Ticket, now: Instant, policy: &BreakerPolicy) {
-    circuit.update(|machine| machine.record(ticket, Verdict::Failure, None, now, policy));
+fn fail(circuit: &Circuit, number: u64, now: Instant, policy: &BreakerPolicy) {
+    let ticket = Ticket { number, is_probe: false, caller: ANYONE, started: None };
+    circuit.update(|machine| machine.record(ticket, End::Judged(Verdict::Failure), now, policy));
 }
 
 #[test]
@@ -116,7 +169,9 @@ fn racing_calls_get_one_probe_between_them() {
 
         let later = now + Duration::from_secs(30);
         let admit = move |circuit: &Circuit| {
-            circuit.admit_freely().or_else(|| circuit.update(|it| it.admit(later, &policy(1)).ok()))
+            let guarded =
+                || circuit.update(|it| Some(it.admit(ANYONE, later, &policy(1)).ok()?.number));
+            circuit.admit_freely().or_else(guarded)
         };
         let other = loom::thread::spawn({
             let circuit = circuit.clone();
@@ -127,25 +182,32 @@ fn racing_calls_get_one_probe_between_them() {
 }
 
 #[test]
-fn a_success_racing_a_failure_is_neither_lost_nor_able_to_undo_a_trip() {
-    for (threshold, expected) in [(1, State::Open), (3, State::Closed)] {
-        loom::model(move || {
-            let (circuit, now) = (Arc::new(Circuit::default()), Instant::now());
-            let (ticket, policy) = (circuit.admit_freely().unwrap(), policy(threshold));
-            if threshold == 3 {
-                fail(&circuit, ticket, now, &policy);
-            }
-            let other = loom::thread::spawn({
-                let circuit = circuit.clone();
-                move || circuit.count_success(ticket)
-            });
-            fail(&circuit, ticket, now, &policy);
-            other.join().unwrap();
-            // With a threshold of 3, only losing the success would make this the third in a row.
-            fail(&circuit, ticket, now, &policy);
-
-            assert_eq!(circuit.update(|machine| machine.state()), expected);
-            assert_eq!(circuit.admit_freely().is_some(), expected == State::Closed);
+fn a_success_racing_a_trip_cannot_undo_it() {
+    loom::model(|| {
+        let (circuit, now) = (Arc::new(Circuit::default()), Instant::now());
+        let [first, second] = [(); 2].map(|()| circuit.admit_freely().unwrap());
+        let other = loom::thread::spawn({
+            let circuit = circuit.clone();
+            move || circuit.count_success(first)
         });
-    }
+        fail(&circuit, second, now, &policy(1));
+        other.join().unwrap();
+        assert_eq!(circuit.update(|machine| machine.state()), State::Open);
+        assert!(!circuit.admits_freely());
+    });
+}
+
+#[test]
+fn attempts_admitted_with_and_without_the_lock_get_consecutive_numbers() {
+    loom::model(|| {
+        let (circuit, now) = (Arc::new(Circuit::default()), Instant::now());
+        let guarded =
+            move |it: &Circuit| it.update(|it| it.admit(ANYONE, now, &policy(1)).unwrap().number);
+        let other = loom::thread::spawn({
+            let circuit = circuit.clone();
+            move || circuit.admit_freely().unwrap_or_else(|| guarded(&circuit))
+        });
+        assert_eq!(guarded(&circuit) + other.join().unwrap(), 1 + 2);
+        assert_eq!(circuit.admit_freely(), Some(3));
+    });
 }

@@ -6,13 +6,16 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::{Config, Funding, Payers};
-use crate::context::{Ending, Remark};
+use crate::context::{Ending, Listener, Party, ResponseNote};
 use crate::event::What;
 use crate::sending::{Deferred, POLLED_AFTER_END};
-use crate::{Events, Failure};
+use crate::{Delivery, Events, Failure, Limit};
 
-static UNSET: Config =
-    Config { funding: Funding { budget: None, optional: false }, events: Events::new() };
+static UNSET: Config = Config {
+    funding: Funding { budget: None, optional: false },
+    only_sent: false,
+    events: Events::new(),
+};
 
 pin_project! {
     /// The future of [`Budgeted`](super::Budgeted).
@@ -20,7 +23,42 @@ pin_project! {
         #[pin]
         call: Deferred<S, Req, F>,
         config: Option<Arc<Config>>,
-        payers: Option<Payers>,
+        call_in_progress: Option<Call>,
+        listener: Listener,
+    }
+}
+
+/// A call that the budgets have admitted.
+struct Call {
+    payers: Payers,
+    /// It is only reserved so far, and counts unless it turns out never to have been sent.
+    reserved: bool,
+}
+
+impl Call {
+    #[inline]
+    fn settle(&mut self, was_sent: bool) {
+        if std::mem::take(&mut self.reserved) {
+            self.payers.settle(Limit::Calls, 1, was_sent.into());
+        }
+    }
+
+    #[inline]
+    fn end(&self, ending: Ending<'_>) {
+        match ending {
+            Ending::Succeeded(_) => self.payers.end_call(true),
+            // Another limit has spoken; counting that as a failure would hide which one.
+            Ending::Failed(failure) if failure.kind().ends_the_run() => {}
+            Ending::Failed(_) => self.payers.end_call(false),
+            Ending::Abandoned => {}
+        }
+    }
+}
+
+impl Drop for Call {
+    #[inline]
+    fn drop(&mut self) {
+        self.settle(true);
     }
 }
 
@@ -28,7 +66,8 @@ opaque_debug!(ResponseFuture<S, Req, F>);
 
 impl<S, Req, F> ResponseFuture<S, Req, F> {
     pub(super) fn new(service: S, request: Req, config: Option<Arc<Config>>) -> Self {
-        Self { call: Deferred::new(service, request), config, payers: None }
+        let (call, listener) = (Deferred::new(service, request), Listener::new());
+        Self { call, config, call_in_progress: None, listener }
     }
 }
 
@@ -44,33 +83,30 @@ where
         let config = this.config.as_deref().unwrap_or(&UNSET);
         let admit = |_: &Req| {
             let payers = config.funding.payers()?;
-            payers.begin_call(cx.waker()).map_ok(|()| *this.payers = Some(payers))
+            ready!(payers.begin_call(cx.waker()))?;
+            let call = this.call_in_progress.insert(Call { payers, reserved: true });
+            if !config.only_sent {
+                call.settle(true);
+            }
+            Poll::Ready(Ok(()))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
             config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
-        let (poll, remark) = Remark::listen(|| future.poll(cx));
-        let result = ready!(poll).map_err(Failure::from_error);
+        let result = ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error);
 
-        let payers = this.payers.take().expect(POLLED_AFTER_END);
-        match (&result, remark) {
-            (Err(failure), _) => count(&payers, Ending::Failed(failure)),
-            (Ok(_), None) => payers.end_call(true),
-            (Ok(_), Some(Remark::Defaulted)) => payers.end_call(false),
-            (Ok(_), Some(Remark::Unsettled(stream))) => {
-                stream.join(move |ending| count(&payers, ending));
+        let mut call = this.call_in_progress.take().expect(POLLED_AFTER_END);
+        call.settle(!matches!(&result, Err(failure) if failure.delivery() == Delivery::NotSent));
+        match (&result, this.listener.take()) {
+            (Err(failure), _) => call.end(Ending::Failed(failure)),
+            (Ok(_), Some(ResponseNote::Defaulted)) => call.payers.end_call(false),
+            (Ok(_), Some(ResponseNote::Unsettled(stream)))
+                if stream.is_free_of(&[Party::Budget]) =>
+            {
+                stream.join(Party::Budget, move |ending| call.end(ending));
             }
+            (Ok(_), _) => call.end(Ending::Succeeded(None)),
         }
         Poll::Ready(result)
-    }
-}
-
-fn count(payers: &Payers, ending: Ending<'_>) {
-    match ending {
-        Ending::Succeeded(_) => payers.end_call(true),
-        // Another limit has spoken; counting that as a failure would hide which one.
-        Ending::Failed(failure) if failure.kind().ends_the_run() => {}
-        Ending::Failed(_) => payers.end_call(false),
-        Ending::Abandoned => {}
     }
 }

@@ -1,4 +1,5 @@
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::handle::Ledger;
@@ -6,6 +7,7 @@ use super::limits::Values;
 use super::{Budget, Limit, Limits};
 use crate::keyed::{Keyed, Worth};
 use crate::setting::require;
+use crate::util::lock;
 use crate::{Failure, InvalidSetting, Kind};
 
 /// A budget for each key, such as a tenant, in bounded memory. Clones share them.
@@ -28,7 +30,10 @@ use crate::{Failure, InvalidSetting, Kind};
 pub struct KeyedBudgets {
     limits: Values,
     period: Duration,
+    capacity: usize,
     ledgers: Arc<Keyed<Ledger>>,
+    /// Oldest first, which is the order in which they expire.
+    by_age: Arc<Mutex<VecDeque<(String, Weak<Ledger>)>>>,
 }
 
 opaque_debug!(KeyedBudgets);
@@ -43,7 +48,8 @@ impl KeyedBudgets {
         limits.build()?;
         require(!period.is_zero(), "period", "must be longer than zero")?;
         require(capacity >= 1, "capacity", "must be at least 1")?;
-        Ok(Self { limits: limits.values, period, ledgers: Arc::new(Keyed::new(capacity)) })
+        let (ledgers, by_age) = (Arc::new(Keyed::new(capacity)), Arc::default());
+        Ok(Self { limits: limits.values, period, capacity, ledgers, by_age })
     }
 
     /// The budget of `key` for the current period.
@@ -52,10 +58,23 @@ impl KeyedBudgets {
         let worth = |ledger: &Ledger| {
             let mut accounts = Limit::ALL.iter().filter_map(|what| ledger.account(*what));
             let untouched = accounts.all(|account| account.spent() == 0);
-            if untouched || expired(ledger) { Worth::Nothing } else { Worth::Keep }
+            if untouched { Worth::Nothing } else { Worth::Keep }
         };
-        self.ledgers.remove_if(key, expired);
-        self.ledgers.get(key, worth, || self.limits.start().0).map(Budget).ok_or_else(|| {
+
+        let mut by_age = lock(&self.by_age);
+        let is_over = |it: &mut (_, Weak<Ledger>)| it.1.upgrade().is_none_or(|it| expired(&it));
+        while let Some((key, _)) = by_age.pop_front_if(is_over) {
+            self.ledgers.remove_if(&key, expired);
+        }
+        if by_age.len() / 2 > self.capacity {
+            by_age.retain(|(_, ledger)| ledger.strong_count() > 0);
+        }
+        let create = || {
+            let Budget(ledger) = self.limits.start();
+            by_age.push_back((key.to_owned(), Arc::downgrade(&ledger)));
+            ledger
+        };
+        self.ledgers.get(key, worth, create).map(Budget).ok_or_else(|| {
             Failure::new(Kind::BudgetExhausted)
                 .with_message("too many keys have a budget in use; raise the capacity")
         })

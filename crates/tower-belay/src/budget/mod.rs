@@ -65,6 +65,7 @@ pub struct BudgetLayer {
 #[derive(Clone, Debug, Default)]
 struct Config {
     funding: Funding,
+    only_sent: bool,
     events: Events,
 }
 
@@ -85,6 +86,16 @@ impl BudgetLayer {
     #[must_use]
     pub fn optional(mut self) -> Self {
         Arc::make_mut(self.config.get_or_insert_default()).funding.optional = true;
+        self
+    }
+
+    /// Does not count a call that fails without having been sent, as at an open breaker.
+    ///
+    /// That suits a quota on a backend's use. By default every call counts, which also stops an
+    /// agent that keeps calling a dead tool.
+    #[must_use]
+    pub fn only_sent(mut self) -> Self {
+        Arc::make_mut(self.config.get_or_insert_default()).only_sent = true;
         self
     }
 

@@ -110,6 +110,7 @@ impl Payers {
         self.reserve(what, 1, waker).map_ok(|()| self.settle(what, 1, 1))
     }
 
+    /// Reserves one call, unless the run has to stop.
     #[inline]
     pub(super) fn begin_call(&self, waker: &Waker) -> Poll<Result<(), Failure>> {
         if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
@@ -120,7 +121,7 @@ impl Payers {
             let message = "the same call keeps giving the same result";
             return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
         }
-        self.spend_one(Limit::Calls, waker)
+        self.reserve(Limit::Calls, 1, waker)
     }
 
     pub(super) fn observe(&self, fingerprint: u64) {

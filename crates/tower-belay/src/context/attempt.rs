@@ -1,36 +1,31 @@
-use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::Run;
+use super::{Run, ambient};
 use crate::util::earliest;
-
-// Both are set only within one poll. The key is apart, so that the rest needs no destructor.
-thread_local! {
-    static FRAME: Cell<Frame> = const { Cell::new(Frame::FIRST) };
-    static KEY: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
-}
+use crate::{Kind, Kinds};
 
 /// What the layers above know about the request that a backend is handling.
 ///
 /// Read it in the backend's future. A nested stack starts its own numbering and has its own key.
 #[derive(Clone, Debug)]
 pub struct Attempt {
-    frame: Frame,
+    context: AttemptContext,
     key: Option<Arc<str>>,
 }
 
 impl Attempt {
     /// The attempt being polled. Outside any layer, a first attempt with no key.
     pub fn current() -> Self {
-        let frame = Frame::current();
-        Self { frame, key: frame.keyed.then(|| KEY.with_borrow(Clone::clone)).flatten() }
+        let context = AttemptContext::current();
+        let key = context.keyed.then(|| ambient::with(|it| &it.key, |key| key.clone()));
+        Self { context, key: key.flatten() }
     }
 
     /// 1 for the first try on this backend, 2 for the first retry, and so on.
     pub fn number(&self) -> u32 {
-        self.frame.standing().0
+        self.context.standing().0
     }
 
     /// The key of an [`Effect::Keyed`](crate::Effect::Keyed) request: the same on every attempt.
@@ -40,61 +35,73 @@ impl Attempt {
 
     /// When the caller stops waiting: the run's deadline or this backend's time limit.
     pub fn deadline(&self) -> Option<Instant> {
-        self.frame.deadline()
+        self.context.deadline()
     }
 }
 
 /// What the layers tell each other about an attempt.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Frame {
-    pub(crate) previous: u32,
+pub(crate) struct AttemptContext {
     /// When this backend's share of the time ends, if a fallback limits it.
     pub(crate) time_limit: Option<Instant>,
-    /// A fallback has another backend to try.
-    pub(crate) backup_waits: bool,
+    pub(crate) previous: u32,
+    /// Retries used by earlier repair rounds, or on an earlier turn of this backend.
+    pub(crate) retries_spent: u32,
+    /// How long the call has waited between attempts, in earlier rounds and on other backends.
+    pub(crate) waited_millis: u32,
+    /// For the nearest retry: the failures that a fallback would pass to another backend.
+    pub(crate) backup_takes: Kinds,
+    /// For the nearest breaker: a call that it refuses has somewhere else to go.
+    pub(crate) has_backup: bool,
+    /// The breaker has refused this call already, and it has been waiting.
+    pub(crate) was_held: bool,
     /// The nearest layer that drives this service is a fallback, which reports the call.
     pub(crate) in_fallback: bool,
     /// The call has already met a failure, here or on another backend.
     pub(crate) follows_failure: bool,
-    /// Retries used by earlier repair rounds.
-    pub(crate) retries_spent: u32,
     /// One of our futures is driving the service, so a wait for readiness is part of this attempt.
     pub(crate) driven: bool,
     pub(crate) keyed: bool,
 }
 
-/// Puts back what was there, even after a panic.
-struct Restore<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Restore<F> {
+impl Default for AttemptContext {
     #[inline]
-    fn drop(&mut self) {
-        (self.0)();
+    fn default() -> Self {
+        Self::FIRST
     }
 }
 
-impl Frame {
-    const FIRST: Self = Self {
-        previous: 0,
+impl AttemptContext {
+    pub(super) const FIRST: Self = Self {
         time_limit: None,
-        backup_waits: false,
+        previous: 0,
+        retries_spent: 0,
+        waited_millis: 0,
+        backup_takes: Kinds::NONE,
+        has_backup: false,
+        was_held: false,
         in_fallback: false,
         follows_failure: false,
-        retries_spent: 0,
         driven: false,
         keyed: false,
     };
 
     #[inline]
     pub(crate) fn current() -> Self {
-        FRAME.get()
+        ambient::get(|it| &it.attempt)
     }
 
     /// A blank one that inherits only the time limit, and whether the call has met a failure.
     #[inline]
-    pub(crate) fn fresh() -> Self {
-        let Self { time_limit, follows_failure, .. } = Self::current();
+    pub(crate) fn nested(self) -> Self {
+        let Self { time_limit, follows_failure, .. } = self;
         Self { time_limit, follows_failure, driven: true, ..Self::FIRST }
+    }
+
+    /// Whether the fallback just above would take over from an open breaker.
+    #[inline]
+    pub(crate) fn backup_takes_refusals(self) -> bool {
+        self.backup_takes.contains(Kind::CircuitOpen)
     }
 
     /// The attempt's number, and whether it is the call's first try.
@@ -108,17 +115,15 @@ impl Frame {
     }
 
     #[inline]
-    pub(crate) fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        let outer = FRAME.replace(self);
-        let _restore = Restore(|| FRAME.set(outer));
-        work()
+    pub(crate) fn enter<R>(mut self, work: impl FnOnce() -> R) -> R {
+        ambient::lend(|it| &it.attempt, &mut self, work)
     }
 
     #[inline]
-    pub(crate) fn enter_with<R>(self, key: Option<Arc<str>>, work: impl FnOnce() -> R) -> R {
-        let keyed = key.is_some();
-        let mut outer = key.map(|key| KEY.replace(Some(key)));
-        let _restore = Restore(|| outer.take().into_iter().for_each(|key| KEY.set(key)));
-        Self { keyed, ..self }.enter(work)
+    pub(crate) fn enter_with<R>(self, mut key: Option<Arc<str>>, work: impl FnOnce() -> R) -> R {
+        Self { keyed: key.is_some(), ..self }.enter(|| match key {
+            Some(_) => ambient::lend(|it| &it.key, &mut key, work),
+            None => work(),
+        })
     }
 }

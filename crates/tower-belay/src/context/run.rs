@@ -5,6 +5,7 @@ use pin_project_lite::pin_project;
 use tokio::task::futures::TaskLocalFuture;
 use tokio::time::Instant;
 
+use super::ambient::Carried;
 use crate::{Budget, Limits};
 
 tokio::task_local! {
@@ -60,13 +61,15 @@ impl Run {
     /// Runs `future` in this run, and not in any run around it. To count against both, build this
     /// one [`within`](Limits::within) the other's budget.
     pub fn scope<F: Future>(&self, future: F) -> Scope<F> {
-        Scope { inner: CURRENT.scope(Some(self.clone()), future) }
+        Scope { inner: CURRENT.scope(Some(self.clone()), future), carried: None }
     }
 
     /// Takes the current run, if any, into a future that another task will poll:
-    /// `tokio::spawn(Run::carry(work))`.
+    /// `tokio::spawn(Run::carry(work))`. Inside a layer or a backend, the current
+    /// [`Attempt`](crate::Attempt) goes along, and so does the way back to the layers above.
     pub fn carry<F: Future>(future: F) -> Scope<F> {
-        Scope { inner: CURRENT.scope(Self::current(), future) }
+        let carried = Some(Box::new(Carried::current()));
+        Scope { inner: CURRENT.scope(Self::current(), future), carried }
     }
 
     /// The run's limits, deadline and spending.
@@ -96,6 +99,7 @@ pin_project! {
     pub struct Scope<F> {
         #[pin]
         inner: TaskLocalFuture<Option<Run>, F>,
+        carried: Option<Box<Carried>>,
     }
 }
 
@@ -105,6 +109,10 @@ impl<F: Future> Future for Scope<F> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        self.project().inner.poll(cx)
+        let this = self.project();
+        match this.carried {
+            Some(carried) => carried.enter(|| this.inner.poll(cx)),
+            None => this.inner.poll(cx),
+        }
     }
 }

@@ -32,9 +32,14 @@ impl History {
         self.failures
     }
 
+    /// How far the call has got.
+    pub(crate) fn delivery(&self) -> Delivery {
+        self.furthest.unwrap_or(Delivery::NotSent)
+    }
+
     /// How far the call has got, counting `latest`.
     pub(crate) fn delivery_with(&self, latest: &Failure) -> Delivery {
-        self.furthest.map_or(latest.delivery(), |furthest| furthest.max(latest.delivery()))
+        self.delivery().max(latest.delivery())
     }
 
     /// Folds this history into the failure that ends the call.

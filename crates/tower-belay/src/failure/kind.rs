@@ -91,7 +91,7 @@ named_enum! {
         Deadline = "deadline",
         /// The breaker opened.
         CircuitOpen = "circuit_open",
-        /// The backend timed out, and a backup was waiting.
+        /// A backup was waiting, and the backend timed out or would have kept the call too long.
         BackupWaiting = "backup_waiting",
         /// The server said not to retry, often because it has retried already.
         ServerDeclined = "server_declined",
@@ -143,6 +143,8 @@ impl Kind {
 pub struct Kinds(u32);
 
 impl Kinds {
+    pub(crate) const NONE: Self = Self(0);
+
     /// Whether `kind` is in the set.
     pub fn contains(self, kind: Kind) -> bool {
         self.0 & Self::from(kind).0 != 0

@@ -15,6 +15,7 @@ use tower::BoxError;
 pub(crate) use self::history::History;
 pub use self::kind::{Category, Delivery, Kind, Kinds, Stop};
 pub(crate) use self::recognise::causes;
+use crate::breaker::Hold;
 use crate::{Limit, Usage};
 
 /// The error of every layer: what went wrong, how far the request got, and why trying stopped.
@@ -59,18 +60,26 @@ pub(crate) struct Facts {
     pub(crate) passed_retry: bool,
     /// The kind came from the built-in rules, so a classifier may still overrule it.
     pub(crate) guessed: bool,
-    pub(crate) ruling: Option<Ruling>,
+    pub(crate) assessment: Option<Assessment>,
+    /// For the nearest retry: how to wait for the breaker that refused the call.
+    pub(crate) hold: Option<Hold>,
+    /// For the nearest fallback: the backend gave up only because a backup was waiting.
+    pub(crate) yielded: bool,
+    /// How long the call has waited between attempts.
+    pub(crate) waited_millis: u32,
 }
 
 /// What the nearest breaker made of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ruling {
+pub(crate) enum Assessment {
     Excused,
     Blamed,
-    /// Blamed, and the breaker is open now.
+    /// Blamed, and the breaker would now refuse the call.
     Tripped,
-    /// Throttled by a backend that is serving others: it lost a race, and did nothing wrong.
+    /// Throttled by a backend that is serving others, so the call itself is not at fault.
     Crowded,
+    /// Throttled with a hint that did not pause the backend, so nothing paces the retries.
+    Unpaced,
     /// Never sent, because a retry hint has paused the backend.
     Paused,
 }
@@ -96,7 +105,10 @@ impl Failure {
             misconfigured: false,
             passed_retry: false,
             guessed: false,
-            ruling: None,
+            assessment: None,
+            hold: None,
+            yielded: false,
+            waited_millis: 0,
         }))
     }
 
@@ -136,7 +148,8 @@ impl Failure {
         self.edit(|facts| facts.stop = Some(stop))
     }
 
-    /// Says that other requests would not meet this, so that it never opens a breaker at once.
+    /// Says that other requests would not meet this, so that it never opens a breaker at once, and
+    /// an [adaptive](crate::breaker::BreakerPolicyBuilder::adaptive) breaker does not count it.
     #[must_use]
     pub fn only_this_request(self) -> Self {
         self.edit(|facts| facts.only_this_request = true)
@@ -236,7 +249,7 @@ impl Failure {
         verdict.edit(|facts| {
             facts.source = self.0.source.clone();
             facts.backend = self.0.backend.clone();
-            facts.misordered = (self.0.passed_retry || self.0.ruling.is_some()).then_some(
+            facts.misordered = (self.0.passed_retry || self.0.assessment.is_some()).then_some(
                 "classified too late to help: put `ClassifyLayer` innermost, or use `Stack`",
             );
         })

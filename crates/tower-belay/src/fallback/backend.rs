@@ -8,10 +8,10 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use super::Quality;
-use crate::context::Frame;
+use crate::context::AttemptContext;
 use crate::sending::Sending;
 use crate::util::{after, earliest, lock};
-use crate::{Delivery, Failure, Kind};
+use crate::{Delivery, Failure, Kind, Kinds};
 
 /// A backend's name and terms in a fallback chain. A plain string is a full-quality backend.
 ///
@@ -64,23 +64,32 @@ impl From<String> for Backend {
     }
 }
 
+/// Where a turn stands in its call.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Terms {
+    /// The failures that another backend would take over from.
+    pub(super) backup_takes: Kinds,
+    pub(super) follows_failure: bool,
+    pub(super) retries_spent: u32,
+    pub(super) waited_millis: u32,
+}
+
 pin_project! {
     /// One backend's turn at a call.
     pub(super) struct Turn<S, Req, F> {
         #[pin]
         sending: Sending<Req, F>,
-        service: S,
+        pub(super) service: S,
         time_limit: Option<Duration>,
         timer: Option<Pin<Box<Sleep>>>,
-        backup_waits: bool,
-        is_backup: bool,
+        terms: Terms,
     }
 }
 
 impl<S, Req, F> Turn<S, Req, F> {
-    pub(super) fn new(backend: &Backend, service: S, request: Req, backup_waits: bool) -> Self {
+    pub(super) fn new(backend: &Backend, service: S, request: Req, terms: Terms) -> Self {
         let (sending, time_limit) = (Sending::when_ready(request), backend.time_limit);
-        Self { sending, service, time_limit, timer: None, backup_waits, is_backup: false }
+        Self { sending, service, time_limit, timer: None, terms }
     }
 }
 
@@ -96,9 +105,16 @@ where
         if let (Some(limit), None) = (*this.time_limit, &*this.timer) {
             *this.timer = Some(Box::pin(sleep_until(after(Instant::now(), limit))));
         }
-        let mut attempt =
-            Frame { backup_waits: *this.backup_waits, in_fallback: true, ..Frame::fresh() };
-        attempt.follows_failure |= *this.is_backup;
+        let Terms { backup_takes, follows_failure, retries_spent, waited_millis } = *this.terms;
+        let mut attempt = AttemptContext {
+            backup_takes,
+            retries_spent,
+            waited_millis,
+            in_fallback: true,
+            ..AttemptContext::current().nested()
+        };
+        attempt.has_backup = attempt.backup_takes_refusals();
+        attempt.follows_failure |= follows_failure;
         let own_limit = this.timer.as_deref().map(Sleep::deadline);
         attempt.time_limit = earliest(attempt.time_limit, own_limit);
 
@@ -108,7 +124,7 @@ where
         ready!(pin!(tokio::task::unconstrained(timer)).poll(cx));
 
         let delivery = match *this.sending {
-            Sending::Unready { .. } => Delivery::NotSent,
+            Sending::Unsent { .. } => Delivery::NotSent,
             Sending::Sent { .. } => Delivery::PossiblyExecuted,
         };
         let message = format!("no answer in {:?}", this.time_limit.unwrap_or_default());
@@ -122,7 +138,7 @@ pub(super) type BoxTurn<Res> = Pin<Box<dyn Future<Output = Result<Res, Failure>>
 /// with its length. The box is only paid for once the primary has failed.
 pub(super) struct Backup<Req, Res> {
     pub(super) backend: Backend,
-    start: Arc<dyn Fn(&Backend, Req, bool) -> BoxTurn<Res> + Send + Sync>,
+    start: Arc<dyn Fn(&Backend, Req, Terms) -> BoxTurn<Res> + Send + Sync>,
 }
 
 unbounded_impls!(Backup<Req, Res> { backend, start });
@@ -136,14 +152,13 @@ impl<Req, Res> Backup<Req, Res> {
     {
         // The lock spares the service from having to be `Sync`.
         let service = Mutex::new(service);
-        let start = move |backend: &Backend, request, backup_waits| -> BoxTurn<Res> {
-            let turn = Turn::new(backend, lock(&service).clone(), request, backup_waits);
-            Box::pin(Turn { is_backup: true, ..turn })
+        let start = move |backend: &Backend, request, terms| -> BoxTurn<Res> {
+            Box::pin(Turn::new(backend, lock(&service).clone(), request, terms))
         };
         Self { backend, start: Arc::new(start) }
     }
 
-    pub(super) fn start(&self, request: Req, backup_waits: bool) -> BoxTurn<Res> {
-        (self.start)(&self.backend, request, backup_waits)
+    pub(super) fn start(&self, request: Req, terms: Terms) -> BoxTurn<Res> {
+        (self.start)(&self.backend, request, terms)
     }
 }

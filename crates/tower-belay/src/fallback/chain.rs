@@ -2,28 +2,22 @@
 
 use std::time::Duration;
 
-use super::backend::BoxTurn;
 use super::layer::Chain;
 use super::{Backend, Outcome, Provenance, Quality, Role};
-use crate::context::Remark;
+use crate::context::ResponseNote;
 use crate::event::What;
 use crate::failure::History;
 use crate::watch::Watch;
-use crate::{Effect, Failure, Kind, Stop};
-
-pub(super) enum Next<Res> {
-    Backup(BoxTurn<Res>),
-    Done(Result<Outcome<Res>, Failure>),
-}
+use crate::{Effect, Failure, Kinds, Limit, Stop};
 
 impl<Req: Clone, Res> Chain<Req, Res> {
-    /// Whether a backend that times out at `position` would hand over to another.
+    /// The failures at `position` that a further backend would take over from.
     #[inline]
-    pub(super) fn backup_waits(&self, position: usize) -> bool {
-        position < self.backups.len() && self.falls_back_on.contains(Kind::Timeout)
+    pub(super) fn backup_takes(&self, position: usize) -> Kinds {
+        if position < self.backups.len() { self.falls_back_on } else { Kinds::NONE }
     }
 
-    fn backend(&self, position: usize) -> &Backend {
+    pub(super) fn backend(&self, position: usize) -> &Backend {
         position.checked_sub(1).map_or(&self.primary, |index| &self.backups[index].backend)
     }
 
@@ -47,53 +41,44 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         )
     }
 
-    pub(super) fn failed(
-        &self,
-        position: usize,
-        request: &Req,
-        mut failure: Failure,
-        history: &mut History,
-    ) -> Next<Res> {
-        let name = &self.backend(position).name;
-        failure = failure.at(name);
-        if !self.effect.get(request).allows_other_backend(failure.delivery()) {
-            failure = failure.with_stop(Stop::OutcomeUnknown);
+    /// Names the backend, and says if the request must go to no other.
+    pub(super) fn label(&self, position: usize, request: &Req, failure: Failure) -> Failure {
+        let failure = failure.at(&self.backend(position).name);
+        match self.effect.get(request).allows_other_backend(failure.delivery()) {
+            true => failure,
+            false => failure.with_stop(Stop::OutcomeUnknown),
         }
-        // A stand-in would hide that the request may have taken effect, or the program's mistake.
-        let may_stand_in = !failure.is_in_doubt()
-            && !failure.facts().misconfigured
-            && self.falls_back_on.contains(failure.kind());
-        let may_send =
-            !failure.kind().ends_the_run() && failure.stop() != Some(Stop::NotReplayable);
+    }
 
-        if let Some(backup) = self.backups.get(position).filter(|_| may_stand_in && may_send) {
-            self.events.emit(What::FellBack, |event| {
-                event.backend = Some(name);
-                event.failure = Some(&failure);
-            });
-            history.push(failure);
-            return Next::Backup(backup.start(request.clone(), self.backup_waits(position + 1)));
-        }
-        let stand_in = may_stand_in.then(|| self.stand_in(request, &failure, may_send)).flatten();
-        let Some((value, age)) = stand_in else {
-            return Next::Done(Err(unanswered(failure, history)));
+    /// Whether a backup, the cache or the default may answer after `failure`.
+    pub(super) fn falls_back_after(&self, failure: &Failure) -> bool {
+        may_be_replaced(failure) && self.falls_back_on.contains(failure.kind())
+    }
+
+    /// Ends a call that no backend has answered.
+    pub(super) fn give_up(
+        &self,
+        request: &Req,
+        failure: Failure,
+        mut history: History,
+    ) -> Result<Outcome<Res>, Failure> {
+        let stand_in = self.falls_back_after(&failure).then(|| self.stand_in(request, &failure));
+        let Some((value, age)) = stand_in.flatten() else {
+            return Err(unanswered(failure, &mut history));
         };
         let (source, role, quality) = match age {
             Some(_) => ("cache".into(), Role::Backup, Quality::Degraded),
             None => ("default".into(), Role::Default, Quality::Minimal),
         };
         history.push(failure);
-        let passed_over = std::mem::take(history).into_failures();
-        Next::Done(Ok(Outcome::new(value, Provenance { source, role, quality, age, passed_over })))
+        let passed_over = history.into_failures();
+        Ok(Outcome::new(value, Provenance { source, role, quality, age, passed_over }))
     }
 
     /// An earlier answer and its age, or else the default.
-    fn stand_in(
-        &self,
-        request: &Req,
-        failure: &Failure,
-        may_recall: bool,
-    ) -> Option<(Res, Option<Duration>)> {
+    fn stand_in(&self, request: &Req, failure: &Failure) -> Option<(Res, Option<Duration>)> {
+        let may_recall =
+            !failure.kind().ends_the_run() && failure.stop() != Some(Stop::NotReplayable);
         // An earlier "done" must not answer a request that has a side effect of its own.
         let memory = self
             .memory
@@ -103,7 +88,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             return Some((value, Some(age)));
         }
         let value = self.default.as_ref()?(request, failure);
-        Remark::Defaulted.make();
+        ResponseNote::Defaulted.pass_up();
         Some((value, None))
     }
 
@@ -132,10 +117,23 @@ impl<Req: Clone, Res> Chain<Req, Res> {
     }
 }
 
+/// A stand-in would hide that the request may have taken effect, or the program's mistake.
+fn may_be_replaced(failure: &Failure) -> bool {
+    !failure.is_in_doubt() && !failure.facts().misconfigured
+}
+
+/// Whether any backend can still be sent the request after `failure`.
+pub(super) fn may_be_sent_after(failure: &Failure) -> bool {
+    // What one backend is too dear for, another may do for less or for nothing.
+    let run_goes_on = !failure.kind().ends_the_run() || failure.limit() == Some(Limit::Money);
+    may_be_replaced(failure) && run_goes_on && failure.stop() != Some(Stop::NotReplayable)
+}
+
 fn unanswered(last: Failure, history: &mut History) -> Failure {
     // An outer retry would run the whole chain again, including backends that have retried.
     let retried_below = history.failures().iter().any(|failure| failure.stop().is_some());
     history.end_with(last).edit(|facts| {
         facts.stop = facts.stop.or(retried_below.then_some(Stop::AttemptsUsed));
+        facts.yielded = false;
     })
 }

@@ -3,50 +3,60 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use super::Outcome;
-use super::backend::{BoxTurn, Turn};
-use super::chain::Next;
+use super::backend::{Terms, Turn};
 use super::layer::Chain;
-use crate::Failure;
+use super::walk::{Step, Walk};
+use crate::context::{AttemptContext, Cutoff};
 use crate::failure::History;
+use crate::util::earliest;
 use crate::watch::Watch;
+use crate::{Effect, Failure, Kind};
 
 pin_project! {
     /// The future of [`Fallback`](super::Fallback).
+    #[project = Projection]
     pub struct ResponseFuture<S, Req, Res, F> {
         #[pin]
-        state: State<S, Req, Res, F>,
+        primary: Option<Turn<S, Req, F>>,
+        // The primary's service after its turn, in case it gets another.
+        idle_primary: Option<Box<S>>,
+        walk: Option<Box<Walk<Res>>>,
+        // When the next backup starts, if the backends at work have not answered by then.
+        #[pin]
+        hedge: Option<Sleep>,
+        // How many turns had started when `hedge` was set.
+        hedged_turns: usize,
         request: Req,
         chain: Arc<Chain<Req, Res>>,
-        watch: Watch,
+        watch: Option<Watch>,
     }
 }
 
 opaque_debug!(ResponseFuture<S, Req, Res, F>);
 
-pin_project! {
-    #[project = StateProjection]
-    enum State<S, Req, Res, F> {
-        Primary { #[pin] turn: Turn<S, Req, F> },
-        Backup { turn: BoxTurn<Res>, position: usize, history: History },
-    }
-}
-
 impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(primary: S, request: Req, chain: Arc<Chain<Req, Res>>) -> Self {
-        let turn = Turn::new(&chain.primary, primary, request.clone(), chain.backup_waits(0));
-        let watch = Watch::call(&chain.events, || {
-            chain.describe.as_ref().map(|describe| describe(&request))
-        });
-        Self { state: State::Primary { turn }, request, chain, watch }
+        let terms = Terms { backup_takes: chain.backup_takes(0), ..Terms::default() };
+        Self {
+            primary: Some(Turn::new(&chain.primary, primary, request.clone(), terms)),
+            idle_primary: None,
+            walk: None,
+            hedge: None,
+            hedged_turns: 0,
+            request,
+            chain,
+            watch: None,
+        }
     }
 }
 
 impl<S, Req, Res, F> Future for ResponseFuture<S, Req, Res, F>
 where
-    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>>,
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
     F: Future<Output = Result<Res, S::Error>>,
     Req: Clone,
 {
@@ -54,32 +64,93 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let result = ready!(this.watch.enter(|| loop {
-            let (result, position, mut history) = match this.state.as_mut().project() {
-                StateProjection::Primary { turn } => (ready!(turn.poll(cx)), 0, History::default()),
-                StateProjection::Backup { turn, position, history } => {
-                    (ready!(turn.as_mut().poll(cx)), *position, std::mem::take(history))
+        let watch = this.watch.take().unwrap_or_else(|| {
+            let describe = this.chain.describe.as_ref();
+            Watch::call(&this.chain.events, || describe.map(|describe| describe(this.request)))
+        });
+        let poll = watch.enter(|| {
+            let result = ready!(this.poll_chain(cx));
+            this.chain.report(&result, &watch);
+            Poll::Ready(result)
+        });
+        *this.watch = Some(watch);
+        poll
+    }
+}
+
+impl<S, Req, Res, F> Projection<'_, S, Req, Res, F>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    Req: Clone,
+{
+    #[inline]
+    fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outcome<Res>, Failure>> {
+        loop {
+            let primary = self.primary.as_mut().as_pin_mut();
+            let mut ended = primary.map_or(Poll::Pending, |it| it.poll(cx)).map(|it| (0, it));
+            if let (Poll::Pending, Some(walk)) = (&ended, self.walk.as_mut()) {
+                ended = walk.poll(cx);
+            }
+            match ended {
+                Poll::Ready((position, Ok(value))) => {
+                    let history = self.walk.take().map_or_else(History::default, |walk| {
+                        walk.finish(position, self.chain, || self.primary.set(None))
+                    });
+                    let outcome = self.chain.answered(position, self.request, value, history);
+                    return Poll::Ready(Ok(outcome));
                 }
-            };
-            let failure = match result {
-                Ok(value) => {
-                    return Poll::Ready(Ok(this.chain.answered(
-                        position,
-                        this.request,
-                        value,
-                        history,
-                    )));
+                Poll::Ready((position, Err(failure))) => {
+                    if let Some(result) = self.failed(position, failure) {
+                        return Poll::Ready(result);
+                    }
                 }
-                Err(failure) => failure,
-            };
-            match this.chain.failed(position, this.request, failure, &mut history) {
-                Next::Done(result) => return Poll::Ready(result),
-                Next::Backup(turn) => {
-                    this.state.set(State::Backup { turn, position: position + 1, history });
+                Poll::Pending => {
+                    ready!(self.poll_hedge(cx));
+                    self.walk.get_or_insert_with(Walk::new).start_next(self.chain, self.request);
                 }
             }
-        }));
-        this.watch.enter(|| this.chain.report(&result, this.watch));
-        Poll::Ready(result)
+        }
+    }
+
+    /// The call's result, if this failure ends it.
+    #[cold]
+    fn failed(
+        &mut self,
+        position: usize,
+        failure: Failure,
+    ) -> Option<Result<Outcome<Res>, Failure>> {
+        if position == 0 {
+            let turn = self.primary.as_ref().get_ref().as_ref().filter(|_| failure.facts().yielded);
+            *self.idle_primary = turn.map(|turn| Box::new(turn.service.clone()));
+            self.primary.set(None);
+        }
+        let walk = self.walk.get_or_insert_with(Walk::new);
+        match walk.failed(position, failure, self.chain, self.request) {
+            Step::Wait => None,
+            Step::RestartPrimary(terms) => {
+                let service = *self.idle_primary.take().expect("a primary that yields is kept");
+                let turn = Turn::new(&self.chain.primary, service, self.request.clone(), terms);
+                self.primary.set(Some(turn));
+                None
+            }
+            Step::GiveUp(failure, history) => {
+                *self.walk = None;
+                Some(self.chain.give_up(self.request, failure, history))
+            }
+        }
+    }
+
+    /// Ready when the next backup has to start, or it would have no time to answer.
+    #[inline]
+    fn poll_hedge(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let reached = self.walk.as_ref().map_or(0, |walk| walk.reached());
+        if std::mem::replace(self.hedged_turns, reached + 1) != reached + 1 {
+            let end = || earliest(AttemptContext::current().deadline(), Cutoff::current());
+            let end = self.chain.backup_takes(reached).contains(Kind::Timeout).then(end).flatten();
+            let end = end.filter(|_| self.chain.effect.get(self.request) == Effect::Repeatable);
+            self.hedge.set(end.map(|end| sleep_until(end - (end - Instant::now()) / 2)));
+        }
+        self.hedge.as_mut().as_pin_mut().map_or(Poll::Pending, |hedge| hedge.poll(cx))
     }
 }

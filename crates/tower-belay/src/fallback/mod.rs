@@ -23,14 +23,20 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A spent budget or deadline skips the backups and goes to the default. A failure that is
+//! A spent budget or deadline skips the backups and goes to the default, except that a backup is
+//! still tried when money was short, as it may be cheaper. A failure that is
 //! [in doubt](Failure::is_in_doubt) always goes to the caller. When every backend fails, the
 //! caller gets the last failure, with the others in [`Failure::earlier`].
+//!
+//! A backend that was passed over only because a backup was waiting is asked again if the backups
+//! fail. When half the time to a deadline has gone and a backup is still untried, a repeatable
+//! request goes to that backup as well, and the first answer wins. A [timeout](crate::timeout)
+//! around this layer counts as a deadline.
 //!
 //! - **Readiness** is always granted: a primary that is not ready is a reason to fall back, not to
 //!   hold the caller. Each backend is polled ready in its turn, under its own timeout.
 //! - **Cloning** is needed of the request and the services. Each backend gets the original request.
-//! - **Cancellation** ends the current backend's turn, and no other starts.
+//! - **Cancellation** ends the turns in progress, and no other starts.
 //! - **Cost** when the primary answers is one clone of each, with no allocation. A backup's future
 //!   is boxed. A time limit allocates its timer.
 
@@ -40,6 +46,7 @@ mod future;
 mod layer;
 mod memory;
 mod outcome;
+mod walk;
 
 use std::task::{Context, Poll};
 

@@ -6,7 +6,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
-use crate::context::Frame;
+use crate::context::AttemptContext;
 use crate::event::What;
 use crate::failure::History;
 use crate::sending::Sending;
@@ -36,6 +36,7 @@ struct Rounds<Req> {
     history: History,
     used: u32,
     retries_spent: u32,
+    waited_millis: u32,
 }
 
 impl<Req> Rounds<Req> {
@@ -53,6 +54,7 @@ impl<Req> Rounds<Req> {
             return Err(self.history.end_with(failure));
         };
         self.used += 1;
+        self.waited_millis = failure.facts().waited_millis;
         self.retries_spent =
             self.retries_spent.saturating_add(failure.attempts().saturating_sub(1));
         self.config.events.emit(What::Repairing, |event| {
@@ -69,10 +71,11 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
         Self { state: State::Passing { future } }
     }
 
-    pub(super) fn repairing(mut service: S, original: Req, config: Arc<Config<Req>>) -> Self {
-        let sending = Sending::Sent { future: service.call(original.clone()) };
+    pub(super) fn repairing(service: S, original: Req, config: Arc<Config<Req>>) -> Self {
+        let sending = Sending::to_ready(original.clone());
         let history = History::default();
-        let rounds = Rounds { config, original, history, used: 0, retries_spent: 0 };
+        let rounds =
+            Rounds { config, original, history, used: 0, retries_spent: 0, waited_millis: 0 };
         Self { state: State::Repairing { sending, service, rounds } }
     }
 }
@@ -88,8 +91,9 @@ where
         match self.project().state.project() {
             StateProjection::Passing { future } => future.poll(cx).map_err(Failure::from_error),
             StateProjection::Repairing { mut sending, service, rounds } => loop {
-                let retries_spent = rounds.retries_spent;
-                let mut round = Frame { retries_spent, driven: true, ..Frame::current() };
+                let mut round = AttemptContext { driven: true, ..AttemptContext::current() };
+                round.retries_spent = round.retries_spent.saturating_add(rounds.retries_spent);
+                round.waited_millis = round.waited_millis.max(rounds.waited_millis);
                 round.follows_failure |= rounds.used > 0;
                 match ready!(round.enter(|| sending.as_mut().poll(service, cx))) {
                     Ok(response) => return Poll::Ready(Ok(response)),

@@ -23,14 +23,20 @@ pub(super) struct Share {
 #[derive(Default)]
 pub(super) struct Allowance {
     debt: AtomicU64,
+    /// What calls have earned since the last refill.
+    earned: AtomicU64,
     refilled: Mutex<Option<Instant>>,
 }
 
 impl Allowance {
-    /// Called as each first attempt ends.
+    /// Adds one call's share, and says whether there was room for it.
     #[inline]
-    pub(super) fn earn(&self, share: Share) {
-        self.forgive(share.percent.into());
+    pub(super) fn earn(&self, share: Share) -> bool {
+        let had_room = self.reduce_debt(share.percent.into());
+        if had_room {
+            self.earned.fetch_add(share.percent.into(), Relaxed);
+        }
+        had_room
     }
 
     pub(super) fn try_spend(&self, share: Share, now: Instant) -> bool {
@@ -44,6 +50,7 @@ impl Allowance {
         self.debt.load(Relaxed) == 0
     }
 
+    /// Time only makes up what traffic has not earned, so a busy backend gets its share and no more.
     fn refill(&self, reserve: u64, now: Instant) {
         let mut refilled = lock(&self.refilled);
         let idle = now - *refilled.get_or_insert(now);
@@ -51,13 +58,13 @@ impl Allowance {
         // Leaving the mark alone lets gaps too short to earn anything add up.
         if earned > 0 {
             *refilled = Some(now);
-            self.forgive(earned);
+            self.reduce_debt(earned.saturating_sub(self.earned.swap(0, Relaxed)));
         }
     }
 
     #[inline]
-    fn forgive(&self, amount: u64) {
+    fn reduce_debt(&self, amount: u64) -> bool {
         let lower = |debt: u64| (debt > 0).then(|| debt.saturating_sub(amount));
-        _ = self.debt.fetch_update(Relaxed, Relaxed, lower);
+        self.debt.fetch_update(Relaxed, Relaxed, lower).is_ok()
     }
 }

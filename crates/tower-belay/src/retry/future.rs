@@ -3,13 +3,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
-use tokio::time::{Sleep, sleep};
 use tower::{BoxError, Service};
 
 use super::allowance::Allowance;
 use super::layer::Config;
-use super::progress::{Progress, Situation};
-use crate::context::Frame;
+use super::progress::{Progress, Situation, Wait};
+use crate::context::AttemptContext;
 use crate::event::What;
 use crate::sending::Sending;
 use crate::watch::Watch;
@@ -28,6 +27,8 @@ pin_project! {
         progress: Option<Box<Progress>>,
         // Present where this layer, and not a fallback, reports the call.
         watch: Option<Watch>,
+        polled: bool,
+        has_earned: bool,
     }
 }
 
@@ -39,17 +40,15 @@ pin_project! {
         Trying { #[pin] sending: Sending<Req, F> },
         Unready { failure: Failure },
         // Boxed, as only a failure leads here, and its size would be every call's to move.
-        Waiting { sleep: Pin<Box<Sleep>> },
+        Waiting { wait: Wait },
     }
 }
 
 #[inline]
-fn attempt(progress: Option<&Progress>) -> Frame {
-    let mut attempt = Frame::fresh();
-    if let Some(progress) = progress {
-        (attempt.previous, attempt.follows_failure) = (progress.used, true);
-    }
-    attempt
+fn attempt(progress: Option<&Progress>, effect: &Effect) -> AttemptContext {
+    let outer = AttemptContext::current();
+    let attempt = AttemptContext { has_backup: outer.backup_takes_refusals(), ..outer.nested() };
+    progress.map_or(attempt, |progress| progress.describe(attempt, effect))
 }
 
 #[inline]
@@ -60,25 +59,29 @@ fn within<R>(watch: Option<&Watch>, work: impl FnOnce() -> R) -> R {
 impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     #[inline]
     pub(super) fn start(
-        mut service: S,
+        service: S,
         request: Req,
         config: Arc<Config<Req>>,
         unready: Option<Failure>,
     ) -> Self {
         let effect = config.effect.get(&request);
         let keyed_allowance = config.keyed_allowance(&request);
-        let reports = config.in_standard_stack && !Frame::current().in_fallback;
-        let watch = reports.then(|| Watch::call(&config.events, || None));
         let state = match unready {
             Some(failure) => State::Unready { failure },
-            None => {
-                let future = within(watch.as_ref(), || {
-                    attempt(None).enter_with(effect.key(), || service.call(request.clone()))
-                });
-                State::Trying { sending: Sending::Sent { future } }
-            }
+            None => State::Trying { sending: Sending::to_ready(request.clone()) },
         };
-        Self { state, service, request, effect, config, keyed_allowance, progress: None, watch }
+        Self {
+            state,
+            service,
+            request,
+            effect,
+            config,
+            keyed_allowance,
+            progress: None,
+            watch: None,
+            polled: false,
+            has_earned: false,
+        }
     }
 }
 
@@ -93,32 +96,46 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let allowance = this.keyed_allowance.as_ref().unwrap_or(&this.config.allowance);
+        // A call earns its share of retries as it starts, so that slow answers do not hold it back,
+        // or if there is no room for it then, as its first attempt ends.
+        let mut earn = || {
+            let share = this.config.policy.share;
+            *this.has_earned = *this.has_earned || share.is_none_or(|it| allowance.earn(it));
+        };
+        if !std::mem::replace(this.polled, true) {
+            earn();
+            if this.config.in_standard_stack && !AttemptContext::current().in_fallback {
+                *this.watch = Some(Watch::call(&this.config.events, || None));
+            }
+        }
         let result = ready!(within(this.watch.as_ref(), || loop {
             let result = match this.state.as_mut().project() {
                 StateProjection::Trying { sending } => {
-                    let attempt = attempt(this.progress.as_deref());
+                    let attempt = attempt(this.progress.as_deref(), this.effect);
                     ready!(attempt.enter_with(this.effect.key(), || sending.poll(this.service, cx)))
                 }
                 StateProjection::Unready { failure } => Err(failure.clone()),
-                StateProjection::Waiting { sleep } => {
-                    ready!(sleep.as_mut().poll(cx));
+                StateProjection::Waiting { wait } => {
+                    ready!(wait.as_mut().poll(cx));
+                    this.progress.iter_mut().for_each(|progress| progress.stop_waiting());
                     let sending = Sending::when_ready(this.request.clone());
                     this.state.set(State::Trying { sending });
                     continue;
                 }
             };
-            if let (None, Some(share)) = (&this.progress, this.config.policy.share) {
-                allowance.earn(share);
+            if this.progress.is_none() {
+                earn();
             }
             let failure = match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
                 Err(failure) => failure,
             };
             let situation = Situation::now(this.config, allowance, this.effect);
-            let wait = this.progress.get_or_insert_default().next(failure, &situation)?;
+            let progress = this.progress.get_or_insert_with(|| Progress::new(&situation));
+            let wait = progress.next(failure, &situation)?;
             // A breaker that turned the call away leaves the instance ready, holding its permits.
             *this.service = this.service.clone();
-            this.state.set(State::Waiting { sleep: Box::pin(sleep(wait)) });
+            this.state.set(State::Waiting { wait });
         }));
         match (&*this.watch, &result) {
             (Some(watch), Ok(_)) => {

@@ -18,8 +18,9 @@
 //! A server's hint is a floor for the wait. A hint that is too long, or a wait that would pass the
 //! deadline, ends retrying at once with the real error. A failure that this layer gives up on
 //! carries a [`Stop`](crate::Stop), and outer retry layers then stand down, so nested stacks do not
-//! multiply. Above a [breaker](crate::breaker), it waits out a paused backend without using an
-//! attempt. [`RetryPolicy`] has the settings.
+//! multiply. Above a [breaker](crate::breaker), it waits for a paused backend, or briefly for
+//! a probe, without using an attempt. Below a [fallback](crate::fallback) that has another backend
+//! to try, it waits 3 s in all at most. [`RetryPolicy`] has the settings.
 //!
 //! - **Readiness** is the inner service's. An error from it counts as a first attempt, not sent.
 //! - **Cloning** is needed of the request and the service. Each attempt gets the original request
@@ -43,6 +44,7 @@ pub use self::future::ResponseFuture;
 pub use self::layer::RetryLayer;
 pub use self::policy::{RetryPolicy, RetryPolicyBuilder};
 use crate::Failure;
+use crate::context::AttemptContext;
 use crate::sending::{poll_ready_into, take_ready};
 
 /// Retries the inner service.
@@ -64,7 +66,13 @@ where
     type Future = ResponseFuture<S, Req, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        poll_ready_into(&mut self.inner, &mut self.unready, cx)
+        let mut poll_ready = || poll_ready_into(&mut self.inner, &mut self.unready, cx);
+        // In a nested stack, what is known of a backup is about the outer one.
+        let outer = AttemptContext::current();
+        match outer.has_backup && !outer.backup_takes_refusals() {
+            true => AttemptContext { has_backup: false, ..outer }.enter(poll_ready),
+            false => poll_ready(),
+        }
     }
 
     fn call(&mut self, request: Req) -> Self::Future {

@@ -27,6 +27,7 @@ pub struct RetryPolicy {
     attempts_by_kind: Vec<(Kinds, u32)>,
     backoff_by_kind: Vec<(Kinds, Backoff)>,
     pub(super) max_wait: Duration,
+    pub(super) max_wait_with_backup: Duration,
     pub(super) share: Option<Share>,
 }
 
@@ -38,6 +39,7 @@ impl Default for RetryPolicy {
             attempts_by_kind: Vec::new(),
             backoff_by_kind: Vec::new(),
             max_wait: Duration::from_secs(60),
+            max_wait_with_backup: Duration::from_secs(3),
             share: Some(Share { percent: 20, reserve: 10 }),
         }
     }
@@ -112,8 +114,15 @@ impl RetryPolicyBuilder {
         self
     }
 
-    /// Bounds retries to `percent` of calls, plus a `reserve` that refills in ten seconds, so that
-    /// a quiet tool can still retry. Default: 20 and 10.
+    /// The longest that a call waits in all, over its backoffs and a backend's pauses, while a
+    /// fallback has another backend that could answer. Default: 3 s.
+    pub fn max_wait_with_backup(mut self, max_wait: Duration) -> Self {
+        self.0.max_wait_with_backup = max_wait;
+        self
+    }
+
+    /// Bounds retries to `percent` of calls, plus a `reserve`. Calls refill the reserve, and so do
+    /// ten seconds without them, so that a quiet tool can still retry. Default: 20 and 10.
     pub fn allowance(mut self, percent: u32, reserve: u32) -> Self {
         self.0.share = Some(Share { percent, reserve });
         self

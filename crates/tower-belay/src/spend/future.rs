@@ -8,7 +8,7 @@ use tower::{BoxError, Service};
 use super::Config;
 use super::reservation::Reservation;
 use crate::Failure;
-use crate::context::{Ending, Remark};
+use crate::context::{Ending, Listener, Party};
 use crate::event::What;
 use crate::sending::Deferred;
 
@@ -19,6 +19,7 @@ pin_project! {
         call: Deferred<S, Req, F>,
         config: Arc<Config<Req, Res>>,
         reservation: Option<Reservation>,
+        listener: Listener,
     }
 }
 
@@ -26,7 +27,8 @@ opaque_debug!(ResponseFuture<S, Req, Res, F>);
 
 impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
-        Self { call: Deferred::new(service, request), config, reservation: None }
+        let (call, listener) = (Deferred::new(service, request), Listener::new());
+        Self { call, config, reservation: None, listener }
     }
 }
 
@@ -39,7 +41,7 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Config { meter, events } = &**this.config;
+        let Config { meter, events, below_breaker } = &**this.config;
         let admit = |request: &Req| {
             let payers = meter.funding.payers()?;
             if !meter.is_idle() {
@@ -61,19 +63,20 @@ where
             return future.poll(cx).map_err(Failure::from_error);
         }
 
-        let (poll, remark) = Remark::listen(|| future.poll(cx));
-        let result = ready!(poll).map_err(Failure::from_error);
+        let result = ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error);
         let Some(reservation) = this.reservation.take() else { return Poll::Ready(result) };
-        Poll::Ready(match (result, remark) {
+        let nested: &[_] =
+            if *below_breaker { &[Party::Spend, Party::Breaker] } else { &[Party::Spend] };
+        Poll::Ready(match (result, this.listener.take_stream(nested)) {
             (Err(failure), _) => {
                 reservation.settle(Ending::Failed(&failure));
                 Err(failure)
             }
-            (Ok(response), Some(Remark::Unsettled(stream))) => {
-                stream.join(|ending| reservation.settle(ending));
+            (Ok(response), Some(stream)) => {
+                stream.join(Party::Spend, |ending| reservation.settle(ending));
                 Ok(response)
             }
-            (Ok(response), _) => {
+            (Ok(response), None) => {
                 let usage = meter.usage.as_ref().and_then(|usage| usage(&response));
                 reservation.settle(Ending::Succeeded(usage));
                 Ok(response)

@@ -63,15 +63,22 @@ struct Config<Req, Res> {
     meter: Meter<Req, Res>,
     /// Shared with reservations, which can outlive the request and response types in a stream.
     events: Arc<Events>,
+    /// In the standard stack, a stream that has passed a breaker is a nested stack's.
+    below_breaker: bool,
 }
 
 unbounded_impls! { SpendLayer<Req, Res> { config } }
-unbounded_impls!(Config<Req, Res> { meter, events });
+unbounded_impls!(Config<Req, Res> { meter, events, below_breaker });
 
 impl<Req, Res> SpendLayer<Req, Res> {
     /// Charges each attempt as `meter` measures it.
     pub fn new(meter: Meter<Req, Res>) -> Self {
-        Self { config: Arc::new(Config { meter, events: Arc::default() }) }
+        Self { config: Arc::new(Config { meter, events: Arc::default(), below_breaker: false }) }
+    }
+
+    pub(crate) fn in_standard_stack(mut self) -> Self {
+        Arc::make_mut(&mut self.config).below_breaker = true;
+        self
     }
 
     /// Says where to report.

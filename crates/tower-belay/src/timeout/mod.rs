@@ -1,7 +1,7 @@
 //! Bounds one attempt.
 //!
 //! The bound shrinks to fit the [`Run`](crate::Run)'s deadline. Running out of the run's time is
-//! `DeadlineExceeded`, which blames no backend; anything else is `Timeout`, which does. Put this
+//! `DeadlineExceeded`, and anything else is `Timeout`, which blames the backend. Put this
 //! layer inside the breaker, or a hang looks like a cancellation and never trips it.
 //!
 //! ```
@@ -26,9 +26,7 @@
 //! - **Cost** is nothing until the call is pending; then one clock read and one timer. A wait for
 //!   readiness allocates its timer.
 
-mod exempt;
 mod future;
-pub(crate) mod order;
 mod timer;
 
 use std::pin::Pin;
@@ -37,10 +35,10 @@ use std::time::Duration;
 
 use tower::{BoxError, Service};
 
-pub use self::exempt::exempt;
 pub use self::future::ResponseFuture;
 use self::timer::Timer;
-use crate::context::Frame;
+use crate::context::AttemptContext;
+pub use crate::context::{exempt, expiring_at};
 use crate::{Delivery, Failure};
 
 /// Applies [`Timeout`]. See the [module documentation](self).
@@ -87,7 +85,7 @@ where
             match &self.readiness {
                 Readiness::Immediate | Readiness::After(_) => {}
                 // Any other caller may have given up and come back, so its wait says nothing.
-                Readiness::Waiting(timer) if Frame::current().driven => {
+                Readiness::Waiting(timer) if AttemptContext::current().driven => {
                     self.readiness = Readiness::After(timer.elapsed());
                 }
                 _ => self.readiness = Readiness::Immediate,

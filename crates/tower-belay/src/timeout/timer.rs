@@ -5,7 +5,7 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::context::Frame;
+use crate::context::{AttemptContext, Dropping};
 use crate::util::after;
 use crate::{Delivery, Failure, Kind, Limit, Run};
 
@@ -21,7 +21,7 @@ pin_project! {
 
     impl PinnedDrop for Timer {
         fn drop(_this: Pin<&mut Self>) {
-            super::order::timer_dropped();
+            Dropping::note(|it| it.had_timeout = true);
         }
     }
 }
@@ -31,12 +31,18 @@ impl Timer {
     pub(super) fn start(limit: Duration, already_waited: Duration) -> Self {
         let now = Instant::now();
         let own_end = after(now, limit.saturating_sub(already_waited));
-        let end = Frame::current().deadline().map_or(own_end, |deadline| deadline.min(own_end));
+        let end =
+            AttemptContext::current().deadline().map_or(own_end, |deadline| deadline.min(own_end));
         Self {
             sleep: sleep_until(end),
             allowed: (end - now) + already_waited,
             run_ends_first: Run::current_deadline() == Some(end),
         }
+    }
+
+    #[inline]
+    pub(super) fn end(&self) -> Instant {
+        self.sleep.deadline()
     }
 
     pub(super) fn elapsed(&self) -> Duration {

@@ -155,16 +155,12 @@ async fn a_bad_key_opens_only_a_dedicated_backend() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_presets_open_when_they_say() {
-    let presets = [(Stack::search(Effect::Once), 3, 60), (Stack::llm(Effect::Once), 5, 30)];
-    for (stack, failures, cooldown) in presets {
-        let layer = stack.named("backend");
-        for _ in 0..failures {
-            assert_eq!(layer.breaker().state(), State::Closed);
-            failure_of(&layer.layer(failing(Kind::ServerError))).await;
-        }
-        assert_eq!(layer.breaker().retry_after(), Some(secs(cooldown)));
-    }
+async fn quick_failures_among_slow_answers_are_no_streak() {
+    let mut steps = vec![Step::ok(1).after(secs(10)); 19];
+    steps.push(Step::fail(Kind::ServerError));
+    let (service, _) = guard(&cycle(steps), BreakerPolicy::builder());
+    let results = arriving(&service, 100, secs(30)).await;
+    assert_eq!(answered(&results), 2_850);
 }
 
 #[tokio::test(start_paused = true)]

@@ -202,3 +202,33 @@ async fn a_periodic_limit_starts_again_and_still_counts_calls_in_flight() {
     assert_eq!(tokio::join!(call(&service), across_periods).1, [true, false, true]);
     assert_eq!(budget.spent(Limit::Tokens), 20);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_full_table_of_keys_makes_room_as_soon_as_one_expires() {
+    let tenants = tower_belay::budget::KeyedBudgets::new(Budget::builder(), secs(60), 800).unwrap();
+    let spend = |key: u32| tenants.get(&key.to_string()).map(|it| it.restore(Limit::Calls, 1));
+    spend(0).unwrap();
+    tokio::time::advance(secs(30)).await;
+    (1..800).try_for_each(spend).unwrap();
+    assert!(spend(800).is_err());
+
+    tokio::time::advance(secs(30)).await;
+    assert_eq!((spend(801).is_ok(), spend(802).is_ok()), (true, false));
+    assert_eq!(tenants.get("1").unwrap().spent(Limit::Calls), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_was_never_sent_counts_unless_only_sent_ones_do() {
+    for (layer, counted) in [(BudgetLayer::new(), 3), (BudgetLayer::new().only_sent(), 2)] {
+        let steps = [Step::fail(Kind::CircuitOpen), Step::fail(Kind::ServerError), Step::ok(1)];
+        let service = tower::Layer::layer(&layer, Numbers::new(steps));
+        let run = Run::builder().max_calls(3).build().unwrap();
+        for _ in 0..3 {
+            _ = run.scope(call(&service)).await;
+        }
+        assert_eq!(
+            (run.budget().spent(Limit::Calls), run.budget().reserved(Limit::Calls)),
+            (counted, 0)
+        );
+    }
+}

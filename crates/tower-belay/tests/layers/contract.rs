@@ -115,7 +115,7 @@ impl Service<u32> for NeverConnects {
 
 #[tokio::test(start_paused = true)]
 async fn an_error_from_poll_ready_is_an_unsent_attempt_that_the_breaker_counts() {
-    let stack = Stack::search(Effect::Once).named("tool");
+    let stack = Stack::search(Effect::Once).breaker(opens_after(3)).named("tool");
     let failure = failure_of(&stack.layer(NeverConnects)).await;
     assert_eq!((failure.attempts(), failure.delivery()), (3, Delivery::NotSent));
     assert_eq!(stack.breaker().state(), tower_belay::breaker::State::Open);

@@ -7,7 +7,7 @@ use crate::*;
 
 async fn rescue_one_call(events: Events) {
     let stack = Stack::search(Effect::Repeatable).retry(steady().build().unwrap());
-    let stack = stack.events(events.clone());
+    let stack = stack.breaker(opens_after(3)).events(events.clone());
     let service = FallbackLayer::new(Effect::Repeatable, "web")
         .then("archive", stack.named("archive").layer(healthy()))
         .events(events)
@@ -35,7 +35,7 @@ async fn listeners_get_the_tool_backend_kind_attempt_and_wait() {
         "attempt_failed web overloaded 2 0ns",
         "retrying web overloaded 2 2s",
         "attempt_failed web overloaded 3 0ns",
-        "opened web overloaded 0 60s",
+        "opened web overloaded 0 30s",
         "gave_up web overloaded 3 0ns",
         "fell_back web overloaded 0 0ns",
         "attempt_succeeded archive - 1 0ns",

@@ -1,6 +1,8 @@
 //! The layers through their public API, on tokio's paused clock.
 #![allow(clippy::unwrap_used)]
 
+mod adaptive;
+mod backups;
 mod breaker;
 mod budget;
 mod classify;
@@ -8,6 +10,7 @@ mod contract;
 mod cost;
 mod events;
 mod fallback;
+mod gaps;
 mod nesting;
 mod pause;
 mod repair;
@@ -21,7 +24,7 @@ use std::time::Duration;
 use tower::{Service, ServiceExt};
 use tower_belay::event::What;
 use tower_belay::retry::{Backoff, Jitter, RetryPolicyBuilder};
-use tower_belay::{Events, Failure, Kind, RetryPolicy};
+use tower_belay::{BreakerPolicy, Events, Failure, Kind, RetryPolicy};
 use tower_belay_test::{Script, Step};
 
 /// Most tests call with a number and get one back.
@@ -46,6 +49,40 @@ fn throttle(wait: Duration) -> Failure {
 /// Waits of exactly 1, 2, 4 ... seconds.
 fn steady() -> RetryPolicyBuilder {
     RetryPolicy::builder().backoff(Backoff::default().jitter(Jitter::None))
+}
+
+/// The classic breaker, which counts every attempt.
+fn opens_after(failures: u32) -> BreakerPolicy {
+    BreakerPolicy::builder().failures_in_a_row(failures).build().unwrap()
+}
+
+/// Makes calls at a steady rate, each with its own number. Gives each one's result and duration.
+async fn arriving<S>(
+    service: &S,
+    a_second: u32,
+    lasting: Duration,
+) -> Vec<(Result<S::Response, Failure>, Duration)>
+where
+    S: Service<u32, Error = Failure, Response: Send, Future: Send> + Clone + Send + 'static,
+{
+    let (mut calls, mut ticks) = (Vec::new(), tokio::time::interval(secs(1) / a_second));
+    for number in 0..a_second * lasting.as_secs() as u32 {
+        let (began, call) = (ticks.tick().await, service.clone().oneshot(number));
+        calls.push(tokio::spawn(async move { (call.await, began.elapsed()) }));
+    }
+    futures_util::future::try_join_all(calls).await.unwrap()
+}
+
+fn answered<T>(results: &[(Result<T, Failure>, Duration)]) -> usize {
+    results.iter().filter(|(result, _)| result.is_ok()).count()
+}
+
+/// Takes `answer` at any time outside `outage`, which is in seconds, and `fault` within it.
+fn down_during(outage: std::ops::Range<u64>, fault: Step<u32>, answer: Step<u32>) -> Numbers {
+    let start = tokio::time::Instant::now();
+    Script::from_fn(move |_| {
+        if outage.contains(&start.elapsed().as_secs()) { fault.clone() } else { answer.clone() }
+    })
 }
 
 fn call<S: Service<u32> + Clone>(service: &S) -> tower::util::Oneshot<S, u32> {

@@ -62,7 +62,7 @@ async fn a_nested_stack_inherits_the_deadline_and_nothing_about_the_outer_attemp
 #[tokio::test(start_paused = true)]
 async fn a_nested_failure_is_an_ordinary_one_to_the_outer_breaker() {
     for failure in [Kind::Auth.into(), throttle(secs(100))] {
-        let stack = Stack::new(Effect::Repeatable).dedicated();
+        let stack = Stack::new(Effect::Repeatable).breaker(opens_after(5)).dedicated();
         let outer = stack.named("outer");
         let service = outer.layer(handler(stack.named("inner").layer(failing(failure.clone()))));
 

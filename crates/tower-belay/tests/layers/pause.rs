@@ -52,6 +52,7 @@ async fn a_pause_lasts_five_minutes_at_most_and_then_one_probe_goes_out() {
     assert_eq!(layer.breaker().retry_after(), Some(secs(300)));
     advance(secs(300)).await;
 
+    backend.switch_to([Step::fail(throttle(Duration::MAX)).after(secs(1) / 20)]);
     let service = layer.layer(backend.clone());
     join_all((0..10).map(|_| call(&service))).await;
     assert_eq!(backend.calls(), 2);
@@ -95,4 +96,39 @@ async fn a_crowd_is_let_back_gently_and_losing_the_race_fails_nobody() {
     futures_util::future::join_all((0..50).map(agent)).await;
     // The first 45 cannot be helped. After them, about one is refused for each pause.
     assert!(backend.calls() < 200 + 45 + 40, "{}", backend.calls());
+}
+
+/// Takes 80 requests a second, and says exactly when it will take the next, until `lifted`.
+fn eighty_a_second(lifted: Duration) -> Numbers {
+    let (mut allowance, start) = (80.0, Instant::now());
+    let mut last = start;
+    Script::from_fn(move |_| {
+        allowance = f64::min(80.0, allowance + last.elapsed().as_secs_f64() * 80.0);
+        last = Instant::now();
+        if allowance < 1.0 && start.elapsed() < lifted {
+            let hint = Duration::from_secs_f64((1.0 - allowance) / 80.0);
+            return Step::fail(throttle(hint)).after(secs(1) / 20);
+        }
+        allowance -= 1.0;
+        Step::ok(0).after(secs(2))
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_a_lasting_limit_the_whole_capacity_is_used_and_the_surplus_is_not_sent() {
+    let backend = eighty_a_second(Duration::MAX);
+    let stack = Stack::llm(Effect::Repeatable).named("model").layer(backend.clone());
+    // The callers' own timeout is one that the stack cannot see.
+    let service =
+        tower::ServiceBuilder::new().map_err(Failure::from).timeout(secs(10)).service(stack);
+    let answered = answered(&arriving(&service, 100, secs(300)).await);
+    assert!(answered > 23_400 && backend.calls() < 25_500, "{answered} of {}", backend.calls());
+}
+
+#[tokio::test(start_paused = true)]
+async fn pacing_ends_soon_after_the_limit_does() {
+    let stack = Stack::llm(Effect::Repeatable).named("model").layer(eighty_a_second(secs(20)));
+    let results = arriving(&stack, 200, secs(70)).await;
+    assert_eq!(answered(&results), results.len());
+    assert!(results[200 * 60..].iter().all(|(_, took)| *took < secs(2) + secs(1) / 100));
 }

@@ -143,7 +143,8 @@ async fn a_keyed_request_keeps_its_key_and_possibly_executed_sticks() {
 #[tokio::test(start_paused = true)]
 async fn when_the_breaker_opens_the_caller_gets_the_real_error() {
     let backend = failing(Kind::ServerError);
-    let service = Stack::search(Effect::Repeatable).named("search").layer(backend.clone());
+    let service = Stack::search(Effect::Repeatable).breaker(opens_after(3));
+    let service = service.named("search").layer(backend.clone());
     for failure in join_all((0..3).map(|_| failure_of(&service))).await {
         assert_eq!((failure.kind(), failure.stop()), (Kind::ServerError, Some(Stop::CircuitOpen)));
         assert_eq!(failure.attempts(), 1);

@@ -57,3 +57,21 @@ async fn backpressure_still_reaches_a_load_shedder_above() {
         ServiceBuilder::new().load_shed().layer(stack).concurrency_limit(0).service(healthy());
     assert!(call(&service).await.unwrap_err().is::<tower::load_shed::error::Overloaded>());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_exemption_covers_its_own_work_and_not_a_sibling() {
+    use tokio::time::sleep;
+    // Seconds of the sibling, of ordinary work afterwards, and of the whole call, and its result.
+    for (sibling, afterwards, took, answers) in
+        [(0, 0, 100, true), (5, 5, 105, true), (1_000, 0, 10, false), (0, 1_000, 110, false)]
+    {
+        let backend = tower::service_fn(move |_| async move {
+            tokio::join!(tower_belay::timeout::exempt(sleep(secs(100))), sleep(secs(sibling)));
+            sleep(secs(afterwards)).await;
+            Ok::<_, Failure>(())
+        });
+        let (start, result) =
+            (Instant::now(), call(&TimeoutLayer::new(secs(10)).layer(backend)).await);
+        assert_eq!((result.is_ok(), start.elapsed()), (answers, secs(took)));
+    }
+}

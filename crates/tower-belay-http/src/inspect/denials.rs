@@ -1,0 +1,31 @@
+//! Notices when a denial that could be about one request is drawn by every request.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+const WIDESPREAD: usize = 5;
+
+/// The different requests that were denied since the last good response.
+#[derive(Debug, Default)]
+pub(super) struct Denials(Mutex<BTreeSet<u64>>);
+
+impl Denials {
+    /// Adds one, and says whether there are now too many for the requests to be at fault.
+    pub(super) fn are_widespread_with(&self, request: impl Hash) -> bool {
+        let (mut hasher, mut denied) = (DefaultHasher::new(), self.lock());
+        if denied.len() < WIDESPREAD {
+            request.hash(&mut hasher);
+            denied.insert(hasher.finish());
+        }
+        denied.len() >= WIDESPREAD
+    }
+
+    pub(super) fn clear(&self) {
+        self.lock().clear();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeSet<u64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

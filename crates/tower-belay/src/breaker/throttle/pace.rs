@@ -1,0 +1,112 @@
+//! How fast to send after a pause.
+//!
+//! A backend's allowance is empty at each rejection. So what it accepted between two of them, over
+//! the time between them, is its capacity. Sending starts again at that rate, stays near it for a
+//! while, and then speeds up ever more steeply, in case the limit has gone.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// With the capacity unknown, eight calls are sent for each length of the hint, within these rates.
+const FIRST_RATES: (f64, f64) = (4.0, 100.0);
+const DOUBLING_WHILE_UNKNOWN: f64 = 0.5;
+/// With it known, the rate has doubled after this many seconds, or calls if those take longer.
+const PLATEAU_SECONDS: f64 = 12.0;
+const PLATEAU_CALLS: f64 = 8.0;
+const MOST_DOUBLINGS: f64 = 8.0;
+
+/// Lasts from one rejection to the next. Rates are calls a second.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pace {
+    began: Instant,
+    resumes: Instant,
+    /// The number of the last attempt that was sent before it began.
+    sent_before: u64,
+    rate: f64,
+    pub(super) is_measured: bool,
+    /// The most that the backend has been seen to take while calls were waiting.
+    best: f64,
+    /// How often it has since taken under half of that.
+    collapses: u8,
+    /// The backend accepted something between the last two rejections.
+    pub(super) has_served: bool,
+}
+
+impl Pace {
+    /// The pace after `started` attempts, with nothing to go by but `hint`.
+    pub(super) fn unknown(started: u64, hint: Duration, now: Instant) -> Self {
+        Self {
+            began: now,
+            resumes: now,
+            sent_before: started,
+            rate: (8.0 / hint.as_secs_f64()).clamp(FIRST_RATES.0, FIRST_RATES.1),
+            is_measured: false,
+            best: 0.0,
+            collapses: 0,
+            has_served: false,
+        }
+    }
+
+    /// The next pace, now that attempt `number` of `started` has been rejected.
+    pub(super) fn after_rejection(
+        self,
+        number: u64,
+        started: u64,
+        hint: Duration,
+        has_line: bool,
+        now: Instant,
+    ) -> Self {
+        let accepted = number.saturating_sub(self.sent_before + 1) as f64;
+        let seconds = (now - self.began).as_secs_f64();
+        let Self { best, collapses, .. } = self;
+        let has_served = accepted > 0.0;
+        let next = Self { best, collapses, has_served, ..Self::unknown(started, hint, now) };
+        if !has_served || seconds == 0.0 {
+            return next;
+        }
+        let rate = accepted / seconds;
+        if !has_line {
+            // The callers set the pace, and the backend may have had time to spare.
+            let rate = if self.is_measured { rate.max(self.rate) } else { rate };
+            return Self { rate, is_measured: true, ..next };
+        }
+        // A count is only good to within one call.
+        let (least, most) = ((accepted - 1.0) / seconds, (accepted + 1.0) / seconds);
+        let collapses = collapses.saturating_add(u8::from(most < best / 2.0));
+        Self { rate, is_measured: true, best: best.max(least), collapses, ..next }
+    }
+
+    pub(super) fn resuming_at(self, resumes: Instant) -> Self {
+        Self { resumes, ..self }
+    }
+
+    /// Whether attempt `number` was sent at this pace.
+    pub(super) fn has_sent(self, number: u64) -> bool {
+        number > self.sent_before
+    }
+
+    /// Whether slowing down only lowers what the backend takes. A true limit's capacity is steady.
+    pub(super) fn is_futile(self) -> bool {
+        self.collapses >= 2
+    }
+
+    /// Whether the rate has risen so far, with no rejection, that the limit must be gone.
+    pub(super) fn has_run_out(self, now: Instant) -> bool {
+        self.doublings(now) > MOST_DOUBLINGS
+    }
+
+    /// The time between two calls.
+    pub(super) fn gap(self, now: Instant) -> Duration {
+        let rate = self.rate * self.doublings(now).exp2();
+        Duration::try_from_secs_f64(rate.recip()).unwrap_or_default()
+    }
+
+    fn doublings(self, now: Instant) -> f64 {
+        let running = (now - self.resumes).as_secs_f64();
+        match self.is_measured {
+            true => (running / PLATEAU_SECONDS.max(PLATEAU_CALLS / self.rate)).powi(3),
+            false => running / DOUBLING_WHILE_UNKNOWN,
+        }
+    }
+}
