@@ -23,6 +23,7 @@ const UNPROVEN_PATIENCE: Duration = Duration::from_secs(45);
 #[derive(Clone, Copy, Default)]
 pub(super) struct History {
     passes: u32,
+    setbacks: usize,
     first_failed: Option<Instant>,
 }
 
@@ -84,11 +85,12 @@ impl<T> Waiting<T> {
         now: Instant,
     ) -> Option<Instant> {
         let (count, since) = self.streak.get_or_insert((0, now));
-        *count += 1;
+        (*count, history.setbacks) = (*count + 1, history.setbacks + 1);
+        let others_fail_too = *count > history.setbacks;
         let (in_outage, since) = (*count >= OUTAGE && self.items.len() + 1 >= OUTAGE, *since);
         let first_failed = *history.first_failed.get_or_insert(now);
         let may_be_outage =
-            (!setback.connected || !self.items.is_empty()) && now - since < BENEFIT_OF_DOUBT;
+            (!setback.connected || others_fail_too) && now - since < BENEFIT_OF_DOUBT;
         let keeps_pass =
             in_outage || (may_be_outage && since <= first_failed && history.passes > 0);
         history.passes += u32::from(setback.sent && !keeps_pass);

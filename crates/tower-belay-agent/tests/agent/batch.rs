@@ -98,7 +98,7 @@ async fn waiting_is_bounded() {
         );
     for (backend, failed, seconds) in [
         (down_during(0..u64::MAX), 20, 30..60),
-        (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..305),
+        (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..315),
         (Script::new([Step::fail(Kind::Auth)]), 20, 0..1),
         (one_bad_item, 1, 5..15),
     ] {
