@@ -174,3 +174,29 @@ async fn the_lease_script_ignores_a_repeated_or_late_request() {
         [30, 30, 30, 0]
     );
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_user_with_too_few_rights_is_told_at_the_start() {
+    let redis = servers::Redis::start().await;
+    let connect = async |rights: &str| {
+        let words = format!("ACL SETUSER app reset on >secret {rights}");
+        redis.ask::<()>(&words.split(' ').collect::<Vec<_>>()).await.unwrap();
+        let url = redis.url.replace(&format!(":{}@", servers::PASSWORD), "app:secret@");
+        tower_belay_fleet::Fleet::builder(&url).connect().await
+    };
+    for (rights, missing) in [
+        ("~belay:* +@read +@write +@scripting +@connection", "TIME"),
+        ("~belay:* +@read +@scripting +@connection +time", "HSET"),
+        ("~other:* +@all", "this prefix"),
+    ] {
+        let error = connect(rights).await.unwrap_err().to_string();
+        assert!(error.contains(missing), "{error}");
+    }
+    let fleet = connect("~belay:* +@read +@write +@scripting +@connection +time").await.unwrap();
+    let budget = fleet.budget("acme", tower_belay_fleet::Period::Day).max_calls(5).build().unwrap();
+    let tool = tower_belay::BudgetLayer::new().budget(&budget);
+    let tool =
+        tower::Layer::layer(&tool, tower::service_fn(async |()| Ok::<_, tower_belay::Failure>(())));
+    tower::ServiceExt::oneshot(tool, ()).await.unwrap();
+}

@@ -67,8 +67,22 @@ async fn each_call_and_attempt_has_a_span_with_no_payload_but_the_description() 
 
     let [failed, succeeded, call] = &lines.all()[..] else { panic!("{:#?}", lines.all()) };
     for (line, fields) in [
-        (failed, ["gen_ai.tool.name=\"search\"", "belay.attempt=1", "error.type=\"timeout\""]),
-        (succeeded, ["peer.service=\"web\"", "belay.attempt=2", "gen_ai.usage.input_tokens=7"]),
+        (
+            failed,
+            [
+                "gen_ai.operation.name=\"execute_tool\" gen_ai.tool.name=\"search\"",
+                "belay.attempt=1",
+                "error.type=\"timeout\"",
+            ],
+        ),
+        (
+            succeeded,
+            [
+                "service.peer.name=\"web\" peer.service=\"web\"",
+                "belay.attempt=2",
+                "gen_ai.usage.input_tokens=7",
+            ],
+        ),
         (call, ["call{", "belay.description=\"7 bytes\"", "belay.source=\"web\""]),
     ] {
         assert!(fields.iter().all(|field| line.contains(field)), "{line}");

@@ -4,8 +4,8 @@ use futures_util::stream;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tower_belay::{Effect, Kind, Stop};
-use tower_belay_http::ReplayLayer;
+use tower_belay::{Effect, Kind, Limit, Run, Stop};
+use tower_belay_http::{BufferLimit, Hold, ReplayLayer};
 
 use crate::*;
 
@@ -63,10 +63,7 @@ async fn too_much_before_the_commit_or_in_one_event_names_its_setting() {
     let pings = Reply::chat_stream().body(": ping\n\n".repeat(1_000)).then_hang();
     let endless_event =
         Reply::chat_stream().body(format!("data: {}", "x".repeat(2_000))).then_hang();
-    let large_json = Reply::chat(&"x".repeat(5_000));
-    for (reply, setting) in
-        [(pings, "max_held"), (endless_event, "max_event"), (large_json, "max_held")]
-    {
+    for (reply, setting) in [(pings, "max_held"), (endless_event, "max_event")] {
         let host = provider([reply]).await;
         let small = model("m", &host).inspect(|it| it.max_held(4_000).max_event(1_000));
         let failure = chain([small]).send(chat(true)).await.unwrap_err();
@@ -117,7 +114,7 @@ async fn compressed_replies_are_classified_like_plain_ones() {
 }
 
 #[tokio::test]
-async fn a_decompressed_answer_has_headers_to_match_and_a_bomb_is_refused() {
+async fn a_decompressed_answer_has_headers_to_match_and_one_too_large_to_hold_passes_through() {
     let answer = r#"{"choices":[{"message":{"content":"Oslo."},"finish_reason":"stop"}]}"#;
     let host = provider([
         compressed(200, "application/json", "gzip", answer.as_bytes()).await,
@@ -129,5 +126,82 @@ async fn a_decompressed_answer_has_headers_to_match_and_a_bomb_is_refused() {
     let response = client.send(chat(false)).await.unwrap();
     assert!(!response.headers().contains_key("content-encoding"));
     assert_eq!(text(response).await.unwrap(), answer);
-    assert!(client.send(chat(false)).await.unwrap_err().to_string().contains("max_held"));
+    assert_eq!(text(client.send(chat(false)).await.unwrap()).await.unwrap().len(), 8 << 20);
+}
+
+#[tokio::test]
+async fn an_answer_too_large_to_hold_passes_through_and_is_charged_as_an_estimate() {
+    let long = "x".repeat(200_000);
+    let stream =
+        Reply::chat_stream().text("A").text(&long[..50_000]).text(&long[..50_000]).finish("stop");
+    for (reply, is_json) in [(Reply::chat(&long), true), (stream, false)] {
+        for (max_held, room) in [(70_000, usize::MAX), (usize::MAX, 1_000)] {
+            let (host, limit) = (provider([reply.clone()]).await, BufferLimit::new(room));
+            let upstream = model("m", &host).inspect(|it| it.max_held(max_held).hold(Hold::Whole));
+            let client =
+                ClientLayer::new(upstream).buffer_limit(&limit).layer(Reqwest::new().unwrap());
+            let run = Run::builder().build().unwrap();
+            let answer = text(run.scope(client.send(chat(!is_json))).await.unwrap()).await.unwrap();
+            assert!(answer.matches('x').count() >= 100_000);
+            assert_eq!((run.budget().estimated_tokens() > 0, limit.used()), (is_json, 0));
+            assert!(run.budget().spent(Limit::Tokens) > 0);
+        }
+    }
+}
+
+/// A body of `mebibytes` that takes 100 ms for each.
+fn upload(mebibytes: usize, says_its_length: bool) -> Body {
+    struct Sized<B>(B, Option<u64>);
+    impl<B: http_body::Body + Unpin> http_body::Body for Sized<B> {
+        type Data = B::Data;
+        type Error = B::Error;
+        fn poll_frame(
+            mut self: std::pin::Pin<&mut Self>,
+            cx: &mut std::task::Context<'_>,
+        ) -> std::task::Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+            std::pin::Pin::new(&mut self.0).poll_frame(cx)
+        }
+        fn size_hint(&self) -> http_body::SizeHint {
+            self.1.map(http_body::SizeHint::with_exact).unwrap_or_default()
+        }
+    }
+    let chunks = futures_util::StreamExt::then(stream::iter(0..mebibytes), async |_| {
+        tokio::time::sleep(ms(100)).await;
+        Ok::<_, Failure>(Frame::data(Bytes::from(vec![0; 1 << 20])))
+    });
+    Body::new(Sized(
+        StreamBody::new(Box::pin(chunks)),
+        says_its_length.then_some((mebibytes << 20) as u64),
+    ))
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_bodies_share_a_limit_without_starving_each_other_or_small_ones() {
+    for says_its_length in [true, false] {
+        let limit = BufferLimit::new(32 << 20);
+        let large = futures_util::future::join_all(
+            (0..20).map(|_| limit.read(upload(4, says_its_length), 8 << 20)),
+        );
+        let results = large.await;
+        let (held, refused): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
+        assert!(held.len() >= 4 && limit.used() <= 32 << 20, "{} in {}", held.len(), limit.used());
+        assert!(refused.into_iter().all(|it| it.unwrap_err().retry_after().is_some()));
+
+        let start = tokio::time::Instant::now();
+        limit.read(Body::from("small"), 8 << 20).await.unwrap();
+        drop(held);
+        assert_eq!((start.elapsed(), limit.used()), (Duration::ZERO, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_upload_keeps_no_room_for_what_has_not_come() {
+    let limit = BufferLimit::new(64 << 20);
+    let reading = tokio::spawn({
+        let limit = limit.clone();
+        async move { limit.read(upload(50, true), 64 << 20).await.map(drop) }
+    });
+    tokio::time::sleep(ms(1_250)).await;
+    assert!(limit.used() < 20 << 20, "{}", limit.used());
+    reading.abort();
 }

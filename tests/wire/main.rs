@@ -5,6 +5,7 @@ mod clients;
 mod credentials;
 mod grpc;
 mod limits;
+mod models;
 mod nightly_batch;
 mod openai_sdk;
 mod streams;

@@ -2,7 +2,7 @@
 //!
 //! | For | Use |
 //! |---|---|
-//! | calling every tool through one door | [`Toolbox`] |
+//! | running a model's tool calls | [`Toolbox`] |
 //! | getting a Rust value from a model | [`StructuredLayer`] |
 //! | serving an earlier answer in an outage | [`LastGood`] |
 //! | not paying twice after a crash | [`checkpoint`] |

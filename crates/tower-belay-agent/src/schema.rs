@@ -3,7 +3,8 @@
 use jsonschema::Validator;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::util::cut;
 
@@ -24,7 +25,11 @@ impl Schema {
         Self::new(settings.into_generator().into_root_schema_for::<T>().into())
     }
 
-    pub(crate) fn new(json: Value) -> Result<Self, String> {
+    pub(crate) fn new(mut json: Value) -> Result<Self, String> {
+        // OpenAI refuses a whole request over one object that has no `properties`.
+        if json["type"] == "object" && json["properties"].is_null() {
+            json["properties"] = json!({});
+        }
         let validator = jsonschema::validator_for(&json).map_err(|error| error.to_string())?;
         Ok(Self { json, validator })
     }
@@ -41,5 +46,29 @@ impl Schema {
         });
         let complaints: Vec<_> = complaints.collect();
         if complaints.is_empty() { Ok(()) } else { Err(complaints.join("; ")) }
+    }
+}
+
+/// Reads a value that fits its schema. JSON Schema counts `20.0` as an integer, and serde does not.
+pub(crate) fn deserialize<T: DeserializeOwned>(mut value: Value) -> serde_json::Result<T> {
+    T::deserialize(&value).or_else(|_| {
+        make_integers(&mut value);
+        T::deserialize(value)
+    })
+}
+
+fn make_integers(value: &mut Value) {
+    /// Past this, a float no longer says which integer was meant.
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    match value {
+        Value::Array(elements) => elements.iter_mut().for_each(make_integers),
+        Value::Object(fields) => fields.values_mut().for_each(make_integers),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < EXACT)
+            {
+                *number = (whole as i64).into();
+            }
+        }
+        _ => {}
     }
 }

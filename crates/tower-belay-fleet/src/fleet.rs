@@ -85,13 +85,18 @@ impl FleetBuilder {
         Self { reporters, ..self }
     }
 
-    /// Checks the settings and the password. If Redis is merely down, the node starts alone.
+    /// Checks the settings, the password and the user's rights. If Redis is merely down, the node starts alone.
     pub async fn connect(self) -> Result<Fleet, ConnectError> {
         if self.reporters == 0 {
             return Err(InvalidSetting::new("reporters", "must be at least 1").into());
         }
-        let (link, hello) = (Link::new(&self.url, &self.prefix)?, Script::new("return 1"));
-        match link.run::<u8>(&hello.prepare_invoke()).await {
+        let (link, rights) =
+            (Link::new(&self.url, &self.prefix)?, Script::new(include_str!("rights.lua")));
+        match link.run::<Option<String>>(&rights.key(link.key("breaker", ""))).await {
+            Ok(Some(command)) => return Err(ConnectError::Forbidden(command)),
+            Err(error) if error.code() == Some("NOPERM") => {
+                return Err(ConnectError::Forbidden("scripts on this prefix's keys".into()));
+            }
             Err(error) if !will_pass(&error) => {
                 return Err(ConnectError::Refused(error.to_string()));
             }

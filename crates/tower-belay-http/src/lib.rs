@@ -32,47 +32,38 @@
 //! # _ = tower::ServiceExt::oneshot(client, http::Request::new(String::new()));
 //! ```
 
-mod body;
-mod clients;
+// Each module imports only from those above it in this list.
+mod wire;
+
 mod dialect;
-mod endpoint;
-mod error;
-mod events;
+
+mod model;
+
+mod inspect;
+
+mod client;
+
 #[cfg(feature = "tonic")]
 mod grpc;
-mod inspect;
-mod media;
-mod model_request;
-mod relay;
-mod replay;
-mod reply;
-mod report;
-mod respond;
-mod secrets;
-#[cfg(any(feature = "axum", feature = "tonic"))]
 mod server;
-mod splice;
-mod transport;
-mod upstream;
 
-pub use body::Body;
+#[cfg(test)]
+mod testing;
+
 #[cfg(feature = "async-openai")]
-pub use clients::async_openai::OpenAiService;
+pub use client::OpenAiService;
 #[cfg(feature = "reqwest")]
-pub use clients::reqwest::Reqwest;
-pub use clients::{Client, ClientLayer, HttpFallback, JsonClient};
-pub use dialect::{Dialect, Rule};
-pub use endpoint::Endpoint;
-pub use error::Error;
+pub use client::Reqwest;
+pub use client::{
+    Api, Client, ClientLayer, Endpoint, HttpFallback, HttpStack, JsonClient, Relay, RelayLayer,
+    Upstream,
+};
+pub use dialect::{Dialect, Error, Reply, Rule};
 #[cfg(feature = "tonic")]
 pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
-pub use model_request::token_meter;
-pub use relay::{Api, Relay, RelayLayer};
-pub use replay::{Replay, ReplayLayer, Replaying};
-pub use reply::Reply;
-pub use report::Report;
-pub use respond::{Answer, Respond, RespondLayer};
+pub use model::{Report, strict_token_meter, token_meter};
+pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
-pub use upstream::{HttpStack, Upstream};
+pub use wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};

@@ -1,24 +1,23 @@
 //! The proxy's paths.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
-use bytes::Bytes;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderValue, StatusCode};
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tower::{Layer, ServiceExt};
 use tower_belay::Kind;
 use tower_belay_fleet::Fleet;
-use tower_belay_http::{Api, RelayLayer};
+use tower_belay_http::{Api, RelayLayer, Replay};
 use tower_belay_monitor::Monitor;
 
 use crate::chains::{Chain, Chains, endpoint};
@@ -27,7 +26,8 @@ use crate::guard::{Guard, Refusal};
 use crate::spending::Spending;
 
 struct App {
-    routes: BTreeMap<String, Chain>,
+    /// Each with how often to show life while it holds a stream.
+    routes: BTreeMap<String, (Chain, Option<Duration>)>,
     tools: BTreeMap<String, Chain>,
     relays: [(Api, RelayLayer); 3],
     guard: Guard,
@@ -40,8 +40,9 @@ pub(crate) fn build(
     fleet: Option<&Fleet>,
 ) -> anyhow::Result<Router> {
     let mut chains = Chains::new(config, monitor, fleet)?;
-    let routes =
-        config.routes.iter().map(|(name, route)| Ok((name.clone(), chains.route(name, route)?)));
+    let routes = config.routes.iter().map(|(name, route)| {
+        Ok((name.clone(), (chains.route(name, route)?, route.keep_alive.map(|it| it.0))))
+    });
     let routes = routes.collect::<anyhow::Result<_>>()?;
     let tools =
         config.tools.iter().map(|(name, tool)| Ok((name.clone(), chains.tool(name, tool)?)));
@@ -53,7 +54,8 @@ pub(crate) fn build(
     let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);
     let spending = Spending::new(config, fleet)?;
     monitor.watch("overall", &spending.overall);
-    let app = Arc::new(App { routes, tools, relays, guard: Guard::new(config), spending });
+    let guard = Guard::new(config, chains.buffer_limit);
+    let app = Arc::new(App { routes, tools, relays, guard, spending });
 
     let unknown = async |request: Request| {
         refuse(api_of(request.uri().path()), not_found("there is no such path"))
@@ -96,7 +98,10 @@ impl App {
         let (mut head, body) = request.into_parts();
         self.guard.identify(&head.headers)?;
         let (body, permit) = self.guard.admit(&head.headers, body).await?;
-        let chain = if api == Api::Plain { self.tool(&mut head)? } else { self.route(&body)? };
+        let (chain, keep_alive) = match api {
+            Api::Plain => (self.tool(&mut head)?, None),
+            _ => self.route(&body).map(|(chain, keep_alive)| (chain, *keep_alive))?,
+        };
         let run = self.spending.run_of(&head.headers).map_err(|failure| {
             let invalid = failure.kind() == Kind::InvalidRequest;
             let status =
@@ -107,29 +112,23 @@ impl App {
         head.extensions.clear();
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
-        let call = relay.layer(chain.clone()).oneshot(Request::from_parts(head, Full::new(body)));
+        let relay = keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
+        let call = relay.layer(chain.clone()).oneshot(Request::from_parts(head, body));
         let Ok(response) = run.scope(call).await;
         // The request keeps its place until its reply has been sent.
         let holding = move |failure| (&permit, failure).1;
         Ok(response.map(|body| axum::body::Body::new(body.map_err(holding))))
     }
 
-    fn route(&self, body: &Bytes) -> Result<&Chain, Refusal> {
-        #[derive(serde::Deserialize)]
-        struct Named<'a> {
-            #[serde(borrow)]
-            model: Cow<'a, str>,
-        }
-        let invalid = |why: String| {
+    fn route(&self, body: &Replay) -> Result<&(Chain, Option<Duration>), Refusal> {
+        let model = body.model().map_err(|failure| {
             (
                 StatusCode::BAD_REQUEST,
                 "invalid_request",
-                format!("expected a JSON object with a `model`: {why}"),
+                failure.message().unwrap_or_default().into(),
             )
-        };
-        let Named { model } =
-            serde_json::from_slice(body).map_err(|error| invalid(error.to_string()))?;
-        self.routes.get(&*model).ok_or_else(|| {
+        })?;
+        self.routes.get(model).ok_or_else(|| {
             let known: Vec<_> = self.routes.keys().map(String::as_str).collect();
             (
                 StatusCode::NOT_FOUND,

@@ -10,7 +10,8 @@ use tower_belay::{
 };
 use tower_belay_fleet::Fleet;
 use tower_belay_http::{
-    Client, ClientLayer, Dialect, Endpoint, Hold, ReplayLayer, Upstream, token_meter,
+    BufferLimit, Client, ClientLayer, Dialect, Endpoint, Hold, Upstream, strict_token_meter,
+    token_meter,
 };
 use tower_belay_monitor::Monitor;
 
@@ -25,6 +26,7 @@ pub(crate) struct Chains<'a> {
     monitor: &'a Monitor,
     fleet: Option<&'a Fleet>,
     http: Transport,
+    pub(crate) buffer_limit: BufferLimit,
     /// A model's backend has one breaker, however many routes it is in.
     models: HashMap<&'a str, Upstream>,
 }
@@ -35,7 +37,15 @@ impl<'a> Chains<'a> {
         monitor: &'a Monitor,
         fleet: Option<&'a Fleet>,
     ) -> anyhow::Result<Self> {
-        Ok(Self { config, monitor, fleet, http: transport::new()?, models: HashMap::new() })
+        let buffer_limit = BufferLimit::new(config.limits.max_buffered_bytes().get());
+        Ok(Self {
+            config,
+            monitor,
+            fleet,
+            http: transport::new()?,
+            buffer_limit,
+            models: HashMap::new(),
+        })
     }
 
     pub(crate) fn route(&mut self, name: &str, route: &'a config::Route) -> anyhow::Result<Chain> {
@@ -65,15 +75,19 @@ impl<'a> Chains<'a> {
     }
 
     fn upstream(&self, name: &str, usual: Dialect, events: &Events) -> anyhow::Result<Upstream> {
-        let (backend, budget) = (&self.config.backends[name], &self.config.budget);
+        let (backend, Config { budget, limits, .. }) = (&self.config.backends[name], self.config);
         let (settings, dialect) =
             (backend.settings(&self.config.defaults), backend.dialect.clone().unwrap_or(usual));
         let price = match (backend.input_price, backend.output_price) {
             (Some(Money(input)), Some(Money(output))) => {
-                Some(Price::per_million_tokens(input, output))
+                let cached = |price: Option<Money>| price.map_or(input, |Money(price)| price);
+                let (read, write) =
+                    (cached(backend.cache_read_price), cached(backend.cache_write_price));
+                Some(Price::per_million_tokens(input, output).with_cache(read, write))
             }
             _ => backend.call_price.map(|Money(call)| Price::per_call(call)),
         };
+        let token_meter = if budget.strict_estimates { strict_token_meter } else { token_meter };
         let meter = match dialect.is_model() {
             true => Some(
                 price
@@ -89,7 +103,12 @@ impl<'a> Chains<'a> {
         Ok(upstream
             .stack(|stack| stack.timeout(settings.timeout.0).retry(retry).breaker(breaker))
             .stack(|stack| meter.into_iter().fold(stack, |stack, meter| stack.meter(meter)))
-            .inspect(|inspect| inspect.idle_timeout(settings.idle_timeout.0))
+            .inspect(|it| {
+                it.idle_timeout(settings.idle_timeout.0).content_timeout(settings.content_timeout.0)
+            })
+            .inspect(|it| {
+                it.max_held(limits.max_held_bytes.get()).max_event(limits.max_event_bytes.get())
+            })
             .inspect(|inspect| {
                 settings
                     .first_token_timeout
@@ -113,7 +132,7 @@ impl<'a> Chains<'a> {
             ClientLayer::new(labelled.next().expect("a chain has been checked not to be empty"));
         let layer = labelled.fold(primary, |layer, backup| layer.then(backup, self.http.clone()));
         let layer = layer.fallback(|chain| chain.events(events.clone()));
-        let layer = layer.replay(ReplayLayer::new().limit(self.config.limits.max_body_bytes.get()));
+        let layer = layer.buffer_limit(&self.buffer_limit);
         BudgetLayer::new().only_sent().events(events).layer(layer.layer(self.http.clone()))
     }
 }
@@ -127,6 +146,10 @@ pub(crate) fn endpoint(
         backend.model.iter().fold(backend.url.endpoint.clone(), |it, model| it.model(&**model));
     if budget.is_some_and(config::Budget::needs_usage) {
         endpoint = endpoint.ask_for_usage();
+    }
+    for (header, value) in &backend.headers {
+        let with_header = endpoint.plain_header(header, value);
+        endpoint = with_header.with_context(|| format!("backends.{name}.headers"))?;
     }
     let usual = match backend.dialect.as_ref().map(Dialect::name) {
         Some("anthropic") => Some("x-api-key"),

@@ -4,14 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
-use http_body::Body as _;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tower_belay::Kind;
+use tower_belay_http::{BufferLimit, Replay};
 
 use crate::config::{Config, Limits};
 
@@ -22,13 +21,14 @@ pub(crate) struct Guard {
     tokens: Vec<String>,
     limits: Limits,
     places: Arc<Semaphore>,
+    buffer_limit: BufferLimit,
 }
 
 impl Guard {
-    pub(crate) fn new(config: &Config) -> Self {
+    pub(crate) fn new(config: &Config, buffer_limit: BufferLimit) -> Self {
         let tokens = config.client_tokens_env.iter().map(|token| token.value.clone()).collect();
         let places = Arc::new(Semaphore::new(config.limits.max_requests.get() as usize));
-        Self { tokens, limits: config.limits, places }
+        Self { tokens, limits: config.limits, places, buffer_limit }
     }
 
     /// For everything but `/healthz`.
@@ -55,7 +55,7 @@ impl Guard {
         &self,
         headers: &HeaderMap,
         body: axum::body::Body,
-    ) -> Result<(Bytes, OwnedSemaphorePermit), Refusal> {
+    ) -> Result<(Replay, OwnedSemaphorePermit), Refusal> {
         // Browsers add at least one of these to whatever a page makes them send, and SDKs add none.
         if ["origin", "referer", "sec-fetch-site"].iter().any(|name| headers.contains_key(*name)) {
             return Err((
@@ -65,16 +65,6 @@ impl Guard {
             ));
         }
         let Limits { max_body_bytes, max_requests, body_timeout, .. } = self.limits;
-        let too_large = || {
-            (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "request_too_large",
-                format!("the body is over {max_body_bytes} bytes"),
-            )
-        };
-        if body.size_hint().lower() > max_body_bytes.get() as u64 {
-            return Err(too_large());
-        }
         let busy = |_| {
             (
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -83,25 +73,21 @@ impl Guard {
             )
         };
         let permit = self.places.clone().try_acquire_owned().map_err(busy)?;
-        match tokio::time::timeout(
-            body_timeout.0,
-            Limited::new(body, max_body_bytes.get()).collect(),
-        )
-        .await
-        {
-            Ok(Ok(body)) => Ok((body.to_bytes(), permit)),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(_)) => Err((
-                StatusCode::BAD_REQUEST,
-                "invalid_request",
-                "the body could not be read".into(),
-            )),
-            Err(_) => Err((
-                StatusCode::REQUEST_TIMEOUT,
-                "request_timeout",
-                "the body took too long to arrive".into(),
-            )),
-        }
+        let read = self.buffer_limit.read(body, max_body_bytes.get());
+        let failure = match tokio::time::timeout(body_timeout.0, read).await {
+            Ok(Ok(body)) => return Ok((body, permit)),
+            Ok(Err(failure)) => failure,
+            Err(_) => {
+                let why = "the body took too long to arrive";
+                return Err((StatusCode::REQUEST_TIMEOUT, "request_timeout", why.into()));
+            }
+        };
+        let (status, code) = match failure.kind() {
+            Kind::ContextOverflow => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Kind::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "too_many_bytes"),
+            _ => (StatusCode::BAD_REQUEST, "invalid_request"),
+        };
+        Err((status, code, failure.message().unwrap_or_default().into()))
     }
 }
 

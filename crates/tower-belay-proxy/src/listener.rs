@@ -17,6 +17,7 @@ use tokio_util::task::TaskTracker;
 use tower::Service;
 
 use crate::config::Limits;
+use crate::socket::Socket;
 
 const TIMED_OUT: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
@@ -30,7 +31,7 @@ pub(crate) async fn serve(listener: TcpListener, app: Router, limits: &Limits, s
             _ = &mut stop => break,
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => {
-                    connections.spawn(converse(socket, app.clone(), limits.header_timeout.0, draining.child_token()));
+                    connections.spawn(converse(socket, app.clone(), *limits, draining.child_token()));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -48,12 +49,7 @@ pub(crate) async fn serve(listener: TcpListener, app: Router, limits: &Limits, s
     }
 }
 
-async fn converse(
-    socket: TcpStream,
-    app: Router,
-    header_timeout: Duration,
-    draining: CancellationToken,
-) {
+async fn converse(socket: TcpStream, app: Router, limits: Limits, draining: CancellationToken) {
     _ = socket.set_nodelay(true);
     let served = AtomicBool::new(false);
     let service = service_fn(|request| {
@@ -61,7 +57,8 @@ async fn converse(
         app.clone().call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout.0);
+    let socket = Socket::new(socket, limits.write_timeout.0);
     let mut connection = builder.serve_connection(TokioIo::new(socket), service);
     let result = match draining.run_until_cancelled(&mut connection).await {
         Some(result) => result,
@@ -73,7 +70,7 @@ async fn converse(
 
     // hyper only closes. A connection that is idle between requests needs no answer.
     let parts = connection.into_parts();
-    let mut socket = parts.io.into_inner();
+    let mut socket = parts.io.into_inner().into_inner();
     if result.is_err_and(|error| error.is_timeout())
         && !(served.load(Relaxed) && parts.read_buf.is_empty())
     {

@@ -6,6 +6,7 @@ mod check;
 mod config;
 mod guard;
 mod listener;
+mod socket;
 mod spending;
 mod transport;
 

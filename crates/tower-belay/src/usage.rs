@@ -44,6 +44,17 @@ impl Usage {
     pub const fn total(self) -> u64 {
         self.input.saturating_add(self.output)
     }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self::new(self.input.saturating_add(other.input), self.output.saturating_add(other.output))
+    }
+
+    /// The tokens that it has more than `part`.
+    pub(crate) fn beyond(self, part: Self) -> Self {
+        let more = self.total().saturating_sub(part.total());
+        let output = self.output.saturating_sub(part.output).min(more);
+        Self::new(more - output, output)
+    }
 }
 
 /// What a backend charges, in whole units of your choice. Costs round up.

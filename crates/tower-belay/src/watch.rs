@@ -26,6 +26,7 @@ impl Watch {
             let span = info_span!(
                 target: TARGET, "call",
                 otel.name = events.tool_name(), otel.status_code = Empty, error.type = Empty,
+                gen_ai.operation.name = events.tool_name().map(|_| "execute_tool"),
                 gen_ai.tool.name = events.tool_name(),
                 belay.description = Empty, belay.source = Empty, belay.quality = Empty,
             );
@@ -43,7 +44,7 @@ impl Watch {
             let span = info_span!(
                 target: TARGET, "attempt",
                 otel.name = backend, otel.kind = "client", otel.status_code = Empty, error.type = Empty,
-                peer.service = backend, belay.attempt = attempt.standing().0,
+                service.peer.name = backend, peer.service = backend, belay.attempt = attempt.standing().0,
                 gen_ai.usage.input_tokens = Empty, gen_ai.usage.output_tokens = Empty,
             );
             (span, Some(attempt.standing()))

@@ -196,3 +196,19 @@ async fn a_stack_built_by_hand_goes_around_a_channel() {
     assert_eq!(say(channel, hello()).await.unwrap_err().code(), Code::ResourceExhausted);
     assert_eq!(calls.len(), 5);
 }
+
+#[tokio::test]
+async fn an_http_status_with_no_grpc_status_maps_as_the_protocol_says() {
+    for (status, code) in [
+        (400, Code::Internal),
+        (404, Code::Unimplemented),
+        (500, Code::Unknown),
+        (502, Code::Unavailable),
+    ] {
+        let proxy = tower::service_fn(move |_| {
+            std::future::ready(http::Response::builder().status(status).body(String::new()))
+        });
+        let channel = GrpcLayer::new(upstream("primary")).layer(proxy);
+        assert_eq!(say(channel, hello()).await.unwrap_err().code(), code);
+    }
+}

@@ -6,9 +6,14 @@ use tower_belay::{Failure, Kind};
 pub(super) fn extract(text: &str) -> Result<Value, Failure> {
     let text = text.trim_start_matches('\u{feff}').trim();
     // What a model thinks aloud is not its answer.
-    let thought =
-        text.strip_prefix("<think>").map(|it| it.split_once("</think>").unwrap_or_default());
-    let text = thought.map_or(text, |(_, answer)| answer.trim());
+    let text = match (text.strip_prefix("<think>"), text.split_once("</think>")) {
+        (Some(_), None) => "",
+        // A chat template may have written the opening tag. But JSON can also quote the closing one.
+        (_, Some((_, answer))) if serde_json::from_str::<Value>(unfenced(text)).is_err() => {
+            answer.trim()
+        }
+        _ => text,
+    };
     if text.is_empty() {
         return Err(Failure::new(Kind::Empty).with_message("the answer has no text"));
     }

@@ -88,7 +88,7 @@ impl<T: DeserializeOwned + JsonSchema> StructuredLayer<T> {
     pub fn parse(&self, text: &str) -> Result<T, Failure> {
         let value = extract(text)?;
         self.schema.check(&value).map_err(malformed)?;
-        T::deserialize(value).map_err(|error| malformed(error.to_string()))
+        crate::schema::deserialize(value).map_err(|error| malformed(error.to_string()))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::result::Image;
+
 /// Whose form tool definitions and results are written in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -24,17 +26,38 @@ impl Format {
         }
     }
 
-    pub(super) fn result(self, id: &str, text: &str, is_error: bool) -> Value {
+    pub(super) fn result(self, id: &str, text: &str, images: &[Image], is_error: bool) -> Value {
+        let blocks = |image: fn(&Image) -> Option<Value>| -> Vec<_> {
+            [json!({ "type": "text", "text": text })]
+                .into_iter()
+                .chain(images.iter().filter_map(image))
+                .collect()
+        };
         match self {
             Self::OpenAi => json!({ "role": "tool", "tool_call_id": id, "content": text }),
             Self::Anthropic => {
-                json!({ "type": "tool_result", "tool_use_id": id, "content": text, "is_error": is_error })
+                let content = if images.is_empty() {
+                    text.into()
+                } else {
+                    Value::from(blocks(for_anthropic))
+                };
+                json!({ "type": "tool_result", "tool_use_id": id, "content": content, "is_error": is_error })
             }
             Self::Mcp => {
-                json!({ "content": [{ "type": "text", "text": text }], "isError": is_error })
+                let image = |it: &Image| {
+                    Some(json!({ "type": "image", "mimeType": it.media_type, "data": it.base64 }))
+                };
+                json!({ "content": blocks(image), "isError": is_error })
             }
         }
     }
+}
+
+/// Anthropic refuses a whole request over an image of another type, or one of more than 5 MB.
+fn for_anthropic(Image { media_type, base64 }: &Image) -> Option<Value> {
+    let is_taken = matches!(&**media_type, "image/png" | "image/jpeg" | "image/gif" | "image/webp");
+    let source = || json!({ "type": "base64", "media_type": media_type, "data": base64 });
+    (is_taken && base64.len() <= 5 << 20).then(|| json!({ "type": "image", "source": source() }))
 }
 
 /// A model's request to use a tool.

@@ -1,7 +1,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock};
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ResourceContents,
+};
 use rmcp::{Peer, RoleClient, ServiceError};
 use serde_json::Value;
 use tower::{Layer, ServiceExt, service_fn};
@@ -10,7 +12,7 @@ use tower_belay::{
 };
 
 use super::builder::{check, fits_in_name, invalid};
-use super::result::Output;
+use super::result::{Image, Output};
 use super::tool::{Calling, Entry};
 use crate::schema::Schema;
 use crate::util::opaque_debug;
@@ -22,7 +24,7 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 /// An MCP server's tools, for [`ToolboxBuilder::mcp`](super::ToolboxBuilder::mcp).
 ///
 /// They share one breaker, which counts protocol failures and timeouts. A result with `isError`
-/// reaches the model and counts against nothing. A call that times out is cancelled on the server.
+/// reaches the model and counts against nothing, and nor does a request for more input. A call that times out is cancelled on the server.
 /// Characters that providers forbid in a tool's name become `_`, and a tool that still cannot be
 /// offered is left out with a warning.
 #[must_use]
@@ -133,7 +135,15 @@ async fn send(
     if peer.is_transport_closed() {
         return Err(classify(ServiceError::TransportClosed).with_delivery(Delivery::NotSent));
     }
-    peer.call_tool(call).await.map_err(classify)
+    let unfinished = |why: String| CallToolResult::error(vec![ContentBlock::text(why)]);
+    Ok(match peer.call_tool_once(call).await.map_err(classify)? {
+        CallToolResponse::Complete(result) => result,
+        CallToolResponse::InputRequired(needed) => {
+            let asked = serde_json::to_string(&needed.input_requests).unwrap_or_default();
+            unfinished(format!("The tool has not finished, because it needs more input: {asked}"))
+        }
+        _ => return Err(classify(ServiceError::UnexpectedResponse)),
+    })
 }
 
 fn classify(error: ServiceError) -> Failure {
@@ -160,17 +170,25 @@ fn classify(error: ServiceError) -> Failure {
 
 fn output(result: CallToolResult) -> Output {
     let is_error = result.is_error == Some(true);
-    let text = |block: &ContentBlock| match block {
-        ContentBlock::Text(block) => Some(block.text.clone()),
-        _ => None,
-    };
+    let (mut texts, mut images) = (Vec::new(), Vec::new());
+    for block in result.content {
+        texts.push(match block {
+            ContentBlock::Text(block) => block.text,
+            ContentBlock::Image(image) => {
+                let named = format!("[an image, {}]", image.mime_type);
+                images.push(Image { media_type: image.mime_type, base64: image.data });
+                named
+            }
+            // Base64 would crowd out the text, and no model can read it.
+            ContentBlock::Audio(sound) => format!("[a sound, {}]", sound.mime_type),
+            ContentBlock::Resource(embedded) => match embedded.resource {
+                ResourceContents::BlobResourceContents { uri, .. } => format!("[a file, {uri}]"),
+                other => serde_json::to_string(&other).unwrap_or_default(),
+            },
+            other => serde_json::to_string(&other).unwrap_or_default(),
+        });
+    }
     // An error's text is meant for the model, even when there is structured content beside it.
-    let structured = result.structured_content.filter(|_| !is_error || result.content.is_empty());
-    let data = structured.unwrap_or_else(|| {
-        match result.content.iter().map(text).collect::<Option<Vec<_>>>() {
-            Some(texts) => texts.join("\n").into(),
-            None => serde_json::to_value(&result.content).unwrap_or_default(),
-        }
-    });
-    Output { data, is_error }
+    let structured = result.structured_content.filter(|_| !is_error || texts.is_empty());
+    Output { data: structured.unwrap_or_else(|| texts.join("\n").into()), images, is_error }
 }

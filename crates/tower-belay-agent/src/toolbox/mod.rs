@@ -1,4 +1,4 @@
-//! One door for every tool.
+//! Runs a model's tool calls, and turns each ending into a result that it can read.
 
 mod builder;
 mod call;

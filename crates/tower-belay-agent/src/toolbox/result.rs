@@ -12,7 +12,14 @@ const LONGEST_MESSAGE: usize = 2_000;
 /// What a tool returned. An MCP tool can answer that it failed, which blames nobody.
 pub(super) struct Output {
     pub(super) data: Value,
+    pub(super) images: Vec<Image>,
     pub(super) is_error: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Image {
+    pub(super) media_type: String,
+    pub(super) base64: String,
 }
 
 /// What the model is told about one call. It serialises to just that.
@@ -26,6 +33,8 @@ pub struct ToolResult {
     limit: Option<Limit>,
     #[serde(skip)]
     failure: Option<Failure>,
+    #[serde(skip)]
+    images: Vec<Image>,
     status: Status,
     #[serde(skip_serializing_if = "Option::is_none")]
     message: Option<String>,
@@ -52,6 +61,7 @@ impl ToolResult {
             id: call.id.clone(),
             limit: unanswered.and(limit_behind(&result)),
             failure: unanswered.map(|failure| (*failure).clone()),
+            images: Vec::new(),
             status,
             message: message(status, unanswered.copied(), result.is_ok()),
             source: None,
@@ -64,7 +74,8 @@ impl ToolResult {
         };
         match result {
             Err(failure) => this.source = failure.backend().map(Into::into),
-            Ok(Outcome { value: Output { data, is_error }, provenance, .. }) => {
+            Ok(Outcome { value: Output { data, images, is_error }, provenance, .. }) => {
+                this.images = images;
                 this.source = Some(provenance.source().into());
                 this.age_seconds = provenance.age().map(|age| age.as_secs());
                 if is_error {
@@ -117,9 +128,11 @@ impl ToolResult {
     }
 
     /// An OpenAI `tool` message, an Anthropic `tool_result` block, or an MCP result.
+    ///
+    /// The last two carry an MCP tool's images. OpenAI's form cannot, so there they are only named.
     pub fn to_json(&self, format: Format) -> Value {
         let text = serde_json::to_string(self).unwrap_or_default();
-        format.result(&self.id, &text, !self.status.is_answered())
+        format.result(&self.id, &text, &self.images, !self.status.is_answered())
     }
 }
 

@@ -164,13 +164,13 @@ where
         let call = move |arguments| -> Calling {
             let chain = lock(&chain).clone();
             Box::pin(async move {
-                let arguments = Args::deserialize(arguments).map_err(unacceptable)?;
+                let arguments = crate::schema::deserialize(arguments).map_err(unacceptable)?;
                 let Outcome { value, provenance, .. } = chain.oneshot(arguments).await?;
                 let data = serde_json::to_value(value).map_err(|error| {
                     Failure::new(Kind::Malformed)
                         .with_message(format!("it ran, but its result is not JSON: {error}"))
                 })?;
-                Ok(Outcome::new(Output { data, is_error: false }, provenance))
+                Ok(Outcome::new(Output { data, images: Vec::new(), is_error: false }, provenance))
             })
         };
         Ok(Entry {

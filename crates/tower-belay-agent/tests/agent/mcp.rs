@@ -25,7 +25,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = ["clock.now", "complains", "crashes", "hangs"].map(|name| {
+        let tools = ["clock.now", "complains", "crashes", "hangs", "asks", "draws"].map(|name| {
             json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": true } })
         });
         Ok(serde_json::from_value(json!({ "tools": tools })).expect("a list of tools"))
@@ -43,6 +43,20 @@ impl ServerHandler for Server {
         }
         if call.name == "crashes" {
             return Err(ErrorData::internal_error("boom", None));
+        }
+        if call.name == "asks" {
+            let needed = json!({ "resultType": "input_required", "requestState": "1" });
+            return Ok(CallToolResponse::InputRequired(
+                serde_json::from_value(needed).expect("a request"),
+            ));
+        }
+        if call.name == "draws" {
+            let image =
+                json!({ "type": "image", "mimeType": "image/png", "data": "A".repeat(99_999) });
+            let result = json!({ "content": [image, { "type": "text", "text": "A chart." }] });
+            return Ok(CallToolResponse::Complete(
+                serde_json::from_value(result).expect("a result"),
+            ));
         }
         let text = json!([{ "type": "text", "text": format!("{} speaks", call.name) }]);
         let result = json!({ "content": text, "isError": call.name == "complains" });
@@ -117,4 +131,34 @@ async fn a_server_that_has_gone_leaves_no_doubt_about_later_calls() {
         (result.status(), result.failure().unwrap().kind()),
         (Status::Failed, Kind::Unreachable)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_image_is_passed_on_or_named_and_the_text_after_it_is_kept() {
+    use tower_belay_agent::Format;
+    let mcp = connect(|server| server).await;
+    let result = call(&mcp.toolbox, &unlimited(), "draws", "").await;
+    assert_eq!(result.data(), Some(&json!("[an image, image/png]\nA chart.")));
+    assert_eq!(
+        result.to_json(Format::Anthropic)["content"][1]["source"]["data"],
+        "A".repeat(99_999)
+    );
+    assert_eq!(result.to_json(Format::Mcp)["content"][1]["mimeType"], "image/png");
+    assert!(result.to_json(Format::OpenAi).to_string().len() < 300);
+    assert_eq!(
+        mcp.toolbox.definitions(Format::OpenAi)[0]["function"]["parameters"]["properties"],
+        json!({})
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_for_input_reaches_the_model_and_blames_nobody() {
+    let mcp =
+        connect(|server| server.stack(|it| it.breaker(tower_belay::BreakerPolicy::default())))
+            .await;
+    for _ in 0..6 {
+        let result = call(&mcp.toolbox, &unlimited(), "asks", "").await;
+        assert!(result.failure().is_none(), "{result:?}");
+        assert!(result.data().unwrap().to_string().contains("needs more input"));
+    }
 }

@@ -30,6 +30,7 @@ fn local_fixes_lose_nothing() {
         "```\r\n@\r\n```\n",
         "Sure [see below] {really}:\n```json\n@\n```\nAnything else?",
         "<think>maybe {\"city\": \"Bergen\"}</think> @",
+        "maybe {\"city\": \"Bergen\"}\n</think>\n\n@",
     ] {
         let text = wrapping.replace('@', r#"{"city": "Oslo ``` {[\""}"#);
         assert_eq!(layer().parse(&text).unwrap().city, "Oslo ``` {[\"", "{text}");
@@ -92,4 +93,31 @@ async fn a_refusal_is_not_repaired() {
     let model = Script::new([Step::ok(json!({ "content": [], "stop_reason": "refusal" }))]);
     let failure = layer().layer(model.clone()).oneshot(question()).await.unwrap_err();
     assert_eq!((failure.kind(), model.calls()), (Kind::Refusal, 1));
+}
+
+#[test]
+fn a_whole_float_is_an_integer_and_a_quoted_closing_tag_is_text() {
+    #[derive(Deserialize, JsonSchema)]
+    struct Person {
+        age: u8,
+    }
+    let people = StructuredLayer::<Vec<Person>>::new().unwrap();
+    assert_eq!(people.parse(r#"[{"age": 20.0}]"#).unwrap()[0].age, 20);
+    assert!(people.parse(r#"[{"age": 20.5}]"#).is_err());
+    assert_eq!(layer().parse(r#"{"city": "</think>"}"#).unwrap().city, "</think>");
+}
+
+#[tokio::test(start_paused = true)]
+async fn rounds_over_a_client_with_backups_share_their_retries() {
+    let mut steps =
+        [Step::fail(Kind::Overloaded), Step::fail(Kind::Overloaded), answer("no", "stop")]
+            .into_iter()
+            .cycle();
+    let primary = Script::from_fn(move |_| steps.next().unwrap());
+    let (backup, stack) = (Script::new([answer("no", "stop")]), Stack::llm(Effect::Repeatable));
+    let chain = tower_belay::FallbackLayer::new(Effect::Repeatable, "primary")
+        .then("backup", stack.named("backup").layer(backup.clone()))
+        .layer(stack.named("primary").layer(primary.clone()));
+    layer().layer(chain).oneshot(question()).await.unwrap_err();
+    assert_eq!((primary.calls(), backup.calls()), (3 + 1 + 1, 2));
 }

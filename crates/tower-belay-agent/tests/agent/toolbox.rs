@@ -262,3 +262,19 @@ async fn a_key_in_an_errors_url_reaches_neither_the_model_nor_a_checkpoint() {
         "{everything}"
     );
 }
+
+#[test]
+fn a_tool_without_arguments_still_has_properties() {
+    #[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
+    struct NoArgs {}
+    let tool =
+        tower_belay_agent::Tool::from_fn("now", "", Effect::Repeatable, async |_: NoArgs| {
+            Ok::<_, Failure>(0)
+        });
+    let definitions = Toolbox::builder()
+        .tool(tool)
+        .build()
+        .unwrap()
+        .definitions(tower_belay_agent::Format::OpenAi);
+    assert_eq!(definitions[0]["function"]["parameters"]["properties"], json!({}));
+}

@@ -3,11 +3,10 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::HeaderMap;
-use serde_json::Value;
 use tower_belay::Kind;
 
-use super::complaint::Complaint;
-use super::json;
+use super::complaint::{Complaint, texts};
+use crate::wire::json::Json;
 
 /// Pairs of headers: how much of a limit remains, and when it resets.
 const LIMITS: &[(&str, &str)] = &[
@@ -34,12 +33,12 @@ pub(super) fn find(error: &Complaint<'_>, kind: Kind) -> Option<Duration> {
     let millis = |name| Some(seconds(header(name)?)? / 1_000);
     let retry_after = header("retry-after")
         .and_then(|value| seconds(value).or_else(|| until(httpdate::parse_http_date(value).ok()?)));
-    let in_body = |paths| json::texts(json, paths).into_iter().next();
+    let in_body = |paths| texts(*json, paths).into_iter().next();
     let structured = in_body(&["error/details/*/retryDelay", "retry_after"]);
     // A reset says when a limit is whole again, which matters only for a limit that was reached.
     let exhausted = LIMITS.iter().filter(|(remaining, _)| header(remaining) == Some("0"));
     let reset = exhausted.filter_map(|(_, reset)| header(reset));
-    let relayed = json.pointer("/error/metadata/headers").and_then(relayed_reset);
+    let relayed = json.find("error/metadata/headers", relayed_reset);
     let reset = reset.chain(relayed.as_deref()).filter_map(|reset| reset_time(reset, until)).max();
 
     [
@@ -60,9 +59,14 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// OpenRouter copies the reset header into its error body.
-fn relayed_reset(headers: &Value) -> Option<String> {
-    let named = |(name, _): &(&String, _)| name.eq_ignore_ascii_case("x-ratelimit-reset");
-    json::texts(headers.as_object()?.iter().find(named)?.1, &[""]).pop()
+fn relayed_reset(headers: Json<'_>) -> Option<String> {
+    let mut reset = None;
+    headers.fields(|name, value| {
+        if name.eq_ignore_ascii_case(b"x-ratelimit-reset") {
+            reset = value.as_text().map(Into::into);
+        }
+    });
+    reset
 }
 
 /// A plain number of seconds. One too large to hold is the longest wait, not the absence of one.

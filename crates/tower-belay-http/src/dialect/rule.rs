@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use tower_belay::{Delivery, Kind};
 
+use super::Sign;
 use super::complaint::Complaint;
-use super::json::Sign;
 
 /// One line of a dialect's table: an error that meets every condition has this kind.
 ///
@@ -78,6 +78,12 @@ impl Rule {
         Self { sign: Some(sign), ..self }
     }
 
+    /// Whether it needs a phrase that the message does not have.
+    pub(super) fn lacks_phrase(&self, lowercase_message: &str) -> bool {
+        let is_there = |phrase: &&str| lowercase_message.contains(&phrase.to_lowercase());
+        !self.phrases.is_empty() && !self.phrases.iter().any(is_there)
+    }
+
     pub(super) fn matches(&self, error: &Complaint<'_>) -> bool {
         let status = match error.status {
             _ if self.statuses.is_empty() => true,
@@ -85,11 +91,10 @@ impl Rule {
             None => !self.codes.is_empty() || !self.phrases.is_empty(),
         };
         let has_code = |code: &&str| error.codes.iter().any(|it| it.eq_ignore_ascii_case(code));
-        let has_phrase = |phrase: &&str| error.lowercase_message.contains(&phrase.to_lowercase());
         let has_header = |(name, value)| error.headers.get(name).is_some_and(|it| it == value);
         status
             && (self.codes.is_empty() || self.codes.iter().any(has_code))
-            && (self.phrases.is_empty() || self.phrases.iter().any(has_phrase))
+            && !self.lacks_phrase(&error.lowercase_message)
             && self.header.is_none_or(has_header)
             && self.sign.is_none_or(|sign| sign.shows(error.json))
     }

@@ -1,6 +1,6 @@
 //! Whether a model's error is about the backend, or only about the request that drew it.
 
-use tower_belay::Kind;
+use tower_belay::{Failure, Kind};
 
 use super::complaint::Complaint;
 
@@ -11,6 +11,13 @@ pub(crate) enum Scope {
     Request,
     /// The request, unless different ones keep drawing it.
     Unclear,
+}
+
+impl Scope {
+    /// Labels `failure`, where nothing is known of other requests.
+    pub(crate) fn mark(self, failure: Failure) -> Failure {
+        if self == Self::Backend { failure } else { failure.only_this_request() }
+    }
 }
 
 const OTHER_API: &[&str] = &["in v1/", "in the v1/", "generate embeddings", "missing scopes"];

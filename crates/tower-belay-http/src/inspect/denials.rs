@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
+
+use crate::wire::lock;
 
 const WIDESPREAD: usize = 5;
 
@@ -13,7 +15,7 @@ pub(super) struct Denials(Mutex<BTreeSet<u64>>);
 impl Denials {
     /// Adds one, and says whether there are now too many for the requests to be at fault.
     pub(super) fn are_widespread_with(&self, request: impl Hash) -> bool {
-        let (mut hasher, mut denied) = (DefaultHasher::new(), self.lock());
+        let (mut hasher, mut denied) = (DefaultHasher::new(), lock(&self.0));
         if denied.len() < WIDESPREAD {
             request.hash(&mut hasher);
             denied.insert(hasher.finish());
@@ -22,10 +24,6 @@ impl Denials {
     }
 
     pub(super) fn clear(&self) {
-        self.lock().clear();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, BTreeSet<u64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0).clear();
     }
 }

@@ -1,10 +1,13 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use tower::Layer;
 use tower_belay::Kinds;
 
 use super::Inspect;
-use crate::Dialect;
+use super::denials::Denials;
+use crate::dialect::Dialect;
+use crate::model::Issued;
 
 /// How much of a response is held back before the caller sees any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +29,7 @@ pub enum Hold {
 /// - **Readiness** is the inner service's.
 /// - **Cloning** is needed of the service, which is called at the first poll.
 /// - **Cancellation**, or dropping the body, drops the connection.
-/// - **Cost** is a boxed future, and for a dialect that reads successes, parsing their JSON.
+/// - **Cost** is a boxed future, and for a dialect that reads successes, one pass over their JSON.
 #[derive(Clone, Debug)]
 pub struct InspectLayer {
     pub(super) dialect: Dialect,
@@ -34,11 +37,13 @@ pub struct InspectLayer {
     pub(super) rejected: Kinds,
     pub(super) first_token_timeout: Duration,
     pub(super) idle_timeout: Duration,
+    pub(super) content_timeout: Duration,
     pub(super) max_held: usize,
     pub(super) max_event: usize,
     pub(super) max_error_body: usize,
     pub(super) own_handlers: bool,
-    pub(super) denials: std::sync::Arc<super::denials::Denials>,
+    pub(super) denials: Arc<Denials>,
+    pub(super) issued: Option<Arc<Issued>>,
 }
 
 impl InspectLayer {
@@ -50,11 +55,13 @@ impl InspectLayer {
             rejected: Kinds::default(),
             first_token_timeout: Duration::MAX,
             idle_timeout: Duration::from_secs(60),
+            content_timeout: Duration::from_secs(5 * 60),
             max_held: 32 << 20,
             max_event: 8 << 20,
             max_error_body: 64 << 10,
             own_handlers: false,
-            denials: Default::default(),
+            denials: Arc::default(),
+            issued: None,
         }
     }
 
@@ -76,20 +83,35 @@ impl InspectLayer {
         Self { rejected: flaws.into(), ..self }
     }
 
-    /// The time from sending a request to a stream's first content, or to the first message of a
-    /// gRPC call whose request is not a stream, or to a handler's response. Default: only the attempt's timeout applies.
+    /// The time from sending a request to a stream's first content or sign of hidden reasoning, or
+    /// to the first message of a gRPC call whose request is not a stream, or to a handler's
+    /// response. Default: only the attempt's timeout applies.
     #[must_use]
     pub fn first_token_timeout(self, first_token_timeout: Duration) -> Self {
         Self { first_token_timeout, ..self }
     }
 
-    /// The longest silence after a response has committed. Default: 60 s.
+    /// The longest silence after a response has committed, unless the model has said that it is
+    /// reasoning out of sight. Default: 60 s.
     #[must_use]
     pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
         Self { idle_timeout, ..self }
     }
 
-    /// The most bytes to hold before committing, after decompression. Default: 32 MiB.
+    /// The longest that a model's stream, once it has begun, may bring nothing but keep-alives.
+    /// Default: 5 minutes.
+    #[must_use]
+    pub fn content_timeout(self, content_timeout: Duration) -> Self {
+        Self { content_timeout, ..self }
+    }
+
+    /// Says where to keep the ids of what the backend stores.
+    pub(crate) fn remembering(self, issued: Arc<Issued>) -> Self {
+        Self { issued: Some(issued), ..self }
+    }
+
+    /// The most bytes to hold before committing, after decompression. A larger answer is passed on
+    /// as it arrives. A stream with no content in that many bytes fails. Default: 32 MiB.
     #[must_use]
     pub fn max_held(self, max_held: usize) -> Self {
         Self { max_held, ..self }
@@ -112,6 +134,6 @@ impl<S> Layer<S> for InspectLayer {
     type Service = Inspect<S>;
 
     fn layer(&self, inner: S) -> Inspect<S> {
-        Inspect { inner, settings: self.clone() }
+        Inspect { inner, settings: Arc::new(self.clone()) }
     }
 }

@@ -1,15 +1,21 @@
 //! One attempt over HTTP: send the request, and read the response until it commits.
 
-mod decode;
 mod denials;
+mod events;
 mod feed;
 mod layer;
+#[cfg(feature = "tonic")]
+mod messages;
+mod patience;
+mod reader;
 mod response;
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, select};
 use futures_util::{FutureExt, TryFutureExt};
 use http::{Method, Request, Response};
@@ -18,17 +24,18 @@ use tower::{BoxError, Service};
 use tower_belay::timeout::expiring_at;
 use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop};
 
-pub(crate) use self::feed::{Reader, Stage, too_large};
+pub(crate) use self::events::HideUsage;
 pub use self::layer::{Hold, InspectLayer};
-use crate::replay::Sends;
-use crate::secrets::Secrets;
-use crate::{Body, Replay, media, model_request, transport};
+use crate::dialect::Sent;
+use crate::model::{Asked, ModelRequest, asks_for_stream, path};
+use crate::wire::secrets::Secrets;
+use crate::wire::{Body, BufferLimit, Replay, Sends, errors, media};
 
 /// The service of an [`InspectLayer`].
 #[derive(Clone, Debug)]
 pub struct Inspect<S> {
     inner: S,
-    settings: InspectLayer,
+    settings: Arc<InspectLayer>,
 }
 
 impl<S, B> Service<Request<Replay>> for Inspect<S>
@@ -42,7 +49,7 @@ where
     type Future = BoxFuture<'static, Result<Response<Body>, Failure>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        let unsent = |error| transport::failure(error).with_delivery(Delivery::NotSent);
+        let unsent = |error| errors::failure(error).with_delivery(Delivery::NotSent);
         self.inner.poll_ready(cx).map_err(unsent)
     }
 
@@ -51,7 +58,7 @@ where
         let mut ready = std::mem::replace(&mut self.inner, clone);
         let send = move |request| -> BoxFuture<'static, _> {
             let response = ready.call(request).map_ok(|response| response.map(Body::new));
-            Box::pin(response.map_err(transport::failure))
+            Box::pin(response.map_err(errors::failure))
         };
         Box::pin(attempt(self.settings.clone(), request, Box::new(send)))
     }
@@ -62,25 +69,47 @@ type Transport =
 
 /// What reading a response needs to know of its request.
 struct Exchange {
-    settings: InspectLayer,
-    secrets: Secrets,
-    /// The request's body, if it is held.
-    request: Option<bytes::Bytes>,
+    settings: Arc<InspectLayer>,
+    asked: Asked,
+    /// `None` if the request is itself a stream, or too large to hold.
+    held_request: Option<Bytes>,
+    buffer_limit: Option<BufferLimit>,
     started: Instant,
     expects_body: bool,
+    hides_usage: bool,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
     is_grpc: bool,
-    /// The request is itself a stream, so the server may not answer until it has all of it.
-    #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
-    is_duplex: bool,
+}
+
+impl Exchange {
+    fn new(settings: Arc<InspectLayer>, request: &Request<Replay>) -> Self {
+        let (body, is_model) = (request.body(), settings.dialect.is_model());
+        let prompt = body.original().filter(|_| is_model).cloned();
+        let asked = Asked {
+            sent: Sent { secrets: Secrets::of(request), prompt },
+            issued: settings.issued.clone(),
+            stores: is_model && path::manages_state(request.uri().path()),
+            continues: is_model.then(|| ModelRequest::of(body)?.continues.clone()).flatten(),
+        };
+        Self {
+            settings,
+            asked,
+            held_request: body.original().cloned(),
+            buffer_limit: request.extensions().get().cloned(),
+            started: Instant::now(),
+            expects_body: request.method() != Method::HEAD,
+            hides_usage: request.extensions().get::<HideUsage>().is_some(),
+            is_grpc: media::is_grpc(request.headers()),
+        }
+    }
 }
 
 async fn attempt(
-    settings: InspectLayer,
+    settings: Arc<InspectLayer>,
     mut request: Request<Replay>,
     send: Transport,
 ) -> Result<Response<Body>, Failure> {
-    let once = request.body().bytes().is_none().then(|| request.body().clone());
+    let once = request.body().original().is_none().then(|| request.body().clone());
     if once.as_ref().is_some_and(Replay::is_spent) {
         // An earlier attempt took the body, and was cut off before it could say so.
         let failure = Failure::new(Kind::InvalidRequest).with_message("the body was sent already");
@@ -89,19 +118,11 @@ async fn attempt(
     let is_grpc = media::is_grpc(request.headers());
     let streams = settings.first_token_timeout != Duration::MAX
         && !settings.own_handlers
-        && if is_grpc { once.is_none() } else { model_request::asks_for_stream(&request) };
+        && if is_grpc { once.is_none() } else { asks_for_stream(&request) };
     announce(&mut request, &settings);
 
     let attempts = request.extensions().get().map_or(1, Sends::count_one);
-    let exchange = Exchange {
-        secrets: Secrets::of(&request),
-        request: request.body().bytes().cloned(),
-        started: Instant::now(),
-        expects_body: request.method() != Method::HEAD,
-        is_duplex: once.is_some(),
-        is_grpc,
-        settings,
-    };
+    let exchange = Exchange::new(settings, &request);
     let result = async {
         let head = send(request);
         let response = match () {
@@ -133,7 +154,7 @@ fn announce(request: &mut Request<Replay>, settings: &InspectLayer) {
     }
     if media::is_grpc(request.headers()) && !settings.own_handlers {
         #[cfg(feature = "tonic")]
-        crate::grpc::announce(request.headers_mut(), &attempt);
+        crate::wire::grpc_timeout::announce(request.headers_mut(), &attempt);
     }
 }
 

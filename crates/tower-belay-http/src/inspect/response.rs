@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use futures_util::{StreamExt, stream};
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
 use http::{Response, StatusCode};
@@ -13,12 +12,16 @@ use tokio::time::timeout;
 use tower_belay::timeout::exempt;
 use tower_belay::{Failure, Kind};
 
-use super::decode::decode;
-use super::feed::{Feed, Held, Opaque, Reader, Stage, too_large};
+use super::events::EventReader;
+use super::feed::{Feed, Held};
+use super::patience::Patience;
+use super::reader::{Opaque, Reader, too_large};
 use super::{Exchange, Hold};
-use crate::dialect::Scope;
-use crate::events::{EventReader, Format};
-use crate::{Body, Reply, Report, media, transport};
+use crate::dialect::{Found, Reply, Scope};
+use crate::model::{Asked, Report, Stage, Tally};
+use crate::wire::decode::decode;
+use crate::wire::framing::Format;
+use crate::wire::{Body, Buffer, errors, media};
 
 /// The status has said what matters; a body that stalls must not turn it into a timeout.
 const ERROR_BODY_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,19 +41,21 @@ impl Exchange {
     }
 
     async fn read_body(&self, head: &mut Parts, body: Body) -> Result<(Body, Report), Failure> {
-        let settings = &self.settings;
+        let settings = &*self.settings;
         #[cfg(feature = "tonic")]
         // Any caller can label a request to a plain handler as gRPC.
         if self.is_grpc
             && head.status == StatusCode::OK
             && (!settings.own_handlers || media::is_grpc(&head.headers))
         {
-            let Some(reader) = crate::grpc::MessageReader::start(head, &self.secrets)? else {
+            let Some(reader) =
+                super::messages::MessageReader::start(head, &self.asked.sent.secrets)?
+            else {
                 return Ok((body, Report::default()));
             };
-            return match self.is_duplex {
-                true => Ok((self.feed(body, reader).go_live(Held::default()), Report::default())),
-                false => self.read_stream(body, reader).await,
+            return match self.held_request {
+                None => Ok((self.feed(body, reader).go_live(), Report::default())),
+                Some(_) => self.read_stream(self.feed(body, reader)).await,
             };
         }
         let failed = match settings.own_handlers {
@@ -58,7 +63,7 @@ impl Exchange {
             false => settings.dialect.is_error(head.status),
         };
         if failed {
-            return Err(self.read_error(head, body).await);
+            return Err(Box::pin(self.read_error(head, body)).await);
         }
         if !self.expects_body || head.status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok((body, Report::default()));
@@ -76,8 +81,17 @@ impl Exchange {
         let Some(format) = format else { return self.read_json(head, body).await };
         // Whatever follows the last event is dropped.
         head.headers.remove(CONTENT_LENGTH);
-        let (dialect, secrets) = (settings.dialect.clone(), self.secrets.clone());
-        self.read_stream(body, EventReader::new(dialect, format, settings.max_event, secrets)).await
+        let mut reader = EventReader::new(format, self.stream_tally(), self.buffer_limit.clone());
+        (reader.largest_event, reader.hides_usage) = (settings.max_event, self.hides_usage);
+        reader.expects_content = settings.dialect.is_model();
+        self.read_stream(self.feed(body, reader)).await
+    }
+
+    /// A stream can last for minutes, which is too long to keep its prompt for.
+    fn stream_tally(&self) -> Tally {
+        let mut asked: Asked = self.asked.clone();
+        asked.sent.prompt = asked.sent.prompt.as_ref().map(ends_of);
+        Tally::new(self.settings.dialect.clone(), asked)
     }
 
     async fn read_error(&self, head: &mut Parts, body: Body) -> Failure {
@@ -94,37 +108,41 @@ impl Exchange {
         };
         _ = timeout(ERROR_BODY_PATIENCE, read).await;
 
-        let failure = head.extensions.remove().map(transport::of_handler).unwrap_or_else(|| {
-            let (failure, scope) =
-                self.settings.dialect.judge_error(head.status, &head.headers, &kept, &self.secrets);
-            let is_only_this_request = match (scope, &self.request) {
-                (Scope::Request, _) => true,
-                (Scope::Unclear, Some(request)) => {
-                    !self.settings.denials.are_widespread_with(request)
-                }
-                (Scope::Unclear, None) => true,
-                // A body that is not held goes up with the model that the caller named.
-                (Scope::Backend, None) => {
-                    matches!(failure.kind(), Kind::NotFound | Kind::Auth) && head.status != 401
-                }
-                (Scope::Backend, Some(_)) => false,
-            };
-            if is_only_this_request { failure.only_this_request() } else { failure }
-        });
+        let own = head.extensions.remove().map(errors::of_handler);
+        let failure = own.unwrap_or_else(|| self.judge_error(head, &kept));
         failure.with_source(self.reply(head, kept.freeze()))
     }
 
-    async fn read_json(&self, head: &Parts, body: Body) -> Result<(Body, Report), Failure> {
-        let settings = &self.settings;
-        // The first bytes of a padded answer can come long before the rest.
-        let mut feed = Feed::new(body, Opaque::default(), settings.rejected, Duration::MAX);
-        let mut held = Held::default();
-        self.hold(&mut feed, &mut held, Stage::Ended).await?;
+    fn judge_error(&self, head: &Parts, body: &[u8]) -> Failure {
+        let (dialect, found) = (&self.settings.dialect, Found::UnderStatus(head.status));
+        let (failure, scope) = dialect.judge_error(found, &head.headers, body, &self.asked.sent);
+        let may_be_the_model =
+            matches!(failure.kind(), Kind::NotFound | Kind::Auth) && head.status != 401;
+        let scope = match (scope, &self.held_request) {
+            (Scope::Unclear, Some(request))
+                if self.settings.denials.are_widespread_with(request) =>
+            {
+                Scope::Backend
+            }
+            // A body that is not held goes up with the model that the caller named.
+            (Scope::Backend, None) if may_be_the_model && dialect.is_model() => Scope::Request,
+            _ => scope,
+        };
+        scope.mark(failure)
+    }
 
-        let mut bytes = BytesMut::with_capacity(held.bytes);
-        bytes.extend(held.frames.into_iter().filter_map(|frame| frame.into_data().ok()));
-        let bytes = bytes.freeze();
-        let report = settings.dialect.judge_body(head.status, &head.headers, &bytes, &self.secrets);
+    async fn read_json(&self, head: &Parts, body: Body) -> Result<(Body, Report), Failure> {
+        let (settings, length) = (&*self.settings, body.size_hint().exact());
+        let mut feed = self.feed(body, Opaque::default());
+        // The first bytes of a padded answer can come long before the rest.
+        feed.patience.set_idle_timeout(Duration::MAX);
+        if !self.hold_to_end(&mut feed, length).await? {
+            feed.patience.set_idle_timeout(settings.idle_timeout);
+            return Ok((feed.go_live().with_length(length), Report::default()));
+        }
+        let (bytes, tally) =
+            (feed.held.take(), Tally::new(settings.dialect.clone(), self.asked.clone()));
+        let report = tally.read_body(head.status, &head.headers, &bytes);
         match report.and_then(|report| report.rejecting(settings.rejected)) {
             Ok(report) => Ok((bytes.into(), report)),
             Err(failure) if std::error::Error::source(&failure).is_some() => Err(failure),
@@ -136,51 +154,66 @@ impl Exchange {
         }
     }
 
-    async fn read_stream(
-        &self,
-        body: Body,
-        reader: impl Reader,
-    ) -> Result<(Body, Report), Failure> {
-        let (mut feed, mut held) = (self.feed(body, reader), Held::default());
-        self.until_first_token(self.hold(&mut feed, &mut held, Stage::Committed)).await?;
-        if self.settings.hold == Hold::Live && !feed.is_over() {
-            return Ok((feed.go_live(held), Report::default()));
+    async fn read_stream(&self, mut feed: Feed) -> Result<(Body, Report), Failure> {
+        let largest = self.settings.max_held;
+        let mut held = self.until_first_token(feed.hold(Stage::Thinking, largest)).await?;
+        let is_whole = self.settings.hold == Hold::Whole;
+        let until = if is_whole || feed.is_over() { Stage::Ended } else { Stage::Committed };
+        if held == Held::Enough && feed.stage() < until {
+            // From here on the feed keeps time, as it does for a live stream.
+            held = exempt(feed.hold(until, largest)).await?;
         }
-        // From here on the idle timeout keeps time, as it does for a live stream.
-        exempt(self.hold(&mut feed, &mut held, Stage::Ended)).await?;
-        Ok((Body::from_frames(stream::iter(held.frames).map(Ok)), feed.report()?))
+        match held {
+            Held::TooLarge if feed.stage() < Stage::Committed => {
+                Err(too_large("what came before any content", largest, "max_held"))
+            }
+            Held::Enough if feed.is_over() => {
+                let report = feed.report()?;
+                Ok((feed.into_whole(), report))
+            }
+            _ => Ok((feed.go_live(), Report::default())),
+        }
     }
 
     async fn read_opaque(&self, head: &Parts, body: Body) -> Result<(Body, Report), Failure> {
-        let (settings, length) = (&self.settings, body.size_hint().exact());
+        let (settings, length) = (&*self.settings, body.size_hint().exact());
         if body.is_end_stream() {
             return Ok((body, Report::default()));
         }
-        let (mut feed, mut held) = (self.feed(body, Opaque::default()), Held::default());
-        if settings.hold == Hold::Whole {
-            self.hold(&mut feed, &mut held, Stage::Ended).await?;
-        } else if media::is_json(&head.headers) && !settings.own_handlers {
-            // Nothing here needs reading, so JSON that is too large to hold is simply passed on.
-            feed.hold(&mut held, Stage::Ended, settings.max_held).await?;
-        }
-        let body = match feed.is_over() {
-            true => Body::from_frames(stream::iter(held.frames).map(Ok)),
-            false => feed.go_live(held),
-        };
+        let mut feed = self.feed(body, Opaque::default());
+        let holds = settings.hold == Hold::Whole
+            || (media::is_json(&head.headers) && !settings.own_handlers);
+        let is_held = holds && self.hold_to_end(&mut feed, length).await?;
+        let body = if is_held { feed.into_whole() } else { feed.go_live() };
         Ok((body.with_length(length), Report::default()))
     }
 
-    async fn hold(&self, feed: &mut Feed, held: &mut Held, stage: Stage) -> Result<(), Failure> {
-        let limit = self.settings.max_held;
-        let fits = feed.hold(held, stage, limit).await?;
-        fits.then_some(()).ok_or_else(|| too_large("the response", limit, "max_held"))
+    /// Says whether all of the body could be held.
+    async fn hold_to_end(&self, feed: &mut Feed, length: Option<u64>) -> Result<bool, Failure> {
+        let largest = self.settings.max_held;
+        if length.is_some_and(|length| length > largest as u64) {
+            return Ok(false);
+        }
+        feed.held.expect(length);
+        Ok(feed.hold(Stage::Ended, largest).await? == Held::Enough)
     }
 
     fn feed(&self, body: Body, reader: impl Reader) -> Feed {
-        Feed::new(body, reader, self.settings.rejected, self.settings.idle_timeout)
+        let settings = &*self.settings;
+        let patience = Patience::new(settings.idle_timeout, settings.content_timeout);
+        Feed::new(body, reader, settings.rejected, patience, Buffer::new(self.buffer_limit.clone()))
     }
 
     fn reply(&self, head: &Parts, body: Bytes) -> Reply {
-        Reply::new(head.status, head.headers.clone(), body, &self.secrets)
+        Reply::new(head.status, head.headers.clone(), body, &self.asked.sent.secrets)
+    }
+}
+
+/// The start and the end of a long prompt, which are what an error is likely to quote.
+fn ends_of(prompt: &Bytes) -> Bytes {
+    const END: usize = 8 << 10;
+    match prompt.len().checked_sub(2 * END) {
+        Some(middle) => [&prompt[..END], &prompt[END + middle..]].concat().into(),
+        None => prompt.clone(),
     }
 }

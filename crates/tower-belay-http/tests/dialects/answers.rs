@@ -35,6 +35,23 @@ fn usage_includes_cached_input_and_reasoning_once() {
             r#"{"usage":{"inputTokens":35,"outputTokens":30,"cacheReadInputTokens":60,"cacheWriteInputTokens":5}}"#,
             usage.with_cache(60, 5),
         ),
+        (
+            r#"{"usage":{"input_tokens":100,"output_tokens":30,"prompt_tokens_details":{"cached_tokens":0}}}"#,
+            usage,
+        ),
+        (r#"{"usage":{"prompt_tokens":100,"completion_tokens":5,"total_tokens":130}}"#, usage),
+        (
+            r#"{"usage":{"prompt_tokens":100,"completion_tokens":30,"total_tokens":130,"completion_tokens_details":{"reasoning_tokens":25}}}"#,
+            usage,
+        ),
+        (
+            r#"{"usage":{"input_tokens":10,"output_tokens":5,"iterations":[{"type":"compaction","input_tokens":90,"output_tokens":25},{"type":"message","input_tokens":10,"output_tokens":5}]}}"#,
+            usage,
+        ),
+        (
+            r#"{"usage":{"input_tokens":100,"output_tokens":30,"input_tokens_details":{"cache_write_tokens":40}}}"#,
+            usage.with_cache(0, 40),
+        ),
         (r#"{"prompt_eval_count":100,"eval_count":30}"#, usage),
         (r#"{"x_groq":{"usage":{"prompt_tokens":100,"completion_tokens":30}}}"#, usage),
         (r#"{"choices":[{"usage":{"prompt_tokens":100,"completion_tokens":30}}]}"#, usage),

@@ -3,6 +3,7 @@
 mod answers;
 mod errors;
 mod hints;
+mod layout;
 mod properties;
 mod streams;
 

@@ -21,6 +21,8 @@ const CHAT_USAGE: &str =
 const START: &str =
     r#"data: {"type":"message_start","message":{"usage":{"input_tokens":9,"output_tokens":1}}}"#;
 const DELTA: &str = r#"data: {"type":"content_block_delta","delta":{"text":"Hi"}}"#;
+const THINKING: &str =
+    r#"data: {"type":"content_block_start","content_block":{"type":"thinking","thinking":""}}"#;
 const END_TURN: &str = r#"data: {"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"output_tokens":4}}"#;
 const CREATED: &str = r#"data: {"type":"response.created","response":{"object":"response","status":"in_progress","error":null}}"#;
 const OUTPUT: &str = r#"data: {"type":"response.output_text.delta","delta":"Hi"}"#;
@@ -120,6 +122,27 @@ fn cases() -> Vec<(&'static str, &'static str, Vec<&'static str>, End)> {
             Before(QuotaExhausted),
         ),
         ("openai", SSE, vec![CREATED, OUTPUT], After(Unreachable)),
+        ("anthropic", SSE, vec![START, THINKING, overloaded], Before(Overloaded)),
+        (
+            "anthropic",
+            SSE,
+            vec![
+                START,
+                DELTA,
+                r#"data: {"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"input_tokens":0,"output_tokens":4}}"#,
+            ],
+            Whole,
+        ),
+        (
+            "openrouter",
+            SSE,
+            vec![
+                r#"data: {"choices":[{"delta":{"images":[{"image_url":{"url":"data:"}}]}}]}"#,
+                STOP,
+                CHAT_USAGE,
+            ],
+            Whole,
+        ),
         ("gemini", SSE, vec![gemini, gemini_end], Whole),
         (
             "gemini",
@@ -239,4 +262,52 @@ async fn the_idle_timeout_counts_from_the_latest_event() {
     let response = respond(&layer, SSE, ticking(&[TEXT; 5], None)).await.unwrap();
     let failure = response.into_body().bytes().await.unwrap_err();
     assert_eq!((failure.kind(), start.elapsed().as_secs()), (Kind::Timeout, 7));
+}
+
+#[tokio::test(start_paused = true)]
+async fn hidden_reasoning_ends_the_wait_for_a_first_token_and_may_be_silent() {
+    let details =
+        r#"data: {"choices":[{"delta":{"reasoning_details":[{"type":"reasoning.encrypted"}]}}]}"#;
+    let item = r#"data: {"type":"response.output_item.added","item":{"type":"reasoning"}}"#;
+    for (sign, content) in [(THINKING, DELTA), (details, TEXT), (item, OUTPUT)] {
+        for (silence, answers) in [(200, true), (400, false)] {
+            let late = stream::once(async move {
+                sleep(Duration::from_secs(silence)).await;
+                joined(SSE, &[content], "\n")
+            });
+            let events =
+                stream::iter([joined(SSE, &[sign], "\n")]).chain(late).chain(stream::pending());
+            let layer = InspectLayer::new(Dialect::compatible())
+                .first_token_timeout(Duration::from_secs(20));
+            let events = std::sync::Mutex::new(Some(events));
+            let attempt =
+                service_fn(|()| respond(&layer, SSE, events.lock().unwrap().take().unwrap()));
+            let start = Instant::now();
+            let result = tower_belay::TimeoutLayer::new(Duration::from_secs(30))
+                .layer(attempt)
+                .oneshot(())
+                .await;
+            assert_eq!((result.is_ok(), start.elapsed().as_secs()), (answers, silence.min(300)));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn keep_alives_do_not_keep_a_stream_without_content_for_ever() {
+    for ping in [": ping", r#"data: {"type":"ping"}"#, r#"data: {"choices":[{"delta":{}}]}"#] {
+        for hold in [Hold::Live, Hold::Whole] {
+            let (layer, start) = (InspectLayer::new(Dialect::openai()).hold(hold), Instant::now());
+            let read = async {
+                respond(&layer, SSE, ticking(&[TEXT; 3], Some(ping)))
+                    .await?
+                    .into_body()
+                    .bytes()
+                    .await
+            };
+            assert_eq!(
+                (read.await.unwrap_err().kind(), start.elapsed().as_secs()),
+                (Kind::Timeout, 303)
+            );
+        }
+    }
 }

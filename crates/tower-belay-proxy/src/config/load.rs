@@ -39,6 +39,11 @@ impl Config {
             !self.routes.is_empty() || !self.tools.is_empty(),
             "routes: there is nothing to serve; add [routes.NAME] with backends = [\"...\"]"
         );
+        ensure!(
+            self.limits.max_body_bytes <= self.limits.max_buffered_bytes(),
+            "limits.max_buffered_bytes: must be at least max_body_bytes, which is {}",
+            self.limits.max_body_bytes
+        );
         let backends = self.backends.keys().map(|name| ("backends", name));
         for (table, name) in backends.chain(self.tools.keys().map(|name| ("tools", name))) {
             let plain = !name.is_empty()
@@ -74,6 +79,10 @@ impl Config {
             ensure!(
                 by_token.0 == by_token.1,
                 "backends.{name}: give both input_price and output_price"
+            );
+            ensure!(
+                by_token.0 || backend.cache_read_price.or(backend.cache_write_price).is_none(),
+                "backends.{name}: a cache price needs input_price and output_price too"
             );
             ensure!(
                 !by_token.0 || backend.call_price.is_none(),

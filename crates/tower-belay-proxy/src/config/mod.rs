@@ -54,19 +54,34 @@ impl Default for Config {
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Limits {
     pub(crate) max_body_bytes: NonZeroUsize,
+    max_buffered_bytes: Option<NonZeroUsize>,
+    pub(crate) max_held_bytes: NonZeroUsize,
+    pub(crate) max_event_bytes: NonZeroUsize,
     pub(crate) max_requests: NonZeroU32,
     pub(crate) header_timeout: Span,
     pub(crate) body_timeout: Span,
+    pub(crate) write_timeout: Span,
     pub(crate) drain_timeout: Span,
+}
+
+impl Limits {
+    /// By default, there is room for at least one body of the largest size.
+    pub(crate) fn max_buffered_bytes(&self) -> NonZeroUsize {
+        self.max_buffered_bytes.unwrap_or(mebibytes(256).max(self.max_body_bytes))
+    }
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            max_body_bytes: const { NonZeroUsize::new(8 << 20).expect("not zero") },
+            max_body_bytes: mebibytes(8),
+            max_buffered_bytes: None,
+            max_held_bytes: mebibytes(32),
+            max_event_bytes: mebibytes(8),
             max_requests: const { NonZeroU32::new(2_048).expect("not zero") },
             header_timeout: seconds(10),
             body_timeout: seconds(60),
+            write_timeout: seconds(60),
             drain_timeout: seconds(30),
         }
     }
@@ -79,6 +94,7 @@ pub(crate) struct Defaults {
     pub(crate) timeout: Span,
     pub(crate) first_token_timeout: Option<Span>,
     pub(crate) idle_timeout: Span,
+    pub(crate) content_timeout: Span,
     pub(crate) breaker_failures: Option<NonZeroU32>,
     pub(crate) breaker_cooldown: Option<Span>,
     pub(crate) max_wait_with_backup: Span,
@@ -91,6 +107,7 @@ impl Default for Defaults {
             timeout: seconds(120),
             first_token_timeout: None,
             idle_timeout: seconds(60),
+            content_timeout: seconds(300),
             breaker_failures: None,
             breaker_cooldown: None,
             max_wait_with_backup: seconds(3),
@@ -107,15 +124,20 @@ pub(crate) struct Backend {
     pub(crate) model: Option<String>,
     pub(crate) api_key_env: Option<Secret>,
     pub(crate) api_key_header: Option<String>,
+    #[serde(default)]
+    pub(crate) headers: BTreeMap<String, String>,
     pub(crate) quality: Option<Quality>,
     pub(crate) input_price: Option<Money>,
     pub(crate) output_price: Option<Money>,
+    pub(crate) cache_read_price: Option<Money>,
+    pub(crate) cache_write_price: Option<Money>,
     pub(crate) call_price: Option<Money>,
     // Written out, because serde cannot both flatten a struct and refuse unknown keys.
     attempts: Option<NonZeroU8>,
     timeout: Option<Span>,
     first_token_timeout: Option<Span>,
     idle_timeout: Option<Span>,
+    content_timeout: Option<Span>,
     breaker_failures: Option<NonZeroU32>,
     breaker_cooldown: Option<Span>,
     max_wait_with_backup: Option<Span>,
@@ -128,6 +150,7 @@ impl Backend {
             timeout: self.timeout.unwrap_or(defaults.timeout),
             first_token_timeout: self.first_token_timeout.or(defaults.first_token_timeout),
             idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
+            content_timeout: self.content_timeout.unwrap_or(defaults.content_timeout),
             breaker_failures: self.breaker_failures.or(defaults.breaker_failures),
             breaker_cooldown: self.breaker_cooldown.or(defaults.breaker_cooldown),
             max_wait_with_backup: self
@@ -143,6 +166,7 @@ pub(crate) struct Route {
     pub(crate) backends: Vec<String>,
     #[serde(default)]
     pub(crate) stream: Stream,
+    pub(crate) keep_alive: Option<Span>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -176,6 +200,7 @@ pub(crate) struct Budget {
     pub(crate) max_tokens: Option<NonZeroU64>,
     pub(crate) max_money: Option<Money>,
     pub(crate) assumed_output_tokens: Option<u64>,
+    pub(crate) strict_estimates: bool,
     pub(crate) run: Option<RunBudget>,
 }
 
@@ -242,4 +267,8 @@ fn default_prefix() -> String {
 
 const fn seconds(seconds: u64) -> Span {
     Span(Duration::from_secs(seconds))
+}
+
+const fn mebibytes(mebibytes: usize) -> NonZeroUsize {
+    NonZeroUsize::new(mebibytes << 20).expect("not zero")
 }

@@ -135,7 +135,8 @@ async fn no_backend_key_appears_in_any_reply_log_page_or_alert() {
 
 #[tokio::test]
 async fn budgets_hold_overall_and_for_each_run_and_streams_are_asked_for_usage() {
-    let budget = "budget = { max_money = 0.00035, run = { max_calls = 2 } }";
+    let budget =
+        "budget = { max_money = 0.00035, strict_estimates = true, run = { max_calls = 2 } }";
     let proxy = Proxy::with("", budget, vec![streamed()], vec![streamed()]).await;
     let status = async |run| {
         let request = proxy.post("/v1/chat/completions", &json!({ "model": "live", "stream": true, "max_tokens": 10, "stream_options": { "x": 1 } }));

@@ -4,6 +4,7 @@ mod configuration;
 mod faults;
 mod forwarding;
 mod guards;
+mod limits;
 
 use std::process::Stdio;
 use std::time::Duration;

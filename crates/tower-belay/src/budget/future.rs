@@ -82,7 +82,7 @@ where
         let this = self.project();
         let config = this.config.as_deref().unwrap_or(&UNSET);
         let admit = |_: &Req| {
-            let payers = config.funding.payers()?;
+            let payers = config.funding.payers(None)?;
             ready!(payers.begin_call(cx.waker()))?;
             let call = this.call_in_progress.insert(Call { payers, reserved: true });
             if !config.only_sent {

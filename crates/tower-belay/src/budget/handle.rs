@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::in_flight::InFlight;
 use super::ledger::{Account, Streak};
 use super::limits::{Limit, Limits, Values};
 use super::payers::Payers;
-use super::pool::Pool;
+use super::pool::{Claim, Pool};
 use super::repeats::Repeats;
 use crate::event::What;
 use crate::spend::Charge;
@@ -33,7 +34,11 @@ pub(super) struct Ledger {
     pub(super) estimated: Account,
     pub(super) started: Instant,
     pool: Option<Arc<dyn Pool>>,
-    pub(super) parent: Option<Budget>,
+    /// Every budget that it is within, each once. The first is the parent that was given last.
+    pub(super) ancestors: Vec<Budget>,
+    pub(super) in_flight: InFlight,
+    /// Its limits start again each period, and its pool is what keeps them.
+    is_periodic: bool,
     deadline: Option<Instant>,
     events: Option<Events>,
 }
@@ -57,6 +62,12 @@ impl Budget {
     pub(super) fn start(limits: &Values) -> Self {
         let started = Instant::now();
         let own_deadline = limits.time.map(|time| after(started, time));
+        let mut ancestors: Vec<Self> = Vec::new();
+        for budget in limits.parents.iter().rev().flat_map(Self::lineage) {
+            if !ancestors.iter().any(|known| known.is(budget)) {
+                ancestors.push(budget.clone());
+            }
+        }
         Self(Arc::new(Ledger {
             calls: Account::new(limits.calls),
             tokens: Account::new(limits.tokens),
@@ -68,9 +79,22 @@ impl Budget {
             started,
             pool: limits.pool.clone(),
             events: limits.events.clone(),
-            parent: limits.parent.clone(),
-            deadline: earliest(own_deadline, limits.parent.as_ref().and_then(Self::deadline)),
+            deadline: ancestors.iter().map(Self::deadline).fold(own_deadline, earliest),
+            ancestors,
+            in_flight: InFlight::default(),
+            is_periodic: limits.period.is_some(),
         }))
+    }
+
+    /// This budget, and every one that it is within.
+    #[inline]
+    pub(super) fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.0.ancestors)
+    }
+
+    #[inline]
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// How much has been used. Reservations for attempts in flight are not included.
@@ -110,9 +134,9 @@ impl Budget {
         self.0.estimated.spent()
     }
 
-    /// The budget that this one is [within](Limits::within).
+    /// The budget that this one is [within](Limits::within). Of several, the one given last.
     pub fn parent(&self) -> Option<&Budget> {
-        self.0.parent.as_ref()
+        self.0.ancestors.first()
     }
 
     /// When time runs out, for this budget or any that it is within.
@@ -137,9 +161,14 @@ impl Budget {
     }
 
     /// Counts calls, tokens, money or reflections that an earlier process spent on the same job.
-    /// Budgets that this one is within are left alone: they were charged at the time.
+    /// Budgets that this one is within are left alone: they were charged at the time. In a
+    /// [periodic](Limits::every) budget, it counts in the current period.
     pub fn restore(&self, what: Limit, spent: u64) {
         self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
+        // A pool that is kept elsewhere has not forgotten.
+        if let Some(pool) = self.0.pool(what).filter(|_| self.0.is_periodic) {
+            pool.settle(Claim { what, amount: 0 }, spent);
+        }
     }
 }
 

@@ -55,9 +55,9 @@ pub(super) struct Values {
     pub(super) repeats: Option<u64>,
     pub(super) time: Option<Duration>,
     pub(super) events: Option<Events>,
-    period: Option<Duration>,
+    pub(super) period: Option<Duration>,
     pub(super) pool: Option<Arc<dyn Pool>>,
-    pub(super) parent: Option<Budget>,
+    pub(super) parents: Vec<Budget>,
 }
 
 impl<T: From<Budget>> Limits<T> {
@@ -114,8 +114,9 @@ impl<T: From<Budget>> Limits<T> {
     }
 
     /// Also counts against `parent` and obeys its limits, as a run does within a tenant's day.
+    /// Call it again to count against several.
     pub fn within(mut self, parent: &Budget) -> Self {
-        self.values.parent = Some(parent.clone());
+        self.values.parents.push(parent.clone());
         self
     }
 
@@ -158,6 +159,11 @@ impl<T: From<Budget>> Limits<T> {
 }
 
 impl Values {
+    /// A budget with no limits of its own.
+    pub(super) fn within(parents: Vec<Budget>) -> Budget {
+        Self { parents, ..Self::default() }.start()
+    }
+
     pub(super) fn start(&self) -> Budget {
         let Some(period) = self.period else { return Budget::start(self) };
         let limits =

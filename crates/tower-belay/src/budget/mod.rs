@@ -31,6 +31,7 @@
 
 mod future;
 mod handle;
+mod in_flight;
 mod keyed;
 mod ledger;
 mod limits;
@@ -48,6 +49,7 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use self::handle::Budget;
+pub(crate) use self::in_flight::Amounts;
 pub use self::keyed::KeyedBudgets;
 pub use self::limits::{Limit, Limits};
 pub(crate) use self::payers::{Funding, Payers};

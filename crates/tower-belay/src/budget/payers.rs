@@ -7,9 +7,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::handle::Ledger;
+use super::in_flight::InFlight;
 use super::ledger::Account;
+use super::limits::Values;
 use super::repeats::Repeats;
-use super::{Budget, Claim, Limit};
+use super::{Amounts, Budget, Claim, Limit};
 use crate::util::{earliest, lock};
 use crate::{Failure, Run};
 
@@ -25,9 +27,17 @@ pub(crate) struct Funding {
 
 impl Funding {
     /// Must run where the caller polls: that is the only place where the run is sure to be seen.
+    /// `outer` are those of a meter that this one pays for too.
     #[inline]
-    pub(crate) fn payers(&self) -> Result<Payers, Failure> {
-        let payers = Payers { run: Run::current().map(Run::into_budget), own: self.budget.clone() };
+    pub(crate) fn payers(&self, outer: Option<Payers>) -> Result<Payers, Failure> {
+        let own = match outer {
+            None => self.budget.clone(),
+            Some(Payers { run, own }) => {
+                let parents = [run, own, self.budget.clone()].into_iter().flatten().collect();
+                Some(Values::within(parents)).filter(|it| it.parent().is_some())
+            }
+        };
+        let payers = Payers { run: Run::current().map(Run::into_budget), own };
         if payers.is_empty() && !self.optional {
             return Err(Failure::unmeterable(
                 "this call is metered, but no run is in scope; wrap it in `run.scope(..)`, \
@@ -43,14 +53,10 @@ impl Funding {
 }
 
 /// The run's budget, the layer's own, and every budget that they are within.
+#[derive(Clone)]
 pub(crate) struct Payers {
     run: Option<Budget>,
     own: Option<Budget>,
-}
-
-#[inline]
-fn lineage(budget: Option<&Budget>) -> impl Iterator<Item = &Ledger> {
-    std::iter::successors(budget, |budget| budget.0.parent.as_ref()).map(|budget| &*budget.0)
 }
 
 impl Payers {
@@ -63,12 +69,59 @@ impl Payers {
         self.run.is_none() && self.own.is_none()
     }
 
-    /// Each ledger once, though the two lineages may meet.
+    /// Each budget once, though the two lineages may meet.
+    #[inline]
+    fn budgets(&self) -> impl Iterator<Item = &Budget> {
+        let of_run = || self.run.iter().flat_map(Budget::lineage);
+        let unseen = move |budget: &&Budget| !of_run().any(|seen| seen.is(budget));
+        of_run().chain(self.own.iter().flat_map(Budget::lineage).filter(unseen))
+    }
+
     #[inline]
     fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
-        let of_run = || lineage(self.run.as_ref());
-        let unseen = move |ledger: &&Ledger| !of_run().any(|seen| std::ptr::eq(seen, *ledger));
-        of_run().chain(lineage(self.own.as_ref()).filter(unseen))
+        self.budgets().map(|budget| &*budget.0)
+    }
+
+    /// Whether `needed` would fit, if no other call had anything reserved.
+    pub(crate) fn could_afford(&self, needed: Amounts) -> bool {
+        let fits = |budget: &Budget, what, amount: u64| {
+            amount == 0
+                || budget
+                    .limit(what)
+                    .is_none_or(|limit| budget.spent(what).saturating_add(amount) <= limit)
+        };
+        self.budgets().all(|it| {
+            fits(it, Limit::Tokens, needed.tokens) && fits(it, Limit::Money, needed.money)
+        })
+    }
+
+    pub(crate) fn wake_at_next_settlement(&self, waker: &Waker) {
+        self.limited().for_each(|in_flight| in_flight.wait(waker));
+    }
+
+    #[inline]
+    pub(crate) fn wake_waiters(&self) {
+        self.ledgers().for_each(|ledger| ledger.in_flight.wake());
+    }
+
+    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts) {
+        self.limited().for_each(|in_flight| in_flight.add_stream(id, reserved));
+    }
+
+    pub(crate) fn remove_stream(&self, id: u64) {
+        self.limited().for_each(|in_flight| in_flight.remove_stream(id));
+    }
+
+    /// The most that the current task's streams have reserved in any one budget.
+    pub(crate) fn own_streams(&self) -> Amounts {
+        let each = self.limited().map(InFlight::own_streams);
+        each.max_by_key(|it| (it.tokens, it.money)).unwrap_or_default()
+    }
+
+    /// Of the budgets that an attempt can find full.
+    fn limited(&self) -> impl Iterator<Item = &InFlight> {
+        let limits = |it: &&Budget| it.limit(Limit::Tokens).or(it.limit(Limit::Money)).is_some();
+        self.budgets().filter(limits).map(|budget| &budget.0.in_flight)
     }
 
     pub(crate) fn limits(&self, what: Limit) -> bool {

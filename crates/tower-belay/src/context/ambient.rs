@@ -9,14 +9,17 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
 use super::exemption::Exempted;
-use super::{AttemptContext, Cutoff, ResponseNote};
+use super::{AttemptContext, Counter, Cutoff, ResponseNote};
+use crate::spend::Outer;
 
-pub(super) struct Ambient {
+pub(crate) struct Ambient {
     pub(super) attempt: Cell<AttemptContext>,
     pub(super) key: Cell<Option<Arc<str>>>,
     pub(super) cutoff: Cell<Cutoff>,
     pub(super) note: Cell<Slot<Option<ResponseNote>>>,
     pub(super) exempted: Cell<Slot<Exempted>>,
+    pub(crate) spend: Cell<Outer>,
+    pub(super) retries: Cell<Counter>,
     dropping: Cell<Dropping>,
 }
 
@@ -28,19 +31,21 @@ thread_local! {
             cutoff: Cell::new(Cutoff::Never),
             note: Cell::new(Slot::Unowned),
             exempted: Cell::new(Slot::Unowned),
+            spend: Cell::new(Outer::NONE),
+            retries: Cell::new(Counter::Unowned),
             dropping: Cell::new(Dropping::PLAIN),
         }
     };
 }
 
 /// Picks one field of the record.
-pub(super) trait Field<T>: Fn(&Ambient) -> &Cell<T> + Copy {}
+pub(crate) trait Field<T>: Fn(&Ambient) -> &Cell<T> + Copy {}
 
 impl<T, F: Fn(&Ambient) -> &Cell<T> + Copy> Field<T> for F {}
 
 /// Puts `value` in `field` while `work` runs, and takes it back even after a panic.
 #[inline]
-pub(super) fn lend<T: Default, R>(
+pub(crate) fn lend<T: Default, R>(
     field: impl Field<T>,
     value: &mut T,
     work: impl FnOnce() -> R,
@@ -74,7 +79,7 @@ pub(super) fn get<T: Copy + Default>(field: impl Field<T>) -> T {
 
 /// Reads or changes what has been lent to `field`.
 #[inline]
-pub(super) fn with<T: Default, R>(field: impl Field<T>, work: impl FnOnce(&mut T) -> R) -> R {
+pub(crate) fn with<T: Default, R>(field: impl Field<T>, work: impl FnOnce(&mut T) -> R) -> R {
     let mut value = AMBIENT.try_with(|it| field(it).take()).unwrap_or_default();
     let result = work(&mut value);
     _ = AMBIENT.try_with(|it| field(it).set(value));
@@ -83,7 +88,7 @@ pub(super) fn with<T: Default, R>(field: impl Field<T>, work: impl FnOnce(&mut T
 
 /// A place that an outer layer owns, for inner layers to write in. It is allocated on first use.
 #[derive(Default)]
-pub(super) enum Slot<T> {
+pub(crate) enum Slot<T> {
     /// No layer is listening.
     #[default]
     Unowned,
@@ -93,7 +98,7 @@ pub(super) enum Slot<T> {
 
 impl<T: Default> Slot<T> {
     /// The place to write in, if it has an owner.
-    pub(super) fn open(&mut self) -> Option<Arc<Mutex<T>>> {
+    pub(crate) fn open(&mut self) -> Option<Arc<Mutex<T>>> {
         if matches!(self, Self::Unused) {
             *self = Self::Shared(Arc::default());
         }
@@ -101,7 +106,7 @@ impl<T: Default> Slot<T> {
     }
 
     #[inline]
-    pub(super) fn used(&self) -> Option<&Arc<Mutex<T>>> {
+    pub(crate) fn used(&self) -> Option<&Arc<Mutex<T>>> {
         match self {
             Self::Shared(shared) => Some(shared),
             Self::Unowned | Self::Unused => None,
@@ -120,6 +125,8 @@ pub(super) struct Carried {
     cutoff: Cutoff,
     note: Slot<Option<ResponseNote>>,
     exempted: Slot<Exempted>,
+    spend: Outer,
+    retries: Counter,
 }
 
 impl Carried {
@@ -129,12 +136,19 @@ impl Carried {
             key: with(|it| &it.key, |key| key.clone()),
             cutoff: Cutoff::current().map_or(Cutoff::Never, Cutoff::At),
             note: with(|it| &it.note, Slot::share),
+            retries: with(|it| &it.retries, Counter::share),
             exempted: with(|it| &it.exempted, Slot::share),
+            spend: with(
+                |it| &it.spend,
+                |it| Outer { handover: it.handover.share(), reserved: it.reserved },
+            ),
         }
     }
 
     pub(super) fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        let Self { attempt, key, cutoff, note, exempted } = self;
+        let Self { attempt, key, cutoff, note, exempted, spend, retries } = self;
+        let work = || lend(|it| &it.retries, retries, work);
+        let work = || lend(|it| &it.spend, spend, work);
         let work = || lend(|it| &it.exempted, exempted, work);
         let work = || lend(|it| &it.note, note, work);
         let work = || lend(|it| &it.cutoff, cutoff, work);

@@ -57,6 +57,8 @@ pub(crate) struct AttemptContext {
     pub(crate) was_held: bool,
     /// The nearest layer that drives this service is a fallback, which reports the call.
     pub(crate) in_fallback: bool,
+    /// A repair above wants to know of the nearest retry layer's retries.
+    pub(crate) in_repair: bool,
     /// The call has already met a failure, here or on another backend.
     pub(crate) follows_failure: bool,
     /// One of our futures is driving the service, so a wait for readiness is part of this attempt.
@@ -81,6 +83,7 @@ impl AttemptContext {
         has_backup: false,
         was_held: false,
         in_fallback: false,
+        in_repair: false,
         follows_failure: false,
         driven: false,
         keyed: false,

@@ -3,8 +3,9 @@
 //! A [`Run`] is a tokio task-local. Everything else is in one [`ambient`] record, which a layer
 //! fills in while it polls the layers inside it.
 
-mod ambient;
+pub(crate) mod ambient;
 mod attempt;
+mod counter;
 mod cutoff;
 mod exemption;
 mod note;
@@ -14,6 +15,7 @@ mod settlement;
 pub(crate) use self::ambient::Dropping;
 pub use self::attempt::Attempt;
 pub(crate) use self::attempt::AttemptContext;
+pub(crate) use self::counter::Counter;
 pub(crate) use self::cutoff::Cutoff;
 pub use self::cutoff::expiring_at;
 pub(crate) use self::exemption::Exemptions;

@@ -17,9 +17,9 @@ impl History {
         keep(&mut self.failures, failure);
     }
 
-    /// Takes back the latest failure. How far it got still stands.
-    pub(crate) fn pop(&mut self) -> Option<Failure> {
-        let failure = self.failures.pop()?;
+    /// Takes back the latest failure that is `wanted`. How far it got still stands.
+    pub(crate) fn take(&mut self, wanted: impl Fn(&Failure) -> bool) -> Option<Failure> {
+        let failure = self.failures.remove(self.failures.iter().rposition(wanted)?);
         self.attempts = self.attempts.saturating_sub(failure.attempts());
         Some(failure)
     }

@@ -52,6 +52,7 @@ pub(crate) struct Facts {
     pub(crate) limit: Option<Limit>,
     pub(crate) opened_by: Option<Kind>,
     pub(crate) only_this_request: bool,
+    pub(crate) after_output: bool,
     /// What to change in the stack, where a layer has seen that it is in the wrong order.
     pub(crate) misordered: Option<&'static str>,
     /// The program is at fault and no backend is, so a stand-in would only hide the mistake.
@@ -101,6 +102,7 @@ impl Failure {
             limit: (kind == Kind::DeadlineExceeded).then_some(Limit::Time),
             opened_by: None,
             only_this_request: false,
+            after_output: false,
             misordered: None,
             misconfigured: false,
             passed_retry: false,
@@ -153,6 +155,13 @@ impl Failure {
     #[must_use]
     pub fn only_this_request(self) -> Self {
         self.edit(|facts| facts.only_this_request = true)
+    }
+
+    /// Says that the backend had begun its answer, so that the attempt is charged even though it
+    /// ended in an error reply.
+    #[must_use]
+    pub fn after_output(self) -> Self {
+        self.edit(|facts| (facts.after_output, facts.delivery) = (true, Delivery::PossiblyExecuted))
     }
 
     /// What went wrong.

@@ -106,12 +106,14 @@ where
             *this.timer = Some(Box::pin(sleep_until(after(Instant::now(), limit))));
         }
         let Terms { backup_takes, follows_failure, retries_spent, waited_millis } = *this.terms;
+        let outer = AttemptContext::current();
         let mut attempt = AttemptContext {
             backup_takes,
-            retries_spent,
+            retries_spent: retries_spent.max(outer.retries_spent),
             waited_millis,
             in_fallback: true,
-            ..AttemptContext::current().nested()
+            in_repair: outer.in_repair,
+            ..outer.nested()
         };
         attempt.has_backup = attempt.backup_takes_refusals();
         attempt.follows_failure |= follows_failure;

@@ -8,13 +8,32 @@ use crate::context::ResponseNote;
 use crate::event::What;
 use crate::failure::History;
 use crate::watch::Watch;
-use crate::{Effect, Failure, Kinds, Limit, Stop};
+use crate::{Category, Delivery, Effect, Failure, Kind, Kinds, Limit, Stop};
 
 impl<Req: Clone, Res> Chain<Req, Res> {
+    /// Why the backend at `position` cannot serve `request`, if it cannot.
+    #[inline]
+    pub(super) fn skips(&self, position: usize, request: &Req) -> Option<Failure> {
+        let backend = self.backend(position);
+        let reason = self.skips.iter().find_map(|reason| reason(request, backend))?;
+        Some(
+            reason
+                .at(&backend.name)
+                .with_delivery(Delivery::NotSent)
+                .edit(|facts| facts.attempts = 0),
+        )
+    }
+
+    /// The next backend that can serve `request`.
+    #[inline]
+    pub(super) fn next_after(&self, position: usize, request: &Req) -> Option<usize> {
+        (position + 1..=self.backups.len()).find(|next| self.skips(*next, request).is_none())
+    }
+
     /// The failures at `position` that a further backend would take over from.
     #[inline]
-    pub(super) fn backup_takes(&self, position: usize) -> Kinds {
-        if position < self.backups.len() { self.falls_back_on } else { Kinds::NONE }
+    pub(super) fn backup_takes(&self, position: usize, request: &Req) -> Kinds {
+        self.next_after(position, request).map_or(Kinds::NONE, |_| self.falls_back_on)
     }
 
     pub(super) fn backend(&self, position: usize) -> &Backend {
@@ -132,6 +151,16 @@ pub(super) fn may_be_sent_after(failure: &Failure) -> bool {
 fn unanswered(last: Failure, history: &mut History) -> Failure {
     // An outer retry would run the whole chain again, including backends that have retried.
     let retried_below = history.failures().iter().any(|failure| failure.stop().is_some());
+    // What a backup cannot take, a backend that was only throttled may well take later.
+    let is_refused = last.category() == Category::Request && !last.is_in_doubt();
+    let throttle = is_refused.then(|| history.take(|it| it.kind() == Kind::RateLimited)).flatten();
+    let last = match throttle {
+        Some(throttle) => {
+            history.push(last);
+            throttle
+        }
+        None => last,
+    };
     history.end_with(last).edit(|facts| {
         facts.stop = facts.stop.or(retried_below.then_some(Stop::AttemptsUsed));
         facts.yielded = false;

@@ -40,11 +40,18 @@ opaque_debug!(ResponseFuture<S, Req, Res, F>);
 
 impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(primary: S, request: Req, chain: Arc<Chain<Req, Res>>) -> Self {
-        let terms = Terms { backup_takes: chain.backup_takes(0), ..Terms::default() };
+        let (primary, walk) = match chain.skips(0, &request) {
+            None => {
+                let terms =
+                    Terms { backup_takes: chain.backup_takes(0, &request), ..Terms::default() };
+                (Some(Turn::new(&chain.primary, primary, request.clone(), terms)), None)
+            }
+            Some(reason) => (None, Some(Walk::without_primary(reason, &chain, &request))),
+        };
         Self {
-            primary: Some(Turn::new(&chain.primary, primary, request.clone(), terms)),
+            primary,
             idle_primary: None,
-            walk: None,
+            walk,
             hedge: None,
             hedged_turns: 0,
             request,
@@ -147,7 +154,12 @@ where
         let reached = self.walk.as_ref().map_or(0, |walk| walk.reached());
         if std::mem::replace(self.hedged_turns, reached + 1) != reached + 1 {
             let end = || earliest(AttemptContext::current().deadline(), Cutoff::current());
-            let end = self.chain.backup_takes(reached).contains(Kind::Timeout).then(end).flatten();
+            let end = self
+                .chain
+                .backup_takes(reached, self.request)
+                .contains(Kind::Timeout)
+                .then(end)
+                .flatten();
             let end = end.filter(|_| self.chain.effect.get(self.request) == Effect::Repeatable);
             self.hedge.set(end.map(|end| sleep_until(end - (end - Instant::now()) / 2)));
         }

@@ -18,12 +18,13 @@ pub(super) struct Chain<Req, Res> {
     pub(super) memory: Option<Arc<dyn Memory<Req, Res>>>,
     pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
     pub(super) falls_back_on: Kinds,
+    pub(super) skips: Vec<Arc<dyn Fn(&Req, &Backend) -> Option<Failure> + Send + Sync>>,
     pub(super) describe: Option<Arc<dyn Fn(&Req) -> String + Send + Sync>>,
     pub(super) events: Events,
 }
 
 unbounded_impls! { FallbackLayer<Req, Res> { chain } }
-unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, describe, events });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, skips, describe, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
@@ -42,6 +43,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
             falls_back_on: Kinds::matching(|kind| {
                 kind.category() != Category::Business && kind != Kind::InvalidRequest
             }),
+            skips: Vec::new(),
             describe: None,
             events: Events::new(),
         };
@@ -86,6 +88,16 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     #[must_use]
     pub fn never_on(self, kinds: impl Into<Kinds>) -> Self {
         self.edit(|chain| chain.falls_back_on = chain.falls_back_on.without(kinds))
+    }
+
+    /// Passes over a backend, without blame, for a request that it cannot serve. `reason` returns
+    /// why, or `None` to let the backend have its turn.
+    #[must_use]
+    pub fn skip(
+        self,
+        reason: impl Fn(&Req, &Backend) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.edit(|chain| chain.skips.push(Arc::new(reason)))
     }
 
     /// Puts a short description of each request in its call's span, which otherwise has no payload.

@@ -14,13 +14,17 @@ use crate::{Failure, Kind};
 pub(super) struct Walk<Res> {
     /// The backups at work, by position.
     running: Vec<(usize, BoxTurn<Res>)>,
-    pub(super) primary_is_running: bool,
+    primary_is_running: bool,
     /// The position of the last backend that has had a turn.
     reached: usize,
     /// Backends that gave way to a backup, with the failure that they gave way on.
     yielded: VecDeque<(usize, Failure)>,
     is_second_pass: bool,
     history: History,
+    /// Why backends that cannot serve the request had no turn.
+    skipped: Vec<Failure>,
+    /// The primary's reason, when no backend can serve the request.
+    unserved: Option<Failure>,
     /// What the call ends with, unless another backend does better.
     latest: Option<Failure>,
     waited_millis: u32,
@@ -43,6 +47,8 @@ impl<Res> Walk<Res> {
             yielded: VecDeque::new(),
             is_second_pass: false,
             history: History::default(),
+            skipped: Vec::new(),
+            unserved: None,
             latest: None,
             waited_millis: 0,
         })
@@ -59,14 +65,35 @@ impl<Res> Walk<Res> {
                 return Poll::Ready((self.running.remove(index).0, result));
             }
         }
-        Poll::Pending
+        self.unserved.take().map_or(Poll::Pending, |reason| Poll::Ready((0, Err(reason))))
     }
 
-    /// Starts the first backup that has not had a turn.
+    /// Starts the first backup that can serve the request and has not had a turn.
     pub(super) fn start_next<Req: Clone>(&mut self, chain: &Chain<Req, Res>, request: &Req) {
-        self.reached += 1;
-        let terms = Terms { backup_takes: chain.backup_takes(self.reached), ..self.terms() };
-        self.start(self.reached, terms, chain, request);
+        let Some(next) = chain.next_after(self.reached, request) else { return };
+        let skipped =
+            (self.reached + 1..next).filter_map(|position| chain.skips(position, request));
+        skipped.for_each(|reason| self.skipped.push(reason));
+        self.reached = next;
+        let terms = Terms { backup_takes: chain.backup_takes(next, request), ..self.terms() };
+        self.start(next, terms, chain, request);
+    }
+
+    /// Goes straight to the backups. If none can serve the request either, it fails with `reason`.
+    pub(super) fn without_primary<Req: Clone>(
+        reason: Failure,
+        chain: &Chain<Req, Res>,
+        request: &Req,
+    ) -> Box<Self> {
+        let mut walk = Self::new();
+        walk.primary_is_running = false;
+        walk.start_next(chain, request);
+        if walk.running.is_empty() {
+            walk.unserved = Some(reason);
+        } else {
+            walk.skipped.insert(0, reason);
+        }
+        walk
     }
 
     pub(super) fn failed<Req: Clone>(
@@ -82,7 +109,7 @@ impl<Res> Walk<Res> {
             self.primary_is_running || self.running.iter().any(|(it, _)| *it < position);
         let goes_on = may_be_sent_after(&failure) && chain.falls_back_after(&failure);
 
-        if goes_on && position == self.reached && self.reached < chain.backups.len() {
+        if goes_on && position == self.reached && chain.next_after(position, request).is_some() {
             fell_back(&failure, position, chain);
             self.start_next(chain, request);
             return Step::Wait;
@@ -114,7 +141,7 @@ impl<Res> Walk<Res> {
         chain: &Chain<Req, Res>,
         drop_primary: impl FnOnce(),
     ) -> History {
-        self.latest.into_iter().for_each(|failure| self.history.push(failure));
+        self.latest.into_iter().chain(self.skipped).for_each(|failure| self.history.push(failure));
         let mut outrun = |position, drop: Box<dyn FnOnce() + '_>| {
             let failure = Failure::new(Kind::Timeout).with_message("a backup answered first");
             let failure = failure.at(&chain.backend(position).name);

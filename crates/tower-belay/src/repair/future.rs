@@ -6,7 +6,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
-use crate::context::AttemptContext;
+use crate::context::{AttemptContext, Counter};
 use crate::event::What;
 use crate::failure::History;
 use crate::sending::Sending;
@@ -35,7 +35,9 @@ struct Rounds<Req> {
     original: Req,
     history: History,
     used: u32,
+    /// The retries of the rounds that are over, and of all of them.
     retries_spent: u32,
+    retries: Counter,
     waited_millis: u32,
 }
 
@@ -55,8 +57,7 @@ impl<Req> Rounds<Req> {
         };
         self.used += 1;
         self.waited_millis = failure.facts().waited_millis;
-        self.retries_spent =
-            self.retries_spent.saturating_add(failure.attempts().saturating_sub(1));
+        self.retries_spent = self.retries.get().unsigned_abs();
         self.config.events.emit(What::Repairing, |event| {
             event.failure = Some(&failure);
             event.attempt = Some(self.used);
@@ -74,8 +75,15 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     pub(super) fn repairing(service: S, original: Req, config: Arc<Config<Req>>) -> Self {
         let sending = Sending::to_ready(original.clone());
         let history = History::default();
-        let rounds =
-            Rounds { config, original, history, used: 0, retries_spent: 0, waited_millis: 0 };
+        let rounds = Rounds {
+            config,
+            original,
+            history,
+            used: 0,
+            retries_spent: 0,
+            retries: Counter::Local(0),
+            waited_millis: 0,
+        };
         Self { state: State::Repairing { sending, service, rounds } }
     }
 }
@@ -91,11 +99,13 @@ where
         match self.project().state.project() {
             StateProjection::Passing { future } => future.poll(cx).map_err(Failure::from_error),
             StateProjection::Repairing { mut sending, service, rounds } => loop {
-                let mut round = AttemptContext { driven: true, ..AttemptContext::current() };
+                let mut round =
+                    AttemptContext { driven: true, in_repair: true, ..AttemptContext::current() };
                 round.retries_spent = round.retries_spent.saturating_add(rounds.retries_spent);
                 round.waited_millis = round.waited_millis.max(rounds.waited_millis);
                 round.follows_failure |= rounds.used > 0;
-                match ready!(round.enter(|| sending.as_mut().poll(service, cx))) {
+                let poll = || round.enter(|| sending.as_mut().poll(service, cx));
+                match ready!(rounds.retries.count_retries(poll)) {
                     Ok(response) => return Poll::Ready(Ok(response)),
                     Err(failure) => sending.set(Sending::when_ready(rounds.next(failure)?)),
                 }

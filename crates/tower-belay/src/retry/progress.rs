@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::allowance::Allowance;
 use super::layer::Config;
 use crate::breaker::{BreakerHandle, Hold, WAIT_FOR_PROBE};
-use crate::context::AttemptContext;
+use crate::context::{AttemptContext, Counter};
 use crate::event::What;
 use crate::failure::{Assessment, History};
 use crate::util::{after, to_millis};
@@ -129,6 +129,9 @@ impl Progress {
                     event.attempt = Some(self.used);
                     event.wait = Some(wait);
                 });
+                if at.outer.in_repair {
+                    Counter::note_retry();
+                }
                 self.previous_backoff = wait;
                 self.history.push(failure);
                 Ok(Box::pin(sleep(wait)))
@@ -221,7 +224,7 @@ impl Progress {
     fn end(&mut self, mut failure: Failure, mut stop: Option<Stop>, at: &Situation) -> Failure {
         // The backend's own error says more than the refusal of the breaker that it led to.
         if failure.kind() == Kind::CircuitOpen
-            && let Some(cause) = self.history.pop()
+            && let Some(cause) = self.history.take(|_| true)
         {
             (failure, stop) = (cause, Some(Stop::CircuitOpen));
         }

@@ -6,7 +6,8 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
-use super::reservation::Reservation;
+use super::admission::Admission;
+use super::nesting::Held;
 use crate::Failure;
 use crate::context::{Ending, Listener, Party};
 use crate::event::What;
@@ -18,7 +19,8 @@ pin_project! {
         #[pin]
         call: Deferred<S, Req, F>,
         config: Arc<Config<Req, Res>>,
-        reservation: Option<Reservation>,
+        admission: Admission,
+        held: Option<Held>,
         listener: Listener,
     }
 }
@@ -28,7 +30,7 @@ opaque_debug!(ResponseFuture<S, Req, Res, F>);
 impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
         let (call, listener) = (Deferred::new(service, request), Listener::new());
-        Self { call, config, reservation: None, listener }
+        Self { call, config, admission: Admission::default(), held: None, listener }
     }
 }
 
@@ -43,28 +45,17 @@ where
         let this = self.project();
         let Config { meter, events, below_breaker } = &**this.config;
         let admit = |request: &Req| {
-            let payers = meter.funding.payers()?;
-            if !meter.is_idle() {
-                let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
-                *this.reservation = Some(ready!(Reservation::take(
-                    payers,
-                    estimate,
-                    meter.price,
-                    events,
-                    cx.waker()
-                ))?);
-            }
-            Poll::Ready(Ok(()))
+            let admitted = this.admission.poll(request, this.config, cx);
+            admitted.map_ok(|reservation| *this.held = reservation.map(Held::new))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
             events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
-        if this.reservation.is_none() {
-            return future.poll(cx).map_err(Failure::from_error);
-        }
+        let Some(held) = this.held else { return future.poll(cx).map_err(Failure::from_error) };
 
-        let result = ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error);
-        let Some(reservation) = this.reservation.take() else { return Poll::Ready(result) };
+        let result = ready!(held.lend(|| this.listener.listen(|| future.poll(cx))));
+        let result = result.map_err(Failure::from_error);
+        let Some(mut reservation) = held.take() else { return Poll::Ready(result) };
         let nested: &[_] =
             if *below_breaker { &[Party::Spend, Party::Breaker] } else { &[Party::Spend] };
         Poll::Ready(match (result, this.listener.take_stream(nested)) {
@@ -73,6 +64,7 @@ where
                 Err(failure)
             }
             (Ok(response), Some(stream)) => {
+                reservation.start_streaming();
                 stream.join(Party::Spend, |ending| reservation.settle(ending));
                 Ok(response)
             }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::budget::Funding;
 use crate::{Budget, Price, Usage};
@@ -11,9 +12,10 @@ pub struct Meter<Req, Res> {
     pub(crate) usage: Option<UsageFn<Res>>,
     pub(super) price: Option<Price>,
     pub(super) funding: Funding,
+    pub(super) max_wait: Duration,
 }
 
-unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding });
+unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding, max_wait });
 
 impl<Req, Res> Meter<Req, Res> {
     /// Meters tokens.
@@ -26,7 +28,7 @@ impl<Req, Res> Meter<Req, Res> {
         usage: impl Fn(&Res) -> Option<Usage> + Send + Sync + 'static,
     ) -> Self {
         let (estimate, usage) = (Some(Arc::new(estimate) as _), Some(Arc::new(usage) as _));
-        Self { estimate, usage, price: None, funding: Funding::default() }
+        Self { estimate, usage, funding: Funding::default(), ..Self::idle() }
     }
 
     /// Meters a backend that charges the same for every request.
@@ -47,6 +49,13 @@ impl<Req, Res> Meter<Req, Res> {
         self
     }
 
+    /// How long an attempt waits for others to settle, when only their reservations keep it out of
+    /// a budget. Zero refuses it at once. Default: 60 s.
+    #[must_use]
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
     /// Lets a call with no run through unmetered, instead of refusing it.
     #[must_use]
     pub fn optional(mut self) -> Self {
@@ -57,7 +66,13 @@ impl<Req, Res> Meter<Req, Res> {
     /// Measures nothing. A standard stack still needs the layer, to honour the deadline.
     pub(crate) fn idle() -> Self {
         let funding = Funding { budget: None, optional: true };
-        Self { estimate: None, usage: None, price: None, funding }
+        Self {
+            estimate: None,
+            usage: None,
+            price: None,
+            funding,
+            max_wait: Duration::from_secs(60),
+        }
     }
 
     pub(super) fn is_idle(&self) -> bool {

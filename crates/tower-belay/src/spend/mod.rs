@@ -27,10 +27,15 @@
 //! | The attempt | Is charged |
 //! |---|---|
 //! | reported its usage, in a response or a failure | that usage |
-//! | was not sent, or was rejected | nothing |
+//! | was not sent, or drew an error reply that reports no usage | nothing |
 //! | may have run, with no report: a timeout, a cut stream, a caller who left | its reservation, marked as estimated |
 //!
-//! Meter each backend once. A metered stack around a metered stack pays twice.
+//! An attempt that would fit, but for what others have reserved, waits for them to settle: for up to
+//! [`Meter::max_wait`], and half the time to its deadline. It does not wait for its own caller's
+//! reservations, which are those of the layers around it and of the streams that its task holds.
+//!
+//! Tokens are paid for once. A token meter inside another takes over the outer one's budgets, and
+//! its price if it has none. The outer one then pays only for reported tokens beyond the inner's.
 //!
 //! - **Readiness** is the inner service's.
 //! - **Cloning** is needed of the service. The inner call waits for the first poll, where the run
@@ -38,8 +43,10 @@
 //! - **Cancellation** before the first poll holds nothing. After it, see the table.
 //! - **Cost** is a few atomic operations, and a clock read if the budget has a deadline.
 
+mod admission;
 mod future;
 mod meter;
+mod nesting;
 mod reservation;
 
 use std::sync::Arc;
@@ -50,6 +57,7 @@ use tower::{BoxError, Service};
 pub use self::future::ResponseFuture;
 pub use self::meter::Meter;
 pub(crate) use self::meter::UsageFn;
+pub(crate) use self::nesting::Outer;
 pub use self::reservation::Charge;
 use crate::sending::take_ready;
 use crate::{Events, Failure};

@@ -1,11 +1,13 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker, ready};
 
-use crate::budget::Payers;
+use super::nesting::Handover;
+use crate::budget::{Amounts, Payers};
 use crate::context::Ending;
 use crate::event::What;
+use crate::util::lock;
 use crate::watch::AttemptSpan;
-use crate::{Delivery, Events, Failure, Limit, Price, Usage};
+use crate::{Category, Delivery, Events, Failure, Kind, Limit, Price, Usage};
 
 /// What one attempt cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,17 +38,60 @@ impl Charge {
     }
 }
 
+/// What an attempt is expected to use, at what price, and who pays.
+pub(super) struct Order {
+    pub(super) payers: Payers,
+    /// `None` for a backend that is paid by the call.
+    pub(super) estimate: Option<Usage>,
+    pub(super) price: Option<Price>,
+}
+
+impl Order {
+    #[inline]
+    pub(super) fn amounts(&self) -> Amounts {
+        Amounts {
+            // Reserving nothing always succeeds, which would let calls through a spent budget.
+            tokens: self.estimate.map_or(0, |estimate| estimate.total().max(1)),
+            money: self.price.map_or(0, |price| price.bound(self.estimate.unwrap_or_default())),
+        }
+    }
+
+    #[inline]
+    pub(super) fn reserve(&self, waker: &Waker) -> Poll<Result<Amounts, Failure>> {
+        if self.price.is_none() && self.payers.limits(Limit::Money) {
+            return Poll::Ready(Err(Failure::unmeterable(
+                "money is limited, but this backend has no price; give its meter one, \
+                 or `Price::FREE`",
+            )));
+        }
+        let amounts = self.amounts();
+        ready!(self.payers.reserve(Limit::Tokens, amounts.tokens, waker))?;
+        let reserved = self.payers.reserve(Limit::Money, amounts.money, waker);
+        if !matches!(reserved, Poll::Ready(Ok(()))) {
+            self.payers.settle(Limit::Tokens, amounts.tokens, 0);
+        }
+        reserved.map_ok(|()| amounts)
+    }
+}
+
 /// Budget held for one attempt. It is settled exactly once: when it is dropped.
 pub(super) struct Reservation {
-    payers: Payers,
-    price: Option<Price>,
+    order: Order,
+    reserved: Amounts,
     events: Arc<Events>,
-    /// `None` for a backend that is paid by the call.
-    estimate: Option<Usage>,
-    tokens: u64,
-    money: u64,
     bill: Bill,
     span: AttemptSpan,
+    rare: Option<Box<Rare>>,
+}
+
+/// Only for streams and nested meters.
+#[derive(Default)]
+struct Rare {
+    stream: Option<u64>,
+    /// Once a meter inside has taken over, what that has paid for.
+    paid_inside: Option<Usage>,
+    /// The meter outside that this one has taken over from.
+    outer: Option<Arc<Mutex<Handover>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,75 +103,126 @@ enum Bill {
 }
 
 impl Reservation {
-    pub(super) fn take(
-        payers: Payers,
-        estimate: Option<Usage>,
-        price: Option<Price>,
+    #[inline]
+    pub(super) fn new(
+        order: Order,
+        reserved: Amounts,
         events: &Arc<Events>,
-        waker: &Waker,
-    ) -> Poll<Result<Self, Failure>> {
-        if price.is_none() && payers.limits(Limit::Money) {
-            return Poll::Ready(Err(Failure::unmeterable(
-                "money is limited, but this backend has no price; give its meter one, \
-                 or `Price::FREE`",
-            )));
-        }
-        // Reserving nothing always succeeds, which would let calls through a spent budget.
-        let tokens = estimate.map_or(0, |estimate| estimate.total().max(1));
-        let money = price.map_or(0, |price| price.bound(estimate.unwrap_or_default()));
-        ready!(payers.reserve(Limit::Tokens, tokens, waker))?;
-        let reserved = payers.reserve(Limit::Money, money, waker);
-        if !matches!(reserved, Poll::Ready(Ok(()))) {
-            payers.settle(Limit::Tokens, tokens, 0);
-        }
-        let (events, span) = (events.clone(), AttemptSpan::current());
-        reserved.map_ok(|()| Self {
-            payers,
-            price,
-            events,
-            estimate,
-            tokens,
-            money,
+        outer: Option<Arc<Mutex<Handover>>>,
+    ) -> Self {
+        let rare = outer.map(|outer| Box::new(Rare { outer: Some(outer), ..Rare::default() }));
+        Self {
+            order,
+            reserved,
+            events: events.clone(),
             bill: Bill::Unknown,
-            span,
-        })
+            span: AttemptSpan::current(),
+            rare,
+        }
+    }
+
+    pub(super) fn counts_tokens(&self) -> bool {
+        self.order.estimate.is_some()
+    }
+
+    pub(super) fn reserved(&self) -> Amounts {
+        self.reserved
+    }
+
+    pub(super) fn price(&self) -> Option<Price> {
+        self.order.price
+    }
+
+    pub(super) fn payers(&self) -> &Payers {
+        &self.order.payers
+    }
+
+    /// Gives the budget back, because a meter inside reserves and pays from now on.
+    pub(super) fn hand_over(&mut self) {
+        if self.rare.get_or_insert_default().paid_inside.is_none() {
+            self.rare.get_or_insert_default().paid_inside = Some(Usage::default());
+            self.replace_with(Amounts::NONE);
+        }
+    }
+
+    /// The response is a stream, which its caller may hold on to.
+    pub(super) fn start_streaming(&mut self) {
+        let id = rand::random();
+        self.rare.get_or_insert_default().stream = Some(id);
+        self.order.payers.add_stream(id, self.reserved);
     }
 
     pub(super) fn settle(mut self, ending: Ending<'_>) {
+        let is_stream = self.rare.as_ref().is_some_and(|rare| rare.stream.is_some());
         self.bill = match ending {
             Ending::Succeeded(usage) => usage.map_or(Bill::Unknown, Bill::Known),
-            Ending::Failed(failure) => match (failure.usage(), failure.delivery()) {
-                (Some(usage), _) => Bill::Known(usage),
-                (None, Delivery::PossiblyExecuted) => Bill::Unknown,
-                (None, _) => Bill::Nothing,
+            Ending::Failed(failure) => match failure.usage() {
+                Some(usage) => Bill::Known(usage),
+                None if is_stream || may_be_billed(failure) => Bill::Unknown,
+                None => Bill::Nothing,
             },
             Ending::Abandoned => Bill::Unknown,
         };
     }
 
     fn charge(&self) -> Option<Charge> {
-        let counts_tokens = self.estimate.is_some();
-        let (usage, estimated) = match self.bill {
-            Bill::Nothing => return None,
-            Bill::Known(usage) if counts_tokens => (usage, false),
-            _ => (self.estimate.unwrap_or_default(), counts_tokens),
+        let (usage, estimated) = match (self.bill, self.rare.as_ref().and_then(|it| it.paid_inside))
+        {
+            // The backend may have used more than the part of it that is metered.
+            (Bill::Known(usage), Some(paid)) if usage.total() > paid.total() => {
+                (usage.beyond(paid), false)
+            }
+            (Bill::Nothing, _) | (_, Some(_)) => return None,
+            (Bill::Known(usage), _) if self.counts_tokens() => (usage, false),
+            _ => (self.order.estimate.unwrap_or_default(), self.counts_tokens()),
         };
-        Some(Charge { usage, money: self.price.map(|price| price.cost(usage)), estimated })
+        Some(Charge { usage, money: self.order.price.map(|price| price.cost(usage)), estimated })
     }
+
+    fn replace_with(&mut self, used: Amounts) {
+        let (payers, reserved) = (&self.order.payers, std::mem::take(&mut self.reserved));
+        payers.settle(Limit::Tokens, reserved.tokens, used.tokens);
+        payers.settle(Limit::Money, reserved.money, used.money);
+        payers.wake_waiters();
+    }
+
+    /// Tells the meters outside what has been paid, so that they do not pay it again.
+    fn pass_out(&mut self, paid: Usage) {
+        let Some(outer) = self.rare.as_ref().and_then(|rare| rare.outer.as_ref()) else { return };
+        if let Some(outer) = &mut lock(outer).reservation {
+            let so_far = &mut outer.rare.get_or_insert_default().paid_inside;
+            *so_far = Some(so_far.unwrap_or_default().plus(paid));
+            outer.pass_out(paid);
+        }
+    }
+}
+
+/// A backend's error reply is not billed. Silence, a cut and unusable output may have been.
+fn may_be_billed(failure: &Failure) -> bool {
+    let is_error_reply =
+        matches!(failure.kind(), Kind::ServerError | Kind::Overloaded | Kind::RateLimited)
+            || matches!(failure.category(), Category::Request | Category::Fatal);
+    failure.delivery() == Delivery::PossiblyExecuted
+        && (!is_error_reply
+            || failure.facts().after_output
+            || failure.earlier().iter().any(may_be_billed))
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         let charge = self.charge();
         let tokens = charge.map_or(0, |charge| charge.usage.total());
-        self.payers.settle(Limit::Tokens, self.tokens, tokens);
-        self.payers.settle(Limit::Money, self.money, charge.and_then(Charge::money).unwrap_or(0));
+        if let Some(id) = self.rare.as_ref().and_then(|rare| rare.stream) {
+            self.order.payers.remove_stream(id);
+        }
+        self.replace_with(Amounts { tokens, money: charge.and_then(Charge::money).unwrap_or(0) });
         if let Some(charge) = charge {
             if charge.estimated {
-                self.payers.mark_estimated(tokens);
-            } else if self.estimate.is_some() {
+                self.order.payers.mark_estimated(tokens);
+            } else if self.counts_tokens() {
                 self.span.used(charge.usage);
             }
+            self.pass_out(charge.usage);
             self.events.emit(What::Charged, |event| event.charge = Some(charge));
         }
     }

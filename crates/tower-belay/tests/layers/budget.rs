@@ -31,7 +31,7 @@ async fn fifty_calls_reserving_ten_of_a_hundred_send_ten() {
     assert_eq!((backend.calls(), run.budget().spent(Limit::Tokens)), (10, 100));
     assert_eq!(
         results[49].as_ref().unwrap_err().to_string(),
-        "refused by the budget: tokens: 0 of 100 spent, 100 held by calls in flight, and this needs 10; try again in 1s"
+        "refused by the budget: tokens: 100 of 100 spent, and this needs 10"
     );
 }
 
@@ -188,8 +188,9 @@ fn a_limit_of_zero_is_refused_by_name() {
 #[tokio::test(start_paused = true)]
 async fn a_periodic_limit_starts_again_and_still_counts_calls_in_flight() {
     let budget = tower_belay::Budget::builder().max_tokens(20).every(secs(60)).build().unwrap();
-    let meter =
-        tower_belay::Meter::tokens(|_| tower_belay::Usage::new(10, 0), |_| None).budget(&budget);
+    let meter = tower_belay::Meter::tokens(|_| tower_belay::Usage::new(10, 0), |_| None)
+        .budget(&budget)
+        .max_wait(Duration::ZERO);
     let backend = Script::new([Step::ok(0), Step::ok(0).after(secs(90)), Step::ok(0)]);
     let service = tower::Layer::layer(&tower_belay::SpendLayer::new(meter), backend);
     let across_periods = async {

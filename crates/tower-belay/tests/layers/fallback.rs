@@ -135,3 +135,22 @@ async fn a_default_does_not_hide_a_missing_run_or_price() {
     assert!(failure_of(&service).await.to_string().contains("no run is in scope"));
     assert!(run.scope(failure_of(&service)).await.to_string().contains("has no price"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_cannot_serve_a_request_is_skipped_and_never_blamed() {
+    let (primary, second, third) = (failing(Kind::Overloaded), healthy(), healthy());
+    let chain = FallbackLayer::new(Effect::Repeatable, "0")
+        .then("1", second.clone())
+        .then("2", third.clone());
+    // Each bit of the request rules out one backend.
+    let chain = chain.skip(|request: &u32, backend| {
+        (request >> backend.name().parse::<u32>().unwrap() & 1 == 1)
+            .then(|| Kind::InvalidRequest.into())
+    });
+    let service = chain.layer(primary.clone());
+
+    assert_eq!(service.clone().oneshot(0b011).await.unwrap().provenance.passed_over().len(), 2);
+    assert_eq!(service.clone().oneshot(0b110).await.unwrap_err().kind(), Kind::Overloaded);
+    assert_eq!(service.oneshot(0b111).await.unwrap_err().attempts(), 0);
+    assert_eq!([primary, second, third].map(|it| it.calls()), [1, 0, 1]);
+}

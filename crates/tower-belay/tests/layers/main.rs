@@ -15,6 +15,7 @@ mod nesting;
 mod pause;
 mod repair;
 mod retry;
+mod spend;
 mod streams;
 mod timeout;
 

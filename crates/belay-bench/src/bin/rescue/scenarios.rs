@@ -216,7 +216,12 @@ impl Trial {
             }
         };
         run.scope(join_all((0..100).map(checked))).await;
-        vec![("tokens overspent", self.backends[0].state().tokens.saturating_sub(LIMIT) as f64)]
+        let used = self.backends[0].state().tokens;
+        let unused_percent = LIMIT.saturating_sub(used) as f64 * 100.0 / LIMIT as f64;
+        vec![
+            ("tokens overspent", used.saturating_sub(LIMIT) as f64),
+            ("% of the budget unused", unused_percent),
+        ]
     }
 
     /// Two hundred documents, eight at a time, with throttling and two minutes when nothing answers.

@@ -5,7 +5,7 @@ mod tools;
 
 use tower_belay::Kind::*;
 
-use super::json::Sign;
+use super::Sign;
 use super::{Dialect, Rule};
 
 /// Every dialect's last resort. Any other 4xx is an invalid request, and any 5xx a server error.
@@ -45,27 +45,27 @@ macro_rules! dialects {
 
 dialects! {
     /// Any OpenAI-compatible server that has no dialect of its own.
-    compatible => model(models::COMPATIBLE);
+    compatible => model(&[]);
     /// OpenAI: chat completions and Responses.
-    openai => model(models::OPENAI);
+    openai => model(&[]);
     /// Azure OpenAI.
-    azure => model(models::OPENAI).before(models::AZURE);
+    azure => model(models::AZURE);
     /// Anthropic.
-    anthropic => model(models::ANTHROPIC);
+    anthropic => model(&[]);
     /// Gemini.
-    gemini => model(models::GEMINI);
+    gemini => model(models::VERTEX).before(models::GEMINI);
     /// Vertex AI.
-    vertex => model(models::ANTHROPIC).before(models::GEMINI);
+    vertex => model(models::VERTEX);
     /// Amazon Bedrock. Its binary event streams pass through unread.
     bedrock => model(models::BEDROCK);
     /// DeepSeek.
-    deepseek => model(models::DEEPSEEK);
+    deepseek => model(&[]);
     /// OpenRouter.
     openrouter => model(models::OPENROUTER);
     /// Groq.
     groq => model(models::GROQ);
     /// Mistral.
-    mistral => model(models::MISTRAL);
+    mistral => model(&[]).edit(|table| table.takes_stream_options = false);
     /// Alibaba's DashScope, in native and compatible mode.
     dashscope => model(models::DASHSCOPE);
     /// Moonshot.
@@ -75,7 +75,7 @@ dialects! {
     /// Ollama, native and under `/v1`.
     ollama => model(models::OLLAMA);
     /// vLLM.
-    vllm => model(models::VLLM);
+    vllm => model(&[]);
     /// llama.cpp.
     llamacpp => model(models::LLAMACPP);
     /// Plain HTTP, including the error pages of proxies such as nginx and Cloudflare.

@@ -33,6 +33,7 @@ pub(super) const SLACK: &[Rule] = &[
 
 pub(super) const FEISHU: &[Rule] = &[
     Rule::new(Auth).code(&["19001", "19021", "19022"]),
+    Rule::new(RateLimited).code(&["9499"]).phrase(&["too many request"]),
     Rule::new(InvalidRequest).code(&["9499", "19024"]),
     Rule::new(RateLimited).code(&["11232"]),
 ];

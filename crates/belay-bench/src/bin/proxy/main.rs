@@ -1,0 +1,153 @@
+//! The processor time and memory that `belay` takes, beside nginx as a plain proxy. Needs Linux.
+
+mod backend;
+mod peer;
+mod server;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::Parser;
+use serde_json::{Value, json};
+
+use crate::peer::Peer;
+use crate::server::Server;
+
+const ROUNDS: usize = 15;
+const STREAMS: usize = 1_000;
+
+#[derive(Parser)]
+struct Args {
+    /// The program to measure. Default: the `belay` beside this one.
+    #[arg(long, value_name = "FILE")]
+    belay: Option<PathBuf>,
+    /// Measures only the processor time of the work whose name has these words.
+    only: Option<String>,
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    rlimit::increase_nofile_limit(1 << 16)?;
+    let program = args.belay.unwrap_or(std::env::current_exe()?.with_file_name("belay"));
+    let (backend, folder) = (backend::start()?, tempfile::tempdir()?);
+    let belay = || Server::belay(&program, backend, folder.path());
+    cost(
+        [Server::nginx(backend, folder.path())?, belay()?],
+        args.only.as_deref().unwrap_or_default(),
+    )?;
+    if args.only.is_none() { memory(&belay) } else { Ok(()) }
+}
+
+fn cost(servers: [Server; 2], only: &str) -> anyhow::Result<()> {
+    let small = chat(&["Summarise this. ".repeat(60)], false);
+    let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
+    let work = [
+        ("a 1 KiB prompt", request("answer", &small), 1_000),
+        (
+            "a 400 KiB prompt of code",
+            request("answer", &chat(&vec![code.repeat(35); 100], false)),
+            100,
+        ),
+        ("a stream of 500 tokens", request("tokens", &chat(&["Count.".into()], true)), 2),
+        ("the same tokens in one burst", request("burst", &chat(&["Count.".into()], true)), 20),
+        ("1 MiB of embeddings", request("embeddings", &small), 40),
+    ];
+    println!("| Processor time for | nginx | belay | times nginx |\n|---|--:|--:|--:|");
+    for (name, request, count) in work.iter().filter(|(name, ..)| name.contains(only)) {
+        let mut samples = [const { Vec::new() }; 2];
+        // The two take turns, so that a noisy moment falls on both.
+        for side in (0..2 * ROUNDS).map(|round| round % 2) {
+            let (mut client, before) =
+                (Peer::to(servers[side].address)?, servers[side].cpu_micros()?);
+            for _ in 0..*count {
+                ensure!(client.ask(request)? == 200, "a request failed");
+            }
+            samples[side].push((servers[side].cpu_micros()? - before) / f64::from(*count));
+        }
+        let [nginx, belay] = samples.map(|mut samples| {
+            samples.sort_by(f64::total_cmp);
+            samples[ROUNDS / 2]
+        });
+        println!("| {name} | {nginx:.0} µs | {belay:.0} µs | {:.2} |", belay / nginx);
+    }
+    Ok(())
+}
+
+fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {
+    println!("\n| Peak memory with | MiB | Statuses |\n|---|--:|---|");
+    let row = |name: &str, load: &dyn Fn(SocketAddr) -> anyhow::Result<Vec<u16>>| {
+        let server = belay()?;
+        let mut statuses = load(server.address)?;
+        statuses.sort_unstable();
+        let counts = statuses.chunk_by(u16::eq).map(|same| format!("{} × {}", same.len(), same[0]));
+        println!(
+            "| {name} | {:.0} | {} |",
+            server.mebibytes("VmHWM")?,
+            counts.collect::<Vec<_>>().join(", ")
+        );
+        anyhow::Ok(())
+    };
+    let small = request("answer", &chat(&["Hello.".into()], false));
+    row("one small request", &|address| Ok(vec![Peer::to(address)?.ask(&small)?]))?;
+    row("1,000 live streams open", &|address| {
+        let open = |_| {
+            let mut client = Peer::to(address)?;
+            client.write(&request("open", &chat(&["Hello.".into()], true)))?;
+            anyhow::Ok((client.read_head()?[9..12].parse()?, client))
+        };
+        let (statuses, _open): (_, Vec<_>) =
+            (0..STREAMS).map(open).collect::<anyhow::Result<_>>()?;
+        Ok(statuses)
+    })?;
+
+    let (mut whole, mut odd) = (chat(&["Hello.".into()], true), chat(&["Hello.".into()], false));
+    (whole["model"], odd["max_tokens"]) = (json!("whole"), json!(vec![0; 4_000_000]));
+    for (name, heavy, count) in [
+        (
+            "100 requests of 7 MiB at once",
+            request("slow", &chat(&["x".repeat(7 << 20)], false)),
+            100,
+        ),
+        (
+            "120 MB of comments before any content",
+            request("comments", &chat(&["Hello.".into()], true)),
+            1,
+        ),
+        ("120 MB of blank lines in whole mode", request("blank-lines", &whole), 1),
+        ("an 8 MB array as `max_tokens`", request("answer", &odd), 1),
+        ("a 41 MB answer", request("many-embeddings", &chat(&["Hello.".into()], false)), 1),
+    ] {
+        row(name, &|address| {
+            thread::scope(|scope| {
+                let heavy: Vec<_> =
+                    (0..count).map(|_| scope.spawn(|| Peer::to(address)?.ask(&heavy))).collect();
+                while !heavy.iter().all(|it| it.is_finished()) {
+                    ensure!(
+                        Peer::to(address)?.ask(&small)? == 200,
+                        "a small request was not answered"
+                    );
+                    thread::sleep(Duration::from_millis(50));
+                }
+                heavy.into_iter().map(|it| it.join().expect("no panic")).collect()
+            })
+        })?;
+    }
+    Ok(())
+}
+
+fn chat(texts: &[String], stream: bool) -> Value {
+    let messages: Vec<_> =
+        texts.iter().map(|text| json!({ "role": "user", "content": text })).collect();
+    json!({ "model": "smart", "messages": messages, "max_tokens": 200, "stream": stream })
+}
+
+fn request(reply: &str, body: &Value) -> Vec<u8> {
+    let head =
+        "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json";
+    let body = body.to_string();
+    let length = body.len();
+    format!("{head}\r\nauthorization: Bearer unused\r\nx-reply: {reply}\r\ncontent-length: {length}\r\n\r\n{body}").into()
+}

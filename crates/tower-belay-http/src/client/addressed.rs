@@ -1,0 +1,74 @@
+//! Sends each attempt to an upstream's endpoint.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::future::{self, BoxFuture};
+use http::{Request, Response};
+use tower::{Service, ServiceExt};
+use tower_belay::{Failure, Kind};
+
+use super::Endpoint;
+use crate::dialect::Reply;
+use crate::inspect::HideUsage;
+use crate::model::asks_for_stream;
+use crate::wire::{Body, Replay};
+
+type Answer = BoxFuture<'static, Result<Response<Body>, Failure>>;
+
+#[derive(Clone)]
+pub(super) struct Addressed<S> {
+    endpoint: Option<Arc<Endpoint>>,
+    inner: S,
+}
+
+impl<S> Addressed<S> {
+    pub(super) fn new(endpoint: Option<Arc<Endpoint>>, inner: S) -> Self {
+        Self { endpoint, inner }
+    }
+}
+
+impl<S> Service<Request<Replay>> for Addressed<S>
+where
+    S: Service<Request<Replay>, Response = Response<Body>, Error = Failure, Future = Answer>,
+    S: Clone + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Failure;
+    type Future = Answer;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<Replay>) -> Answer {
+        let Some(endpoint) = &self.endpoint else { return self.inner.call(request) };
+        let original =
+            (endpoint.asks_for_usage() && asks_for_stream(&request)).then(|| request.clone());
+        let request = match endpoint.address(request) {
+            Ok(request) => request,
+            Err(failure) => return Box::pin(future::err(failure)),
+        };
+        let original = original.filter(|_| request.extensions().get::<HideUsage>().is_some());
+        let answer = self.inner.call(request);
+        let Some(original) = original else { return answer };
+
+        let (endpoint, inner) = (endpoint.clone(), self.inner.clone());
+        Box::pin(async move {
+            match answer.await {
+                // The caller's request was fine until we added to it.
+                Err(failure) if refuses_usage(&failure) => {
+                    let answer = inner.oneshot(endpoint.address_as_asked(original)?).await;
+                    answer.inspect(|_| endpoint.stop_asking_for_usage())
+                }
+                answer => answer,
+            }
+        })
+    }
+}
+
+fn refuses_usage(failure: &Failure) -> bool {
+    let body = Reply::of(failure).map_or(&[][..], |reply| reply.body());
+    let names = |field: &str| memchr::memmem::find(body, field.as_bytes()).is_some();
+    failure.kind() == Kind::InvalidRequest && (names("stream_options") || names("include_usage"))
+}

@@ -1,0 +1,256 @@
+//! Gives one backend its own URL, model and credentials.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
+use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
+
+use crate::dialect::Dialect;
+use crate::inspect::HideUsage;
+use crate::model::{ModelRequest, path};
+use crate::wire::Replay;
+use crate::wire::secrets::{
+    Secrets, is_credential_header, is_credential_parameter, may_be_credential_parameter,
+};
+
+/// One backend's base URL, model and credentials.
+///
+/// The request's path is added to the base URL's. For a model, a leading `/v1` or the base's own path
+/// is not repeated, so `/chat/completions` and `/v1/chat/completions` both work. For Anthropic's
+/// messages, `/v1` is added to a base such as `https://host/anthropic`, as its SDKs do. The caller's
+/// credentials are removed: a backend sees only its own.
+///
+/// ```
+/// use tower_belay_http::Endpoint;
+///
+/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-4o").bearer("sk-...")?;
+/// let azure = Endpoint::new("https://example.openai.azure.com/openai/v1")?.header("api-key", "...")?;
+/// # Ok::<(), tower_belay::InvalidSetting>(())
+/// ```
+#[derive(Clone)]
+pub struct Endpoint {
+    base: Uri,
+    /// The model's name, and the same as JSON.
+    model: Option<(Arc<str>, Bytes)>,
+    headers: HeaderMap,
+    /// Turned off if the backend turns out to refuse the question.
+    asks_for_usage: Option<Arc<AtomicBool>>,
+    is_model: bool,
+}
+
+impl Endpoint {
+    /// Checks `base`, an `http` or `https` URL. The error does not repeat it, as it may hold a key.
+    pub fn new(base: &str) -> Result<Self, InvalidSetting> {
+        let usable = |uri: &Uri| {
+            let port =
+                uri.authority().and_then(|it| it.as_str().rsplit_once(it.host())).map(|it| it.1);
+            matches!(uri.scheme_str(), Some("http" | "https"))
+                && uri.host().is_some_and(|host| !host.is_empty())
+                && (port == Some("") || uri.port_u16().is_some())
+        };
+        let base = base.trim().parse().ok().filter(usable).ok_or_else(|| {
+            InvalidSetting::new("url", "must look like http://host:port/path or https://host/path")
+        })?;
+        Ok(Self {
+            base,
+            model: None,
+            headers: HeaderMap::new(),
+            asks_for_usage: None,
+            is_model: false,
+        })
+    }
+
+    /// Sets the `model` field of JSON requests. Every other byte is kept as it is.
+    ///
+    /// A body past [`ReplayLayer::limit`](crate::ReplayLayer::limit) is never held, so it goes to the
+    /// primary with the model that the caller named.
+    #[must_use]
+    pub fn model(self, model: impl Into<Arc<str>>) -> Self {
+        let model = model.into();
+        let json = serde_json::Value::from(&*model).to_string().into();
+        Self { model: Some((model, json)), is_model: true, ..self }
+    }
+
+    /// Asks streamed chat completions to report their tokens, so that a budget is charged the real
+    /// amount and not its reservation. A caller who did not ask does not get the extra event.
+    /// An [`Upstream`](crate::Upstream) whose backend refuses the question stops asking.
+    #[must_use]
+    pub fn ask_for_usage(self) -> Self {
+        Self { asks_for_usage: Some(Arc::new(true.into())), ..self }
+    }
+
+    /// Sends `key` as a bearer token.
+    pub fn bearer(self, key: &str) -> Result<Self, InvalidSetting> {
+        self.header(AUTHORIZATION.as_str(), &format!("Bearer {}", key.trim()))
+    }
+
+    /// Sends a header, such as `x-api-key`, with every request. Its value is treated as a secret.
+    pub fn header(self, name: &str, value: &str) -> Result<Self, InvalidSetting> {
+        self.with_header(name, value, true)
+    }
+
+    /// Sends a header that is no secret, such as `OpenAI-Project`, with every request.
+    pub fn plain_header(self, name: &str, value: &str) -> Result<Self, InvalidSetting> {
+        self.with_header(name, value, false)
+    }
+
+    fn with_header(
+        mut self,
+        name: &str,
+        value: &str,
+        is_secret: bool,
+    ) -> Result<Self, InvalidSetting> {
+        let invalid =
+            || InvalidSetting::new("header", format!("`{name}` has a character that HTTP forbids"));
+        let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
+        let name = HeaderName::try_from(name).map_err(|_| invalid())?;
+        value.set_sensitive(is_secret);
+        self.headers.insert(name, value);
+        Ok(self)
+    }
+
+    /// Readdresses `request` to this backend. For a stack of your own, call it from tower's
+    /// `filter` above the [`InspectLayer`](crate::InspectLayer).
+    pub fn address(&self, request: Request<Replay>) -> Result<Request<Replay>, Failure> {
+        self.readdress(request, self.asks_for_usage())
+    }
+
+    /// The same, without asking for usage.
+    pub(super) fn address_as_asked(
+        &self,
+        request: Request<Replay>,
+    ) -> Result<Request<Replay>, Failure> {
+        self.readdress(request, false)
+    }
+
+    fn readdress(
+        &self,
+        request: Request<Replay>,
+        asks_for_usage: bool,
+    ) -> Result<Request<Replay>, Failure> {
+        let (mut head, mut body) = request.into_parts();
+        head.uri = self.join(&head.uri).ok_or_else(|| {
+            let failure = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
+            failure.with_message("the path does not stay within the backend's base URL")
+        })?;
+        // The version that a caller used to reach us says nothing about this backend.
+        head.version = Version::default();
+
+        let theirs = |(name, value): (&HeaderName, _)| {
+            let account = name == "openai-organization" || name == "openai-project";
+            (account || name == HOST || is_credential_header(name, value)).then(|| name.clone())
+        };
+        for name in head.headers.iter().filter_map(theirs).collect::<Vec<_>>() {
+            head.headers.remove(name);
+        }
+        for (name, value) in &self.headers {
+            head.headers.insert(name, value.clone());
+        }
+
+        if body.is_edited() {
+            body = body.bytes().cloned().unwrap_or_default().into();
+        }
+        let model = self.model.as_ref().filter(|_| !path::manages_state(head.uri.path()));
+        let asks = asks_for_usage && head.uri.path().ends_with("/chat/completions");
+        let mut edits = Vec::new();
+        if let Some(read) = (model.is_some() || asks).then(|| ModelRequest::of(&body)).flatten() {
+            edits
+                .extend(body.original().filter(|_| asks).and_then(|text| read.ask_for_usage(text)));
+            if !edits.is_empty() {
+                head.extensions.insert(HideUsage);
+            }
+            model.into_iter().for_each(|(_, json)| read.set_model(json, &mut edits));
+        }
+        if !edits.is_empty() {
+            head.headers.remove(CONTENT_LENGTH);
+            body = body.edited(edits);
+        }
+        Ok(Request::from_parts(head, body))
+    }
+
+    pub(super) fn speaking(self, dialect: &Dialect) -> Self {
+        let asks = self.asks_for_usage() && dialect.takes_stream_options();
+        let asks_for_usage = asks.then(|| Arc::new(true.into()));
+        Self { is_model: self.is_model || dialect.is_model(), asks_for_usage, ..self }
+    }
+
+    pub(super) fn asks_for_usage(&self) -> bool {
+        self.asks_for_usage.as_ref().is_some_and(|asks| asks.load(Relaxed))
+    }
+
+    pub(super) fn stop_asking_for_usage(&self) {
+        self.asks_for_usage.iter().for_each(|asks| asks.store(false, Relaxed));
+    }
+
+    pub(crate) fn secrets(&self) -> Secrets {
+        Secrets::in_parts(&self.headers, &self.base)
+    }
+
+    pub(crate) fn names_model(&self) -> bool {
+        self.model.is_some()
+    }
+
+    fn join(&self, uri: &Uri) -> Option<Uri> {
+        // URL parsers treat a backslash as a slash, and servers decode before they resolve.
+        let climbs = |path: &str| {
+            let plain = path
+                .to_ascii_lowercase()
+                .replace("%2e", ".")
+                .replace("%2f", "/")
+                .replace("%5c", "/");
+            plain.split(['/', '\\']).any(|segment| segment.split(';').next() == Some(".."))
+        };
+        if uri.path().contains(['.', '%']) && climbs(uri.path()) {
+            return None;
+        }
+        let base = self.base.path().trim_end_matches('/');
+        let within = |prefix| uri.path().strip_prefix(prefix).filter(|rest| rest.starts_with('/'));
+        let path = match within(base)
+            .or_else(|| within("/v1"))
+            .filter(|_| self.is_model)
+            .unwrap_or(uri.path())
+        {
+            "/" => self.base.path().to_owned(),
+            rest if self.is_model && path::is_messages(rest) && lacks_version(base) => {
+                format!("{base}/v1{rest}")
+            }
+            path => format!("{base}{path}"),
+        };
+
+        let asked = uri.query().into_iter().flat_map(|query| query.split('&'));
+        // To a tool, `key` may be an ordinary parameter, unless it is where its own key goes.
+        let name = |pair: &str| pair.split('=').next().map(str::to_ascii_lowercase);
+        let is_set = |pair: &str| {
+            self.base.query().is_some_and(|own| own.split('&').any(|it| name(it) == name(pair)))
+        };
+        let is_credential =
+            if self.is_model { may_be_credential_parameter } else { is_credential_parameter };
+        let is_ours = |pair: &str| is_set(pair) || is_credential(pair);
+        let query: Vec<_> =
+            self.base.query().into_iter().chain(asked.filter(|it| !is_ours(it))).collect();
+        let separator = if query.is_empty() { "" } else { "?" };
+        let mut parts = self.base.clone().into_parts();
+        parts.path_and_query = Some(format!("{path}{separator}{}", query.join("&")).parse().ok()?);
+        Uri::from_parts(parts).ok()
+    }
+}
+
+/// Whether a base has a path, and that does not end in a version such as `v1` or `v1beta`.
+fn lacks_version(base: &str) -> bool {
+    let last = base.rsplit('/').next().unwrap_or_default();
+    !matches!(last.as_bytes(), [] | [b'v', b'0'..=b'9', ..])
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut endpoint = f.debug_struct("Endpoint");
+        endpoint
+            .field("host", &self.base.host())
+            .field("model", &self.model.as_ref().map(|(name, _)| name))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,193 @@
+//! The client edge: endpoints, upstreams, the client layer, the relay, and adapters for other clients.
+
+mod addressed;
+#[cfg(feature = "async-openai")]
+mod async_openai;
+mod endpoint;
+mod holder;
+mod json;
+mod relay;
+#[cfg(feature = "reqwest")]
+mod reqwest;
+pub(crate) mod upstream;
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use tower::{BoxError, Layer, Service, ServiceExt};
+use tower_belay::breaker::BreakerHandle;
+use tower_belay::{Failure, FallbackLayer, Outcome};
+
+#[cfg(feature = "async-openai")]
+pub use self::async_openai::OpenAiService;
+pub use self::endpoint::Endpoint;
+use self::holder::Holders;
+pub use self::json::JsonClient;
+pub use self::relay::{Api, Relay, RelayLayer};
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::Reqwest;
+pub use self::upstream::{HttpStack, Upstream};
+use self::upstream::{Prepared, Protected};
+use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};
+
+/// A fallback chain, as it is typed between a [`ReplayLayer`] and an
+/// [`InspectLayer`](crate::InspectLayer).
+pub type HttpFallback = FallbackLayer<Request<Replay>, Response<Body>>;
+
+/// Protects an HTTP client: replay, fallback, and the standard stack for each [`Upstream`].
+///
+/// It wraps any `Service<http::Request<Replay>>`, such as hyper-util's client or
+/// [`Reqwest`](crate::Reqwest).
+///
+/// ```
+/// use tower::Layer;
+/// use tower_belay_http::{ClientLayer, Dialect, Endpoint, Reqwest, Upstream};
+///
+/// # fn main() -> Result<(), tower::BoxError> {
+/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-4o").bearer("sk-...")?;
+/// let local = Endpoint::new("http://127.0.0.1:8081/v1")?.model("local");
+///
+/// let http = Reqwest::new()?;
+/// let llm = ClientLayer::new(Upstream::new("openai", Dialect::openai()).endpoint(openai))
+///     .then(Upstream::new("local", Dialect::llamacpp()).endpoint(local), http.clone())
+///     .layer(http);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ClientLayer {
+    replay: ReplayLayer,
+    fallback: HttpFallback,
+    primary: Prepared,
+    breakers: Vec<BreakerHandle>,
+    holders: Holders,
+    buffer_limit: Option<BufferLimit>,
+}
+
+impl ClientLayer {
+    /// Starts with the backend that the wrapped transport will serve. Its effect is the chain's.
+    pub fn new(primary: Upstream) -> Self {
+        let fallback = FallbackLayer::new(primary.effect.clone(), primary.backend.clone())
+            .events(primary.events.clone());
+        let primary = primary.prepare();
+        Self {
+            replay: ReplayLayer::new(),
+            fallback,
+            breakers: vec![primary.stack.breaker()],
+            holders: Holders::default().with(&primary),
+            buffer_limit: None,
+            primary,
+        }
+    }
+
+    /// Adds the next backend to try, and the transport that reaches it.
+    #[must_use]
+    pub fn then<S, B>(mut self, backup: Upstream, transport: S) -> Self
+    where
+        S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        let (backend, backup) = (backup.backend.clone(), backup.prepare());
+        self.breakers.push(backup.stack.breaker());
+        self.holders = self.holders.with(&backup);
+        self.fallback(|chain| chain.then(backend, backup.over(transport)))
+    }
+
+    /// Changes the chain, to add a default or to fall back on more kinds.
+    #[must_use]
+    pub fn fallback(self, change: impl FnOnce(HttpFallback) -> HttpFallback) -> Self {
+        Self { fallback: change(self.fallback), ..self }
+    }
+
+    /// Replaces the limits on holding request bodies.
+    #[must_use]
+    pub fn replay(self, replay: ReplayLayer) -> Self {
+        Self { replay, ..self }
+    }
+
+    /// Counts the request and response bodies that it holds against `limit`. Default: no limit.
+    #[must_use]
+    pub fn buffer_limit(self, limit: &BufferLimit) -> Self {
+        Self { buffer_limit: Some(limit.clone()), ..self }
+    }
+
+    /// Each backend's breaker, in order.
+    pub fn breakers(&self) -> &[BreakerHandle] {
+        &self.breakers
+    }
+}
+
+impl<S, B> Layer<S> for ClientLayer
+where
+    S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Service = Client;
+
+    fn layer(&self, transport: S) -> Client {
+        let holders = Arc::new(self.holders.clone());
+        let chain = self.fallback.clone().skip(holder::skip).layer(self.primary.over(transport));
+        let chain = chain.map_response(labelled).map_request(move |mut request| {
+            relay::note_stream(&request);
+            holders.locate(&mut request);
+            request
+        });
+        Client {
+            inner: self.replay.layer(Protected::new(chain)),
+            buffer_limit: self.buffer_limit.clone(),
+        }
+    }
+}
+
+/// Moves an answer's provenance into its extensions.
+pub(crate) fn labelled(mut outcome: Outcome<Response<Body>>) -> Response<Body> {
+    outcome.value.extensions_mut().insert(outcome.provenance);
+    outcome.value
+}
+
+/// A protected HTTP client. It is always ready, and clones share its breakers.
+///
+/// A response has its [`Provenance`](tower_belay::Provenance) and [`Report`](crate::Report) in its
+/// extensions. An error status is a [`Failure`]; [`Reply::of`](crate::Reply::of) gives what the
+/// provider sent, and a [`RespondLayer`](crate::RespondLayer) turns that back into a response.
+#[derive(Clone, Debug)]
+pub struct Client {
+    inner: Replaying<Protected>,
+    buffer_limit: Option<BufferLimit>,
+}
+
+impl Client {
+    /// Sends a request.
+    pub fn send<B>(
+        &self,
+        mut request: Request<B>,
+    ) -> BoxFuture<'static, Result<Response<Body>, Failure>>
+    where
+        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        if let Some(limit) = &self.buffer_limit {
+            request.extensions_mut().insert(limit.clone());
+        }
+        self.inner.clone().send(request)
+    }
+}
+
+impl<B> Service<Request<B>> for Client
+where
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Failure;
+    type Future = BoxFuture<'static, Result<Response<Body>, Failure>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        self.send(request)
+    }
+}

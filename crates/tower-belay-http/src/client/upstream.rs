@@ -1,0 +1,198 @@
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+#[cfg(any(feature = "axum", feature = "tonic"))]
+use std::time::Duration;
+
+use http::{Request, Response};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, Layer, Service};
+use tower_belay::breaker::BreakerHandle;
+use tower_belay::stack::StackLayer;
+use tower_belay::{Backend, Effect, EffectOf, Events, Failure, Quality, Stack};
+
+use super::Endpoint;
+use super::addressed::Addressed;
+use crate::dialect::Dialect;
+use crate::inspect::InspectLayer;
+use crate::model::{self, Issued, token_meter};
+use crate::wire::{Body, Replay};
+
+/// The standard stack, as it is typed between a [`ReplayLayer`](crate::ReplayLayer) and an
+/// [`InspectLayer`].
+pub type HttpStack = Stack<Request<Replay>, Response<Body>>;
+
+pub(crate) type Protected = BoxCloneSyncService<Request<Replay>, Response<Body>, Failure>;
+
+/// How many hosts, routes or methods keep a breaker of their own.
+pub(crate) const KEYS: usize = 1_000;
+
+/// One backend of a [`ClientLayer`](crate::ClientLayer): its name, dialect and settings.
+///
+/// A model's dialect starts from [`Stack::llm`], and charges tokens to the current run if there is
+/// one. Other dialects start from [`Stack::new`].
+///
+/// Clones share one breaker, so a backend can be in several chains. Changing a clone's endpoint,
+/// effect, stack or events gives it a breaker of its own.
+#[derive(Clone)]
+#[must_use]
+pub struct Upstream {
+    pub(crate) backend: Backend,
+    pub(crate) effect: EffectOf<Request<Replay>>,
+    pub(crate) events: Events,
+    stack: HttpStack,
+    layer: Arc<OnceLock<StackLayer<Request<Replay>, Response<Body>>>>,
+    inspect: InspectLayer,
+    endpoint: Option<Arc<Endpoint>>,
+    dialect: Dialect,
+    /// The ids of what a model's backend has stored.
+    issued: Option<Arc<Issued>>,
+    per_host: bool,
+}
+
+impl Upstream {
+    /// A backend that takes each request's URL and credentials as they are, with a breaker for each
+    /// host. `backend` is a name, or a [`Backend`] to give a quality or a time limit too.
+    pub fn new(backend: impl Into<Backend>, dialect: Dialect) -> Self {
+        let (inspect, is_model) = (InspectLayer::new(dialect.clone()), dialect.is_model());
+        let effect = EffectOf::from({
+            let dialect = dialect.clone();
+            move |request: &Request<Replay>| model::effect(&dialect, request)
+        });
+        let stack = match is_model {
+            true => Stack::llm(effect.clone()).meter(token_meter(4_096).optional()),
+            false => Stack::new(effect.clone()),
+        };
+        let (backend, events) = (backend.into(), Events::new());
+        Self {
+            backend,
+            effect,
+            events,
+            stack,
+            layer: Arc::default(),
+            inspect,
+            endpoint: None,
+            dialect,
+            issued: is_model.then(Arc::default),
+            per_host: true,
+        }
+    }
+
+    /// A gRPC backend, with one breaker. `effect` is an [`Effect`], or a function that can choose
+    /// one from the method's path.
+    ///
+    /// A call has 30 s to its first message, which [`InspectLayer::first_token_timeout`] changes.
+    /// After that, a stream may be silent for as long as it likes.
+    #[cfg(feature = "tonic")]
+    pub fn grpc(backend: impl Into<Backend>, effect: impl Into<EffectOf<Request<Replay>>>) -> Self {
+        let inspect = InspectLayer::new(Dialect::http()).idle_timeout(Duration::MAX);
+        Self::streaming(backend.into(), inspect, tower_belay::BreakerPolicy::builder())
+            .effect(effect)
+    }
+
+    /// A backend whose requests may be streams. No attempt timeout suits those, so `inspect` keeps time.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn streaming(
+        backend: Backend,
+        inspect: InspectLayer,
+        breaker: tower_belay::breaker::BreakerPolicyBuilder,
+    ) -> Self {
+        const FIRST_ANSWER: Duration = Duration::from_secs(30);
+        let breaker = breaker.adaptive().probe_timeout(FIRST_ANSWER).build().unwrap_or_default();
+        let inspect = inspect.first_token_timeout(FIRST_ANSWER);
+        Self { per_host: false, inspect, ..Self::new(backend, Dialect::http()) }
+            .stack(|stack| stack.timeout(Duration::MAX).breaker(breaker))
+    }
+
+    /// Sends every request to `endpoint`, behind one breaker.
+    ///
+    /// If the endpoint names a model, the backend is [dedicated](Stack::dedicated): a bad key, no
+    /// credit or a missing model opens its breaker at once.
+    pub fn endpoint(self, endpoint: Endpoint) -> Self {
+        let dedicated = self.dialect.is_model() && endpoint.names_model();
+        let endpoint = Some(Arc::new(endpoint.speaking(&self.dialect)));
+        let issued = self.issued.as_ref().map(|_| Arc::default());
+        let upstream = Self { endpoint, issued, per_host: false, ..self };
+        upstream.stack(|stack| if dedicated { stack.dedicated() } else { stack })
+    }
+
+    /// Labels this backend's answers. Default: full.
+    pub fn quality(self, quality: Quality) -> Self {
+        Self { backend: self.backend.quality(quality), ..self }
+    }
+
+    /// Says what repeating a request means, in place of [`Dialect::effect`]. An [`Effect`] in a
+    /// request's extensions still decides for that request.
+    pub fn effect(self, effect: impl Into<EffectOf<Request<Replay>>>) -> Self {
+        let declared = effect.into();
+        let effect = EffectOf::from(move |request: &Request<Replay>| {
+            request.extensions().get::<Effect>().cloned().unwrap_or_else(|| declared.get(request))
+        });
+        Self { effect: effect.clone(), ..self }.stack(|stack| stack.effect(effect))
+    }
+
+    /// Changes the stack's settings: `.stack(|stack| stack.timeout(limit))`.
+    pub fn stack(self, change: impl FnOnce(HttpStack) -> HttpStack) -> Self {
+        Self { stack: change(self.stack), layer: Arc::default(), ..self }
+    }
+
+    /// Changes how responses are read: `.inspect(|inspect| inspect.hold(Hold::Whole))`.
+    pub fn inspect(self, change: impl FnOnce(InspectLayer) -> InspectLayer) -> Self {
+        Self { inspect: change(self.inspect), ..self }
+    }
+
+    /// Says where this backend's layers report. The primary's events also get the fallback's.
+    pub fn events(self, events: Events) -> Self {
+        Self { events: events.clone(), ..self }.stack(|stack| stack.events(events))
+    }
+
+    /// The backend's breaker. Take it once the upstream is configured.
+    pub fn breaker(&self) -> BreakerHandle {
+        self.clone().prepare().stack.breaker()
+    }
+
+    /// The first clone to get here creates the breaker and the retry allowance.
+    pub(crate) fn prepare(self) -> Prepared {
+        let per_host = self.per_host && !self.stack.is_keyed();
+        let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
+        Prepared {
+            stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
+            endpoint: self.endpoint,
+            inspect: self.issued.iter().cloned().fold(self.inspect, InspectLayer::remembering),
+            name: self.backend.name().into(),
+            issued: self.issued,
+        }
+    }
+}
+
+/// The host and port, without any user or password.
+fn host(request: &Request<Replay>) -> String {
+    let authority = request.uri().authority().map_or("", |authority| authority.as_str());
+    authority.rsplit('@').next().unwrap_or_default().to_ascii_lowercase()
+}
+
+impl fmt::Debug for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upstream").field("backend", &self.backend).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Prepared {
+    pub(crate) stack: StackLayer<Request<Replay>, Response<Body>>,
+    endpoint: Option<Arc<Endpoint>>,
+    inspect: InspectLayer,
+    pub(super) name: Arc<str>,
+    pub(super) issued: Option<Arc<Issued>>,
+}
+
+impl Prepared {
+    pub(crate) fn over<S, B>(&self, transport: S) -> Protected
+    where
+        S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        let addressed = Addressed::new(self.endpoint.clone(), self.inspect.layer(transport));
+        Protected::new(self.stack.layer(addressed))
+    }
+}

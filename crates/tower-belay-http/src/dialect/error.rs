@@ -1,0 +1,146 @@
+//! How a failure looks to whoever called us over HTTP.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use serde_json::json;
+use tower::BoxError;
+use tower_belay::{Category, Delivery, Failure, Kind, Stop};
+
+/// Says that a request may have taken effect, whatever its status suggests.
+pub(crate) const IN_DOUBT: &str = "x-belay-in-doubt";
+
+/// A [`Failure`] that a handler can return, so that `?` works on a protected call.
+///
+/// It converts to an axum response and to a `tonic::Status`. The status describes *this* server: a
+/// backend's 401 becomes a 502, as the caller's own key is not at fault. Once retries are spent the
+/// response says so, and callers that use this library or an official SDK do not multiply them.
+///
+/// | Kind | HTTP | gRPC |
+/// |---|---|---|
+/// | `RateLimited`, `BudgetExhausted` | 429 | `ResourceExhausted` |
+/// | `Unreachable`, `Overloaded`, `CircuitOpen` | 503 | `Unavailable` |
+/// | `Timeout`, `DeadlineExceeded` | 504 | `DeadlineExceeded` |
+/// | `InvalidRequest` | 400 | `InvalidArgument` |
+/// | `ContextOverflow` | 413 | `InvalidArgument` |
+/// | `ContentFilter`, `Refusal` | 422 | `FailedPrecondition` |
+/// | `Unknown` | 500 | `Unknown` |
+/// | the rest | 502 | `Internal` |
+///
+/// A failure that is [in doubt](Failure::is_in_doubt) is not given a status that says "rejected".
+///
+/// The caller reads the failure's one line, which names the backend and quotes its message. For
+/// callers who should not know those, build a response from [`failure`](Self::failure) yourself.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(#[from] Failure);
+
+impl Error {
+    /// The failure.
+    pub fn failure(&self) -> &Failure {
+        &self.0
+    }
+
+    pub(crate) fn status(&self) -> StatusCode {
+        match self.0.kind() {
+            Kind::Timeout | Kind::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+            Kind::Unknown => StatusCode::INTERNAL_SERVER_ERROR,
+            Kind::Unreachable => StatusCode::SERVICE_UNAVAILABLE,
+            _ if self.0.is_in_doubt() => StatusCode::BAD_GATEWAY,
+            Kind::RateLimited | Kind::BudgetExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Kind::Overloaded | Kind::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::InvalidRequest => StatusCode::BAD_REQUEST,
+            Kind::ContextOverflow => StatusCode::PAYLOAD_TOO_LARGE,
+            Kind::ContentFilter | Kind::Refusal => StatusCode::UNPROCESSABLE_ENTITY,
+            _ => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    /// Whether the caller should stand down: we have retried, or retrying cannot help.
+    ///
+    /// `passed_on` means that the caller gets the backend's own reply, and can judge it as well as we.
+    pub(crate) fn is_final(&self, passed_on: bool) -> bool {
+        let retried = self.0.attempts() > 1;
+        match self.0.stop() {
+            // The caller may have more patience than we do, or still have the body.
+            Some(Stop::WaitTooLong | Stop::NotReplayable) => retried,
+            Some(Stop::OutcomeUnknown) => retried || !passed_on || self.hides_doubt(),
+            Some(_) => true,
+            None => self.0.category() != Category::Transient && self.0.kind() != Kind::CircuitOpen,
+        }
+    }
+
+    /// Whether a request that may have run failed in a way that reads as "safe to send again", as
+    /// when a handler acts and then meets an open breaker.
+    pub(crate) fn hides_doubt(&self) -> bool {
+        let reads_as_safe = match self.0.kind() {
+            // Nobody sends one of these again.
+            Kind::InvalidRequest => false,
+            // A bare 503 or `UNAVAILABLE` promises nothing.
+            Kind::Overloaded => self.0.retry_after().is_some(),
+            kind => Failure::new(kind).delivery() != Delivery::PossiblyExecuted,
+        };
+        reads_as_safe && self.0.is_in_doubt()
+    }
+
+    /// Callers read a hint as "this was not executed", so a failure in doubt gets none.
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        let while_probing = (self.0.kind() == Kind::CircuitOpen).then_some(Duration::from_secs(1));
+        self.0.retry_after().or(while_probing).filter(|_| !self.0.is_in_doubt())
+    }
+
+    pub(crate) fn to_response(&self) -> Response<Bytes> {
+        let failure = &self.0;
+        let body = json!({ "error": {
+            "type": failure.category().as_str(),
+            "code": failure.kind().as_str(),
+            "message": failure.to_string(),
+        }});
+        let mut response = Response::new(body.to_string().into());
+        *response.status_mut() = self.status();
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        self.hint(response.headers_mut());
+        self.label(response, false)
+    }
+
+    pub(crate) fn hint(&self, headers: &mut HeaderMap) {
+        if let Some(wait) = self.retry_after() {
+            let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
+            headers.entry(RETRY_AFTER).or_insert(seconds.into());
+        }
+    }
+
+    /// Adds what both an outer layer in this process and a caller over the wire need to know.
+    pub(crate) fn label(&self, mut response: Response<Bytes>, passed_on: bool) -> Response<Bytes> {
+        if self.is_final(passed_on) {
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        if self.hides_doubt() {
+            response.headers_mut().insert(IN_DOUBT, HeaderValue::from_static("true"));
+        }
+        response.extensions_mut().insert(self.0.clone());
+        response
+    }
+}
+
+impl From<BoxError> for Error {
+    fn from(error: BoxError) -> Self {
+        Self(crate::wire::errors::failure(error))
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self(error.into())
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Error {
+    fn into_response(self) -> axum::response::Response {
+        self.to_response().map(Into::into)
+    }
+}

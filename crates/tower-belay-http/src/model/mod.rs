@@ -1,0 +1,22 @@
+//! Model APIs: what a request asks for, what an answer amounts to, and what both cost.
+
+mod apis;
+mod estimate;
+mod findings;
+mod issued;
+mod meter;
+pub(crate) mod path;
+mod prompt;
+mod report;
+mod request;
+mod response;
+mod stream;
+mod tally;
+mod usage;
+
+pub(crate) use self::issued::{Issued, StoredTokens};
+pub use self::meter::{strict_token_meter, token_meter};
+pub use self::report::Report;
+pub(crate) use self::request::{ModelRequest, asks_for_stream, effect};
+pub(crate) use self::stream::{Progress, Stage, cut_short};
+pub(crate) use self::tally::{Asked, Tally};

@@ -1,0 +1,117 @@
+//! Finds the images, sounds and files in a prompt, which are not charged by their bytes.
+
+use super::estimate::Medium;
+use super::request::name;
+use crate::wire::json::{Cursor, Invalid, Json};
+
+const DEEPEST_PART: u8 = 8;
+const MOST_FILES: usize = 16;
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Prompt {
+    /// The bytes of the request that are media, and the most tokens that those are likely to take.
+    pub(super) media_bytes: u64,
+    pub(super) media_tokens: u64,
+    /// The ids of the first few stored files.
+    pub(super) files: Vec<String>,
+}
+
+/// What one object says about the media that it holds, in whatever order its fields come.
+#[derive(Default)]
+struct Part<'a> {
+    payload: Option<(Medium, &'a [u8])>,
+    media_type: Option<&'a [u8]>,
+    kind: &'a [u8],
+    file_id: Option<Json<'a>>,
+}
+
+impl Prompt {
+    /// Consumes the value of one of the request's own fields.
+    pub(super) fn read_field(
+        &mut self,
+        key: &[u8],
+        cursor: &mut Cursor<'_>,
+    ) -> Result<(), Invalid> {
+        match key {
+            b"messages" | b"input" | b"contents" | b"system" | b"images" => {
+                self.read(key, cursor, 0)
+            }
+            _ => cursor.skip(),
+        }
+    }
+
+    fn read(&mut self, parent: &[u8], cursor: &mut Cursor<'_>, depth: u8) -> Result<(), Invalid> {
+        match cursor.peek() {
+            Some(b'[') if depth < DEEPEST_PART => {
+                cursor.array(|it| self.read(parent, it, depth + 1))
+            }
+            Some(b'{') if depth < DEEPEST_PART => self.read_object(parent, cursor, depth),
+            // Ollama's.
+            Some(b'"') if parent == b"images" => {
+                cursor.value().map(|image| self.add(Medium::Image, image.text()))
+            }
+            _ => cursor.skip(),
+        }
+    }
+
+    fn read_object(
+        &mut self,
+        parent: &[u8],
+        cursor: &mut Cursor<'_>,
+        depth: u8,
+    ) -> Result<(), Invalid> {
+        let mut part = Part::default();
+        cursor.object(|key, cursor| match (cursor.peek(), key) {
+            (Some(b'"'), _) => cursor.value().map(|value| part.take(parent, key, value)),
+            // A tool's arguments and results are the user's own JSON, whatever their keys.
+            (_, b"input" | b"args" | b"arguments" | b"response" | b"json") if depth > 0 => {
+                cursor.skip()
+            }
+            _ => self.read(key, cursor, depth + 1),
+        })?;
+
+        let is_attachment = matches!(parent, b"file" | b"source" | b"image_file")
+            || part.kind.starts_with(b"input_")
+            || part.kind == b"container_upload";
+        if let Some(id) = part.file_id.filter(|_| is_attachment) {
+            self.add_file(id);
+            self.add(if part.kind == b"input_image" { Medium::Image } else { Medium::File }, b"");
+        }
+        if let Some((guess, payload)) = part.payload {
+            let media_type = part.media_type.or(payload.strip_prefix(b"data:"));
+            let medium = media_type.map_or(Some(guess), Medium::of);
+            medium.into_iter().for_each(|medium| self.add(medium, payload));
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_file(&mut self, id: Json<'_>) {
+        self.files.extend(name(id).filter(|_| self.files.len() < MOST_FILES));
+    }
+
+    fn add(&mut self, medium: Medium, payload: &[u8]) {
+        self.media_bytes += payload.len() as u64;
+        self.media_tokens = self.media_tokens.saturating_add(medium.tokens(payload));
+    }
+}
+
+impl<'a> Part<'a> {
+    fn take(&mut self, parent: &[u8], key: &[u8], value: Json<'a>) {
+        let text = value.inside_quotes().unwrap_or_default();
+        let medium = match (parent, key) {
+            (_, b"type") => return self.kind = text,
+            (_, b"media_type" | b"mimeType" | b"mime_type") => return self.media_type = Some(text),
+            (_, b"file_id") => return self.file_id = Some(value),
+            (b"source", b"url") if text.ends_with(b".pdf") => Medium::File,
+            (_, b"image_url")
+            | (b"image_url", b"url")
+            | (b"source", b"url" | b"data" | b"bytes") => Medium::Image,
+            (b"input_audio", b"data") | (b"audio_url", b"url") => Medium::Sound,
+            (_, b"file_data" | b"file_url" | b"fileUri" | b"file_uri")
+            | (b"inlineData" | b"inline_data", b"data")
+            | (b"video_url", b"url") => Medium::File,
+            _ => return,
+        };
+        self.payload = Some((medium, text));
+    }
+}

@@ -1,0 +1,247 @@
+//! What a request to a model says about itself. It is read once, and travels with the body.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use http::{Method, Request};
+use tower_belay::{Delivery, Effect, Failure, Kind};
+
+use super::path::manages_state;
+use super::prompt::Prompt;
+use crate::dialect::Dialect;
+use crate::wire::Replay;
+use crate::wire::json::{Cursor, Invalid, Json};
+use crate::wire::splice::Edit;
+
+/// The longest name or id that is kept.
+const LONGEST_NAME: usize = 1_024;
+
+/// The fields that matter here, from every API. One of an odd type does not hide the rest.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct ModelRequest {
+    /// Each value of `model`, up to two. Servers disagree on which of two counts.
+    models: Vec<Range<usize>>,
+    model: Option<String>,
+    pub(super) stream: bool,
+    stream_options: Option<Range<usize>>,
+    background: bool,
+    pub(super) max_output: Option<u64>,
+    pub(super) choices: Option<u64>,
+    /// The stored response or conversation that it continues.
+    pub(crate) continues: Option<String>,
+    pub(super) prompt: Prompt,
+    /// Just inside the opening brace.
+    start: usize,
+    has_fields: bool,
+}
+
+impl ModelRequest {
+    /// `None` unless the body is held, and is a JSON object.
+    pub(crate) fn of(body: &Replay) -> Option<&Self> {
+        body.read_once(Self::read)?.as_ref().ok()
+    }
+
+    fn read(text: &Bytes) -> Result<Self, Invalid> {
+        let start = text.len() - text.trim_ascii_start().len() + 1;
+        let (mut request, mut cursor) =
+            (Self { start, ..Self::default() }, Cursor::trusting_strings(text));
+        cursor.object(|key, cursor| {
+            let value = cursor.spanning(|cursor| request.prompt.read_field(key, cursor))?;
+            request.take_field(key, value, text);
+            Ok(())
+        })?;
+        cursor.end().map(|()| request)
+    }
+
+    fn take_field(&mut self, key: &[u8], value: Json<'_>, text: &[u8]) {
+        self.has_fields = true;
+        match key {
+            b"model" => {
+                self.models.truncate(1);
+                self.models.push(value.range_in(text));
+                self.model = name(value);
+            }
+            b"stream" => self.stream = value.is_true(),
+            b"stream_options" => self.stream_options = Some(value.range_in(text)),
+            b"background" => self.background = value.is_true(),
+            b"n" => self.choices = count(value),
+            b"previous_response_id" | b"conversation" | b"cachedContent" => {
+                self.continues =
+                    name(value).or_else(|| value.find("id", name)).or(self.continues.take());
+            }
+            b"input_file_id" => self.prompt.add_file(value),
+            b"options" | b"generationConfig" | b"generation_config" | b"inferenceConfig" => {
+                value.fields(|key, value| self.take_limit(key, value));
+            }
+            _ => self.take_limit(key, value),
+        }
+    }
+
+    fn take_limit(&mut self, key: &[u8], value: Json<'_>) {
+        if let b"max_tokens"
+        | b"max_completion_tokens"
+        | b"max_output_tokens"
+        | b"maxOutputTokens"
+        | b"maxTokens"
+        | b"num_predict" = key
+        {
+            self.max_output = self.max_output.max(count(value));
+        }
+    }
+
+    /// The ids of what it needs from a backend's store.
+    pub(crate) fn stored_ids(&self) -> impl Iterator<Item = &str> {
+        self.continues.iter().chain(&self.prompt.files).map(String::as_str)
+    }
+
+    /// Sets `model` to `value`, which is JSON text.
+    pub(crate) fn set_model(&self, value: &Bytes, edits: &mut Vec<Edit>) {
+        let replace = |range: &Range<usize>| Edit { range: range.clone(), text: value.clone() };
+        match &self.models[..] {
+            [] => edits.push(self.insertion("model", value)),
+            models => edits.extend(models.iter().map(replace)),
+        }
+    }
+
+    /// The edit that asks a streamed chat completion for its usage, unless the caller has asked.
+    pub(crate) fn ask_for_usage(&self, text: &[u8]) -> Option<Edit> {
+        const ASK: &[u8] = br#"{"include_usage":true}"#;
+        if !self.stream {
+            return None;
+        }
+        let Some(range) = self.stream_options.clone() else {
+            return Some(self.insertion("stream_options", ASK));
+        };
+        let (options, mut has_fields) = (Json::parse(&text[range.clone()]).ok()?, false);
+        options.fields(|_, _| has_fields = true);
+        let (range, text) = match options.find("include_usage", Some) {
+            Some(asked) if asked.is_true() => return None,
+            Some(other) => (other.range_in(text), &b"true"[..]),
+            None if has_fields => {
+                (range.start + 1..range.start + 1, &br#""include_usage":true,"#[..])
+            }
+            None => (options.is_null() || options.is_object()).then_some((range, ASK))?,
+        };
+        Some(Edit { range, text: Bytes::from_static(text) })
+    }
+
+    fn insertion(&self, key: &str, value: &[u8]) -> Edit {
+        let comma: &[u8] = if self.has_fields { b"," } else { b"" };
+        let text = [b"\"", key.as_bytes(), b"\":", value, comma].concat();
+        Edit { range: self.start..self.start, text: text.into() }
+    }
+}
+
+pub(super) fn name(value: Json<'_>) -> Option<String> {
+    (value.text().len() <= LONGEST_NAME).then(|| value.as_str())?.map(Into::into)
+}
+
+/// Servers also take `100.0` and `"100"`. A negative limit means none, to llama.cpp and Ollama.
+fn count(value: Json<'_>) -> Option<u64> {
+    let number: f64 =
+        (value.text().len() <= LONGEST_NAME).then(|| value.as_text())??.parse().ok()?;
+    (number >= 0.0).then_some(number.ceil() as u64)
+}
+
+impl Replay {
+    /// The `model` that the caller named in a JSON body, for a server that routes by it.
+    ///
+    /// The body is read once, for this and for every layer that it then passes through.
+    pub fn model(&self) -> Result<&str, Failure> {
+        let why = match self.read_once(ModelRequest::read) {
+            Some(Ok(ModelRequest { model: Some(model), models, .. })) if models.len() == 1 => {
+                return Ok(model);
+            }
+            Some(Ok(_)) => "it must be there once, as a string".to_owned(),
+            Some(Err(invalid)) => invalid.to_string(),
+            None => "the body is too large to hold".to_owned(),
+        };
+        let message = format!("expected a JSON object with a `model`: {why}");
+        Err(Failure::new(Kind::InvalidRequest)
+            .with_message(message)
+            .with_delivery(Delivery::NotSent))
+    }
+}
+
+pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
+    request.uri().path().ends_with(":streamGenerateContent")
+        || ModelRequest::of(request.body()).is_some_and(|it| it.stream)
+}
+
+impl Dialect {
+    /// What repeating `request` means.
+    ///
+    /// An [`Effect`] in the request's extensions decides. Otherwise idempotent methods are
+    /// repeatable, and so are a model's calls, except those that create jobs or files. A request
+    /// with an `Idempotency-Key` is keyed, and the rest are once.
+    ///
+    /// An [`Upstream`](crate::Upstream) also reads the body, and counts `"background": true` as a job.
+    pub fn effect<B>(&self, request: &Request<B>) -> Effect {
+        effect_of_head(request, self.is_model() && !manages_state(request.uri().path()))
+    }
+}
+
+pub(crate) fn effect(dialect: &Dialect, request: &Request<Replay>) -> Effect {
+    // A background job outlives its connection, so each sending may be billed.
+    match dialect.is_model() && ModelRequest::of(request.body()).is_some_and(|it| it.background) {
+        true => effect_of_head(request, false),
+        false => dialect.effect(request),
+    }
+}
+
+fn effect_of_head<B>(request: &Request<B>, asks_a_model: bool) -> Effect {
+    let key =
+        || request.headers().get("idempotency-key")?.to_str().ok().filter(|it| !it.is_empty());
+    match request.extensions().get::<Effect>() {
+        Some(declared) => declared.clone(),
+        None if asks_a_model || Method::is_idempotent(request.method()) => Effect::Repeatable,
+        None => key().map_or(Effect::Once, Effect::keyed),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{any_json, seeded};
+
+    const KEYS: &[&str] = &[
+        "model",
+        "stream",
+        "stream_options",
+        "include_usage",
+        "max_tokens",
+        "messages",
+        "source",
+        "data",
+    ];
+
+    proptest! {
+        #![proptest_config(seeded(2_000))]
+
+        #[test]
+        fn a_request_is_read_and_edited_as_serde_json_would(mut value in any_json(KEYS), streams: bool, pretty: bool) {
+            if streams && value.is_object() {
+                value["stream"] = true.into();
+            }
+            let body = Replay::from(if pretty { format!(" {value:#}\n") } else { value.to_string() });
+            let read = ModelRequest::of(&body);
+            prop_assert_eq!(read.is_some(), value.is_object());
+            let Some(read) = read else { return Ok(()) };
+            prop_assert_eq!(body.model().ok(), value["model"].as_str());
+            let limit = value["max_tokens"].as_f64().filter(|it| *it >= 0.0);
+            prop_assert_eq!((read.stream, read.max_output), (value["stream"] == true, limit.map(|it| it.ceil() as u64)));
+
+            let mut edits = Vec::from_iter(read.ask_for_usage(body.original().unwrap()));
+            read.set_model(&r#""other""#.into(), &mut edits);
+            value["model"] = json!("other");
+            if read.stream && (value["stream_options"].is_object() || value["stream_options"].is_null()) {
+                value["stream_options"]["include_usage"] = true.into();
+            }
+            let edited = body.clone().edited(edits);
+            prop_assert_eq!(serde_json::from_slice::<Value>(edited.bytes().unwrap()).unwrap(), value);
+        }
+    }
+}

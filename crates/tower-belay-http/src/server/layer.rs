@@ -1,0 +1,195 @@
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::TryFutureExt;
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use tower::{BoxError, Layer, Service};
+use tower_belay::breaker::{BreakerHandle, Verdict};
+use tower_belay::{
+    Backend, BreakerPolicy, Effect, EffectOf, Events, InvalidSetting, Kind, Limits, RetryPolicy,
+    Run,
+};
+
+use super::RespondLayer;
+use crate::client::upstream::{HttpStack, KEYS, Prepared, Protected, Upstream};
+use crate::inspect::InspectLayer;
+use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, media};
+
+/// Protects an axum router or a tonic server.
+///
+/// Each request gets a [`Run`], bounded by its `grpc-timeout` if it has one, and each route or gRPC
+/// method gets a breaker. A handler has 30 s to begin its response. One that fails transiently is
+/// called again where its [`Effect`] allows; gRPC methods are `Once` unless you say otherwise. A 4xx
+/// is an answer, and passes untouched. The layer's own failures are described under [`Error`](crate::Error).
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_belay::Run;
+/// use tower_belay_http::ServerLayer;
+///
+/// let app: Router = Router::new()
+///     .route("/search", get(async || "found"))
+///     .layer(ServerLayer::new("api").run(Run::builder().max_tokens(20_000))?);
+/// # Ok::<(), tower_belay::InvalidSetting>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ServerLayer {
+    upstream: Upstream,
+    prepared: Prepared,
+    limits: Limits<Run>,
+    replay: ReplayLayer,
+    buffer_limit: Option<BufferLimit>,
+}
+
+impl ServerLayer {
+    /// A layer whose breakers and events go by `name`.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        // A handler that throttles one caller has said nothing about the route, or anybody else.
+        let retry =
+            RetryPolicy::builder().attempts_for(Kind::RateLimited, 1).max_wait(Duration::ZERO);
+        let breaker = BreakerPolicy::builder().verdict(Kind::RateLimited, Verdict::Neutral);
+        let breaker = breaker.max_pause(Duration::ZERO);
+        let upstream = Upstream::streaming(Backend::new(name), InspectLayer::handlers(), breaker)
+            .effect(by_method)
+            .stack(|it| it.retry(retry.build().unwrap_or_default()).keyed(KEYS, route));
+        let prepared = upstream.clone().prepare();
+        Self {
+            upstream,
+            prepared,
+            limits: Run::builder(),
+            replay: ReplayLayer::new(),
+            buffer_limit: None,
+        }
+    }
+
+    /// Sets the limits of each request's run, which lasts until its response has been sent.
+    /// Default: none.
+    pub fn run(self, limits: Limits<Run>) -> Result<Self, InvalidSetting> {
+        // The listeners must not hear of a run that was only a check.
+        limits.clone().events(Events::new()).build()?;
+        Ok(Self { limits, ..self })
+    }
+
+    /// Says which requests may be handled twice, in place of their method.
+    #[must_use]
+    pub fn effect(self, effect: impl Into<EffectOf<Request<Replay>>>) -> Self {
+        self.edit(|upstream| upstream.effect(effect))
+    }
+
+    /// Sets the time that a handler has to begin its response, once it has the whole request.
+    #[must_use]
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.edit(|upstream| upstream.inspect(|inspect| inspect.first_token_timeout(limit)))
+    }
+
+    /// Changes the stack's settings: `.stack(|stack| stack.retry(policy))`.
+    #[must_use]
+    pub fn stack(self, change: impl FnOnce(HttpStack) -> HttpStack) -> Self {
+        self.edit(|upstream| upstream.stack(change))
+    }
+
+    /// Says where to report.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        self.edit(|upstream| upstream.events(events))
+    }
+
+    /// Replaces the limits on holding request bodies.
+    #[must_use]
+    pub fn replay(self, replay: ReplayLayer) -> Self {
+        Self { replay, ..self }
+    }
+
+    /// Counts the request bodies that it holds against `limit`. Default: no limit.
+    #[must_use]
+    pub fn buffer_limit(self, limit: &BufferLimit) -> Self {
+        Self { buffer_limit: Some(limit.clone()), ..self }
+    }
+
+    /// The breaker, keyed by route, as in `GET /users/{id}`, or by gRPC path. Take it once the layer
+    /// is configured.
+    pub fn breaker(&self) -> BreakerHandle {
+        self.prepared.stack.breaker()
+    }
+
+    fn edit(self, change: impl FnOnce(Upstream) -> Upstream) -> Self {
+        let upstream = change(self.upstream);
+        Self { prepared: upstream.clone().prepare(), upstream, ..self }
+    }
+}
+
+/// Any caller can send an `Idempotency-Key`, which says nothing about whether the handler reads it.
+fn by_method(request: &Request<Replay>) -> Effect {
+    if request.method().is_idempotent() { Effect::Repeatable } else { Effect::Once }
+}
+
+/// The route's pattern, never the path itself, which callers choose and which may hold secrets.
+fn route(request: &Request<Replay>) -> String {
+    #[cfg(feature = "axum")]
+    if let Some(route) = request.extensions().get::<axum::extract::MatchedPath>() {
+        return format!("{} {}", request.method(), route.as_str());
+    }
+    if media::is_grpc(request.headers()) { request.uri().path() } else { "unmatched" }.to_owned()
+}
+
+impl<S, B> Layer<S> for ServerLayer
+where
+    S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Service = Server;
+
+    fn layer(&self, handlers: S) -> Server {
+        let settings = Arc::new(self.clone());
+        Server { inner: self.prepared.over(handlers), settings }
+    }
+}
+
+/// The service of a [`ServerLayer`]. It is always ready.
+#[derive(Clone, Debug)]
+pub struct Server {
+    inner: Protected,
+    settings: Arc<ServerLayer>,
+}
+
+impl<B> Service<Request<B>> for Server
+where
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let ServerLayer { upstream, limits, replay, buffer_limit, .. } = &*self.settings;
+        let (mut head, body) = request.into_parts();
+        if let Some(limit) = buffer_limit {
+            head.extensions.insert(limit.clone());
+        }
+        let bodiless = Request::from_parts(head, Replay::default());
+        let is_grpc = media::is_grpc(bodiless.headers());
+        let replay = match upstream.effect.get(&bodiless) {
+            _ if !is_grpc => *replay,
+            Effect::Once => replay.limit(0),
+            // Only a method declared safe to repeat is known not to be a stream, and worth a wait.
+            _ => replay.patience(Duration::from_secs(10)),
+        };
+        let run = limits.build().expect("`ServerLayer::run` has checked them");
+        #[cfg(feature = "tonic")]
+        let run =
+            crate::wire::grpc_timeout::bounded_run(Some(&run), bodiless.headers()).unwrap_or(run);
+
+        let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
+        let response = run.scope(service.call(bodiless.map(|_| body)));
+        // A handler that streams its answer makes its calls while the body is polled.
+        Box::pin(response.map_ok(|it| it.map(|body| body.in_run(run))))
+    }
+}

@@ -1,0 +1,119 @@
+//! What an attempt is charged, and when it waits for a budget.
+
+use futures_util::future::join_all;
+use tokio::time::Instant;
+use tower::{Layer, service_fn};
+use tower_belay::{Budget, Limit, Meter, Price, Run, Settlement, SpendLayer, Usage};
+
+use crate::*;
+
+/// Reserves 100 tokens. The response is the number that were used.
+fn meter() -> Meter<u32, u32> {
+    Meter::tokens(|_| Usage::new(100, 0), |used: &u32| Some(Usage::new((*used).into(), 0)))
+}
+
+fn tokens(limit: u64) -> Run {
+    Run::builder().max_tokens(limit).build().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_reply_costs_nothing_and_silence_or_a_cut_is_an_estimate() {
+    let cut = Failure::new(Kind::ServerError).after_output();
+    for (failure, charged) in [
+        (Kind::ServerError.into(), 0),
+        (Kind::Timeout.into(), 100),
+        (Kind::Unreachable.into(), 100),
+        (cut, 100),
+    ] {
+        let (service, run) = (SpendLayer::new(meter()).layer(failing(failure)), tokens(100));
+        run.scope(failure_of(&service)).await;
+        assert_eq!(run.budget().spent(Limit::Tokens), charged);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_wait_for_reservations_to_settle_and_only_what_cannot_fit_is_refused() {
+    for (calls, answered) in [(50, 50), (200, 91)] {
+        let service = SpendLayer::new(meter()).layer(Script::new([Step::ok(10).after(secs(1))]));
+        let run = tokens(1_000);
+        let results = run.scope(join_all((0..calls).map(|_| call(&service)))).await;
+        assert_eq!(results.iter().filter(|it| it.is_ok()).count(), answered);
+        assert_eq!(
+            (run.budget().spent(Limit::Tokens), run.budget().reserved(Limit::Tokens)),
+            (10 * answered as u64, 0)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_is_bounded_by_its_setting_and_the_deadline() {
+    for (run_seconds, waits) in [(1_000, 60), (20, 10)] {
+        let service = SpendLayer::new(meter()).layer(Script::new([Step::hang()]));
+        let run = Run::builder().max_tokens(150).max_time(secs(run_seconds)).build().unwrap();
+        let (_first, start) = (tokio::spawn(run.scope(call(&service))), Instant::now());
+        tokio::task::yield_now().await;
+        let refusal = run.scope(failure_of(&service)).await;
+        assert_eq!((start.elapsed(), refusal.retry_after()), (secs(waits), Some(secs(1))));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_never_waits_for_its_own_callers_reservation() {
+    let (run, start) =
+        (Run::builder().max_money(15).max_tokens(150).build().unwrap(), Instant::now());
+    let priced = || SpendLayer::new(Meter::per_call(10));
+    assert_eq!(
+        run.scope(failure_of(&(priced(), priced()).layer(healthy()))).await.limit(),
+        Some(Limit::Money)
+    );
+
+    let meter = Meter::tokens(|_| Usage::new(100, 0), |_| None).price(Price::FREE);
+    let streams =
+        SpendLayer::new(meter).layer(service_fn(async |_| Ok::<_, Failure>(Settlement::defer())));
+    let _unread = run.scope(call(&streams)).await.unwrap();
+    assert_eq!(run.scope(failure_of(&streams)).await.limit(), Some(Limit::Tokens));
+    assert_eq!(start.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_meter_around_a_meter_pays_once_to_every_budget_at_the_price_that_is_known() {
+    // What the outer meter sees beyond the inner one's 30 is its own to pay.
+    for (beyond, charged) in [(0, 30), (5, 35)] {
+        let tenant = Budget::builder().max_money(1_000).build().unwrap();
+        let inner =
+            SpendLayer::new(meter().optional()).layer(Script::new([Step::ok(30).after(secs(1))]));
+        let outer = meter().price(Price::per_million_tokens(2_000_000, 0)).budget(&tenant);
+        let service = SpendLayer::new(outer).layer(inner.map_response(move |used| used + beyond));
+
+        let run = tokens(100);
+        run.scope(call(&service)).await.unwrap();
+        assert_eq!(
+            (run.budget().spent(Limit::Tokens), tenant.spent(Limit::Money)),
+            (charged, 2 * charged)
+        );
+        assert_eq!((run.budget().reserved(Limit::Tokens), tenant.reserved(Limit::Money)), (0, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tools_own_price_is_paid_as_well_as_the_tokens_that_it_uses() {
+    let model =
+        SpendLayer::new(meter().price(Price::per_call(1))).layer(Script::new([Step::ok(30)]));
+    let run = tokens(100);
+    run.scope(call(&SpendLayer::new(Meter::per_call(7)).layer(model))).await.unwrap();
+    assert_eq!((run.budget().spent(Limit::Tokens), run.budget().spent(Limit::Money)), (30, 8));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_within_two_budgets_charges_each_once_and_a_periodic_one_can_be_restored() {
+    let all = Budget::builder().build().unwrap();
+    let team = Budget::builder().within(&all).build().unwrap();
+    let daily = Budget::builder().max_tokens(200).every(secs(60)).within(&all).build().unwrap();
+    let run = Run::builder().within(&team).within(&daily).build().unwrap();
+    let service = SpendLayer::new(meter()).layer(Script::new([Step::ok(30)]));
+
+    daily.restore(Limit::Tokens, 90);
+    run.scope(call(&service)).await.unwrap();
+    assert_eq!([&all, &team, &daily].map(|it| it.spent(Limit::Tokens)), [30, 30, 120]);
+    assert_eq!(run.scope(failure_of(&service)).await.limit(), Some(Limit::Tokens));
+}
