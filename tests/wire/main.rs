@@ -3,6 +3,7 @@
 mod axum_server;
 mod clients;
 mod credentials;
+mod first_use;
 mod grpc;
 mod limits;
 mod models;

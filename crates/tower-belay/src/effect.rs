@@ -20,8 +20,10 @@ pub enum Effect {
     Keyed(Arc<str>),
     /// Repeating would do it twice: a payment, an email.
     ///
-    /// The backend's failure is read as saying whether the effect happened. So it must have one
-    /// effect, as its last call, or else mark later failures as [`Delivery::PossiblyExecuted`].
+    /// The backend's failure is read as saying whether the effect happened. If the backend does more
+    /// after its effect, send the effect through a stack of its own: once a `Once` request may have
+    /// run, no layer outside it repeats the call. Or mark later failures as
+    /// [`Delivery::PossiblyExecuted`].
     Once,
 }
 

@@ -54,6 +54,7 @@ pub mod spend;
 pub mod stack;
 pub mod timeout;
 
+mod closure;
 mod context;
 mod effect;
 mod failure;
@@ -75,7 +76,7 @@ mod sync {
 pub use breaker::{BreakerLayer, BreakerPolicy};
 pub use budget::{Budget, BudgetLayer, Limit, Limits};
 pub use classify::{Classifier, ClassifyLayer};
-pub use context::{Attempt, Run, Scope, Settlement};
+pub use context::{Attempt, Run, Scope, Settlement, deduplicated};
 pub use effect::{Effect, EffectOf};
 pub use event::Events;
 pub use failure::{Category, Delivery, Failure, Kind, Kinds, Stop};

@@ -46,7 +46,7 @@ use tower::{BoxError, Layer, Service};
 
 use crate::breaker::{Breaker, BreakerHandle, Verdict};
 use crate::classify::Classify;
-use crate::keyed::KeyFn;
+use crate::keyed::{KeyFn, NO_CAPACITY};
 use crate::repair::Repair;
 use crate::retry::Retry;
 use crate::spend::Spend;
@@ -151,12 +151,16 @@ impl<Req, Res> Stack<Req, Res> {
     }
 
     /// Keeps a breaker and a retry allowance for each of up to `capacity` keys, such as hosts.
+    ///
+    /// # Panics
+    /// If `capacity` is 0.
     #[must_use]
     pub fn keyed(
         self,
         capacity: usize,
         key: impl Fn(&Req) -> String + Send + Sync + 'static,
     ) -> Self {
+        assert!(capacity > 0, "{NO_CAPACITY}");
         Self { keyed: Some((capacity, Arc::new(key))), ..self }
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Delivery, Effect, Failure, Kind, Outcome, Role, Run, Stop};
+use tower_belay::{Delivery, Effect, Failure, Kind, Outcome, Role, Run, Stop, deduplicated};
 
 use super::journal::check_name;
 use super::record::{self, Record, Spent, State};
@@ -143,7 +143,7 @@ impl Step<'_> {
         // A run of its own tells this step's spending from its neighbours'.
         let outer = Run::current().or_else(|| shared.run.clone());
         let own = outer.and_then(|outer| Run::builder().within(outer.budget()).build().ok());
-        let (work, done) = (KEY.scope(self.record.key.clone(), work), CancellationToken::new());
+        let (work, done) = (KEY.scope(self.record.key.clone(), deduplicated(work)), CancellationToken::new());
         let work = async {
             let _done = done.drop_guard_ref();
             match &own {

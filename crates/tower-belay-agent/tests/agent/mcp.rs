@@ -3,7 +3,7 @@ use std::sync::{Arc, Mutex};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, ListToolsResult, PaginatedRequestParams,
 };
-use rmcp::service::{RequestContext, RunningService};
+use rmcp::service::{ClientLifecycleMode, ClientServiceExt as _, RequestContext, RunningService};
 use rmcp::{ErrorData, RoleClient, RoleServer, ServerHandler, ServiceExt as _};
 use tower_belay_agent::McpServer;
 
@@ -72,10 +72,21 @@ struct Connected {
 }
 
 async fn connect(configure: fn(McpServer) -> McpServer) -> Connected {
+    connect_by(ClientLifecycleMode::Initialize, configure).await
+}
+
+async fn connect_by(
+    lifecycle: ClientLifecycleMode,
+    configure: fn(McpServer) -> McpServer,
+) -> Connected {
     let (server, (near, far)) = (Server::default(), tokio::io::duplex(4_096));
-    let (serving, client) = tokio::join!(server.clone().serve(far), ().serve(near));
-    let (serving, client) = (serving.expect("a server"), client.expect("a client"));
-    let imported = McpServer::import("local", client.peer()).await.expect("its tools");
+    // Without a handshake, the server starts serving only at the first request.
+    let import = async {
+        let client = ().serve_with_lifecycle(near, lifecycle).await.expect("a client");
+        (McpServer::import("local", client.peer()).await.expect("its tools"), client)
+    };
+    let (serving, (imported, client)) = tokio::join!(server.clone().serve(far), import);
+    let serving = serving.expect("a server");
     let toolbox = Toolbox::builder().mcp(configure(imported)).build().expect("valid tools");
     Connected { toolbox, server, serving, _client: client }
 }
@@ -153,9 +164,11 @@ async fn an_image_is_passed_on_or_named_and_the_text_after_it_is_kept() {
 
 #[tokio::test(start_paused = true)]
 async fn a_request_for_input_reaches_the_model_and_blames_nobody() {
-    let mcp =
-        connect(|server| server.stack(|it| it.breaker(tower_belay::BreakerPolicy::default())))
-            .await;
+    let preferred_versions = vec![rmcp::model::ProtocolVersion::V_2026_07_28];
+    let mcp = connect_by(ClientLifecycleMode::Discover { preferred_versions }, |server| {
+        server.stack(|it| it.breaker(tower_belay::BreakerPolicy::default()))
+    })
+    .await;
     for _ in 0..6 {
         let result = call(&mcp.toolbox, &unlimited(), "asks", "").await;
         assert!(result.failure().is_none(), "{result:?}");

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::handle::Shared;
 use super::{BreakerHandle, BreakerPolicy};
 use crate::Events;
-use crate::keyed::{KeyFn, Keyed};
+use crate::keyed::{KeyFn, Keyed, NO_CAPACITY};
 
 /// Applies [`Breaker`](super::Breaker). See the [module documentation](super).
 ///
@@ -37,6 +37,9 @@ impl<Req> BreakerLayer<Req> {
     ///
     /// At `capacity` keys, healthy ones are forgotten first and open ones are kept. If all are
     /// open, a new key goes unguarded until there is room.
+    ///
+    /// # Panics
+    /// If `capacity` is 0.
     #[must_use]
     pub fn keyed(
         self,
@@ -52,6 +55,7 @@ impl<Req> BreakerLayer<Req> {
     }
 
     pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
+        assert!(capacity > 0, "{NO_CAPACITY}");
         self.key = Some(key);
         self.edit(|shared| shared.keyed = Some(Arc::new(Keyed::new(capacity))))
     }

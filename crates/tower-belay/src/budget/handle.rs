@@ -97,6 +97,10 @@ impl Budget {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    pub(super) fn is_or_is_within(&self, other: &Self) -> bool {
+        self.lineage().any(|budget| budget.is(other))
+    }
+
     /// How much has been used. Reservations for attempts in flight are not included.
     pub fn spent(&self, what: Limit) -> u64 {
         match what {

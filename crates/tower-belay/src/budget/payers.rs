@@ -72,9 +72,24 @@ impl Payers {
     /// Each budget once, though the two lineages may meet.
     #[inline]
     fn budgets(&self) -> impl Iterator<Item = &Budget> {
-        let of_run = || self.run.iter().flat_map(Budget::lineage);
-        let unseen = move |budget: &&Budget| !of_run().any(|seen| seen.is(budget));
-        of_run().chain(self.own.iter().flat_map(Budget::lineage).filter(unseen))
+        fn nth(root: Option<&Budget>, index: usize) -> Option<&Budget> {
+            index.checked_sub(1).map_or(root, |index| root?.0.ancestors.get(index))
+        }
+        // This is on every call's path, and chained iterators are measurably slower.
+        let (run, own, mut in_run, mut in_own) = (self.run.as_ref(), self.own.as_ref(), 0, 0);
+        std::iter::from_fn(move || {
+            if let Some(budget) = nth(run, in_run) {
+                in_run += 1;
+                return Some(budget);
+            }
+            loop {
+                let budget = nth(own, in_own)?;
+                in_own += 1;
+                if !run.is_some_and(|run| run.is_or_is_within(budget)) {
+                    return Some(budget);
+                }
+            }
+        })
     }
 
     #[inline]

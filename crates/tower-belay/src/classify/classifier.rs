@@ -42,7 +42,8 @@ impl<Res> Classifier<Res> {
     /// Adds a rule for errors of type `E`, wherever they are in the chain of sources.
     ///
     /// `#[error(transparent)]` takes the wrapped error out of that chain, so give the rule the outer
-    /// type. So does a bare `?` into `anyhow::Error`; after `.context(..)` it is there.
+    /// type. So does a bare `?` into `anyhow::Error`; after `.context(..)` it is there. A `Failure`,
+    /// and I/O and reqwest errors, need no rule however they are wrapped.
     #[must_use]
     pub fn error<E, V>(mut self, rule: impl Fn(&E) -> Option<V> + Send + Sync + 'static) -> Self
     where

@@ -1,7 +1,7 @@
 //! Gives errors a [`Kind`](crate::Kind), and catches successes that are really failures.
 //!
-//! Every other layer decides from the kind. Without this layer, I/O and timeout errors are still
-//! recognised, and the rest are `Unknown`: not retried, but passed to a fallback.
+//! Every other layer decides from the kind. Without this layer, I/O, timeout and reqwest errors are
+//! still recognised, and the rest are `Unknown`: not retried, but passed to a fallback.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};

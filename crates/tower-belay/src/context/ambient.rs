@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::exemption::Exempted;
 use super::{AttemptContext, Counter, Cutoff, ResponseNote};
+use crate::failure::Printed;
 use crate::spend::Outer;
 
 pub(crate) struct Ambient {
@@ -20,6 +21,8 @@ pub(crate) struct Ambient {
     pub(super) exempted: Cell<Slot<Exempted>>,
     pub(crate) spend: Cell<Outer>,
     pub(super) retries: Cell<Counter>,
+    pub(super) effects: Cell<Counter>,
+    pub(crate) printed: Cell<Printed>,
     dropping: Cell<Dropping>,
 }
 
@@ -33,6 +36,8 @@ thread_local! {
             exempted: Cell::new(Slot::Unowned),
             spend: Cell::new(Outer::NONE),
             retries: Cell::new(Counter::Unowned),
+            effects: Cell::new(Counter::Unowned),
+            printed: Cell::new(None),
             dropping: Cell::new(Dropping::PLAIN),
         }
     };
@@ -127,6 +132,7 @@ pub(super) struct Carried {
     exempted: Slot<Exempted>,
     spend: Outer,
     retries: Counter,
+    effects: Counter,
 }
 
 impl Carried {
@@ -137,6 +143,7 @@ impl Carried {
             cutoff: Cutoff::current().map_or(Cutoff::Never, Cutoff::At),
             note: with(|it| &it.note, Slot::share),
             retries: with(|it| &it.retries, Counter::share),
+            effects: with(|it| &it.effects, Counter::share),
             exempted: with(|it| &it.exempted, Slot::share),
             spend: with(
                 |it| &it.spend,
@@ -146,7 +153,8 @@ impl Carried {
     }
 
     pub(super) fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        let Self { attempt, key, cutoff, note, exempted, spend, retries } = self;
+        let Self { attempt, key, cutoff, note, exempted, spend, retries, effects } = self;
+        let work = || lend(|it| &it.effects, effects, work);
         let work = || lend(|it| &it.retries, retries, work);
         let work = || lend(|it| &it.spend, spend, work);
         let work = || lend(|it| &it.exempted, exempted, work);

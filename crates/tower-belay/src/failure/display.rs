@@ -29,6 +29,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.note_printing();
         if let Some(backend) = self.backend() {
             write!(f, "{backend}: ")?;
         }

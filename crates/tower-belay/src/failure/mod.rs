@@ -1,4 +1,5 @@
 mod display;
+mod hidden;
 mod history;
 mod kind;
 mod recognise;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use tower::BoxError;
 
+pub(crate) use self::hidden::Printed;
 pub(crate) use self::history::History;
 pub use self::kind::{Category, Delivery, Kind, Kinds, Stop};
 pub(crate) use self::recognise::causes;

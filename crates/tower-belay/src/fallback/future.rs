@@ -10,11 +10,11 @@ use super::Outcome;
 use super::backend::{Terms, Turn};
 use super::layer::Chain;
 use super::walk::{Step, Walk};
-use crate::context::{AttemptContext, Cutoff};
+use crate::context::{AttemptContext, Cutoff, Effects};
 use crate::failure::History;
 use crate::util::earliest;
 use crate::watch::Watch;
-use crate::{Effect, Failure, Kind};
+use crate::{Delivery, Effect, Failure, Kind};
 
 pin_project! {
     /// The future of [`Fallback`](super::Fallback).
@@ -33,6 +33,8 @@ pin_project! {
         request: Req,
         chain: Arc<Chain<Req, Res>>,
         watch: Option<Watch>,
+        effects: Effects,
+        is_once: bool,
     }
 }
 
@@ -54,9 +56,11 @@ impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
             walk,
             hedge: None,
             hedged_turns: 0,
+            is_once: chain.effect.get(&request) == Effect::Once,
             request,
             chain,
             watch: None,
+            effects: Effects::new(),
         }
     }
 }
@@ -75,12 +79,16 @@ where
             let describe = this.chain.describe.as_ref();
             Watch::call(&this.chain.events, || describe.map(|describe| describe(this.request)))
         });
+        let mut effects = std::mem::replace(this.effects, Effects::new());
         let poll = watch.enter(|| {
-            let result = ready!(this.poll_chain(cx));
+            let result = ready!(effects.watch(|| this.poll_chain(cx)));
             this.chain.report(&result, &watch);
             Poll::Ready(result)
         });
-        *this.watch = Some(watch);
+        let was_refused =
+            || matches!(&poll, Poll::Ready(Err(it)) if it.delivery() != Delivery::PossiblyExecuted);
+        effects.report(*this.is_once && !was_refused());
+        (*this.watch, *this.effects) = (Some(watch), effects);
         poll
     }
 }
@@ -114,6 +122,9 @@ where
                 }
                 Poll::Pending => {
                     ready!(self.poll_hedge(cx));
+                    if Effects::any_inside() {
+                        return Poll::Pending;
+                    }
                     self.walk.get_or_insert_with(Walk::new).start_next(self.chain, self.request);
                 }
             }
@@ -127,6 +138,7 @@ where
         position: usize,
         failure: Failure,
     ) -> Option<Result<Outcome<Res>, Failure>> {
+        let failure = Effects::account_for(failure, &self.chain.effect.get(self.request));
         if position == 0 {
             let turn = self.primary.as_ref().get_ref().as_ref().filter(|_| failure.facts().yielded);
             *self.idle_primary = turn.map(|turn| Box::new(turn.service.clone()));

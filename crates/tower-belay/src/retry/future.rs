@@ -8,11 +8,11 @@ use tower::{BoxError, Service};
 use super::allowance::Allowance;
 use super::layer::Config;
 use super::progress::{Progress, Situation, Wait};
-use crate::context::AttemptContext;
+use crate::context::{AttemptContext, Effects};
 use crate::event::What;
 use crate::sending::Sending;
 use crate::watch::Watch;
-use crate::{Effect, Failure};
+use crate::{Delivery, Effect, Failure};
 
 pin_project! {
     /// The future of [`Retry`](super::Retry).
@@ -27,6 +27,7 @@ pin_project! {
         progress: Option<Box<Progress>>,
         // Present where this layer, and not a fallback, reports the call.
         watch: Option<Watch>,
+        effects: Effects,
         polled: bool,
         has_earned: bool,
     }
@@ -79,6 +80,7 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
             keyed_allowance,
             progress: None,
             watch: None,
+            effects: Effects::new(),
             polled: false,
             has_earned: false,
         }
@@ -108,7 +110,7 @@ where
                 *this.watch = Some(Watch::call(&this.config.events, || None));
             }
         }
-        let result = ready!(within(this.watch.as_ref(), || loop {
+        let attempts = || loop {
             let result = match this.state.as_mut().project() {
                 StateProjection::Trying { sending } => {
                     let attempt = attempt(this.progress.as_deref(), this.effect);
@@ -128,7 +130,7 @@ where
             }
             let failure = match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
-                Err(failure) => failure,
+                Err(failure) => Effects::account_for(failure, this.effect),
             };
             let situation = Situation::now(this.config, allowance, this.effect);
             let progress = this.progress.get_or_insert_with(|| Progress::new(&situation));
@@ -136,7 +138,14 @@ where
             // A breaker that turned the call away leaves the instance ready, holding its permits.
             *this.service = this.service.clone();
             this.state.set(State::Waiting { wait });
-        }));
+        };
+        let poll: Poll<Self::Output> = this.effects.watch(|| within(this.watch.as_ref(), attempts));
+        this.effects.report(*this.effect == Effect::Once && match &poll {
+            Poll::Pending => matches!(*this.state, State::Trying { .. }),
+            Poll::Ready(Ok(_)) => true,
+            Poll::Ready(Err(failure)) => failure.delivery() == Delivery::PossiblyExecuted,
+        });
+        let result = ready!(poll);
         match (&*this.watch, &result) {
             (Some(watch), Ok(_)) => {
                 this.config.events.emit(What::Answered, |event| watch.end(event));

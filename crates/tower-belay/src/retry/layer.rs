@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::allowance::Allowance;
-use crate::keyed::{KeyFn, Keyed, Worth};
+use crate::keyed::{KeyFn, Keyed, Worth, NO_CAPACITY};
 use crate::{EffectOf, Events, RetryPolicy};
 
 /// Applies [`Retry`](super::Retry). See the [module documentation](super).
@@ -58,6 +58,9 @@ impl<Req> RetryLayer<Req> {
 
     /// Keeps an allowance for each key, so that one dead host cannot use up the others' retries.
     /// Keys beyond `capacity` share one.
+    ///
+    /// # Panics
+    /// If `capacity` is 0.
     #[must_use]
     pub fn keyed(
         self,
@@ -68,6 +71,7 @@ impl<Req> RetryLayer<Req> {
     }
 
     pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
+        assert!(capacity > 0, "{NO_CAPACITY}");
         Arc::make_mut(&mut self.config).keyed = Some((key, Arc::new(Keyed::new(capacity))));
         self
     }

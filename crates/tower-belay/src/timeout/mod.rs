@@ -39,7 +39,7 @@ pub use self::future::ResponseFuture;
 use self::timer::Timer;
 use crate::context::AttemptContext;
 pub use crate::context::{exempt, expiring_at};
-use crate::{Delivery, Failure};
+use crate::{Delivery, Failure, Kind};
 
 /// Applies [`Timeout`]. See the [module documentation](self).
 #[derive(Clone, Debug)]
@@ -111,6 +111,17 @@ where
             Readiness::After(waited) => waited,
             Readiness::Immediate | Readiness::Waiting(_) => Duration::ZERO,
         };
+        if self.layer.limit.is_zero() {
+            return ResponseFuture::expired(no_time());
+        }
         ResponseFuture::running(self.inner.call(request), self.layer.limit, waited)
     }
+}
+
+#[cold]
+fn no_time() -> Failure {
+    let why = "the timeout is zero, so nothing was sent; for no limit, use `Duration::MAX`";
+    Failure::new(Kind::InvalidRequest).with_message(why).with_delivery(Delivery::NotSent).edit(|facts| {
+        (facts.misconfigured, facts.attempts) = (true, 0);
+    })
 }

@@ -8,6 +8,7 @@ mod budget;
 mod classify;
 mod contract;
 mod cost;
+mod effects;
 mod events;
 mod fallback;
 mod gaps;

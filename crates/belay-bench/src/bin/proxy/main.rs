@@ -96,7 +96,7 @@ fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {
         let open = |_| {
             let mut client = Peer::to(address)?;
             client.write(&request("open", &chat(&["Hello.".into()], true)))?;
-            anyhow::Ok((client.read_head()?[9..12].parse()?, client))
+            anyhow::Ok((client.read_head()?[9..12].parse::<u16>()?, client))
         };
         let (statuses, _open): (_, Vec<_>) =
             (0..STREAMS).map(open).collect::<anyhow::Result<_>>()?;

@@ -1,0 +1,143 @@
+//! An effect happens once, however the code around it handles errors.
+
+use std::io;
+
+use tower::{BoxError, Layer, service_fn};
+use tower_belay::{Delivery, Effect, FallbackLayer, Run, Stack, Stop, deduplicated};
+
+use crate::*;
+
+#[derive(Debug, thiserror::Error)]
+enum Transparent {
+    #[error(transparent)]
+    Belay(#[from] Failure),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+fn wrappings<E>(error: impl Fn() -> E) -> [BoxError; 5]
+where
+    E: std::error::Error + Send + Sync + Into<Transparent> + 'static,
+{
+    [
+        anyhow::Error::new(error()).into(),
+        anyhow::Error::new(error()).context("refunding").into(),
+        eyre::Report::new(error()).into(),
+        Box::new(error().into()),
+        anyhow::Error::new(error().into()).into(),
+    ]
+}
+
+async fn refund(bank: &Numbers) -> Result<u32, Failure> {
+    Stack::new(Effect::Once).named("bank").layer(bank.clone()).oneshot(0).await
+}
+
+#[test]
+fn a_failure_is_recovered_from_every_wrapper() {
+    let doubt = || Failure::new(Kind::Timeout).with_stop(Stop::OutcomeUnknown);
+    for failure in wrappings(doubt).map(Failure::from) {
+        assert_eq!((failure.kind(), failure.is_in_doubt()), (Kind::Timeout, true));
+    }
+}
+
+#[test]
+fn an_io_error_is_recognised_in_every_wrapper() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let refusals: [&dyn Fn() -> io::Error; 3] = [
+        &|| std::net::TcpStream::connect(port).unwrap_err(),
+        &|| io::ErrorKind::ConnectionRefused.into(),
+        &|| io::Error::new(io::ErrorKind::ConnectionRefused, "no"),
+    ];
+    for failure in refusals.into_iter().flat_map(wrappings).map(Failure::from) {
+        assert_eq!((failure.kind(), failure.delivery()), (Kind::Unreachable, Delivery::NotSent));
+    }
+}
+
+#[test]
+fn a_message_is_never_taken_for_an_error_that_it_quotes() {
+    let refusal = io::Error::from(io::ErrorKind::ConnectionRefused);
+    for text in [format!("{refusal}"), format!("{refusal:?}"), format!("{refusal:#?}")] {
+        let quoting: [BoxError; 2] = [anyhow::anyhow!(text.clone()).into(), text.into()];
+        for failure in quoting.map(Failure::from) {
+            assert_eq!(failure.kind(), Kind::Unknown);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_outer_layer_repeats_a_call_whose_effect_is_done_or_in_doubt() {
+    let banks = [healthy as fn() -> _, || failing(Kind::Timeout), || Script::new([Step::hang()])];
+    for (bank, is_spawned) in banks.into_iter().flat_map(|it| [(it(), false), (it(), true)]) {
+        let ledger = bank.clone();
+        let handler = service_fn(move |_: u32| {
+            let bank = bank.clone();
+            async move {
+                let work = async move { refund(&bank).await };
+                _ = if is_spawned { tokio::spawn(Run::carry(work)).await? } else { work.await };
+                // Whatever the refund said is lost.
+                Err::<u32, BoxError>(Failure::new(Kind::Overloaded).into())
+            }
+        });
+        let stack = Stack::new(Effect::Repeatable).timeout(secs(25));
+        let chain = FallbackLayer::new(Effect::Repeatable, "first")
+            .then("second", handler.clone())
+            .layer(stack.named("first").layer(handler));
+        let run = Run::builder().max_time(secs(30)).build().unwrap();
+        let failure = run.scope(chain.oneshot(0)).await.unwrap_err();
+        assert_eq!((ledger.calls(), failure.is_in_doubt()), (1, true), "{failure:#}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_effect_was_refused_is_still_retried() {
+    let bank = Script::new([Step::fail(Kind::InvalidRequest), Step::ok(7)]);
+    let stack = Stack::new(Effect::Repeatable).named("handler");
+    let handler = || async { refund(&bank).await.map_err(|_| Failure::new(Kind::Overloaded)) };
+    assert_eq!((stack.call(handler).await.unwrap(), bank.calls()), (7, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_is_deduplicated_lets_its_call_be_retried() {
+    let (bank, mail) = (healthy(), Script::new([Step::fail(Kind::Overloaded), Step::ok(2)]));
+    let handler = || async {
+        if bank.calls() == 0 {
+            deduplicated(refund(&bank)).await?;
+        }
+        mail.clone().oneshot(0).await
+    };
+    assert_eq!(Stack::new(Effect::Repeatable).named("handler").call(handler).await.unwrap(), 2);
+
+    let unrecorded = async { refund(&bank).await.and(Err::<(), _>(Kind::Overloaded.into())) };
+    assert!(deduplicated(unrecorded).await.unwrap_err().is_in_doubt());
+}
+
+#[tokio::test(start_paused = true)]
+async fn closures_of_any_type_share_one_breaker_and_can_be_spawned() {
+    let stack = Stack::new(Effect::Repeatable).breaker(opens_after(3)).named("wiki");
+    let task = tokio::spawn(async move {
+        let (title, mut tries) = (String::from("belay"), 0);
+        let borrowed = stack.call(|| async { anyhow::Ok(title.as_str()) }).await;
+        assert_eq!(borrowed.unwrap(), "belay");
+        let dead = stack.call(|| {
+            tries += 1;
+            async { Err::<u8, _>(Failure::new(Kind::ServerError)) }
+        });
+        dead.await.unwrap_err();
+        (tries, stack.call(|| async { anyhow::Ok(()) }).await.unwrap_err().kind())
+    });
+    assert_eq!(task.await.unwrap(), (3, Kind::CircuitOpen));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_of_zero_sends_nothing_and_says_why() {
+    let (bank, stack) = (healthy(), Stack::new(Effect::Once).timeout(Duration::ZERO));
+    let failure = stack.named("bank").layer(bank.clone()).oneshot(0).await.unwrap_err();
+    assert_eq!((bank.calls(), failure.is_in_doubt()), (0, false));
+    assert!(failure.to_string().contains("the timeout is zero"), "{failure}");
+}
+
+#[test]
+#[should_panic(expected = "a capacity of at least 1")]
+fn keying_with_no_capacity_is_refused() {
+    _ = Stack::<u32, u32>::new(Effect::Repeatable).keyed(0, u32::to_string);
+}
