@@ -166,7 +166,9 @@ impl Payers {
 
     #[inline]
     pub(crate) fn settle(&self, what: Limit, amount: u64, used: u64) {
-        self.ledgers().for_each(|ledger| ledger.settle(Claim { what, amount }, used));
+        for ledger in self.ledgers() {
+            ledger.settle(Claim { what, amount }, used);
+        }
     }
 
     pub(crate) fn mark_estimated(&self, tokens: u64) {

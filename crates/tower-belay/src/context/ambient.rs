@@ -8,13 +8,17 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
+use tokio::time::Instant;
+
 use super::exemption::Exempted;
 use super::{AttemptContext, Counter, Cutoff, ResponseNote};
 use crate::failure::Printed;
 use crate::spend::Outer;
 
 pub(crate) struct Ambient {
-    pub(super) attempt: Cell<AttemptContext>,
+    /// An [`AttemptContext`], packed, and its time limit.
+    pub(super) attempt: Cell<u128>,
+    pub(super) time_limit: Cell<Option<Instant>>,
     pub(super) key: Cell<Option<Arc<str>>>,
     pub(super) cutoff: Cell<Cutoff>,
     pub(super) note: Cell<Slot<Option<ResponseNote>>>,
@@ -29,14 +33,15 @@ pub(crate) struct Ambient {
 thread_local! {
     static AMBIENT: Ambient = const {
         Ambient {
-            attempt: Cell::new(AttemptContext::FIRST),
+            attempt: Cell::new(0),
+            time_limit: Cell::new(None),
             key: Cell::new(None),
             cutoff: Cell::new(Cutoff::Never),
             note: Cell::new(Slot::Unowned),
             exempted: Cell::new(Slot::Unowned),
             spend: Cell::new(Outer::NONE),
-            retries: Cell::new(Counter::Unowned),
-            effects: Cell::new(Counter::Unowned),
+            retries: Cell::new(Counter::ZERO),
+            effects: Cell::new(Counter::ZERO),
             printed: Cell::new(None),
             dropping: Cell::new(Dropping::PLAIN),
         }
@@ -74,6 +79,22 @@ pub(crate) fn lend<T: Default, R>(
 
     let mut loan = Loan(field, value);
     loan.swap();
+    work()
+}
+
+/// Like [`lend`], for a value that is only read. It spares every layer two copies.
+#[inline]
+pub(super) fn show<T: Copy, R>(field: impl Field<T>, value: T, work: impl FnOnce() -> R) -> R {
+    struct Restore<T: Copy, F: Field<T>>(F, T);
+
+    impl<T: Copy, F: Field<T>> Drop for Restore<T, F> {
+        #[inline]
+        fn drop(&mut self) {
+            _ = AMBIENT.try_with(|it| self.0(it).set(self.1));
+        }
+    }
+
+    let _restore = Restore(field, AMBIENT.try_with(|it| field(it).replace(value)).unwrap_or(value));
     work()
 }
 
@@ -161,7 +182,7 @@ impl Carried {
         let work = || lend(|it| &it.note, note, work);
         let work = || lend(|it| &it.cutoff, cutoff, work);
         let work = || lend(|it| &it.key, key, work);
-        lend(|it| &it.attempt, attempt, work)
+        attempt.enter(work)
     }
 }
 

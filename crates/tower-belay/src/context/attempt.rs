@@ -66,15 +66,8 @@ pub(crate) struct AttemptContext {
     pub(crate) keyed: bool,
 }
 
-impl Default for AttemptContext {
-    #[inline]
-    fn default() -> Self {
-        Self::FIRST
-    }
-}
-
 impl AttemptContext {
-    pub(super) const FIRST: Self = Self {
+    const FIRST: Self = Self {
         time_limit: None,
         previous: 0,
         retries_spent: 0,
@@ -91,7 +84,7 @@ impl AttemptContext {
 
     #[inline]
     pub(crate) fn current() -> Self {
-        ambient::get(|it| &it.attempt)
+        Self::unpack(ambient::get(|it| &it.time_limit), ambient::get(|it| &it.attempt))
     }
 
     /// A blank one that inherits only the time limit, and whether the call has met a failure.
@@ -118,8 +111,41 @@ impl AttemptContext {
     }
 
     #[inline]
-    pub(crate) fn enter<R>(mut self, work: impl FnOnce() -> R) -> R {
-        ambient::lend(|it| &it.attempt, &mut self, work)
+    pub(crate) fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        let work = || ambient::show(|it| &it.attempt, self.pack(), work);
+        ambient::show(|it| &it.time_limit, self.time_limit, work)
+    }
+
+    /// As one number. Copying a struct of narrow fields that were just written stalls the
+    /// processor, and several layers do that in every poll.
+    #[inline]
+    fn pack(self) -> u128 {
+        let Self { has_backup, was_held, in_fallback, in_repair, follows_failure, .. } = self;
+        let flags =
+            [has_backup, was_held, in_fallback, in_repair, follows_failure, self.driven, self.keyed];
+        let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag));
+        let flags_and_retries = flags | self.retries_spent.min(0xffff) << 16;
+        let words = [flags_and_retries, self.backup_takes.0, self.previous, self.waited_millis];
+        words.into_iter().rfold(0, |bits, word| bits << 32 | u128::from(word))
+    }
+
+    #[inline]
+    fn unpack(time_limit: Option<Instant>, bits: u128) -> Self {
+        let (flag, word) = (|n: u32| bits >> n & 1 == 1, |n: u32| (bits >> (32 * n)) as u32);
+        Self {
+            time_limit,
+            has_backup: flag(0),
+            was_held: flag(1),
+            in_fallback: flag(2),
+            in_repair: flag(3),
+            follows_failure: flag(4),
+            driven: flag(5),
+            keyed: flag(6),
+            retries_spent: word(0) >> 16,
+            backup_takes: Kinds(word(1)),
+            previous: word(2),
+            waited_millis: word(3),
+        }
     }
 
     #[inline]

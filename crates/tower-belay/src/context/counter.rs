@@ -5,42 +5,30 @@ use std::sync::atomic::{AtomicI32, Ordering::AcqRel, Ordering::Acquire};
 
 use super::ambient;
 
-/// Unlike a [`Slot`](ambient::Slot), it is allocated only if it has to reach another task.
+/// Unlike a [`Slot`](ambient::Slot), it allocates only if it has to reach another task.
 #[derive(Default)]
-pub(crate) enum Counter {
-    /// No layer is counting.
-    #[default]
-    Unowned,
-    Local(i32),
-    Shared(Arc<AtomicI32>),
+pub(crate) struct Counter {
+    local: i32,
+    shared: Option<Arc<AtomicI32>>,
 }
 
 impl Counter {
+    pub(crate) const ZERO: Self = Self { local: 0, shared: None };
+
     #[inline]
     pub(crate) fn get(&self) -> i32 {
-        match self {
-            Self::Unowned => 0,
-            Self::Local(count) => *count,
-            Self::Shared(count) => count.load(Acquire),
-        }
+        self.local.wrapping_add(self.shared.as_ref().map_or(0, |count| count.load(Acquire)))
     }
 
     pub(super) fn add(&mut self, amount: i32) {
-        match self {
-            Self::Unowned => {}
-            Self::Local(count) => *count = count.saturating_add(amount),
-            Self::Shared(count) => _ = count.fetch_add(amount, AcqRel),
+        match &self.shared {
+            None => self.local = self.local.wrapping_add(amount),
+            Some(count) => _ = count.fetch_add(amount, AcqRel),
         }
     }
 
     pub(super) fn share(&mut self) -> Self {
-        if let Self::Local(count) = *self {
-            *self = Self::Shared(Arc::new(count.into()));
-        }
-        match self {
-            Self::Shared(count) => Self::Shared(count.clone()),
-            _ => Self::Unowned,
-        }
+        Self { local: 0, shared: Some(self.shared.get_or_insert_default().clone()) }
     }
 
     /// Counts the retries that `poll` makes, on whichever backends.

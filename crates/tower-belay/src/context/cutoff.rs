@@ -36,11 +36,11 @@ impl Cutoff {
 
     #[inline]
     pub(crate) fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        let mut nearest = match Self::current() {
+        let nearest = match Self::current() {
             None => self,
             outer => earliest(outer, self.instant()).map_or(Self::Never, Self::At),
         };
-        ambient::lend(|it| &it.cutoff, &mut nearest, work)
+        ambient::show(|it| &it.cutoff, nearest, work)
     }
 }
 

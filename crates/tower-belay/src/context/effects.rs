@@ -18,7 +18,7 @@ pub(crate) struct Effects {
 
 impl Effects {
     pub(crate) const fn new() -> Self {
-        Self { inside: Counter::Local(0), is_reported: false }
+        Self { inside: Counter::ZERO, is_reported: false }
     }
 
     #[inline]
@@ -31,8 +31,13 @@ impl Effects {
     pub(crate) fn report(&mut self, own: bool) {
         let any = own || self.inside.get() > 0;
         if std::mem::replace(&mut self.is_reported, any) != any {
-            ambient::with(|it| &it.effects, |outer| outer.add(if any { 1 } else { -1 }));
+            Self::add(if any { 1 } else { -1 });
         }
+    }
+
+    #[cold]
+    fn add(amount: i32) {
+        ambient::with(|it| &it.effects, |outer| outer.add(amount));
     }
 
     /// For use within [`watch`](Self::watch).

@@ -140,7 +140,7 @@ impl Kind {
 
 /// A set of [`Kind`]s. Settings take a kind, a [`Category`] or an array of either.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Kinds(u32);
+pub struct Kinds(pub(crate) u32);
 
 impl Kinds {
     pub(crate) const NONE: Self = Self(0);

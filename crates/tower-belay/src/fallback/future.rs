@@ -34,29 +34,24 @@ pin_project! {
         chain: Arc<Chain<Req, Res>>,
         watch: Option<Watch>,
         effects: Effects,
-        is_once: bool,
+        // The request is `Once`, and has not been refused by every backend.
+        may_have_effect: bool,
     }
 }
 
 opaque_debug!(ResponseFuture<S, Req, Res, F>);
 
 impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
+    #[inline]
     pub(super) fn new(primary: S, request: Req, chain: Arc<Chain<Req, Res>>) -> Self {
-        let (primary, walk) = match chain.skips(0, &request) {
-            None => {
-                let terms =
-                    Terms { backup_takes: chain.backup_takes(0, &request), ..Terms::default() };
-                (Some(Turn::new(&chain.primary, primary, request.clone(), terms)), None)
-            }
-            Some(reason) => (None, Some(Walk::without_primary(reason, &chain, &request))),
-        };
+        let terms = Terms { backup_takes: chain.backup_takes(0, &request), ..Terms::default() };
         Self {
-            primary,
+            primary: Some(Turn::new(&chain.primary, primary, request.clone(), terms)),
             idle_primary: None,
-            walk,
+            walk: None,
             hedge: None,
             hedged_turns: 0,
-            is_once: chain.effect.get(&request) == Effect::Once,
+            may_have_effect: false,
             request,
             chain,
             watch: None,
@@ -75,19 +70,14 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let watch = this.watch.take().unwrap_or_else(|| {
-            let describe = this.chain.describe.as_ref();
-            Watch::call(&this.chain.events, || describe.map(|describe| describe(this.request)))
-        });
+        let watch = this.watch.take().unwrap_or_else(|| this.begin());
         let mut effects = std::mem::replace(this.effects, Effects::new());
         let poll = watch.enter(|| {
             let result = ready!(effects.watch(|| this.poll_chain(cx)));
             this.chain.report(&result, &watch);
             Poll::Ready(result)
         });
-        let was_refused =
-            || matches!(&poll, Poll::Ready(Err(it)) if it.delivery() != Delivery::PossiblyExecuted);
-        effects.report(*this.is_once && !was_refused());
+        effects.report(*this.may_have_effect);
         (*this.watch, *this.effects) = (Some(watch), effects);
         poll
     }
@@ -99,6 +89,18 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     Req: Clone,
 {
+    /// The work of the first poll. Doing it in `new` would make each call copy the future again.
+    #[inline]
+    fn begin(&mut self) -> Watch {
+        *self.may_have_effect = self.chain.effect.get(self.request) == Effect::Once;
+        if let Some(reason) = self.chain.skips(0, self.request) {
+            self.primary.set(None);
+            *self.walk = Some(Walk::without_primary(reason, self.chain, self.request));
+        }
+        let describe = self.chain.describe.as_ref();
+        Watch::call(&self.chain.events, || describe.map(|describe| describe(self.request)))
+    }
+
     #[inline]
     fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outcome<Res>, Failure>> {
         loop {
@@ -155,6 +157,8 @@ where
             }
             Step::GiveUp(failure, history) => {
                 *self.walk = None;
+                *self.may_have_effect &=
+                    history.delivery_with(&failure) == Delivery::PossiblyExecuted;
                 Some(self.chain.give_up(self.request, failure, history))
             }
         }

@@ -81,7 +81,7 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
             history,
             used: 0,
             retries_spent: 0,
-            retries: Counter::Local(0),
+            retries: Counter::ZERO,
             waited_millis: 0,
         };
         Self { state: State::Repairing { sending, service, rounds } }
