@@ -19,6 +19,8 @@ use tower_belay_monitor::{Cause, Monitor, MonitorBuilder, Notice, NoticeKind, Re
 use tower_belay_test::{Provider, Reply, Script, Step};
 use tracing_subscriber::fmt::format::FmtSpan;
 
+#[path = "monitoring/doubts.rs"]
+mod doubts;
 #[path = "monitoring/incidents.rs"]
 mod incidents;
 #[path = "monitoring/outage.rs"]

@@ -200,3 +200,15 @@ async fn a_user_with_too_few_rights_is_told_at_the_start() {
         tower::Layer::layer(&tool, tower::service_fn(async |()| Ok::<_, tower_belay::Failure>(())));
     tower::ServiceExt::oneshot(tool, ()).await.unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn each_tenant_has_one_budget_across_the_fleet() {
+    let redis = Redis::start().await;
+    for (tenant, calls) in [("acme", 99), ("acme", 0), ("globex", 99)] {
+        let fleet = join(&redis.url).await;
+        let tenants = fleet.budget("tenants", Period::Forever).max_tokens(1_000).keyed(10).unwrap();
+        assert_eq!(exhaust(&tenants.get(tenant).unwrap()).await.0, calls, "{tenant}");
+        fleet.shutdown().await;
+    }
+}

@@ -180,3 +180,43 @@ async fn four_workers_share_a_batch_through_a_kill_a_pause_and_a_restart() {
         .await;
     assert_eq!(rows.unwrap().get::<_, i64>(0), i64::from(ITEMS));
 }
+
+/// The rows are those that 0.1.0 wrote to SQLite, put in the keys and the table of format version 1.
+#[tokio::test]
+#[ignore = "needs redis-server and PostgreSQL"]
+async fn checkpoints_of_the_first_release_open_whole() {
+    use tower_belay::{Limit, Run};
+    use tower_belay_agent::checkpoint::inspect;
+
+    let (redis, postgres) = (Redis::start().await, Postgres::start());
+    let (on_redis, on_postgres) =
+        (join(&redis.url).await.store(), PostgresStore::connect(&postgres.url).await.unwrap());
+    let file = redis.folder.path().join("copy.db");
+    fs::write(&file, include_bytes!("../compat/v0_1/checkpoint.db")).unwrap();
+    let (sqlite, client) = (rusqlite::Connection::open(&file).unwrap(), postgres.client().await);
+    let mut select =
+        sqlite.prepare("SELECT step, version, data FROM steps WHERE run = 'night'").unwrap();
+    for row in select.query_map([], |row| <(String, i64, String)>::try_from(row)).unwrap() {
+        let (step, version, data) = row.unwrap();
+        redis
+            .ask::<()>(&["HSET", "belay:v1:rows:night", &step, &format!("{version} 0 {data}")])
+            .await
+            .unwrap();
+        redis.ask::<()>(&["ZADD", "belay:v1:steps:night", "0", &step]).await.unwrap();
+        let hash = "CASE $1 WHEN '' THEN ''::bytea ELSE sha256(convert_to($1, 'UTF8')) END";
+        let insert =
+            format!("INSERT INTO belay_steps VALUES ('night', {hash}, $1, $2, '-infinity', $3)");
+        client.execute(&insert, &[&step, &version, &data]).await.unwrap();
+    }
+
+    async fn check(store: impl Store) {
+        let steps = inspect(&store, "night").await.unwrap();
+        assert!(steps.len() == 8 && steps.iter().any(|it| it.result == Some(json!("blåbær"))));
+        let run = Run::builder().build().unwrap();
+        let checkpoint = Checkpoint::open(store, "night", &run).await.unwrap();
+        assert_eq!([Limit::Tokens, Limit::Money].map(|what| run.budget().spent(what)), [30, 7]);
+        assert_eq!(checkpoint.in_doubt().await.unwrap().len(), 2);
+    }
+    check(on_redis).await;
+    check(on_postgres).await;
+}

@@ -257,3 +257,46 @@ async fn a_handlers_time_is_not_all_spent_on_a_hung_primary() {
     let app = Router::new().route("/", routing::get(handler)).layer(ServerLayer::new("api"));
     assert_eq!(status_of(&app, "/").await, 200);
 }
+
+#[tokio::test]
+async fn each_tenant_has_its_own_limits_and_a_request_without_one_is_refused() {
+    let handler = async || {
+        let tool = ServiceBuilder::new().layer(BudgetLayer::new());
+        Ok::<_, Error>(tool.service_fn(async |()| Ok::<_, Failure>("done")).oneshot(()).await?)
+    };
+    let limits = Budget::builder().max_calls(2);
+    let budgets = tower_belay::budget::KeyedBudgets::new(limits, Duration::MAX, 10).unwrap();
+    let guard = guard().tenants(budgets, |request| request.uri.query().map(Into::into));
+    let url = serve(Router::new().route("/", routing::get(handler)).layer(guard)).await;
+    for (query, status) in [("?a", 200), ("?a", 200), ("?a", 429), ("?b", 200), ("", 400)] {
+        assert_eq!(fetch(&format!("{url}/{query}")).await.status(), status, "{query}");
+    }
+}
+
+#[tokio::test]
+async fn a_providers_words_reach_our_callers_only_if_the_author_says_so() {
+    let llm = provider([Reply::chat_error(400, "bad", "Not for org-1234.")]).await;
+    let client = chain([model("llm", &llm)]);
+    let handler = |change: fn(Error) -> Error| {
+        let client = client.clone();
+        routing::get(async move || {
+            client.send(chat(false)).await.map(drop).map_err(|it| change(it.into()))
+        })
+    };
+    let own = async || Error::from(Failure::new(Kind::InvalidRequest).with_message("org-1234?"));
+    let app = Router::new()
+        .route("/plain", handler(|it| it).layer(guard()))
+        .route("/bare", handler(|it| it))
+        .route("/own", routing::get(own).layer(guard()))
+        .route("/one", handler(Error::quote_backend).layer(guard()))
+        .route("/all", handler(|it| it).layer(guard().quote_backends()));
+    let url = serve(app).await;
+    for (path, quotes) in
+        [("plain", false), ("bare", false), ("own", true), ("one", true), ("all", true)]
+    {
+        let body = fetch(&format!("{url}/{path}")).await.text().await.unwrap();
+        assert_eq!(body.contains("org-1234"), quotes, "{path}: {body}");
+    }
+    let status = tonic::Status::from(Error::from(client.send(chat(false)).await.unwrap_err()));
+    assert_eq!(status.message(), "llm: invalid request: details withheld");
+}

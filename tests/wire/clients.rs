@@ -323,3 +323,16 @@ async fn a_bad_image_or_an_unheld_body_does_not_send_the_others_to_the_backup() 
         assert_eq!(source(&client.send(chat(false)).await.unwrap()), "main");
     }
 }
+
+#[tokio::test]
+async fn a_denial_of_this_request_is_never_answered_from_the_cache() {
+    let down = provider([Reply::status(503)]).await;
+    for (status, is_recalled) in [(403, false), (404, false), (401, true), (503, true)] {
+        let (site, http) = (provider([Reply::status(status)]).await, Reqwest::new().unwrap());
+        let alone = ClientLayer::new(web()).fallback(|chain| chain.or_recall(Remembers));
+        let with_backup = alone.clone().then(web().endpoint(endpoint(&down)), http.clone());
+        for client in [alone.layer(http.clone()), with_backup.layer(http)] {
+            assert_eq!(client.send(get(&site.url("/"))).await.is_ok(), is_recalled, "{status}");
+        }
+    }
+}

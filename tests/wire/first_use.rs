@@ -16,13 +16,13 @@ async fn fetch(url: &str) -> anyhow::Result<String> {
 
 async fn protected(url: &str) -> Result<String, Failure> {
     let backoff = Backoff::exponential(Duration::from_millis(1), Duration::from_millis(1));
-    let retry = RetryPolicy::builder().backoff(backoff).build().unwrap();
+    let retry = RetryPolicy::builder().backoff(backoff).build().expect("valid");
     Stack::new(Effect::Repeatable).retry(retry).named("site").call(|| fetch(url)).await
 }
 
 async fn listen() -> (TcpListener, String) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/?key=secret", listener.local_addr().unwrap());
+    let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
+    let url = format!("http://{}/?key=secret", listener.local_addr().expect("an address"));
     (listener, url)
 }
 

@@ -1,5 +1,6 @@
 //! Behaviour over real loopback sockets.
 
+mod adapters;
 mod axum_server;
 mod clients;
 mod credentials;
@@ -10,6 +11,7 @@ mod models;
 mod nightly_batch;
 mod openai_sdk;
 mod streams;
+mod support_agent;
 
 use std::time::Duration;
 
@@ -100,4 +102,17 @@ fn refusing() -> (tokio::net::TcpSocket, String) {
     socket.bind(([127, 0, 0, 1], 0).into()).expect("a free port");
     let url = format!("http://{}", socket.local_addr().expect("an address"));
     (socket, url)
+}
+
+/// A cache that has an answer to everything.
+struct Remembers;
+
+impl tower_belay::fallback::Memory<Request<tower_belay_http::Replay>, Response<Body>>
+    for Remembers
+{
+    fn keep(&self, _: &Request<tower_belay_http::Replay>, _: &Response<Body>) {}
+
+    fn recall(&self, _: &Request<tower_belay_http::Replay>) -> Option<(Response<Body>, Duration)> {
+        Some((Response::default(), Duration::ZERO))
+    }
 }

@@ -100,15 +100,19 @@ async fn a_url_list_saved_on_windows_uses_mirrors_and_survives_dead_lines() {
         (site.await.unwrap(), echo().await, folder(0), refusing());
     let [a, gone, mirror] = ["/a", "/gone", "/mirror"].map(|path| site.url(path));
     let text = format!(
-        "\u{feff}# sites\r\n{a} \r\n\r\n{gone}\t{mirror}\r\n{gone}\r\nnonsense\r\n{refused}"
+        "\u{feff}# sites\r\n{a} \r\n\r\n{gone}\t{mirror}\r\n{gone}?2\r\nnonsense\r\n{refused}\r\n{a}"
     );
     let list = scratch.path().join("urls.txt");
     fs::write(&list, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
 
     let report = report(&mut batch(list, &[&model])).await;
-    assert_eq!(column(&report, "id"), json!([a, gone, gone, "nonsense", refused]));
-    assert_eq!(column(&report, "summary"), json!(["/a", "/mirror", null, null, null]));
-    for (index, words) in [(2, "not found"), (3, "line 6"), (4, "refused")] {
+    assert_eq!(
+        column(&report, "id"),
+        json!([a, gone, gone.clone() + "?2", "nonsense", refused, a])
+    );
+    assert_eq!(column(&report, "summary"), json!(["/a", "/mirror", null, null, null, null]));
+    for (index, words) in [(2, "not found"), (3, "line 6"), (4, "refused"), (5, "an earlier item")]
+    {
         assert!(report["items"][index]["cause"].as_str().unwrap().contains(words), "{report}");
     }
 }
@@ -156,7 +160,8 @@ async fn after_a_kill_only_what_was_in_flight_or_has_changed_is_repeated() {
     let resumed = report(&mut resumable(input.path(), &model)).await;
     assert_eq!(
         [&resumed["succeeded"], &resumed["resumed"], &resumed["spent"]["tokens"]],
-        [10, 5, 330]
+        // Eleven answers, and what the two attempts that were killed had reserved.
+        [10, 5, 11 * 30 + 2 * 306]
     );
     assert_eq!((model.calls(), &resumed["items"][0]["summary"]), (5, &json!("text X")));
     assert_eq!(report(&mut resumable(input.path(), &model)).await["resumed"], 0);

@@ -27,4 +27,7 @@ pub use status::Status;
 pub use structured::{Structured, StructuredLayer};
 #[cfg(feature = "mcp")]
 pub use toolbox::McpServer;
-pub use toolbox::{Counter, Format, Snapshot, Tool, ToolCall, ToolResult, Toolbox, ToolboxBuilder};
+pub use toolbox::{
+    Counter, Format, Snapshot, StreamedCalls, Tool, ToolCall, ToolResult, Toolbox, ToolboxBuilder,
+    Turn,
+};

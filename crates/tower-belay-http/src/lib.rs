@@ -7,6 +7,8 @@
 //! |---|---|---|
 //! | any `Service<http::Request<_>>`, such as hyper-util's client | [`ClientLayer`] | |
 //! | reqwest | [`ClientLayer`] over [`Reqwest`] | `reqwest` |
+//! | reqwest-middleware | [`ReqwestMiddleware`] | `reqwest-middleware` |
+//! | rig | a [`Client`] as its HTTP client | `rig` |
 //! | async-openai | [`OpenAiService`] | `async-openai` |
 //! | a tonic client | [`GrpcLayer`] | `tonic` |
 //! | an axum router or a tonic server | [`ServerLayer`] | `axum` or `tonic` |
@@ -54,6 +56,8 @@ mod testing;
 pub use client::OpenAiService;
 #[cfg(feature = "reqwest")]
 pub use client::Reqwest;
+#[cfg(feature = "reqwest-middleware")]
+pub use client::ReqwestMiddleware;
 pub use client::{
     Api, Client, ClientLayer, Endpoint, HttpFallback, HttpStack, JsonClient, Relay, RelayLayer,
     Upstream,

@@ -9,6 +9,7 @@ use tower_belay::{Budget, Limit};
 
 use crate::Cause;
 use crate::digest::{Digest, Line};
+use crate::doubts::Doubts;
 use crate::health::{FallbackUse, Health, clip};
 use crate::incidents::{Incidents, Symptom, Topic};
 use crate::meters::{Handles, Meters};
@@ -33,6 +34,7 @@ pub(crate) struct Thresholds {
 pub(crate) struct Board {
     pub(crate) tools: BTreeMap<String, Tool>,
     pub(crate) budgets: BTreeMap<String, Budget>,
+    pub(crate) doubts: Doubts,
     pub(crate) incidents: Incidents,
     pub(crate) thresholds: Thresholds,
     pub(crate) meters: Meters,
@@ -43,6 +45,8 @@ pub(crate) struct Tool {
     pub(crate) traffic: Traffic,
     pub(crate) digest: Digest,
     fallback_use: FallbackUse,
+    /// The backend that last answered as the primary.
+    primary: String,
     /// The latest call that was answered: when, and by whom.
     answered: Option<(Instant, String)>,
     /// The latest refusal by a spent budget, until a call is answered.
@@ -68,13 +72,14 @@ fn file<'a, V>(
 impl Board {
     /// Gives the line to log, if this is the first failure of its kind.
     pub(crate) fn observe(&mut self, event: &Event<'_>, now: Instant) -> Option<Line> {
-        let Self { tools, meters, thresholds, incidents, .. } = self;
+        let Self { tools, meters, thresholds, incidents, doubts, .. } = self;
         let (name, tool) =
             file(tools, event.tool().unwrap_or("unnamed"), MOST_NAMES, |name| Tool {
                 backends: BTreeMap::new(),
                 traffic: Traffic::new(now),
                 digest: Digest::default(),
                 fallback_use: FallbackUse::default(),
+                primary: String::new(),
                 answered: None,
                 refused: None,
                 handles: meters.for_tool(name),
@@ -90,6 +95,14 @@ impl Board {
             }
             What::BudgetRefused | What::RunEnded => {
                 meters.observe(event, name, backend, &tool.handles)
+            }
+            What::InDoubt => {
+                doubts.add(name, event, now);
+                meters.observe(event, name, backend, &tool.handles);
+            }
+            What::StreamCut => {
+                tool.traffic.count_as_failed(tool.primary == backend, now);
+                meters.observe(event, name, backend, &tool.handles);
             }
             What::FellBack | What::Retrying | What::GaveUp | What::Repairing => {}
             _ => {
@@ -128,7 +141,7 @@ impl Board {
 
     /// All that is wrong now.
     pub(crate) fn symptoms(&mut self, now: Instant) -> Vec<(Topic, Symptom)> {
-        let mut symptoms = Vec::new();
+        let mut symptoms: Vec<_> = self.doubts.symptoms(now).collect();
         for (name, tool) in &mut self.tools {
             tool.symptoms(name, self.thresholds, now, &mut symptoms);
         }
@@ -159,6 +172,9 @@ impl Tool {
         } += 1;
         if what == What::Unanswered {
             return;
+        }
+        if what == What::Answered && self.primary != source {
+            self.primary = source.into();
         }
         self.fallback_use.record(what != What::Answered, threshold, now);
         self.refused.take_if(|_| what != What::Defaulted);

@@ -17,6 +17,7 @@ pub(crate) enum Topic {
     Backend { tool: String, backend: String },
     FallbackUse { tool: String },
     Budget { name: String, reached: bool },
+    InDoubt { tool: String },
 }
 
 /// Something that is wrong now.
@@ -32,6 +33,7 @@ struct Open {
     symptom: Symptom,
     noticed: Instant,
     told: Option<Instant>,
+    told_detail: String,
     well_since: Option<Instant>,
 }
 
@@ -56,7 +58,14 @@ impl Incidents {
             self.opened += 1;
             self.open.insert(
                 topic,
-                Open { id: self.opened, symptom, noticed: now, told: None, well_since: None },
+                Open {
+                    id: self.opened,
+                    symptom,
+                    noticed: now,
+                    told: None,
+                    told_detail: String::new(),
+                    well_since: None,
+                },
             );
         }
     }
@@ -77,9 +86,14 @@ impl Incidents {
 
         let mut notices = Vec::new();
         self.open.retain(|topic, open| {
-            let over = open.well_since.is_some_and(|since| closing || now - since >= self.settle);
-            let knows_enough =
-                open.symptom.answering.is_some() || matches!(topic, Topic::Budget { .. });
+            // Doubt does not mend by itself, so it has nothing to settle and no recovery.
+            let is_doubt = matches!(topic, Topic::InDoubt { .. });
+            let settled = |since| closing || is_doubt || now - since >= self.settle;
+            let over = open.well_since.is_some_and(settled);
+            let has_more_doubts = is_doubt && open.told_detail != open.symptom.detail;
+            let knows_enough = open.symptom.answering.is_some()
+                || is_doubt
+                || matches!(topic, Topic::Budget { .. });
             let kind = match open.told {
                 None if knows_enough || closing || over || now - open.noticed >= FOR_AN_ANSWER => {
                     Some(NoticeKind::Alert)
@@ -87,10 +101,14 @@ impl Incidents {
                 Some(told) if open.well_since.is_none() && now - told >= self.remind_every => {
                     Some(NoticeKind::Reminder)
                 }
+                Some(_) if has_more_doubts && (over || closing) => Some(NoticeKind::Reminder),
                 _ => None,
             };
+            if kind.is_some() {
+                open.told_detail = open.symptom.detail.clone();
+            }
             open.told = kind.and(Some(now)).or(open.told);
-            let kinds = kind.into_iter().chain(over.then_some(NoticeKind::Recovery));
+            let kinds = kind.into_iter().chain((over && !is_doubt).then_some(NoticeKind::Recovery));
             notices.extend(kinds.map(|kind| Notice::about(kind, open.describe(topic, now))));
             !over
         });
@@ -106,7 +124,9 @@ impl Open {
     fn describe(&self, topic: &Topic, now: Instant) -> Incident {
         let (subject, backend) = match topic.clone() {
             Topic::Backend { tool, backend } => (tool, Some(backend)),
-            Topic::FallbackUse { tool: name } | Topic::Budget { name, .. } => (name, None),
+            Topic::FallbackUse { tool: name }
+            | Topic::InDoubt { tool: name }
+            | Topic::Budget { name, .. } => (name, None),
         };
         let Symptom { cause, since, detail, answering } = &self.symptom;
         Incident {

@@ -29,6 +29,7 @@
 mod board;
 mod builder;
 mod digest;
+mod doubts;
 mod health;
 mod incidents;
 mod meters;

@@ -17,6 +17,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_tokens_total", "Tokens charged, by direction."),
     ("belay_money_total", "Money charged, in the units of the prices."),
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
+    ("belay_in_doubt_total", "Side effects that may or may not have happened."),
+    ("belay_streams_cut_total", "Streams that failed after their call was counted as answered."),
     ("belay_notices_total", "Alerts and messages that were delivered, failed or dropped."),
 ];
 const GAUGES: &[(&str, &str)] = &[
@@ -121,6 +123,10 @@ impl Meters {
                 if let Some(money) = charge.money() {
                     of_tool("belay_money_total", ("backend", backend)).increment(money);
                 }
+            }
+            (What::InDoubt, _) => count("belay_in_doubt_total", &[("tool", tool)]).increment(1),
+            (What::StreamCut, _) => {
+                count("belay_streams_cut_total", &[("tool", tool)]).increment(1)
             }
             (What::RunEnded, Some(total)) => {
                 let run = owned(&[("run", tool)]);

@@ -52,7 +52,14 @@ impl Monitor {
             Outbox::start(settings.receivers, &settings.effect, &settings.retry, meters.clone());
         let incidents = Incidents::new(settings.remind_every, settings.settle);
         let (tools, budgets, thresholds) = (BTreeMap::new(), BTreeMap::new(), settings.thresholds);
-        let board = Mutex::new(Board { tools, budgets, incidents, thresholds, meters });
+        let board = Mutex::new(Board {
+            tools,
+            budgets,
+            doubts: Default::default(),
+            incidents,
+            thresholds,
+            meters,
+        });
         let shared = Arc::new(Shared {
             board,
             outbox,

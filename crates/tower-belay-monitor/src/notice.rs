@@ -79,6 +79,8 @@ pub enum Cause {
     BudgetNear,
     /// A budget is spent.
     BudgetReached,
+    /// A side effect may have happened, and somebody has to check. It ends with no recovery notice.
+    InDoubt,
 }
 
 /// Something that is wrong. It prints as a headline.
@@ -109,7 +111,7 @@ pub struct Incident {
 impl Incident {
     pub(crate) fn who_answers(&self) -> Option<String> {
         Some(match (self.cause, self.answering.as_deref()) {
-            (Cause::BudgetNear | Cause::BudgetReached, _) => return None,
+            (Cause::BudgetNear | Cause::BudgetReached | Cause::InDoubt, _) => return None,
             _ if self.recovering => "It looks well again, and is being watched.".into(),
             (_, Some("default")) => "Callers are getting the default.".into(),
             (_, Some(backend)) => format!("Answering instead: {backend}."),
@@ -127,6 +129,7 @@ impl fmt::Display for Incident {
             Cause::FallbackUse => write!(f, "{subject}: too many calls fall back"),
             Cause::BudgetNear => write!(f, "{subject}: the budget is nearly spent"),
             Cause::BudgetReached => write!(f, "{subject}: the budget is spent"),
+            Cause::InDoubt => write!(f, "{subject}: a side effect is in doubt"),
         }
     }
 }

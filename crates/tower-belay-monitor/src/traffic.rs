@@ -31,6 +31,15 @@ impl Traffic {
         &mut self.periods[PERIODS - 1]
     }
 
+    /// Takes back the latest answer by the primary, or else by a backup, as its stream has failed.
+    pub(crate) fn count_as_failed(&mut self, by_primary: bool, now: Instant) {
+        self.at(now).failed += 1;
+        let periods = self.periods.iter_mut().rev();
+        let mut answers =
+            periods.map(|it| if by_primary { &mut it.primary } else { &mut it.fallback });
+        answers.find(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
+    }
+
     pub(crate) fn periods(&mut self, now: Instant) -> Vec<Period> {
         self.at(now);
         self.periods.iter().copied().collect()

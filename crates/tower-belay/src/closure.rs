@@ -7,10 +7,10 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
-use crate::sending::Sending;
-use crate::util::lock;
 use crate::Failure;
+use crate::sending::Sending;
 use crate::stack::StackLayer;
+use crate::util::lock;
 
 impl StackLayer<(), ()> {
     /// Runs `attempt` as often as the stack allows. It may borrow, and it may return any type.

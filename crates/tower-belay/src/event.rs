@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use crate::context::Dropping;
 use crate::fallback::Quality;
 use crate::spend::Charge;
 use crate::watch::Watch;
-use crate::{Failure, Kind};
+use crate::{Failure, Kind, Stop};
 
 named_enum! {
     /// What an [`Event`] is about.
@@ -52,6 +53,11 @@ named_enum! {
         BudgetRefused = "budget_refused",
         /// Budget: the last handle to a run that was given [events](crate::Limits::events) is gone.
         RunEnded = "run_ended",
+        /// Retry or fallback: a `Once` request may have taken effect, and nobody knows whether it
+        /// did. Its reply was lost, or its caller left while it was in flight.
+        InDoubt = "in_doubt",
+        /// Breaker: a stream failed after its caller had been told of an answer.
+        StreamCut = "stream_cut",
     }
 }
 
@@ -95,6 +101,32 @@ impl Events {
     pub fn listen(mut self, listener: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
         self.listeners.push(Arc::new(listener));
         self
+    }
+
+    /// Reports `failure` as [`What::InDoubt`], if it is in doubt and no listener has heard of it.
+    /// The layers do this themselves. It is for doubt that you find elsewhere, as after a crash.
+    pub fn report_doubt(&self, failure: Failure) -> Failure {
+        if !failure.is_in_doubt() || failure.facts().doubt_reported {
+            return failure;
+        }
+        self.emit(What::InDoubt, |event| event.failure = Some(&failure));
+        failure.edit(|facts| facts.doubt_reported = self.has_listeners())
+    }
+
+    /// For the destructor of a `Once` call. `drop_inside` drops the layers that know more about it.
+    #[cold]
+    pub(crate) fn cancelled(&self, in_flight: bool, drop_inside: impl FnOnce()) {
+        Dropping::note(|it| it.effect_is_accounted_for = false);
+        drop_inside();
+        if Dropping::note(|it| it.effect_is_accounted_for) {
+            return;
+        }
+        if in_flight {
+            let failure = Failure::new(Kind::Unknown).with_message("it was cancelled in flight");
+            let failure = self.backend.iter().fold(failure, Failure::at);
+            self.report_doubt(failure.with_stop(Stop::OutcomeUnknown));
+        }
+        Dropping::note(|it| it.effect_is_accounted_for = !in_flight || self.has_listeners());
     }
 
     pub(crate) fn backend(mut self, name: Arc<str>) -> Self {
@@ -265,11 +297,11 @@ impl<'a> Event<'a> {
     }
 }
 
-/// Only an outage's start and end reach `INFO`: a line for each failure or probe would bury them.
+/// Only doubt, and an outage's start and end, reach `INFO`: a line for each failure or probe would bury them.
 #[inline]
 fn level(what: What) -> Level {
     match what {
-        What::Opened => Level::WARN,
+        What::Opened | What::InDoubt => Level::WARN,
         What::Closed => Level::INFO,
         What::AttemptSucceeded | What::Answered | What::Charged | What::RunEnded => Level::TRACE,
         _ => Level::DEBUG,

@@ -212,3 +212,14 @@ async fn an_http_status_with_no_grpc_status_maps_as_the_protocol_says() {
         assert_eq!(say(channel, hello()).await.unwrap_err().code(), code);
     }
 }
+
+#[tokio::test]
+async fn a_denial_of_this_call_is_never_answered_from_the_cache() {
+    for code in [Code::PermissionDenied, Code::NotFound, Code::Unauthenticated] {
+        let (methods, _) = echo_unless(move |_| Some(Err(Status::new(code, "no"))));
+        let layer =
+            GrpcLayer::new(upstream("primary")).fallback(|chain| chain.or_recall(crate::Remembers));
+        let seen = say(layer.layer(serve(methods)), hello()).await.err().map(|it| it.code());
+        assert_eq!(seen == Some(code), code != Code::Unauthenticated, "{code:?}");
+    }
+}

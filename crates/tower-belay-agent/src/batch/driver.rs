@@ -1,7 +1,9 @@
 //! The loop that starts items, takes in how they ended, and stops.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::future::pending;
+use std::hash::BuildHasher;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -29,6 +31,8 @@ pub(super) struct Driver<'a, I, T> {
     batch: Batch<'a, I, T>,
     waiting: Waiting<Job<I, T>>,
     report: Report<T>,
+    /// Hashes, as a long batch would otherwise keep every id.
+    ids: HashSet<u64>,
     refusals: u32,
     stopping: bool,
 }
@@ -36,7 +40,14 @@ pub(super) struct Driver<'a, I, T> {
 impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T> {
     pub(super) fn new(batch: Batch<'a, I, T>) -> Self {
         let waiting = Waiting::new(batch.further_passes, batch.patience);
-        Self { batch, waiting, report: Report::new(), refusals: 0, stopping: false }
+        Self {
+            batch,
+            waiting,
+            report: Report::new(),
+            ids: HashSet::new(),
+            refusals: 0,
+            stopping: false,
+        }
     }
 
     pub(super) async fn drive<F: Future<Output = Ending<T>>>(
@@ -78,7 +89,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
                 () = at(input_due) => None,
                 job = jobs.next(), if wants_input && input_due.is_none() => {
                     self.waiting.took_input(Instant::now());
-                    job
+                    job.and_then(|job| self.unless_duplicate(job))
                 }
             };
             running.extend(job.map(|job| job.pass(&work, checkpoint.as_ref(), &abandon)));
@@ -95,6 +106,17 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             self.leave(job).await;
         }
         self.close().await
+    }
+
+    /// Fails an item whose id has been used, as it would be taken for the earlier one.
+    fn unless_duplicate(&mut self, mut job: Job<I, T>) -> Option<Job<I, T>> {
+        if self.ids.insert(self.ids.hasher().hash_one(&job.id)) {
+            return Some(job);
+        }
+        let why = "an earlier item has this id; give each an id of its own";
+        job.ending = Some(Err(Failure::new(Kind::InvalidRequest).with_message(why)));
+        self.end(Status::Failed, job, false);
+        None
     }
 
     fn take_in(&mut self, mut job: Job<I, T>, pass: Pass) {
@@ -204,8 +226,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 /// An item may have a run of its own, whose calls or time say nothing about the next item's.
 fn concerns_the_batch(limit: Limit) -> bool {
     let run = Run::current();
-    let mut budgets =
-        std::iter::successors(run.as_ref().map(Run::budget), |budget| budget.parent());
+    let mut budgets = run.iter().flat_map(|run| run.budget().lineage());
     matches!(limit, Limit::Tokens | Limit::Money)
         || budgets.any(|budget| budget.limit(limit).is_some_and(|most| budget.spent(limit) >= most))
 }

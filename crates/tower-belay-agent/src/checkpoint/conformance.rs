@@ -6,7 +6,8 @@ use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 use tower_belay::{Effect, Run};
 
-use super::{Checkpoint, CheckpointError, Key, Row, Store, Write, delete, list};
+use super::{Checkpoint, CheckpointError, Key, Row, Store, Write, awaiting_approval, delete, list};
+use crate::ToolCall;
 
 type Checked = Result<(), tower::BoxError>;
 
@@ -21,6 +22,7 @@ pub async fn conformance(store: impl Store + Clone) -> Result<(), tower::BoxErro
     rows_keep_any_text_and_come_back_in_pages(&store).await?;
     leases_run_out(&store).await?;
     a_run_has_one_owner(&store).await?;
+    an_approval_is_listed_and_decided_once(&store).await?;
     a_run_resumes_until_it_is_finished(&store).await
 }
 
@@ -94,6 +96,22 @@ async fn a_run_has_one_owner(store: &impl Store) -> Checked {
     store.own("another").await?;
     drop(owner);
     Ok(delete(store, "owned").await?)
+}
+
+async fn an_approval_is_listed_and_decided_once(store: &(impl Store + Clone)) -> Checked {
+    let call = ToolCall::new("1", "refund", "{}");
+    let ask = async || {
+        let checkpoint =
+            Checkpoint::open(store.clone(), "paused", &Run::builder().build()?).await?;
+        Ok::<_, tower::BoxError>(checkpoint.ask("turn", &call).await?.map(|it| it.note))
+    };
+    assert_eq!(ask().await?, None);
+    let waiting = awaiting_approval(store).await?;
+    assert_eq!(waiting.iter().map(|it| &it.call).collect::<Vec<_>>(), [&call]);
+    waiting[0].approve(store, "yes").await?;
+    assert!(waiting[0].reject(store, "no").await.is_err(), "a decision was overwritten");
+    assert_eq!(ask().await?.as_deref(), Some("yes"));
+    Ok(delete(store, "paused").await?)
 }
 
 async fn a_run_resumes_until_it_is_finished(store: &(impl Store + Clone)) -> Checked {

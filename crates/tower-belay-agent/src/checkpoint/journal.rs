@@ -51,20 +51,28 @@ impl Journal {
         Ok(written)
     }
 
-    /// Visits every step, a page at a time.
     pub(super) async fn each(
         &self,
-        mut visit: impl FnMut(&Row, Record),
+        visit: impl FnMut(&Row, Record),
     ) -> Result<(), CheckpointError> {
-        let mut last = String::new();
-        loop {
-            let mut page = persevere(|| self.store.after(self.key(&last))).await?;
-            for row in &page {
-                visit(row, record::decode(row)?);
-            }
-            let Some(row) = page.pop() else { return Ok(()) };
-            last = row.step;
+        visit_steps(&*self.store, &self.run, visit).await
+    }
+}
+
+/// Visits every step of `run`, a page at a time.
+pub(super) async fn visit_steps(
+    store: &dyn Store,
+    run: &str,
+    mut visit: impl FnMut(&Row, Record),
+) -> Result<(), CheckpointError> {
+    let mut last = String::new();
+    loop {
+        let mut page = persevere(|| store.after(Key { run, step: &last })).await?;
+        for row in &page {
+            visit(row, record::decode(row)?);
         }
+        let Some(row) = page.pop() else { return Ok(()) };
+        last = row.step;
     }
 }
 

@@ -22,15 +22,18 @@
 //! | On resuming, a step that | Is |
 //! |---|---|
 //! | was answered, and has the same input | skipped |
+//! | was answered, is `Once`, and has a changed input | an error, until you order a [redo](Checkpoint::redo) |
 //! | has a changed input, failed, or ended in a default | done again |
 //! | was cut off, and is `Repeatable` | done again |
 //! | was cut off, and is `Keyed` | done again, with [its first key](Checkpoint::key) |
 //! | may have run, and is `Once` | in doubt, until you [resolve](Checkpoint::resolve) it |
 
+mod approval;
 mod conformance;
 mod error;
 mod journal;
 mod record;
+mod reservations;
 mod runs;
 #[cfg(feature = "sqlite")]
 mod sqlite;
@@ -43,18 +46,20 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower_belay::{Effect, Failure, Outcome, Run};
+use tower_belay::{Effect, Events, Failure, Outcome, Run};
 
+pub(crate) use self::approval::Decision;
+pub use self::approval::{Approval, awaiting_approval};
 pub use self::conformance::conformance;
 pub use self::error::{CheckpointError, StepError};
 use self::journal::Journal;
 pub(crate) use self::record::Spent;
 use self::record::{Header, Record, State};
-pub use self::runs::{RunInfo, delete, list};
+pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 use self::step::unsuitable;
-pub(crate) use self::step::{Ending, Lookup, fingerprint, in_doubt_if_once};
+pub(crate) use self::step::{Ending, Lookup, Step, fingerprint, in_doubt_if_once};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
 use crate::util::opaque_debug;
 
@@ -64,7 +69,7 @@ const NO_LEASE_AND_DURABLE: (Duration, bool) = (Duration::ZERO, true);
 
 /// One run's journal. See the [module documentation](self). Clones share it.
 #[derive(Clone)]
-pub struct Checkpoint(Arc<Shared>);
+pub struct Checkpoint(Arc<Shared>, Events);
 
 opaque_debug!(Checkpoint);
 
@@ -75,6 +80,8 @@ struct Shared {
     recorded: Mutex<Spent>,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
+    /// Marks the rows that this checkpoint has written.
+    writer: u32,
     _ownership: Option<Ownership>,
 }
 
@@ -82,7 +89,7 @@ impl Checkpoint {
     /// Takes sole ownership of the run called `name`, until this value and its clones are dropped.
     ///
     /// An unfinished run resumes, and what it had spent is restored to `run`. A finished one starts
-    /// afresh. Spending is saved as each step ends, so a crash loses what came after that.
+    /// afresh. What an attempt inside a step had reserved when the process died counts as spent.
     pub async fn open(store: impl Store, name: &str, run: &Run) -> Result<Self, CheckpointError> {
         let journal = Journal::new(store, name)?;
         let ownership = journal.store.own(name).await?;
@@ -96,7 +103,18 @@ impl Checkpoint {
 
         let (recorded, active) = (Mutex::new(Spent::of(run.budget())), Mutex::default());
         let (run, _ownership) = (Some(run.clone()), Some(ownership));
-        Ok(Self(Arc::new(Shared { journal, run, recorded, lease: None, active, _ownership })))
+        Ok(Self(
+            Arc::new(Shared {
+                journal,
+                run,
+                recorded,
+                lease: None,
+                active,
+                writer: rand::random(),
+                _ownership,
+            }),
+            Events::new(),
+        ))
     }
 
     /// Shares the run called `name` with other workers.
@@ -116,7 +134,24 @@ impl Checkpoint {
         begin(&journal).await?;
         let (recorded, active) = Default::default();
         let lease = Some(lease);
-        Ok(Self(Arc::new(Shared { journal, run: None, recorded, lease, active, _ownership: None })))
+        Ok(Self(
+            Arc::new(Shared {
+                journal,
+                run: None,
+                recorded,
+                lease,
+                active,
+                writer: rand::random(),
+                _ownership: None,
+            }),
+            Events::new(),
+        ))
+    }
+
+    /// Says where to report a step that turns out to be in doubt, as after a crash.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        Self(self.0, events)
     }
 
     /// Gives the saved answer of the step called `name`, or does `work` and saves how it ended.
@@ -190,6 +225,28 @@ impl Checkpoint {
         written.then_some(()).ok_or_else(not_in_doubt)
     }
 
+    /// Forgets the answer of the step called `name`, so that it is done again even if it is `Once`.
+    pub async fn redo(&self, name: &str) -> Result<(), CheckpointError> {
+        let not_done = || unsuitable(format!("the step {name:?} has no answer to forget"));
+        journal::check_name(name)?;
+        let mut row = self.0.journal.get(name).await?.ok_or_else(not_done)?;
+        let mut record: Record = record::decode(&row)?;
+        let State::Done { .. } = std::mem::replace(&mut record.state, State::NotDone) else {
+            return Err(not_done());
+        };
+        let written =
+            self.0.journal.put(name, &mut row.version, &record, NO_LEASE_AND_DURABLE).await?;
+        written.then_some(()).ok_or_else(not_done)
+    }
+
+    /// Does `work` in the checkpoint's run, unless another is in scope.
+    pub(crate) async fn in_run<F: Future>(&self, work: F) -> F::Output {
+        match Run::current().or_else(|| self.0.run.clone()) {
+            Some(run) => run.scope(work).await,
+            None => work.await,
+        }
+    }
+
     /// Marks the run as finished, so that opening it again starts afresh.
     pub async fn finish(&self) -> Result<(), CheckpointError> {
         let Some(mut row) = self.0.journal.get("").await? else { return Ok(()) };
@@ -200,7 +257,7 @@ impl Checkpoint {
 
     fn is_in_doubt(&self, row: &Row, record: &Record) -> bool {
         let at_work = row.leased || crate::util::lock(&self.0.active).contains(&row.step);
-        !at_work && matches!(record.state, State::InDoubt(_) | State::Started { once: true })
+        !at_work && record.may_have_run()
     }
 }
 

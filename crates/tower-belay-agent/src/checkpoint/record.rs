@@ -43,13 +43,24 @@ pub(super) struct Record {
     /// The digest of the input.
     pub(super) input: String,
     pub(super) key: Option<Arc<str>>,
-    /// Tells this writer's row from another's with the same content.
+    /// Tells this writer's row from another's with the same content. Its upper half is the same
+    /// in every row that one `Checkpoint` writes.
     pub(super) nonce: u64,
     /// What the step has cost, over all its tries.
     pub(super) spent: Spent,
     /// This row's share of what the whole run has cost, inside steps or between them. Unlike
     /// `spent`, these add up even when steps nest.
     pub(super) share: Spent,
+}
+
+impl Record {
+    pub(super) fn new(state: State, input: String, nonce: u64) -> Self {
+        Self { state, input, key: None, nonce, spent: Spent::default(), share: Spent::default() }
+    }
+
+    pub(super) fn may_have_run(&self) -> bool {
+        matches!(self.state, State::InDoubt(_) | State::Started { once: true })
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

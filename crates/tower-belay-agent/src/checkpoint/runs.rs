@@ -2,7 +2,12 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::record::Header;
+use serde_json::Value;
+use tower_belay::Failure;
+
+use super::journal::visit_steps;
+use super::record::{Header, State};
+use super::step::unsuitable;
 use super::{CheckpointError, Key, Store};
 
 /// One run in a store.
@@ -36,4 +41,48 @@ pub async fn list(store: &impl Store) -> Result<Vec<RunInfo>, CheckpointError> {
 pub async fn delete(store: &impl Store, run: &str) -> Result<(), CheckpointError> {
     let _ownership = store.own(run).await?;
     store.clear(run).await
+}
+
+/// Like [`delete`], but it spares a run that has a step in doubt. It says whether the run is gone.
+pub async fn delete_unless_in_doubt(
+    store: &impl Store,
+    run: &str,
+) -> Result<bool, CheckpointError> {
+    let _ownership = store.own(run).await?;
+    if inspect(store, run).await?.iter().any(|step| step.in_doubt) {
+        return Ok(false);
+    }
+    store.clear(run).await.map(|()| true)
+}
+
+/// One step of a run, as it was saved.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepInfo {
+    /// Its name.
+    pub name: String,
+    /// Its answer, if it has one.
+    pub result: Option<Value>,
+    /// Its last failure, if that is how it ended.
+    pub failure: Option<Failure>,
+    /// It may have taken effect. While the run has an owner, it may also be still at work.
+    pub in_doubt: bool,
+}
+
+/// The steps of `run`. It changes nothing, even in a run that is finished or in use.
+pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, CheckpointError> {
+    let header = store.get(Key { run, step: "" }).await?;
+    Header::read(&header.ok_or_else(|| unsuitable(format!("there is no run called {run:?}")))?)?;
+    let mut steps = Vec::new();
+    visit_steps(store, run, |row, record| {
+        let in_doubt = !row.leased && record.may_have_run();
+        let (result, failure) = match record.state {
+            State::Done { value, .. } => (serde_json::from_str(value.get()).ok(), None),
+            State::Failed(failure) | State::InDoubt(failure) => (None, Some(failure)),
+            State::Started { .. } | State::NotDone => (None, None),
+        };
+        steps.push(StepInfo { name: row.step.clone(), result, failure, in_doubt });
+    })
+    .await?;
+    Ok(steps)
 }

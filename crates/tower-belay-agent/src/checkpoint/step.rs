@@ -7,13 +7,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Delivery, Effect, Failure, Kind, Outcome, Role, Run, Stop, deduplicated};
+use tower_belay::{
+    Delivery, Effect, Events, Failure, Kind, Outcome, Role, Run, Stop, deduplicated,
+};
 
 use super::journal::check_name;
 use super::record::{self, Record, Spent, State};
+use super::reservations::Reservations;
 use super::{Checkpoint, CheckpointError, Shared};
 use crate::Status;
 use crate::status::{causes, will_pass};
+use crate::toolbox::EffectLog;
 use crate::util::{canonical, digest, lock};
 
 tokio::task_local! {
@@ -23,6 +27,7 @@ tokio::task_local! {
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
 /// What the checkpoint has to say about a step.
+#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub(crate) enum Lookup<'a, T> {
     /// It has ended, and must not run again.
     Ended(Ending<T>),
@@ -34,6 +39,7 @@ pub(crate) enum Lookup<'a, T> {
 /// A step that is ours to do.
 pub(crate) struct Step<'a> {
     active: Active<'a>,
+    events: Events,
     effect: Effect,
     version: u64,
     record: Record,
@@ -65,10 +71,10 @@ impl Checkpoint {
         }
         let active = Active { shared, name: name.into() };
         let key = if let Effect::Keyed(key) = &effect { Some(key.clone()) } else { None };
-        let (state, nonce) = (State::Started { once: effect == Effect::Once }, rand::random());
-        let record =
-            Record { state, input, key, nonce, spent: Spent::default(), share: Spent::default() };
-        let mut step = Step { active, effect, version: 0, record };
+        let nonce = u64::from(shared.writer) << 32 | u64::from(rand::random::<u32>());
+        let state = State::Started { once: effect == Effect::Once };
+        let record = Record { key, ..Record::new(state, input, nonce) };
+        let mut step = Step { active, events: self.1.clone(), effect, version: 0, record };
 
         let Some(row) = shared.journal.get(name).await? else { return Ok(Lookup::Due(step)) };
         if row.leased {
@@ -82,8 +88,26 @@ impl Checkpoint {
             State::Started { once: true } => {
                 // Writing this down also refuses the late result of a worker that was only paused.
                 step.record = Record { state: State::InDoubt(interrupted()), ..earlier };
-                let ours = step.save(Duration::ZERO).await?;
-                return Ok(if ours { Lookup::Ended(Err(interrupted())) } else { Lookup::Taken });
+                return Ok(match step.save(Duration::ZERO).await? {
+                    true => Lookup::Ended(Err(self.1.report_doubt(interrupted()))),
+                    false => Lookup::Taken,
+                });
+            }
+            State::Done { .. }
+                if !same_input && earlier.nonce >> 32 == u64::from(shared.writer) =>
+            {
+                let why = "is the name of two steps; give each a name of its own";
+                return Err(unsuitable(format!("{name:?} {why}")));
+            }
+            State::Done { provenance, .. }
+                if !same_input
+                    && step.effect == Effect::Once
+                    && provenance.role() != Role::Default =>
+            {
+                let why = "has had its effect, and its input has changed since";
+                return Err(unsuitable(format!(
+                    "the step {name:?} {why}; to repeat it, call `redo`"
+                )));
             }
             _ if !same_input => None,
             State::Done { value, provenance } => {
@@ -142,8 +166,20 @@ impl Step<'_> {
 
         // A run of its own tells this step's spending from its neighbours'.
         let outer = Run::current().or_else(|| shared.run.clone());
-        let own = outer.and_then(|outer| Run::builder().within(outer.budget()).build().ok());
-        let (work, done) = (KEY.scope(self.record.key.clone(), deduplicated(work)), CancellationToken::new());
+        // What the toolbox remembers has to outlast the step.
+        outer.iter().for_each(|run| drop(run.state::<EffectLog>()));
+        // Only an owner restores spending, so only an owner has to record what is reserved.
+        let reservations = shared
+            .run
+            .as_ref()
+            .and(outer.as_ref())
+            .map(|it| Arc::new(Reservations::within(it.budget())));
+        let own = outer.and_then(|outer| {
+            let limits = Run::builder().within(outer.budget());
+            reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone())).build().ok()
+        });
+        let (work, done) =
+            (KEY.scope(self.record.key.clone(), deduplicated(work)), CancellationToken::new());
         let work = async {
             let _done = done.drop_guard_ref();
             match &own {
@@ -151,8 +187,16 @@ impl Step<'_> {
                 None => work.await,
             }
         };
-        let (ending, ()) = tokio::join!(work, self.renew_until(&done));
-        let ending = in_doubt_if_once(&self.effect, ending);
+        let keep_row_current = async {
+            match &reservations {
+                Some(reservations) => self.record_reservations(reservations, &done).await,
+                None => self.renew_until(&done).await,
+            }
+        };
+        let (ending, ()) = tokio::join!(work, keep_row_current);
+        reservations.iter().for_each(|it| it.written(None));
+        let ending =
+            in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
 
         self.record.state = match &ending {
             Ok(Outcome { value, provenance, .. }) => {
@@ -170,6 +214,18 @@ impl Step<'_> {
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
         self.record.share.add(&shared.unrecorded());
         Ok(self.save(Duration::ZERO).await?.then_some(ending))
+    }
+
+    /// While an attempt is in flight, the row counts its reservation as spent.
+    async fn record_reservations(&mut self, reservations: &Reservations, done: &CancellationToken) {
+        while let Some(cover) = done.run_until_cancelled(reservations.next()).await {
+            self.record.share.add(&self.active.shared.unrecorded());
+            let settled = self.record.share.clone();
+            self.record.share.add(&cover.unspent);
+            let is_saved = self.save(Duration::ZERO).await.unwrap_or(false);
+            self.record.share = settled;
+            reservations.written(is_saved.then_some(cover));
+        }
     }
 
     /// Stops at the first trouble, which the write of the result will meet and report.

@@ -81,7 +81,12 @@ impl ToolboxBuilder {
                 tools.push(tool);
             }
         }
-        Ok(Toolbox(Arc::new(Shelf { tools, budget: budget.events(events), max_result })))
+        Ok(Toolbox(Arc::new(Shelf {
+            tools,
+            budget: budget.events(events.clone()),
+            events,
+            max_result,
+        })))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tools and their calls, in each provider's form.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::result::Image;
@@ -61,7 +62,7 @@ fn for_anthropic(Image { media_type, base64 }: &Image) -> Option<Value> {
 }
 
 /// A model's request to use a tool.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ToolCall {
     pub(super) id: String,
     pub(super) name: String,
@@ -98,6 +99,34 @@ impl ToolCall {
     /// The tool's name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The id that the model gave it.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The arguments as the model wrote them: a JSON object, or a string that should hold one.
+    pub fn arguments(&self) -> &Value {
+        &self.arguments
+    }
+
+    /// An entry of OpenAI's `tool_calls`, an Anthropic `tool_use` block, or the parameters of an
+    /// MCP call.
+    pub fn to_json(&self, format: Format) -> Value {
+        let Self { id, name, arguments } = self;
+        let parsed = self.parsed_arguments().unwrap_or_else(|_| json!({}));
+        match format {
+            Format::OpenAi => {
+                let written = arguments.as_str().filter(|it| !it.trim().is_empty());
+                let text = written.map_or_else(|| parsed.to_string(), Into::into);
+                json!({ "id": id, "type": "function", "function": { "name": name, "arguments": text } })
+            }
+            Format::Anthropic => {
+                json!({ "type": "tool_use", "id": id, "name": name, "input": parsed })
+            }
+            Format::Mcp => json!({ "name": name, "arguments": parsed }),
+        }
     }
 
     /// Models write no arguments as nothing at all, as `null`, or as `{}`.

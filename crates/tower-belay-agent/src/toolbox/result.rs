@@ -1,4 +1,4 @@
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tower_belay::{Failure, Kind, Limit, Outcome};
 
@@ -10,24 +10,33 @@ use crate::util::cut;
 const LONGEST_MESSAGE: usize = 2_000;
 
 /// What a tool returned. An MCP tool can answer that it failed, which blames nobody.
+#[derive(Clone)]
 pub(super) struct Output {
     pub(super) data: Value,
     pub(super) images: Vec<Image>,
     pub(super) is_error: bool,
+    /// It comes from an earlier call that had the same effect.
+    pub(super) is_repeat: bool,
 }
 
-#[derive(Clone, Debug)]
+impl Output {
+    pub(super) fn of(data: Value) -> Self {
+        Self { data, images: Vec::new(), is_error: false, is_repeat: false }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Image {
     pub(super) media_type: String,
     pub(super) base64: String,
 }
 
-/// What the model is told about one call. It serialises to just that.
+/// What the model is told about one call. It serialises to just that, and the call's id.
 ///
 /// Whatever the tool wrote is inside `data`, as JSON, so it cannot pose as the other fields.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ToolResult {
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     id: String,
     #[serde(skip)]
     limit: Option<Limit>,
@@ -43,10 +52,36 @@ pub struct ToolResult {
     #[serde(skip_serializing_if = "Option::is_none")]
     age_seconds: Option<u64>,
     retry_may_help: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     truncated: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    already_done: bool,
+    #[serde(default, deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
     data: Option<Value>,
+}
+
+fn even_null<'de, D: serde::Deserializer<'de>>(data: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(data).map(Some)
+}
+
+/// A result in a checkpoint, with what the model is not told.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Saved {
+    told: ToolResult,
+    failure: Option<Failure>,
+    images: Vec<Image>,
+}
+
+impl From<ToolResult> for Saved {
+    fn from(mut told: ToolResult) -> Self {
+        Self { failure: told.failure.take(), images: std::mem::take(&mut told.images), told }
+    }
+}
+
+impl From<Saved> for ToolResult {
+    fn from(Saved { told, failure, images }: Saved) -> Self {
+        Self { failure, images, ..told }
+    }
 }
 
 impl ToolResult {
@@ -70,11 +105,14 @@ impl ToolResult {
                 && status != Status::InDoubt
                 && causes.into_iter().any(will_pass),
             truncated: false,
+            already_done: false,
             data: None,
         };
         match result {
             Err(failure) => this.source = failure.backend().map(Into::into),
-            Ok(Outcome { value: Output { data, images, is_error }, provenance, .. }) => {
+            Ok(Outcome {
+                value: Output { data, images, is_error, is_repeat }, provenance, ..
+            }) => {
                 this.images = images;
                 this.source = Some(provenance.source().into());
                 this.age_seconds = provenance.age().map(|age| age.as_secs());
@@ -83,6 +121,9 @@ impl ToolResult {
                     this.message = Some("The tool reported an error, which is in `data`.".into());
                 }
                 this.keep(data, max_bytes);
+                if is_repeat {
+                    return this.repeated_for(call);
+                }
             }
         }
         this
@@ -94,17 +135,52 @@ impl ToolResult {
         self.truncated = cut(&mut text, max_bytes);
         self.data = Some(if self.truncated { text.into() } else { data });
         if self.truncated {
-            let note =
-                format!("`data` is only the first {max_bytes} of {length} bytes; ask for less.");
-            self.message = Some(
-                self.message
-                    .iter()
-                    .chain([&note])
-                    .map(String::as_str)
-                    .collect::<Vec<_>>()
-                    .join(" "),
-            );
+            self.add_note(&format!(
+                "`data` is only the first {max_bytes} of {length} bytes; ask for less."
+            ));
         }
+    }
+
+    pub(super) fn add_note(&mut self, note: &str) {
+        self.message =
+            Some(self.message.take().map_or_else(|| note.into(), |it| format!("{it} {note}")));
+    }
+
+    pub(super) fn repeated_for(mut self, call: &ToolCall) -> Self {
+        (self.id, self.already_done) = (call.id.clone(), true);
+        self.add_note("This was done before, and was not done again. `data` is the first result.");
+        self
+    }
+
+    pub(super) fn rejected(call: &ToolCall) -> Self {
+        let failure = super::unacceptable("the approver rejected it");
+        let message = Some("The approver rejected this call, so it was not run.".into());
+        Self { message, ..Self::new(call, Err(failure), usize::MAX) }
+    }
+
+    /// The id of the call.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// What the model is told beside the data: what went wrong, and what to do.
+    pub fn message(&self) -> Option<&str> {
+        self.message.as_deref()
+    }
+
+    /// The backend that answered, or that failed last.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+
+    /// Whether the same call may work later.
+    pub fn retry_may_help(&self) -> bool {
+        self.retry_may_help
+    }
+
+    /// Whether this is the result of an earlier call with the [same effect](super::Tool::same_effect).
+    pub fn already_done(&self) -> bool {
+        self.already_done
     }
 
     /// How the call ended.
@@ -131,7 +207,8 @@ impl ToolResult {
     ///
     /// The last two carry an MCP tool's images. OpenAI's form cannot, so there they are only named.
     pub fn to_json(&self, format: Format) -> Value {
-        let text = serde_json::to_string(self).unwrap_or_default();
+        let text =
+            serde_json::to_string(&Self { id: String::new(), ..self.clone() }).unwrap_or_default();
         format.result(&self.id, &text, &self.images, !self.status.is_answered())
     }
 }

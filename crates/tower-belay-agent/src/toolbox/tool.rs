@@ -11,9 +11,10 @@ use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::fallback::Memory;
 use tower_belay::{
-    Backend, Classifier, EffectOf, Events, Failure, FallbackLayer, Kind, Outcome, Stack,
+    Backend, Classifier, Effect, EffectOf, Events, Failure, FallbackLayer, Kind, Outcome, Stack,
 };
 
+use super::effects::Terms;
 use super::result::Output;
 use super::unacceptable;
 use crate::schema::Schema;
@@ -32,6 +33,9 @@ pub struct Tool<Args, Out> {
     primary: BoxCloneService<Args, Out, Failure>,
     backups: Vec<(Backend, BoxCloneService<Args, Out, Failure>)>,
     may_repeat: bool,
+    effect: EffectOf<Args>,
+    effect_name: Box<dyn Fn(&Args) -> Option<String> + Send + Sync>,
+    needs_approval: Box<dyn Fn(&Args) -> bool + Send + Sync>,
 }
 
 opaque_debug!(Tool<Args, Out>);
@@ -42,6 +46,7 @@ pub(super) struct Entry {
     pub(super) description: String,
     pub(super) schema: Schema,
     pub(super) call: Box<dyn Fn(Value) -> Calling + Send + Sync>,
+    pub(super) terms: Box<dyn Fn(Value) -> Terms + Send + Sync>,
     pub(super) breakers: Vec<BreakerHandle>,
     pub(super) may_repeat: bool,
 }
@@ -53,7 +58,7 @@ where
     Args: DeserializeOwned + JsonSchema + Clone + Send + 'static,
     Out: Serialize + Send + 'static,
 {
-    /// A tool that is an async function. `effect` is an [`Effect`](tower_belay::Effect), or a
+    /// A tool that is an async function. `effect` is an [`Effect`], or a
     /// function from the arguments to one.
     pub fn from_fn<F, E>(
         name: &str,
@@ -86,10 +91,13 @@ where
             name: name.into(),
             description: description.into(),
             stack: Stack::new(effect.clone()),
-            fallback: FallbackLayer::new(effect, name),
+            fallback: FallbackLayer::new(effect.clone(), name),
             primary: guarded(service),
             backups: Vec::new(),
             may_repeat: false,
+            effect,
+            effect_name: Box::new(|_| None),
+            needs_approval: Box::new(|_| false),
         }
     }
 
@@ -140,12 +148,44 @@ where
         Self { may_repeat: true, ..self }
     }
 
+    /// Says what makes two calls the same effect, such as the order's id. Within a run, a call after
+    /// a success then gets the first result, and is not run.
+    ///
+    /// Without this, a `Once` call is held back only while one with the same arguments is in doubt.
+    pub fn same_effect(self, name: impl Fn(&Args) -> String + Send + Sync + 'static) -> Self {
+        Self { effect_name: Box::new(move |arguments| Some(name(arguments))), ..self }
+    }
+
+    /// Pauses [a checkpointed turn](super::Toolbox::turn_in) until somebody approves the call, if
+    /// `when` says so. Outside a checkpoint such a call fails, and is not run.
+    pub fn needs_approval(self, when: impl Fn(&Args) -> bool + Send + Sync + 'static) -> Self {
+        Self { needs_approval: Box::new(when), ..self }
+    }
+
     pub(super) fn name(&self) -> &str {
         &self.name
     }
 
     pub(super) fn into_entry(self, events: &Events) -> Result<Entry, String> {
-        let Self { name, description, stack, mut fallback, primary, backups, may_repeat } = self;
+        let Self {
+            name,
+            description,
+            stack,
+            mut fallback,
+            primary,
+            backups,
+            may_repeat,
+            effect,
+            effect_name,
+            needs_approval,
+        } = self;
+        let terms = move |arguments| {
+            crate::schema::deserialize(arguments).map_or(Terms::default(), |arguments| Terms {
+                is_once: effect.get(&arguments) == Effect::Once,
+                effect_name: effect_name(&arguments),
+                needs_approval: needs_approval(&arguments),
+            })
+        };
         let events = events.clone().tool(&*name);
         let stack = stack.events(events.clone());
         let mut breakers = Vec::new();
@@ -170,7 +210,7 @@ where
                     Failure::new(Kind::Malformed)
                         .with_message(format!("it ran, but its result is not JSON: {error}"))
                 })?;
-                Ok(Outcome::new(Output { data, images: Vec::new(), is_error: false }, provenance))
+                Ok(Outcome::new(Output::of(data), provenance))
             })
         };
         Ok(Entry {
@@ -178,6 +218,7 @@ where
             description,
             schema: Schema::of::<Args>()?,
             call: Box::new(call),
+            terms: Box::new(terms),
             breakers,
             may_repeat,
         })

@@ -6,10 +6,14 @@ mod cache;
 mod checkpoint;
 #[cfg(feature = "sqlite")]
 mod crash;
+#[cfg(feature = "sqlite")]
+mod durable;
+mod effects;
 #[cfg(feature = "mcp")]
 mod mcp;
 #[cfg(feature = "sqlite")]
 mod resume;
+mod streamed;
 mod structured;
 mod toolbox;
 

@@ -175,3 +175,23 @@ async fn a_request_for_input_reaches_the_model_and_blames_nobody() {
         assert!(result.data().unwrap().to_string().contains("needs more input"));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_has_gone_is_reconnected_once_for_all_its_callers() {
+    static RESTARTED: std::sync::LazyLock<Server> = std::sync::LazyLock::new(Server::default);
+    let mcp = connect(|server| {
+        server.reconnect(async || {
+            RESTARTED.0.lock().unwrap().push("started".into());
+            let (near, far) = tokio::io::duplex(4_096);
+            tokio::spawn(async { RESTARTED.clone().serve(far).await.unwrap().waiting().await });
+            ().serve(near).await
+        })
+    })
+    .await;
+    mcp.serving.cancel().await.unwrap();
+    tokio::time::sleep(secs(10)).await;
+    let calls = [1, 2].map(|n| ToolCall::new("id", "clock_now", json!({ "n": n })));
+    let results = unlimited().scope(mcp.toolbox.turn(calls)).await;
+    assert!(results.iter().all(|it| it.status() == Status::Succeeded), "{results:?}");
+    assert_eq!((RESTARTED.count("started"), RESTARTED.count("clock.now")), (1, 2));
+}

@@ -63,7 +63,7 @@ async fn an_answer_keeps_its_label_and_a_changed_input_or_a_default_is_redone() 
         (value, provenance.source(), provenance.passed_over()[0].kind()),
         (1, "spare", Kind::Auth)
     );
-    assert_eq!(disk.step(1, Effect::Once, gives(3)).await.unwrap().value, 3);
+    assert_eq!(disk.step(1, Effect::Repeatable, gives(3)).await.unwrap().value, 3);
 }
 
 #[tokio::test]
@@ -157,12 +157,12 @@ async fn a_batch_resumes_after_a_spent_budget_and_starts_afresh_once_finished() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_id_that_comes_twice_is_done_once() {
+async fn an_id_that_comes_twice_is_done_once_and_then_fails() {
     let (disk, backend) = (Disk::new(), Script::new([Step::ok(1).after(secs(1))]));
     let work = async |number: u64| backend.clone().oneshot(number).await.map(Outcome::from);
     let batch = Batch::new(Effect::Once).checkpoint(&disk.open(&unlimited()).await);
     let report = batch.run(stream::iter([("a", 1), ("a", 1)]), work).await.unwrap();
-    assert_eq!((statuses(&report), backend.calls()), (vec![Status::Succeeded; 2], 1));
+    assert_eq!((statuses(&report), backend.calls()), (vec![Status::Succeeded, Status::Failed], 1));
 }
 
 #[tokio::test]

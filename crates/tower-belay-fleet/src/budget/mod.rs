@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use tower_belay::budget::KeyedBudgets;
 use tower_belay::{Budget, InvalidSetting, Limit};
 
 use self::lease::{LARGEST, Lease};
@@ -30,6 +31,7 @@ pub enum Period {
 }
 
 /// Builds a shared [`Budget`]. Every node should give the same limits.
+#[derive(Clone)]
 #[must_use]
 pub struct BudgetBuilder {
     node: Arc<Node>,
@@ -76,30 +78,43 @@ impl BudgetBuilder {
         Self { fails_open: true, ..self }
     }
 
-    /// Checks the settings, and starts the task that leases for it.
-    pub fn build(self) -> Result<Budget, InvalidSetting> {
-        let Self { node, name, period, limits, chunks, fails_open } = self;
-        let limits: Vec<_> =
-            limits.into_iter().filter_map(|(what, limit)| Some((what, limit?))).collect();
-        if limits.is_empty() || limits.iter().any(|(_, limit)| *limit > LARGEST) {
-            return Err(InvalidSetting::new(
-                "budget",
-                "needs a limit on calls, tokens or money, of up to 2^50",
-            ));
+    /// Gives each key, such as a tenant, a budget of its own with these limits. A key's budget is
+    /// called `NAME/KEY`. This node keeps up to `capacity` of them open.
+    pub fn keyed(self, capacity: usize) -> Result<KeyedBudgets, InvalidSetting> {
+        self.check()?;
+        KeyedBudgets::pooled(capacity, move |key| {
+            let of_key = Self { name: format!("{}/{key}", self.name), ..self.clone() };
+            of_key.build().expect("the settings were checked")
+        })
+    }
+
+    fn check(&self) -> Result<(), InvalidSetting> {
+        let largest = self.limits.iter().filter_map(|(_, limit)| *limit).max();
+        if largest.is_none_or(|limit| limit > LARGEST) {
+            let why = "needs a limit on calls, tokens or money, of up to 2^50";
+            return Err(InvalidSetting::new("budget", why));
         }
-        if chunks == 0 {
+        if self.chunks == 0 {
             return Err(InvalidSetting::new("chunks", "must be at least 1"));
         }
-        let period = match period {
+        match self.period {
+            Period::Every(length) if !(1..=3_660 * 86_400).contains(&length.as_secs()) => {
+                Err(InvalidSetting::new("period", "must be from a second to ten years"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the settings, and starts the task that leases for it.
+    pub fn build(self) -> Result<Budget, InvalidSetting> {
+        self.check()?;
+        let Self { node, name, period, limits, chunks, fails_open } = self;
+        let limits = limits.into_iter().filter_map(|(what, limit)| Some((what, limit?)));
+        let period: String = match period {
             Period::Day => "86400000".into(),
             Period::Month => "month".into(),
             Period::Forever => "forever".into(),
-            Period::Every(length) if (1..=3_660 * 86_400).contains(&length.as_secs()) => {
-                length.as_millis().to_string()
-            }
-            Period::Every(_) => {
-                return Err(InvalidSetting::new("period", "must be from a second to ten years"));
-            }
+            Period::Every(length) => length.as_millis().to_string(),
         };
         let closing = node.stopping.child_token();
         let start = |(what, limit)| {
@@ -118,7 +133,7 @@ impl BudgetBuilder {
             node.tasks.spawn(account.clone().keep_topped_up(node.clone()));
             account
         };
-        let accounts = limits.into_iter().map(start).collect();
+        let accounts = limits.map(start).collect();
         Budget::builder().pool(Arc::new(Leases { accounts, _open: closing.drop_guard() })).build()
     }
 }

@@ -6,9 +6,13 @@ mod async_openai;
 mod endpoint;
 mod holder;
 mod json;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
 mod relay;
 #[cfg(feature = "reqwest")]
 mod reqwest;
+#[cfg(feature = "rig")]
+mod rig;
 pub(crate) mod upstream;
 
 use std::sync::Arc;
@@ -25,6 +29,8 @@ pub use self::async_openai::OpenAiService;
 pub use self::endpoint::Endpoint;
 use self::holder::Holders;
 pub use self::json::JsonClient;
+#[cfg(feature = "reqwest-middleware")]
+pub use self::middleware::ReqwestMiddleware;
 pub use self::relay::{Api, Relay, RelayLayer};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;

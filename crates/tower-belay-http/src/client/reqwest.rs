@@ -5,14 +5,14 @@ use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
-use reqwest::{ClientBuilder, ResponseBuilderExt, redirect, retry};
+use reqwest::{ClientBuilder, ResponseBuilderExt, Url, redirect, retry};
 use tower::Service;
 use tower_belay::Failure;
 
 use super::Client;
 use crate::wire::{Body, Replay, errors};
 
-/// reqwest as a transport. Its own retries are off, and its errors do not print the URL.
+/// reqwest as a transport. Its errors do not print the URL.
 #[derive(Clone)]
 pub struct Reqwest {
     client: reqwest::Client,
@@ -33,13 +33,46 @@ impl Reqwest {
         Ok(Self { may_redirect: false, ..reqwest })
     }
 
-    /// A client with your own settings, including reqwest's default of following redirects.
+    /// A client with your own settings, including reqwest's default of following redirects. Its
+    /// own retries are turned off.
     ///
     /// Turn redirects off for requests with side effects: reqwest reports a failed connection after
     /// a redirect as it does one before, so a request that has run would read as not sent.
     pub fn from_builder(builder: ClientBuilder) -> reqwest::Result<Self> {
         builder.retry(retry::never()).build().map(|client| Self { client, may_redirect: true })
     }
+}
+
+/// Sends through a client that you already have, with its default headers, cookies and proxies.
+///
+/// What [`from_builder`](Reqwest::from_builder) says about redirects holds here too. Give a backup
+/// a transport of its own, or it gets those headers as well.
+impl From<reqwest::Client> for Reqwest {
+    fn from(client: reqwest::Client) -> Self {
+        Self { client, may_redirect: true }
+    }
+}
+
+/// reqwest can follow a 307 only with a body in one piece, and joining pieces is a copy.
+pub(super) fn to_reqwest(
+    request: Request<Replay>,
+    may_redirect: bool,
+) -> Result<reqwest::Request, Failure> {
+    let request = request.map(|body| {
+        let is_sized = http_body::Body::size_hint(&body).exact().is_some();
+        let whole =
+            (is_sized && (may_redirect || !body.is_edited())).then(|| body.bytes().cloned());
+        whole.flatten().map_or_else(|| reqwest::Body::wrap(body), Into::into)
+    });
+    request.try_into().map_err(errors::failure)
+}
+
+pub(super) fn to_reqwest_response(response: Response<Body>, url: Url) -> reqwest::Response {
+    let mut response = response.map(reqwest::Body::wrap);
+    if let Some(with_url) = Response::builder().url(url).extensions_mut() {
+        response.extensions_mut().extend(std::mem::take(with_url));
+    }
+    response.into()
 }
 
 impl Service<Request<Replay>> for Reqwest {
@@ -52,17 +85,9 @@ impl Service<Request<Replay>> for Reqwest {
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let client = self.client.clone();
-        // reqwest can follow a 307 only with a body in one piece, and joining pieces is a copy.
-        let request = request.map(|body| {
-            let is_sized = http_body::Body::size_hint(&body).exact().is_some();
-            let whole = (is_sized && (self.may_redirect || !body.is_edited()))
-                .then(|| body.bytes().cloned());
-            whole.flatten().map_or_else(|| reqwest::Body::wrap(body), Into::into)
-        });
+        let (client, request) = (self.client.clone(), to_reqwest(request, self.may_redirect));
         Box::pin(async move {
-            let request = request.try_into().map_err(errors::failure)?;
-            let response = client.execute(request).await.map_err(errors::failure)?;
+            let response = client.execute(request?).await.map_err(errors::failure)?;
             Ok(Response::from(response).map(Body::new))
         })
     }
@@ -73,10 +98,6 @@ impl Client {
     pub async fn execute(&self, request: reqwest::Request) -> Result<reqwest::Response, Failure> {
         let url = request.url().clone();
         let request = Request::<reqwest::Body>::try_from(request).map_err(errors::failure)?;
-        let mut response = self.send(request).await?.map(reqwest::Body::wrap);
-        if let Some(with_url) = Response::builder().url(url).extensions_mut() {
-            response.extensions_mut().extend(std::mem::take(with_url));
-        }
-        Ok(response.into())
+        Ok(to_reqwest_response(self.send(request).await?, url))
     }
 }

@@ -175,6 +175,11 @@ impl<'a> Complaint<'a> {
         let scope = match dialect.0.is_model {
             true if is_put_in_its_mouth => Scope::Request,
             true => self.scope(kind),
+            false
+                if matches!((kind, self.status), (Kind::Auth, Some(403)) | (Kind::NotFound, _)) =>
+            {
+                Scope::Unclear
+            }
             false => Scope::Backend,
         };
         let message =

@@ -24,13 +24,19 @@ pub(super) fn remove(message: &str, request: &[u8]) -> String {
 
     let phrases = words.windows(WORDS).map(|words| words[0].start..words[WORDS - 1].end);
     let mut echoes: Vec<_> = phrases.filter(|it| is_quoted(&message[it.clone()])).collect();
-    echoes.extend(words.iter().cloned().filter(|word| {
-        let word = &message[word.clone()];
-        let is_unusual = word.len() >= 8 && !word.bytes().skip(1).all(|it| it.is_ascii_lowercase());
-        is_unusual
-            && appears_in(&word[..word.floor_char_boundary(WORD_START)], request)
-            && !is_a_name(word, request)
-    }));
+    echoes.extend(
+        words
+            .iter()
+            .filter(|word| {
+                let word = &message[word.start..word.end];
+                let is_unusual =
+                    word.len() >= 8 && !word.bytes().skip(1).all(|it| it.is_ascii_lowercase());
+                is_unusual
+                    && appears_in(&word[..word.floor_char_boundary(WORD_START)], request)
+                    && !is_a_name(word, request)
+            })
+            .cloned(),
+    );
     for quote in ['"', '\'', '`'] {
         let between = message.split(quote).skip(1).map(|it| it.trim_end_matches(['.', '…', '\\']));
         echoes.extend(

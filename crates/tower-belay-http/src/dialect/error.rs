@@ -1,7 +1,7 @@
 //! How a failure looks to whoever called us over HTTP.
 
-use std::io;
 use std::time::Duration;
+use std::{fmt, io};
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -9,6 +9,8 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use serde_json::json;
 use tower::BoxError;
 use tower_belay::{Category, Delivery, Failure, Kind, Stop};
+
+use super::Reply;
 
 /// Says that a request may have taken effect, whatever its status suggests.
 pub(crate) const IN_DOUBT: &str = "x-belay-in-doubt";
@@ -32,13 +34,42 @@ pub(crate) const IN_DOUBT: &str = "x-belay-in-doubt";
 ///
 /// A failure that is [in doubt](Failure::is_in_doubt) is not given a status that says "rejected".
 ///
-/// The caller reads the failure's one line, which names the backend and quotes its message. For
-/// callers who should not know those, build a response from [`failure`](Self::failure) yourself.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Error(#[from] Failure);
+/// The caller reads the failure's one line, which names the backend. It leaves out what the backend
+/// said, which can describe your account, unless you ask for that with
+/// [`quote_backend`](Self::quote_backend).
+#[derive(Clone, Debug)]
+pub struct Error(Failure, Quoting);
+
+/// Whether a backend's message reaches our callers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Quoting {
+    Yes,
+    AsTheServerSays,
+}
+
+tokio::task_local! {
+    /// Set by a server layer, for the handlers below it.
+    pub(crate) static SERVER_QUOTES: bool;
+}
 
 impl Error {
+    /// Lets the caller read the backend's own message.
+    #[must_use]
+    pub fn quote_backend(self) -> Self {
+        Self(self.0, Quoting::Yes)
+    }
+
+    pub(crate) fn for_caller(&self) -> String {
+        let failure = &self.0;
+        let is_from_backend = failure.category() != Category::Local
+            && (failure.backend().is_some() || failure.find_source::<Reply>().is_some());
+        let may_quote = self.1 == Quoting::Yes || SERVER_QUOTES.try_with(|it| *it) == Ok(true);
+        if is_from_backend && !may_quote && failure.message().is_some() {
+            return failure.clone().with_message("details withheld").to_string();
+        }
+        failure.to_string()
+    }
+
     /// The failure.
     pub fn failure(&self) -> &Failure {
         &self.0
@@ -97,7 +128,7 @@ impl Error {
         let body = json!({ "error": {
             "type": failure.category().as_str(),
             "code": failure.kind().as_str(),
-            "message": failure.to_string(),
+            "message": self.for_caller(),
         }});
         let mut response = Response::new(body.to_string().into());
         *response.status_mut() = self.status();
@@ -126,15 +157,33 @@ impl Error {
     }
 }
 
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source()
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self(failure, Quoting::AsTheServerSays)
+    }
+}
+
 impl From<BoxError> for Error {
     fn from(error: BoxError) -> Self {
-        Self(crate::wire::errors::failure(error))
+        crate::wire::errors::failure(error).into()
     }
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self(error.into())
+        Failure::from(error).into()
     }
 }
 

@@ -52,6 +52,9 @@ pub(crate) fn judge(status: &Status, secrets: &Secrets) -> Failure {
     };
     let message = format!("{:?} {}", status.code(), secrets.scrub_text(status.message()));
     let mut failure = Failure::new(kind).with_message(shorten(message.trim_end().to_owned()));
+    if matches!(status.code(), Code::PermissionDenied | Code::NotFound) {
+        failure = failure.only_this_request();
+    }
     if kind.category() == Category::Transient {
         // A negative or unreadable pushback forbids a retry.
         let pushback = (status.metadata().get(PUSHBACK))
@@ -77,7 +80,7 @@ pub(crate) fn judge(status: &Status, secrets: &Secrets) -> Failure {
 /// What the caller of a failed call sees: the backend's own status, where there is one.
 pub(crate) fn status_for(failure: Failure) -> Status {
     let reply = Reply::to_pass_on(&failure).cloned();
-    let error = Error::from(failure);
+    let error = Error::from(failure).quote_backend();
     let Some(reply) = reply else { return error.into() };
     let status = read(&mut reply.headers().clone())
         .unwrap_or_else(|| Status::new(code_of_proxy(reply.status()), error.to_string()));
@@ -123,6 +126,6 @@ impl From<Error> for Status {
         let millis = |wait: Duration| wait.as_nanos().div_ceil(1_000_000).try_into();
         let wait = error.retry_after().map(|wait| millis(wait).unwrap_or(i32::MAX));
         let pushback = if error.is_final(false) { Some(-1) } else { wait };
-        label(Self::new(code, error.to_string()), &error, pushback)
+        label(Self::new(code, error.for_caller()), &error, pushback)
     }
 }

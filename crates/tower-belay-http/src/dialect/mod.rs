@@ -20,6 +20,8 @@ use http::StatusCode;
 
 pub(crate) use self::complaint::{Found, LARGEST_ERROR, Sent, shorten};
 pub use self::error::Error;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+pub(crate) use self::error::SERVER_QUOTES;
 pub use self::reply::Reply;
 pub use self::rule::Rule;
 pub(crate) use self::scope::Scope;

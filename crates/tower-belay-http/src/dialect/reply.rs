@@ -64,6 +64,11 @@ impl Reply {
         failure.find_source().filter(|_| !(ran_before && reads_as_rejected))
     }
 
+    /// The same, unless it came under a 200: such an error needs a status of its own.
+    pub(crate) fn error_to_pass_on(failure: &Failure) -> Option<&Reply> {
+        Self::to_pass_on(failure).filter(|reply| !reply.status().is_success())
+    }
+
     /// The failure, in `failure`'s history, that `reply` came with.
     pub(crate) fn failure_with<'a>(failure: &'a Failure, reply: &Reply) -> Option<&'a Failure> {
         let own = failure.find_source::<Reply>().is_some_and(|own| std::ptr::eq(own, reply));

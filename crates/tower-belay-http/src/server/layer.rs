@@ -1,20 +1,25 @@
 use std::convert::Infallible;
+use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
+use http::request::Parts;
 use http::{Request, Response};
 use tower::{BoxError, Layer, Service};
 use tower_belay::breaker::{BreakerHandle, Verdict};
+use tower_belay::budget::KeyedBudgets;
 use tower_belay::{
-    Backend, BreakerPolicy, Effect, EffectOf, Events, InvalidSetting, Kind, Limits, RetryPolicy,
-    Run,
+    Backend, BreakerPolicy, Effect, EffectOf, Events, Failure, InvalidSetting, Kind, Limits,
+    RetryPolicy, Run,
 };
 
 use super::RespondLayer;
+use super::respond::explain;
 use crate::client::upstream::{HttpStack, KEYS, Prepared, Protected, Upstream};
+use crate::dialect::SERVER_QUOTES;
 use crate::inspect::InspectLayer;
 use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, media};
 
@@ -42,6 +47,20 @@ pub struct ServerLayer {
     limits: Limits<Run>,
     replay: ReplayLayer,
     buffer_limit: Option<BufferLimit>,
+    tenants: Option<Tenants>,
+    quotes_backends: bool,
+}
+
+#[derive(Clone)]
+struct Tenants {
+    of: Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>,
+    budgets: KeyedBudgets,
+}
+
+impl fmt::Debug for Tenants {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.budgets.fmt(f)
+    }
 }
 
 impl ServerLayer {
@@ -62,6 +81,8 @@ impl ServerLayer {
             limits: Run::builder(),
             replay: ReplayLayer::new(),
             buffer_limit: None,
+            tenants: None,
+            quotes_backends: false,
         }
     }
 
@@ -71,6 +92,23 @@ impl ServerLayer {
         // The listeners must not hear of a run that was only a check.
         limits.clone().events(Events::new()).build()?;
         Ok(Self { limits, ..self })
+    }
+
+    /// Puts each request's run within its tenant's budget. `tenant` should read something that
+    /// your authentication has checked. A request for which it gives `None` is refused with a 400.
+    #[must_use]
+    pub fn tenants(
+        self,
+        budgets: KeyedBudgets,
+        tenant: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self { tenants: Some(Tenants { of: Arc::new(tenant), budgets }), ..self }
+    }
+
+    /// Lets callers read what a backend said, in every [`Error`](crate::Error) of these handlers.
+    #[must_use]
+    pub fn quote_backends(self) -> Self {
+        Self { quotes_backends: true, ..self }
     }
 
     /// Says which requests may be handled twice, in place of their method.
@@ -113,6 +151,19 @@ impl ServerLayer {
     /// is configured.
     pub fn breaker(&self) -> BreakerHandle {
         self.prepared.stack.breaker()
+    }
+
+    fn run_for(&self, request: &Parts) -> Result<Run, Failure> {
+        let run = match &self.tenants {
+            None => self.limits.build(),
+            Some(Tenants { of, budgets }) => {
+                let nameless =
+                    || Failure::new(Kind::InvalidRequest).with_message("the request has no tenant");
+                let budget = budgets.get(&of(request).ok_or_else(nameless)?)?;
+                self.limits.clone().within(&budget).build()
+            }
+        };
+        Ok(run.expect("`ServerLayer::run` has checked them"))
     }
 
     fn edit(self, change: impl FnOnce(Upstream) -> Upstream) -> Self {
@@ -169,26 +220,30 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let ServerLayer { upstream, limits, replay, buffer_limit, .. } = &*self.settings;
+        let ServerLayer { upstream, replay, buffer_limit, quotes_backends, .. } = &*self.settings;
         let (mut head, body) = request.into_parts();
+        let is_grpc = media::is_grpc(&head.headers);
+        let run = match self.settings.run_for(&head) {
+            Ok(run) => run,
+            Err(failure) => return Box::pin(std::future::ready(Ok(explain(failure, is_grpc)))),
+        };
         if let Some(limit) = buffer_limit {
             head.extensions.insert(limit.clone());
         }
         let bodiless = Request::from_parts(head, Replay::default());
-        let is_grpc = media::is_grpc(bodiless.headers());
         let replay = match upstream.effect.get(&bodiless) {
             _ if !is_grpc => *replay,
             Effect::Once => replay.limit(0),
             // Only a method declared safe to repeat is known not to be a stream, and worth a wait.
             _ => replay.patience(Duration::from_secs(10)),
         };
-        let run = limits.build().expect("`ServerLayer::run` has checked them");
         #[cfg(feature = "tonic")]
         let run =
             crate::wire::grpc_timeout::bounded_run(Some(&run), bodiless.headers()).unwrap_or(run);
 
         let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
         let response = run.scope(service.call(bodiless.map(|_| body)));
+        let response = SERVER_QUOTES.scope(*quotes_backends, response);
         // A handler that streams its answer makes its calls while the body is polled.
         Box::pin(response.map_ok(|it| it.map(|body| body.in_run(run))))
     }

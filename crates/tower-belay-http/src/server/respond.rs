@@ -96,13 +96,12 @@ where
     }
 }
 
-fn explain(failure: Failure, is_grpc: bool) -> Response<Body> {
+pub(super) fn explain(failure: Failure, is_grpc: bool) -> Response<Body> {
     if is_grpc {
         #[cfg(feature = "tonic")]
         return crate::dialect::grpc::status_for(failure).into_http();
     }
-    // An error that came under a 200 needs a status of its own.
-    let reply = Reply::to_pass_on(&failure).filter(|reply| !reply.status().is_success());
+    let reply = Reply::error_to_pass_on(&failure);
     let (reply, error) = (reply.map(Reply::to_response), Error::from(failure));
     reply.map_or_else(|| error.to_response(), |reply| error.label(reply, true)).map(Body::from)
 }

@@ -12,6 +12,7 @@ use tower_belay::Limit;
 use tower_belay::breaker::State;
 
 use crate::board::{Board, SPENDABLE};
+pub use crate::doubts::Doubt;
 use crate::health::Health;
 use crate::{Incident, time, traffic};
 
@@ -24,6 +25,8 @@ pub struct Status {
     pub time: SystemTime,
     /// What is wrong.
     pub incidents: Vec<Incident>,
+    /// The latest 100 side effects that were in doubt, newest first.
+    pub in_doubt: Vec<Doubt>,
     /// Every tool that has been called.
     pub tools: Vec<ToolStatus>,
     /// Every watched budget.
@@ -134,6 +137,7 @@ impl Status {
         Self {
             time: SystemTime::now(),
             incidents: board.incidents.list(now),
+            in_doubt: board.doubts.listed.iter().cloned().collect(),
             tools,
             budgets,
             notices_lost,

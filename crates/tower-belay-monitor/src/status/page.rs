@@ -1,7 +1,7 @@
 use humantime::format_rfc3339_seconds;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{BackendStatus, Period, Spend, Status, ToolStatus};
+use super::{BackendStatus, Doubt, Period, Spend, Status, ToolStatus};
 use crate::Incident;
 use crate::time::in_words;
 use crate::traffic::PERIODS;
@@ -32,6 +32,10 @@ impl Status {
                 h1 class=(class) { (verdict) }
                 @for it in &self.incidents { (incident(it)) }
                 @if self.notices_lost > 0 { p { b.failed { (self.notices_lost) " alerts could not be delivered." } } }
+                @if !self.in_doubt.is_empty() {
+                    h2 { "Side effects to check" }
+                    table { @for it in &self.in_doubt { (doubt(it)) } }
+                }
                 @for it in &self.tools { (tool(it)) }
                 @if self.tools.is_empty() { p { "No calls yet." } }
                 @if !self.budgets.is_empty() {
@@ -52,6 +56,12 @@ fn incident(incident: &Incident) -> Markup {
             p { "Since " (format_rfc3339_seconds(incident.since)) ". " (incident.who_answers().unwrap_or_default()) }
             p.quiet { (incident.detail) }
         }
+    }
+}
+
+fn doubt(doubt: &Doubt) -> Markup {
+    html! {
+        tr { td { (format_rfc3339_seconds(doubt.time)) } td { (doubt.tool) } td.quiet { (doubt.detail) } }
     }
 }
 

@@ -61,6 +61,7 @@ struct Outage {
 }
 
 /// What has happened without the lock.
+#[derive(Clone, Copy)]
 pub(super) struct Unseen {
     pub(super) started: u64,
     pub(super) successes: u64,

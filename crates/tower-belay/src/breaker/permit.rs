@@ -170,7 +170,11 @@ impl Permit {
     pub(super) fn end(self, ending: Ending<'_>, watch: &Watch) {
         match ending {
             Ending::Succeeded(_) => self.succeed(watch),
-            Ending::Failed(failure) => _ = self.fail(failure.clone(), watch),
+            Ending::Failed(failure) => {
+                let breaker = self.breaker.clone();
+                let failure = self.fail(failure.clone(), watch);
+                breaker.emit(What::StreamCut, |event| event.failure = Some(&failure));
+            }
             Ending::Abandoned => {}
         }
     }

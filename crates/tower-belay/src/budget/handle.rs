@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
@@ -39,6 +40,7 @@ pub(super) struct Ledger {
     pub(super) in_flight: InFlight,
     /// Its limits start again each period, and its pool is what keeps them.
     is_periodic: bool,
+    states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     deadline: Option<Instant>,
     events: Option<Events>,
 }
@@ -82,13 +84,14 @@ impl Budget {
             deadline: ancestors.iter().map(Self::deadline).fold(own_deadline, earliest),
             ancestors,
             in_flight: InFlight::default(),
+            states: Mutex::default(),
             is_periodic: limits.period.is_some(),
         }))
     }
 
-    /// This budget, and every one that it is within.
+    /// This budget, and then every one that it is within, each once.
     #[inline]
-    pub(super) fn lineage(&self) -> impl Iterator<Item = &Self> {
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.0.ancestors)
     }
 
@@ -99,6 +102,20 @@ impl Budget {
 
     pub(super) fn is_or_is_within(&self, other: &Self) -> bool {
         self.lineage().any(|budget| budget.is(other))
+    }
+
+    pub(crate) fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let find = |states: &[Arc<dyn Any + Send + Sync>]| {
+            states.iter().find_map(|state| state.clone().downcast().ok())
+        };
+        let mut own = crate::util::lock(&self.0.states);
+        let inherited =
+            || self.0.ancestors.iter().find_map(|it| find(&crate::util::lock(&it.0.states)));
+        find(&own).or_else(inherited).unwrap_or_else(|| {
+            let state = Arc::<T>::default();
+            own.push(state.clone());
+            state
+        })
     }
 
     /// How much has been used. Reservations for attempts in flight are not included.

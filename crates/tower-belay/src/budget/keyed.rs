@@ -28,8 +28,7 @@ use crate::{Failure, InvalidSetting, Kind};
 /// ```
 #[derive(Clone)]
 pub struct KeyedBudgets {
-    limits: Values,
-    period: Duration,
+    source: Source,
     capacity: usize,
     ledgers: Arc<Keyed<Ledger>>,
     /// Oldest first, which is the order in which they expire.
@@ -37,6 +36,12 @@ pub struct KeyedBudgets {
 }
 
 opaque_debug!(KeyedBudgets);
+
+#[derive(Clone)]
+enum Source {
+    Memory { limits: Arc<Values>, period: Duration },
+    Pooled(Arc<dyn Fn(&str) -> Budget + Send + Sync>),
+}
 
 impl KeyedBudgets {
     /// Gives each of up to `capacity` keys these `limits`, afresh every `period`.
@@ -47,14 +52,42 @@ impl KeyedBudgets {
     ) -> Result<Self, InvalidSetting> {
         limits.build()?;
         require(!period.is_zero(), "period", "must be longer than zero")?;
+        Self::with(Source::Memory { limits: Arc::new(limits.values), period }, capacity)
+    }
+
+    /// For budgets whose spending is kept in a [`Pool`](super::Pool), as a fleet's is. `open` gives
+    /// a key's budget. Up to `capacity` are kept open, and idle ones are closed to make room.
+    pub fn pooled(
+        capacity: usize,
+        open: impl Fn(&str) -> Budget + Send + Sync + 'static,
+    ) -> Result<Self, InvalidSetting> {
+        Self::with(Source::Pooled(Arc::new(open)), capacity)
+    }
+
+    fn with(source: Source, capacity: usize) -> Result<Self, InvalidSetting> {
         require(capacity >= 1, "capacity", "must be at least 1")?;
-        let (ledgers, by_age) = (Arc::new(Keyed::new(capacity)), Arc::default());
-        Ok(Self { limits: limits.values, period, capacity, ledgers, by_age })
+        Ok(Self {
+            source,
+            capacity,
+            ledgers: Arc::new(Keyed::new(capacity)),
+            by_age: Arc::default(),
+        })
     }
 
     /// The budget of `key` for the current period.
     pub fn get(&self, key: &str) -> Result<Budget, Failure> {
-        let expired = |ledger: &Ledger| ledger.started.elapsed() >= self.period;
+        let ledger = match &self.source {
+            Source::Memory { limits, period } => self.in_memory(key, limits, *period),
+            Source::Pooled(open) => self.ledgers.get(key, |_| Worth::Nothing, || open(key).0),
+        };
+        ledger.map(Budget).ok_or_else(|| {
+            Failure::new(Kind::BudgetExhausted)
+                .with_message("too many keys have a budget in use; raise the capacity")
+        })
+    }
+
+    fn in_memory(&self, key: &str, limits: &Values, period: Duration) -> Option<Arc<Ledger>> {
+        let expired = |ledger: &Ledger| ledger.started.elapsed() >= period;
         let worth = |ledger: &Ledger| {
             let mut accounts = Limit::ALL.iter().filter_map(|what| ledger.account(*what));
             let untouched = accounts.all(|account| account.spent() == 0);
@@ -70,13 +103,10 @@ impl KeyedBudgets {
             by_age.retain(|(_, ledger)| ledger.strong_count() > 0);
         }
         let create = || {
-            let Budget(ledger) = self.limits.start();
+            let Budget(ledger) = limits.start();
             by_age.push_back((key.to_owned(), Arc::downgrade(&ledger)));
             ledger
         };
-        self.ledgers.get(key, worth, create).map(Budget).ok_or_else(|| {
-            Failure::new(Kind::BudgetExhausted)
-                .with_message("too many keys have a budget in use; raise the capacity")
-        })
+        self.ledgers.get(key, worth, create)
     }
 }

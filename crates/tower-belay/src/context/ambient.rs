@@ -193,10 +193,17 @@ pub(crate) struct Dropping {
     pub(crate) outrun: bool,
     pub(crate) had_breaker: bool,
     pub(crate) had_timeout: bool,
+    /// A `Once` request was not in flight, or a listener has been told that it was.
+    pub(crate) effect_is_accounted_for: bool,
 }
 
 impl Dropping {
-    pub(crate) const PLAIN: Self = Self { outrun: false, had_breaker: false, had_timeout: false };
+    pub(crate) const PLAIN: Self = Self {
+        outrun: false,
+        had_breaker: false,
+        had_timeout: false,
+        effect_is_accounted_for: false,
+    };
 
     /// Runs `drop`, and returns what the dropped futures noted.
     pub(crate) fn during(mut self, drop: impl FnOnce()) -> Self {

@@ -121,8 +121,15 @@ impl AttemptContext {
     #[inline]
     fn pack(self) -> u128 {
         let Self { has_backup, was_held, in_fallback, in_repair, follows_failure, .. } = self;
-        let flags =
-            [has_backup, was_held, in_fallback, in_repair, follows_failure, self.driven, self.keyed];
+        let flags = [
+            has_backup,
+            was_held,
+            in_fallback,
+            in_repair,
+            follows_failure,
+            self.driven,
+            self.keyed,
+        ];
         let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag));
         let flags_and_retries = flags | self.retries_spent.min(0xffff) << 16;
         let words = [flags_and_retries, self.backup_takes.0, self.previous, self.waited_millis];

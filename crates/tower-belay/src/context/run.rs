@@ -77,6 +77,12 @@ impl Run {
         &self.budget
     }
 
+    /// The run's one value of type `T`, made on first use. A run [within](Limits::within) one that
+    /// already has such a value shares it.
+    pub fn state<T: Default + Send + Sync + 'static>(&self) -> std::sync::Arc<T> {
+        self.budget.state()
+    }
+
     pub(crate) fn into_budget(self) -> Budget {
         self.budget
     }

@@ -55,6 +55,7 @@ pub(crate) struct Facts {
     pub(crate) opened_by: Option<Kind>,
     pub(crate) only_this_request: bool,
     pub(crate) after_output: bool,
+    pub(crate) doubt_reported: bool,
     /// What to change in the stack, where a layer has seen that it is in the wrong order.
     pub(crate) misordered: Option<&'static str>,
     /// The program is at fault and no backend is, so a stand-in would only hide the mistake.
@@ -105,6 +106,7 @@ impl Failure {
             opened_by: None,
             only_this_request: false,
             after_output: false,
+            doubt_reported: false,
             misordered: None,
             misconfigured: false,
             passed_retry: false,

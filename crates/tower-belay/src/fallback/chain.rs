@@ -81,9 +81,11 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         failure: Failure,
         mut history: History,
     ) -> Result<Outcome<Res>, Failure> {
-        let stand_in = self.falls_back_after(&failure).then(|| self.stand_in(request, &failure));
+        let was_denied = history.failures().iter().chain([&failure]).any(is_denial);
+        let stand_in =
+            self.falls_back_after(&failure).then(|| self.stand_in(request, &failure, was_denied));
         let Some((value, age)) = stand_in.flatten() else {
-            return Err(unanswered(failure, &mut history));
+            return Err(self.events.report_doubt(unanswered(failure, &mut history)));
         };
         let (source, role, quality) = match age {
             Some(_) => ("cache".into(), Role::Backup, Quality::Degraded),
@@ -95,9 +97,15 @@ impl<Req: Clone, Res> Chain<Req, Res> {
     }
 
     /// An earlier answer and its age, or else the default.
-    fn stand_in(&self, request: &Req, failure: &Failure) -> Option<(Res, Option<Duration>)> {
-        let may_recall =
-            !failure.kind().ends_the_run() && failure.stop() != Some(Stop::NotReplayable);
+    fn stand_in(
+        &self,
+        request: &Req,
+        failure: &Failure,
+        was_denied: bool,
+    ) -> Option<(Res, Option<Duration>)> {
+        let may_recall = !failure.kind().ends_the_run()
+            && !was_denied
+            && failure.stop() != Some(Stop::NotReplayable);
         // An earlier "done" must not answer a request that has a side effect of its own.
         let memory = self
             .memory
@@ -134,6 +142,11 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             watch.end(event);
         });
     }
+}
+
+/// The backend has said that this caller may not have what it asked for, or that it is gone.
+fn is_denial(failure: &Failure) -> bool {
+    matches!(failure.kind(), Kind::Auth | Kind::NotFound) && failure.facts().only_this_request
 }
 
 /// A stand-in would hide that the request may have taken effect, or the program's mistake.

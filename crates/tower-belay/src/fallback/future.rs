@@ -36,6 +36,19 @@ pin_project! {
         effects: Effects,
         // The request is `Once`, and has not been refused by every backend.
         may_have_effect: bool,
+        has_ended: bool,
+    }
+
+    impl<S, Req, Res, F> PinnedDrop for ResponseFuture<S, Req, Res, F> {
+        fn drop(this: Pin<&mut Self>) {
+            let mut this = this.project();
+            if !*this.has_ended && *this.may_have_effect {
+                this.chain.events.cancelled(true, || {
+                    this.primary.set(None);
+                    *this.walk = None;
+                });
+            }
+        }
     }
 }
 
@@ -52,6 +65,7 @@ impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
             hedge: None,
             hedged_turns: 0,
             may_have_effect: false,
+            has_ended: false,
             request,
             chain,
             watch: None,
@@ -74,6 +88,7 @@ where
         let mut effects = std::mem::replace(this.effects, Effects::new());
         let poll = watch.enter(|| {
             let result = ready!(effects.watch(|| this.poll_chain(cx)));
+            *this.has_ended = true;
             this.chain.report(&result, &watch);
             Poll::Ready(result)
         });

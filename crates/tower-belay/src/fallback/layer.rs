@@ -11,6 +11,8 @@ pub struct FallbackLayer<Req, Res> {
     pub(super) chain: Arc<Chain<Req, Res>>,
 }
 
+type Skip<Req> = Arc<dyn Fn(&Req, &Backend) -> Option<Failure> + Send + Sync>;
+
 pub(super) struct Chain<Req, Res> {
     pub(super) effect: EffectOf<Req>,
     pub(super) primary: Backend,
@@ -18,7 +20,7 @@ pub(super) struct Chain<Req, Res> {
     pub(super) memory: Option<Arc<dyn Memory<Req, Res>>>,
     pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
     pub(super) falls_back_on: Kinds,
-    pub(super) skips: Vec<Arc<dyn Fn(&Req, &Backend) -> Option<Failure> + Send + Sync>>,
+    pub(super) skips: Vec<Skip<Req>>,
     pub(super) describe: Option<Arc<dyn Fn(&Req) -> String + Send + Sync>>,
     pub(super) events: Events,
 }

@@ -30,6 +30,18 @@ pin_project! {
         effects: Effects,
         polled: bool,
         has_earned: bool,
+        has_ended: bool,
+    }
+
+    impl<S, Req, F> PinnedDrop for ResponseFuture<S, Req, F> {
+        fn drop(this: Pin<&mut Self>) {
+            let mut this = this.project();
+            if !*this.has_ended && *this.effect == Effect::Once {
+                let in_flight = matches!(*this.state, State::Trying { sending: Sending::Sent { .. } });
+                let unsent = Sending::Unsent { request: None, service_is_ready: false };
+                this.config.events.cancelled(in_flight, || this.state.set(State::Trying { sending: unsent }));
+            }
+        }
     }
 }
 
@@ -83,6 +95,7 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
             effects: Effects::new(),
             polled: false,
             has_earned: false,
+            has_ended: false,
         }
     }
 }
@@ -140,12 +153,16 @@ where
             this.state.set(State::Waiting { wait });
         };
         let poll: Poll<Self::Output> = this.effects.watch(|| within(this.watch.as_ref(), attempts));
-        this.effects.report(*this.effect == Effect::Once && match &poll {
-            Poll::Pending => matches!(*this.state, State::Trying { .. }),
-            Poll::Ready(Ok(_)) => true,
-            Poll::Ready(Err(failure)) => failure.delivery() == Delivery::PossiblyExecuted,
-        });
+        this.effects.report(
+            *this.effect == Effect::Once
+                && match &poll {
+                    Poll::Pending => matches!(*this.state, State::Trying { .. }),
+                    Poll::Ready(Ok(_)) => true,
+                    Poll::Ready(Err(failure)) => failure.delivery() == Delivery::PossiblyExecuted,
+                },
+        );
         let result = ready!(poll);
+        *this.has_ended = true;
         match (&*this.watch, &result) {
             (Some(watch), Ok(_)) => {
                 this.config.events.emit(What::Answered, |event| watch.end(event));

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::allowance::Allowance;
-use crate::keyed::{KeyFn, Keyed, Worth, NO_CAPACITY};
+use crate::keyed::{KeyFn, Keyed, NO_CAPACITY, Worth};
 use crate::{EffectOf, Events, RetryPolicy};
 
 /// Applies [`Retry`](super::Retry). See the [module documentation](super).

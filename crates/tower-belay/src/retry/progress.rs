@@ -236,13 +236,15 @@ impl Progress {
         if !at.effect.allows_other_backend(failure.delivery()) {
             stop = Some(Stop::OutcomeUnknown);
         }
-        let Some(stop) = stop.filter(|stop| failure.stop() != Some(*stop)) else { return failure };
+        let Some(stop) = stop.filter(|stop| failure.stop() != Some(*stop)) else {
+            return at.events.report_doubt(failure);
+        };
         let yielded = stop == Stop::BackupWaiting && failure.kind() != Kind::Timeout;
         let failure = failure.with_stop(stop).edit(|facts| facts.yielded = yielded);
         at.events.emit(What::GaveUp, |event| {
             event.failure = Some(&failure);
             event.attempt = Some(self.used);
         });
-        failure
+        at.events.report_doubt(failure)
     }
 }

@@ -121,7 +121,9 @@ where
 #[cold]
 fn no_time() -> Failure {
     let why = "the timeout is zero, so nothing was sent; for no limit, use `Duration::MAX`";
-    Failure::new(Kind::InvalidRequest).with_message(why).with_delivery(Delivery::NotSent).edit(|facts| {
-        (facts.misconfigured, facts.attempts) = (true, 0);
-    })
+    Failure::new(Kind::InvalidRequest).with_message(why).with_delivery(Delivery::NotSent).edit(
+        |facts| {
+            (facts.misconfigured, facts.attempts) = (true, 0);
+        },
+    )
 }

@@ -141,3 +141,24 @@ async fn a_timeout_of_zero_sends_nothing_and_says_why() {
 fn keying_with_no_capacity_is_refused() {
     _ = Stack::<u32, u32>::new(Effect::Repeatable).keyed(0, u32::to_string);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_or_cancelled_effect_is_reported_once_by_whichever_layer_has_a_listener() {
+    let cases = [(Step::fail(Kind::Timeout), 1), (Step::hang(), 1), (Step::ok(1), 0)];
+    // The last is cancelled while it waits to retry, with nothing in flight.
+    for (step, doubts) in cases.into_iter().chain([(Step::fail(throttle(secs(9))), 0)]) {
+        for (inner_listens, outer_listens) in [(true, true), (true, false), (false, true)] {
+            let log = Log::default();
+            let events = |listens: bool| if listens { log.events() } else { Events::new() };
+            let stack = Stack::new(Effect::Once).events(events(inner_listens)).named("bank");
+            let chain = FallbackLayer::new(Effect::Once, "bank").events(events(outer_listens));
+            let pay = chain.layer(stack.layer(Numbers::new([step.clone()])));
+            _ = tokio::time::timeout(secs(1), call(&pay)).await;
+            assert_eq!(
+                log.count(What::InDoubt),
+                doubts,
+                "{step:?} {inner_listens} {outer_listens}"
+            );
+        }
+    }
+}

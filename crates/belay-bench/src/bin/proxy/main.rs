@@ -35,13 +35,13 @@ fn main() -> anyhow::Result<()> {
     let (backend, folder) = (backend::start()?, tempfile::tempdir()?);
     let belay = || Server::belay(&program, backend, folder.path());
     cost(
-        [Server::nginx(backend, folder.path())?, belay()?],
+        &[Server::nginx(backend, folder.path())?, belay()?],
         args.only.as_deref().unwrap_or_default(),
     )?;
     if args.only.is_none() { memory(&belay) } else { Ok(()) }
 }
 
-fn cost(servers: [Server; 2], only: &str) -> anyhow::Result<()> {
+fn cost(servers: &[Server; 2], only: &str) -> anyhow::Result<()> {
     let small = chat(&["Summarise this. ".repeat(60)], false);
     let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
     let work = [

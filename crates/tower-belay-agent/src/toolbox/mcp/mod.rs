@@ -1,17 +1,21 @@
+mod connection;
+
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ResourceContents,
 };
+use rmcp::service::RunningService;
 use rmcp::{Peer, RoleClient, ServiceError};
 use serde_json::Value;
-use tower::{Layer, ServiceExt, service_fn};
-use tower_belay::{
-    Delivery, Effect, EffectOf, Events, Failure, FallbackLayer, InvalidSetting, Kind, Stack,
-};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
+use tower_belay::{Effect, EffectOf, Events, Failure, FallbackLayer, InvalidSetting, Kind, Stack};
 
+use self::connection::Connection;
 use super::builder::{check, fits_in_name, invalid};
+use super::effects::Terms;
 use super::result::{Image, Output};
 use super::tool::{Calling, Entry};
 use crate::schema::Schema;
@@ -24,13 +28,13 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 /// An MCP server's tools, for [`ToolboxBuilder::mcp`](super::ToolboxBuilder::mcp).
 ///
 /// They share one breaker, which counts protocol failures and timeouts. A result with `isError`
-/// reaches the model and counts against nothing, and nor does a request for more input. A call that times out is cancelled on the server.
-/// Characters that providers forbid in a tool's name become `_`, and a tool that still cannot be
-/// offered is left out with a warning.
+/// reaches the model and counts against nothing, and nor does a request for more input. A call
+/// that times out is cancelled on the server. Characters that providers forbid in a tool's name become
+/// `_`, and a tool that still cannot be offered is left out with a warning.
 #[must_use]
 pub struct McpServer {
     name: String,
-    peer: Peer<RoleClient>,
+    connection: Connection,
     tools: Vec<rmcp::model::Tool>,
     stack: McpStack,
     prefix: String,
@@ -45,13 +49,38 @@ impl McpServer {
         let listing = tokio::time::timeout(LISTING_TIMEOUT, peer.list_all_tools()).await;
         let tools = listing.map_err(|_| Failure::new(Kind::Timeout))?.map_err(classify)?;
         let (stack, prefix) = (Stack::new(Effect::Once), String::new());
-        Ok(Self { name: name.into(), peer: peer.clone(), tools, stack, prefix, trusted: false })
+        Ok(Self {
+            name: name.into(),
+            connection: Connection::new(peer.clone()),
+            tools,
+            stack,
+            prefix,
+            trusted: false,
+        })
     }
 
     /// Believes the server when it marks a tool as read-only or idempotent, so that the tool is
     /// retried. Without this, every tool is [`Effect::Once`].
     pub fn trusted(self) -> Self {
         Self { trusted: true, ..self }
+    }
+
+    /// Says how to start or reach the server again once it has gone. The next call runs `connect`,
+    /// and the toolbox keeps the service that it returns. The tools are not listed again.
+    pub fn reconnect<F, S, E>(mut self, connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<RunningService<RoleClient, S>, E>> + Send + 'static,
+        S: rmcp::Service<RoleClient>,
+        E: Into<BoxError>,
+    {
+        self.connection.reconnect = Some(Box::new(move || {
+            let connecting = connect();
+            Box::pin(async move {
+                let running = connecting.await.map_err(Into::into)?;
+                Ok((running.peer().clone(), Some(Box::new(running) as _)))
+            })
+        }));
+        self
     }
 
     /// Puts `prefix` before each tool's name, to tell it from another server's.
@@ -84,10 +113,10 @@ impl McpServer {
     }
 
     pub(super) fn into_entries(self, events: &Events) -> Vec<Entry> {
-        let (effect, peer) = (self.effect(), self.peer);
+        let (effect, connection) = (self.effect(), Arc::new(self.connection));
         let stack = self.stack.effect(effect.clone()).events(events.clone().tool(&*self.name));
         let stack = stack.named(&*self.name);
-        let server = stack.layer(service_fn(move |call| send(peer.clone(), call)));
+        let server = stack.layer(service_fn(move |call| send(connection.clone(), call)));
 
         let entry = |tool: rmcp::model::Tool| -> Result<_, InvalidSetting> {
             let name = format!("{}{}", self.prefix, tool.name).replace(|c| !fits_in_name(c), "_");
@@ -96,6 +125,8 @@ impl McpServer {
             let labelled =
                 FallbackLayer::new(effect.clone(), &*self.name).events(events.clone().tool(&*name));
             let labelled = labelled.layer(server.clone());
+            let is_once =
+                effect.get(&CallToolRequestParams::new(tool.name.clone())) == Effect::Once;
             let call = move |arguments: Value| -> Calling {
                 let mut call = CallToolRequestParams::new(tool.name.clone());
                 call.arguments = serde_json::from_value(arguments).ok();
@@ -109,6 +140,7 @@ impl McpServer {
                 description,
                 schema,
                 call: Box::new(call),
+                terms: Box::new(move |_| Terms { is_once, ..Terms::default() }),
                 breakers,
                 may_repeat: false,
             })
@@ -129,12 +161,10 @@ impl McpServer {
 
 /// rmcp tells the server when this future is dropped.
 async fn send(
-    peer: Peer<RoleClient>,
+    connection: Arc<Connection>,
     call: CallToolRequestParams,
 ) -> Result<CallToolResult, Failure> {
-    if peer.is_transport_closed() {
-        return Err(classify(ServiceError::TransportClosed).with_delivery(Delivery::NotSent));
-    }
+    let peer = connection.peer().await?;
     let unfinished = |why: String| CallToolResult::error(vec![ContentBlock::text(why)]);
     Ok(match peer.call_tool_once(call).await.map_err(classify)? {
         CallToolResponse::Complete(result) => result,
@@ -190,5 +220,10 @@ fn output(result: CallToolResult) -> Output {
     }
     // An error's text is meant for the model, even when there is structured content beside it.
     let structured = result.structured_content.filter(|_| !is_error || texts.is_empty());
-    Output { data: structured.unwrap_or_else(|| texts.join("\n").into()), images, is_error }
+    Output {
+        data: structured.unwrap_or_else(|| texts.join("\n").into()),
+        images,
+        is_error,
+        is_repeat: false,
+    }
 }

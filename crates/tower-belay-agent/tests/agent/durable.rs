@@ -1,0 +1,170 @@
+//! Effects, approvals and reservations across processes. Dropping a future stands for a crash.
+
+use tokio::time::timeout;
+use tower_belay::event::What;
+use tower_belay::{Events, Meter, Price, SpendLayer, Usage};
+use tower_belay_agent::checkpoint::{self, Checkpoint, SqliteStore};
+use tower_belay_agent::{Batch, Turn};
+
+use crate::effects::{by_order, refund, shop};
+use crate::*;
+
+async fn store() -> (SqliteStore, tempfile::TempDir) {
+    let folder = tempfile::tempdir().expect("a folder");
+    (SqliteStore::open(folder.path().join("a.db")).await.expect("a store"), folder)
+}
+
+async fn open(store: &SqliteStore) -> Checkpoint {
+    Checkpoint::open(store.clone(), "run", &unlimited()).await.expect("no other owner")
+}
+
+async fn turn(
+    toolbox: &Toolbox,
+    store: &SqliteStore,
+    name: &str,
+    calls: &[ToolCall],
+) -> Result<Vec<ToolResult>, Vec<ToolCall>> {
+    match toolbox.turn_in(&open(store).await, name, calls.to_vec()).await.expect("a sound store") {
+        Turn::Done(results) => Ok(results),
+        Turn::Paused(waiting) => Err(waiting),
+    }
+}
+
+/// Drops `work` once `has_begun`.
+async fn crash(work: impl Future, has_begun: impl Fn() -> bool) {
+    let mut work = std::pin::pin!(work);
+    while !has_begun() {
+        assert!(timeout(Duration::from_millis(5), &mut work).await.is_err(), "it ended");
+    }
+}
+
+#[tokio::test]
+async fn a_turn_pauses_until_each_call_is_decided_and_the_model_reads_the_notes() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars > 9));
+    let ((store, _folder), calls) =
+        (store().await, [refund("A", 5), refund("B", 50), refund("C", 70)]);
+    assert_eq!(turn(&toolbox, &store, "1", &calls).await.unwrap_err(), calls[1..]);
+    let [first, second] = &checkpoint::awaiting_approval(&store).await.unwrap()[..] else {
+        panic!("not two")
+    };
+
+    first.approve(&store, "As a favour.").await.unwrap();
+    first.reject(&store, "").await.expect_err("it has been decided");
+    assert_eq!(turn(&toolbox, &store, "1", &calls).await.unwrap_err(), calls[2..]);
+    second.reject(&store, "Too much.").await.unwrap();
+    let results = turn(&toolbox, &store, "1", &calls).await.unwrap();
+
+    let statuses: Vec<_> = results.iter().map(ToolResult::status).collect();
+    assert_eq!(statuses, [Status::Succeeded, Status::Succeeded, Status::Failed]);
+    assert!(results[1].message().unwrap().ends_with("As a favour."));
+    assert!(results[2].message().unwrap().ends_with("Too much."));
+    assert_eq!(bank.requests().into_iter().map(|it| it.order).collect::<Vec<_>>(), ["A", "B"]);
+}
+
+#[tokio::test]
+async fn an_approval_covers_only_the_arguments_that_were_shown() {
+    let ((toolbox, bank), (store, _folder)) =
+        (shop(Step::ok("paid"), |it| it.needs_approval(|_| true)), store().await);
+    turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap_err();
+    checkpoint::awaiting_approval(&store).await.unwrap()[0].approve(&store, "").await.unwrap();
+    turn(&toolbox, &store, "1", &[refund("A", 500)]).await.unwrap_err();
+    assert_eq!(bank.calls(), 0);
+}
+
+#[tokio::test]
+async fn an_effect_that_a_crash_cut_off_stays_in_doubt_until_it_is_resolved() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), by_order), store().await);
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    for name in ["1", "2"] {
+        let results = turn(&toolbox, &store, name, &[refund("A", 5)]).await.unwrap();
+        assert_eq!(results[0].status(), Status::InDoubt);
+    }
+    assert!(!checkpoint::delete_unless_in_doubt(&store, "run").await.unwrap());
+
+    open(&store).await.resolve("effect/refund/A/0", Some("paid")).await.unwrap();
+    let results = turn(&toolbox, &store, "3", &[refund("A", 5)]).await.unwrap();
+    assert_eq!(
+        (results[0].already_done(), results[0].data(), bank.calls()),
+        (true, Some(&json!("paid")), 1)
+    );
+    assert!(checkpoint::delete_unless_in_doubt(&store, "run").await.unwrap());
+}
+
+#[tokio::test]
+async fn doubt_that_is_found_after_a_crash_is_reported_once() {
+    let ((store, _folder), bank) = (store().await, Script::<(), ()>::new([Step::hang()]));
+    let (heard, doubts) = std::sync::mpsc::channel();
+    let events = Events::new().listen(move |event| heard.send(event.what()).unwrap());
+    let pay = async || {
+        let work = async { bank.clone().oneshot(()).await.map(Outcome::from) };
+        open(&store).await.events(events.clone()).step("pay", &(), Effect::Once, work).await
+    };
+    crash(pay(), || bank.calls() == 1).await;
+    assert!(pay().await.is_err() && pay().await.is_err());
+    assert_eq!(doubts.try_iter().collect::<Vec<_>>(), [What::InDoubt]);
+}
+
+#[tokio::test]
+async fn a_finished_once_step_with_a_changed_input_waits_for_a_redo() {
+    let (store, _folder) = store().await;
+    let pay = async |sum: u32| {
+        let paid =
+            open(&store).await.step("pay", &sum, Effect::Once, async { Ok(sum.into()) }).await;
+        paid.map(|it| it.value).map_err(|error| error.to_string())
+    };
+    assert_eq!(pay(5).await, Ok(5));
+    assert!(pay(6).await.unwrap_err().contains("its input has changed"));
+    open(&store).await.redo("pay").await.unwrap();
+    assert_eq!(pay(6).await, Ok(6));
+}
+
+#[tokio::test]
+async fn looking_at_a_finished_run_leaves_it_whole() {
+    let (store, _folder) = store().await;
+    let run = open(&store).await;
+    run.step("a", &(), Effect::Once, async { Ok(7.into()) }).await.unwrap();
+    run.finish().await.unwrap();
+    for _ in 0..2 {
+        assert_eq!(checkpoint::inspect(&store, "run").await.unwrap()[0].result, Some(json!(7)));
+    }
+    checkpoint::inspect(&store, "typo").await.unwrap_err();
+}
+
+#[tokio::test]
+async fn two_steps_or_items_cannot_share_a_name() {
+    let (store, _folder) = store().await;
+    let run = open(&store).await;
+    run.step("a", &1, Effect::Repeatable, async { Ok(1.into()) }).await.unwrap();
+    let error = run.step("a", &2, Effect::Repeatable, async { Ok(2.into()) }).await.unwrap_err();
+    assert!(error.to_string().contains("two steps"), "{error}");
+
+    let items = futures_util::stream::iter([("x", 1), ("x", 2)]);
+    let batch = Batch::new(Effect::Once).checkpoint(&run);
+    let report = batch.run(items, async |n: u8| Ok(n.into())).await.unwrap();
+    assert_eq!((report.counts.succeeded, report.counts.failed), (1, 1));
+}
+
+#[tokio::test]
+async fn a_crash_keeps_what_was_spent_and_reserved_and_an_end_keeps_only_what_was_spent() {
+    let (store, _folder) = store().await;
+    let model = Script::new([Step::ok(()), Step::hang(), Step::ok(())]);
+    let meter = Meter::tokens(|()| Usage::new(100, 0), |()| Some(Usage::new(10, 0)));
+    let metered =
+        SpendLayer::new(meter.price(Price::per_million_tokens(2_000_000, 0))).layer(model.clone());
+    let resume = async || {
+        let run = Run::builder().max_money(10_000).build().unwrap();
+        let checkpoint = Checkpoint::open(store.clone(), "run", &run).await.unwrap();
+        (checkpoint, [Limit::Tokens, Limit::Money].map(|what| run.budget().spent(what)))
+    };
+    let ask_twice = async || {
+        let work = async {
+            metered.clone().oneshot(()).await?;
+            metered.clone().oneshot(()).await.map(Outcome::from)
+        };
+        resume().await.0.step("ask", &(), Effect::Repeatable, work).await.unwrap()
+    };
+    crash(ask_twice(), || model.calls() == 2).await;
+    assert_eq!(resume().await.1, [110, 220]);
+    ask_twice().await;
+    assert_eq!(resume().await.1, [130, 260]);
+}
