@@ -10,6 +10,7 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     layers: "layers.md",
+    traffic: "traffic.md",
     failures: "failures.md",
     http: "http.md",
     agents: "agents.md",

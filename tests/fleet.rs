@@ -5,6 +5,8 @@
 mod breakers;
 #[path = "fleet/budgets.rs"]
 mod budgets;
+#[path = "fleet/rates.rs"]
+mod rates;
 #[path = "fleet/servers.rs"]
 mod servers;
 #[path = "fleet/stores.rs"]

@@ -10,6 +10,7 @@ mod limits;
 mod models;
 mod nightly_batch;
 mod openai_sdk;
+mod pools;
 mod streams;
 mod support_agent;
 

@@ -5,6 +5,7 @@ use redis::Script;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tower_belay::InvalidSetting;
+use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 
 use crate::advice::Advice;
@@ -18,7 +19,8 @@ use crate::{BudgetBuilder, ConnectError, Period};
 pub struct Fleet {
     pub(crate) node: Arc<Node>,
     advice: Arc<Advice>,
-    _sharing: Arc<DropGuard>,
+    sharing: CancellationToken,
+    _shares_until_dropped: Arc<DropGuard>,
 }
 
 /// What the background tasks have in common.
@@ -46,6 +48,16 @@ impl Fleet {
     /// of the same name. Calls still decide locally, and never wait for Redis.
     pub fn share(&self, breaker: &BreakerHandle) {
         self.advice.add(breaker.clone());
+    }
+
+    /// Divides a backend's configured requests and tokens a minute between every node that shares
+    /// limits of the same name, by how much each needs. Without Redis, each keeps to an even share.
+    pub fn share_rates(&self, limits: &AdmissionHandle) {
+        self.node.tasks.spawn(crate::rates::share(
+            self.node.clone(),
+            limits.clone(),
+            self.sharing.clone(),
+        ));
     }
 
     /// A budget that holds across every node that builds one of the same name and period. Build it
@@ -111,7 +123,12 @@ impl FleetBuilder {
                 .clone()
                 .run_until_cancelled_owned(advice.clone().exchange_for_ever(node.clone())),
         );
-        Ok(Fleet { node, advice, _sharing: Arc::new(sharing.drop_guard()) })
+        Ok(Fleet {
+            node,
+            advice,
+            _shares_until_dropped: Arc::new(sharing.clone().drop_guard()),
+            sharing,
+        })
     }
 }
 

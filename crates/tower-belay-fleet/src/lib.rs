@@ -27,6 +27,7 @@ mod budget;
 mod error;
 mod fleet;
 mod link;
+mod rates;
 #[cfg(feature = "checkpoint")]
 mod store;
 

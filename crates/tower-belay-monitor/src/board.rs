@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tower_belay::event::{Event, What};
-use tower_belay::{Budget, Limit};
+use tower_belay::{Budget, Limit, Stop};
 
 use crate::Cause;
 use crate::digest::{Digest, Line};
@@ -104,6 +104,10 @@ impl Board {
                 tool.traffic.count_as_failed(tool.primary == backend, now);
                 meters.observe(event, name, backend, &tool.handles);
             }
+            // A hedge on a pool has the pool's name, which is no backend's.
+            What::Hedged if !tool.backends.contains_key(backend) => {
+                meters.observe(event, name, backend, &tool.handles)
+            }
             What::FellBack | What::Retrying | What::GaveUp | What::Repairing => {}
             _ => {
                 let create = |backend: &str| (Health::default(), meters.for_backend(name, backend));
@@ -112,10 +116,15 @@ impl Board {
                 health.observe(event, now);
                 meters.observe(event, name, backend, handles);
                 // Noted at once, so that trouble that is over by the next review is still told.
-                if what != What::AttemptSucceeded
-                    && what != What::TurnedAway
-                    && what != What::Charged
-                {
+                if matches!(
+                    what,
+                    What::AttemptFailed
+                        | What::Opened
+                        | What::Reopened
+                        | What::HalfOpened
+                        | What::Closed
+                        | What::Paused
+                ) {
                     let topic = || Topic::Backend { tool: name.into(), backend: backend.into() };
                     symptom_of(health, None, now)
                         .into_iter()
@@ -135,8 +144,11 @@ impl Board {
         if what == What::BudgetRefused && spent {
             tool.refused = Some((now, failure.to_string()));
         }
-        matches!(what, What::AttemptFailed | What::TurnedAway | What::BudgetRefused)
-            .then(|| tool.digest.count(failure))?
+        let is_lost_in_queue =
+            what == What::HeldBack && failure.stop() != Some(Stop::BackupWaiting);
+        (is_lost_in_queue
+            || matches!(what, What::AttemptFailed | What::TurnedAway | What::BudgetRefused))
+        .then(|| tool.digest.count(failure))?
     }
 
     /// All that is wrong now.

@@ -22,6 +22,10 @@ pub(crate) struct Health {
     /// When the present run of failures began.
     pub(crate) failing_since: Option<Instant>,
     pub(crate) last_error: Option<String>,
+    pub(crate) queued: u64,
+    pub(crate) held_back: u64,
+    pub(crate) hedges: u64,
+    pub(crate) spills: u64,
 }
 
 pub(crate) struct Circuit {
@@ -33,6 +37,14 @@ pub(crate) struct Circuit {
 impl Health {
     pub(crate) fn observe(&mut self, event: &Event<'_>, now: Instant) {
         let key = || event.key().map(str::to_owned);
+        match event.what() {
+            What::Queued => self.queued += 1,
+            What::LeftQueue => self.queued = self.queued.saturating_sub(1),
+            What::HeldBack => self.held_back += 1,
+            What::Hedged => self.hedges += 1,
+            What::Spilled => self.spills += 1,
+            _ => {}
+        }
         let state = match (event.what(), event.failure()) {
             (What::AttemptSucceeded, _) => {
                 (self.fatal_since, self.failing_since) = (None, None);

@@ -19,6 +19,9 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
     ("belay_in_doubt_total", "Side effects that may or may not have happened."),
     ("belay_streams_cut_total", "Streams that failed after their call was counted as answered."),
+    ("belay_held_back_total", "Attempts that were not sent, because their backend had no room."),
+    ("belay_hedges_total", "Attempts that were started because another was slow."),
+    ("belay_pool_spills_total", "Calls that passed over this member of a pool for another."),
     ("belay_notices_total", "Alerts and messages that were delivered, failed or dropped."),
 ];
 const GAUGES: &[(&str, &str)] = &[
@@ -29,11 +32,13 @@ const GAUGES: &[(&str, &str)] = &[
     ),
     ("belay_budget_spent", "What a watched budget has spent."),
     ("belay_budget_limit", "A watched budget's limit."),
+    ("belay_queued", "Calls that are waiting for room at a backend."),
     ("belay_incidents_open", "Incidents that have not recovered."),
 ];
 const HISTOGRAMS: &[(&str, &str)] = &[
     ("belay_call_duration_seconds", "A call's time, with all its attempts and waits."),
     ("belay_attempt_duration_seconds", "One attempt's time."),
+    ("belay_queue_wait_seconds", "A call's time in a backend's queue."),
     ("belay_run_tokens", "The tokens of each run that has ended."),
     ("belay_run_money", "The money of each run that has ended."),
 ];
@@ -86,6 +91,7 @@ impl Meters {
         }
         let of_tool = |name, label| count(name, &[("tool", tool), label]);
         let of_backend = |name, label| count(name, &[("tool", tool), ("backend", backend), label]);
+        let at = [("tool", tool), ("backend", backend)];
         let transition = |to: State| {
             of_backend("belay_breaker_transitions_total", ("to", to.as_str())).increment(1)
         };
@@ -124,6 +130,11 @@ impl Meters {
                     of_tool("belay_money_total", ("backend", backend)).increment(money);
                 }
             }
+            (What::HeldBack, _) => count("belay_held_back_total", &at).increment(1),
+            (What::Hedged, _) => count("belay_hedges_total", &at).increment(1),
+            (What::Spilled, _) => count("belay_pool_spills_total", &at).increment(1),
+            (What::LeftQueue, _) => histogram!("belay_queue_wait_seconds", &owned(&at))
+                .record(event.wait().unwrap_or_default()),
             (What::InDoubt, _) => count("belay_in_doubt_total", &[("tool", tool)]).increment(1),
             (What::StreamCut, _) => {
                 count("belay_streams_cut_total", &[("tool", tool)]).increment(1)
@@ -153,6 +164,7 @@ impl Meters {
                     let level =
                         State::ALL.iter().position(|state| *state == backend.state).unwrap_or(0);
                     set("belay_breaker_state", &[at, ("backend", &backend.name)], level as f64);
+                    set("belay_queued", &[at, ("backend", &backend.name)], backend.queued as f64);
                 }
             }
             for spend in &status.budgets {

@@ -48,7 +48,9 @@ pub(crate) fn build(
         config.tools.iter().map(|(name, tool)| Ok((name.clone(), chains.tool(name, tool)?)));
     let tools = tools.collect::<anyhow::Result<_>>()?;
 
-    let endpoints = config.backends.iter().map(|(name, backend)| endpoint(name, backend, None));
+    let endpoints = config.backends.iter().flat_map(|(name, backend)| {
+        backend.keys(name).into_iter().map(|(_, key)| endpoint(name, backend, key, false))
+    });
     let endpoints = endpoints.collect::<anyhow::Result<Vec<_>>>()?;
     let relay = |api| (api, endpoints.iter().fold(RelayLayer::new(api), RelayLayer::redact));
     let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);

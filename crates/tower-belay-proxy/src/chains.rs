@@ -6,7 +6,8 @@ use anyhow::Context;
 use tower::Layer;
 use tower_belay::budget::Budgeted;
 use tower_belay::{
-    BreakerPolicy, BudgetLayer, Effect, Events, InvalidSetting, Meter, Price, Quality, RetryPolicy,
+    AdmissionPolicy, BreakerPolicy, BudgetLayer, Effect, Events, Hedge, InvalidSetting, Meter,
+    Price, Quality, RetryPolicy, Stack,
 };
 use tower_belay_fleet::Fleet;
 use tower_belay_http::{
@@ -15,7 +16,7 @@ use tower_belay_http::{
 };
 use tower_belay_monitor::Monitor;
 
-use crate::config::{self, Backend, Config, Defaults, Money, Stream};
+use crate::config::{self, Backend, Config, Defaults, Money, Secret, Stream};
 
 use crate::transport::{self, Transport};
 
@@ -27,8 +28,8 @@ pub(crate) struct Chains<'a> {
     fleet: Option<&'a Fleet>,
     http: Transport,
     pub(crate) buffer_limit: BufferLimit,
-    /// A model's backend has one breaker, however many routes it is in.
-    models: HashMap<&'a str, Upstream>,
+    /// A backend has one breaker and one set of limits for each key, however many routes it is in.
+    models: HashMap<&'a str, Vec<Upstream>>,
 }
 
 impl<'a> Chains<'a> {
@@ -50,31 +51,71 @@ impl<'a> Chains<'a> {
 
     pub(crate) fn route(&mut self, name: &str, route: &'a config::Route) -> anyhow::Result<Chain> {
         let hold = if route.stream == Stream::Whole { Hold::Whole } else { Hold::Live };
-        let (events, mut upstreams) = (self.monitor.events(name), Vec::new());
-        for backend in &route.backends {
+        let events = self.monitor.events(name);
+        for backend in route.backends.iter().flat_map(|name| self.config.members(name)) {
             if !self.models.contains_key(&**backend) {
-                let upstream = self.upstream(backend, Dialect::compatible(), &events)?;
-                self.models.insert(backend, self.shared(upstream));
+                // Providers keep a limit for each model, and a route stands for one.
+                let has_backend = |it: &&config::Route| {
+                    it.backends.iter().any(|it| self.config.members(it).contains(backend))
+                };
+                let has_one_model = self.config.routes.values().filter(has_backend).count() == 1;
+                let adjust = |it: Upstream| if has_one_model { it.learn_limits() } else { it };
+                let upstreams = self.upstreams(backend, &Dialect::compatible(), &events, adjust)?;
+                self.models.insert(backend, upstreams);
             }
-            upstreams.push(self.models[&**backend].clone().inspect(|inspect| inspect.hold(hold)));
         }
-        Ok(self.chain(&route.backends, upstreams, events))
+        self.chain(&route.backends, route.hedge_after, &events, |backend| {
+            Ok(self.models[backend]
+                .iter()
+                .map(|it| it.clone().inspect(|it| it.hold(hold)))
+                .collect())
+        })
     }
 
     pub(crate) fn tool(&self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
         let events = self.monitor.events(name);
-        let upstreams = tool.backends.iter().map(|backend| {
-            let upstream = self.upstream(backend, Dialect::http(), &events)?;
-            Ok(self.shared(match tool.effect {
+        self.chain(&tool.backends, tool.hedge_after, &events, |backend| {
+            self.upstreams(backend, &Dialect::http(), &events, |upstream| match tool.effect {
                 Some(config::Effect::Repeatable) => upstream.effect(Effect::Repeatable),
                 Some(config::Effect::Once) => upstream.effect(Effect::Once),
                 None => upstream,
-            }))
-        });
-        Ok(self.chain(&tool.backends, upstreams.collect::<anyhow::Result<_>>()?, events))
+            })
+        })
     }
 
-    fn upstream(&self, name: &str, usual: Dialect, events: &Events) -> anyhow::Result<Upstream> {
+    /// One for each of the backend's keys.
+    fn upstreams(
+        &self,
+        name: &str,
+        usual: &Dialect,
+        events: &Events,
+        adjust: impl Fn(Upstream) -> Upstream,
+    ) -> anyhow::Result<Vec<Upstream>> {
+        let backend = &self.config.backends[name];
+        let upstreams = backend.keys(name).into_iter().map(|(member, key)| {
+            let upstream =
+                adjust(self.upstream(name, &member, key, usual.clone())?.events(events.clone()));
+            if let Some(fleet) = self.fleet {
+                fleet.share(&upstream.breaker());
+                let has_rate = backend.requests_per_minute.or(backend.tokens_per_minute).is_some();
+                upstream
+                    .admission()
+                    .iter()
+                    .filter(|_| has_rate)
+                    .for_each(|it| fleet.share_rates(it));
+            }
+            Ok(upstream)
+        });
+        upstreams.collect()
+    }
+
+    fn upstream(
+        &self,
+        name: &str,
+        member: &str,
+        key: Option<&Secret>,
+        usual: Dialect,
+    ) -> anyhow::Result<Upstream> {
         let (backend, Config { budget, limits, .. }) = (&self.config.backends[name], self.config);
         let (settings, dialect) =
             (backend.settings(&self.config.defaults), backend.dialect.clone().unwrap_or(usual));
@@ -97,10 +138,12 @@ impl<'a> Chains<'a> {
             false => backend.call_price.map(|Money(call)| Meter::per_call(call)),
         };
         let (retry, breaker) = (retry_policy(&settings)?, breaker_policy(&settings)?);
-        let upstream = Upstream::new(name, dialect)
-            .endpoint(endpoint(name, backend, Some(budget))?)
-            .events(events.clone());
+        let needs_usage = budget.needs_usage() || backend.tokens_per_minute.is_some();
+        let upstream =
+            Upstream::new(member, dialect).endpoint(endpoint(name, backend, key, needs_usage)?);
+        let admission = admission_policy(backend)?;
         Ok(upstream
+            .stack(|stack| admission.into_iter().fold(stack, Stack::admission))
             .stack(|stack| stack.timeout(settings.timeout.0).retry(retry).breaker(breaker))
             .stack(|stack| meter.into_iter().fold(stack, |stack, meter| stack.meter(meter)))
             .inspect(|it| {
@@ -117,34 +160,49 @@ impl<'a> Chains<'a> {
             }))
     }
 
-    fn shared(&self, upstream: Upstream) -> Upstream {
-        self.fleet.into_iter().for_each(|fleet| fleet.share(&upstream.breaker()));
-        upstream
-    }
-
-    fn chain(&self, names: &[String], upstreams: Vec<Upstream>, events: Events) -> Chain {
-        let mut labelled =
-            names.iter().zip(upstreams).enumerate().map(|(position, (name, upstream))| {
-                let usual = if position == 0 { Quality::Full } else { Quality::Degraded };
-                upstream.quality(self.config.backends[name].quality.unwrap_or(usual))
-            });
+    fn chain(
+        &self,
+        names: &[String],
+        hedge: Option<Hedge>,
+        events: &Events,
+        upstreams_of: impl Fn(&str) -> anyhow::Result<Vec<Upstream>>,
+    ) -> anyhow::Result<Chain> {
+        let mut links = names.iter().enumerate().map(|(position, name)| {
+            let members = self.config.members(name);
+            let upstreams =
+                members.iter().map(|it| upstreams_of(it)).collect::<anyhow::Result<Vec<_>>>()?;
+            let upstream = match <[_; 1]>::try_from(upstreams.concat()) {
+                Ok([upstream]) => upstream,
+                Err(several) => Upstream::pool(&**name, several)?,
+            };
+            let usual = if position == 0 { Quality::Full } else { Quality::Degraded };
+            anyhow::Ok(upstream.quality(self.config.backends[&members[0]].quality.unwrap_or(usual)))
+        });
         let primary =
-            ClientLayer::new(labelled.next().expect("a chain has been checked not to be empty"));
-        let layer = labelled.fold(primary, |layer, backup| layer.then(backup, self.http.clone()));
-        let layer = layer.fallback(|chain| chain.events(events.clone()));
+            ClientLayer::new(links.next().expect("a chain has been checked not to be empty")?);
+        let layer = links.try_fold(primary, |layer, backup| {
+            anyhow::Ok(layer.then(backup?, self.http.clone()))
+        })?;
+        let layer = layer.fallback(|chain| {
+            hedge.into_iter().fold(chain, |it, delay| it.hedge(delay)).events(events.clone())
+        });
         let layer = layer.buffer_limit(&self.buffer_limit);
-        BudgetLayer::new().only_sent().events(events).layer(layer.layer(self.http.clone()))
+        Ok(BudgetLayer::new()
+            .only_sent()
+            .events(events.clone())
+            .layer(layer.layer(self.http.clone())))
     }
 }
 
 pub(crate) fn endpoint(
     name: &str,
     backend: &Backend,
-    budget: Option<&config::Budget>,
+    key: Option<&Secret>,
+    needs_usage: bool,
 ) -> anyhow::Result<Endpoint> {
     let mut endpoint =
         backend.model.iter().fold(backend.url.endpoint.clone(), |it, model| it.model(&**model));
-    if budget.is_some_and(config::Budget::needs_usage) {
+    if needs_usage {
         endpoint = endpoint.ask_for_usage();
     }
     for (header, value) in &backend.headers {
@@ -156,7 +214,7 @@ pub(crate) fn endpoint(
         Some("azure") => Some("api-key"),
         _ => None,
     };
-    let keyed = match (&backend.api_key_env, backend.api_key_header.as_deref().or(usual)) {
+    let keyed = match (key, backend.api_key_header.as_deref().or(usual)) {
         (Some(key), Some(header)) => endpoint.header(header, &key.value),
         (Some(key), None) => endpoint.bearer(&key.value),
         (None, _) => Ok(endpoint),
@@ -176,4 +234,20 @@ fn breaker_policy(settings: &Defaults) -> Result<BreakerPolicy, InvalidSetting> 
     let policy = if failures.is_none() && cooldown.is_none() { policy.adaptive() } else { policy };
     let policy = failures.iter().fold(policy, |it, failures| it.failures_in_a_row(failures.get()));
     cooldown.iter().fold(policy, |it, cooldown| it.cooldown(cooldown.0)).build()
+}
+
+fn admission_policy(backend: &Backend) -> Result<Option<AdmissionPolicy>, InvalidSetting> {
+    let policy = AdmissionPolicy::builder();
+    let policy =
+        backend.max_concurrent.iter().fold(policy, |it, most| it.max_concurrent(most.get()));
+    let policy = backend
+        .requests_per_minute
+        .iter()
+        .fold(policy, |it, most| it.requests_per_minute(most.get()));
+    let policy =
+        backend.tokens_per_minute.iter().fold(policy, |it, most| it.tokens_per_minute(most.get()));
+    let policy = backend.max_queue.iter().fold(policy, |it, most| it.max_queue(*most));
+    let policy =
+        backend.max_queue_wait.iter().fold(policy, |it, most| it.max_wait(most.0)).build()?;
+    Ok(Some(policy).filter(|it| *it != AdmissionPolicy::default()))
 }

@@ -16,14 +16,16 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     let tools =
         config.tools.iter().map(|(name, tool)| (format!("tool /tools/{name}"), &tool.backends));
 
-    let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen);
+    let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen());
     for (heading, names) in routes.chain(tools) {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
-        for name in names {
+        for name in names.iter().flat_map(|name| config.members(name)) {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
-            chains::endpoint(name, backend, None)?;
+            let keys = backend.keys(name);
+            keys.iter()
+                .try_for_each(|(_, key)| chains::endpoint(name, backend, *key, false).map(drop))?;
             let (tries, timeout) = (u32::from(settings.attempts.get()), settings.timeout.0);
             let model =
                 backend.model.as_ref().map(|model| format!("{model} at ")).unwrap_or_default();
@@ -33,13 +35,17 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
                 backend.url.origin,
                 format_duration(timeout)
             )?;
-            attempts += tries;
-            time += timeout * tries + chains::retry_policy(&settings)?.longest_backoff();
+            if keys.len() > 1 {
+                writeln!(text, "    a pool of {} keys", keys.len())?;
+            }
+            attempts += tries * keys.len() as u32;
+            time += timeout * tries * keys.len() as u32
+                + chains::retry_policy(&settings)?.longest_backoff();
         }
         let time = format_duration(Duration::from_secs(time.as_secs_f64().ceil() as u64));
         writeln!(text, "  worst case: {attempts} attempts, {time}")?;
     }
     Ok(
-        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time.\n"
+        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait.\n"
     )
 }

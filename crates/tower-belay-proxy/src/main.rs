@@ -90,9 +90,9 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let app = app::build(&config, &monitor, fleet.as_ref())?;
 
     let stop = listener::stop_signal()?;
-    let listener = TcpListener::bind(config.listen).await;
+    let listener = TcpListener::bind(config.listen()).await;
     let listener = listener
-        .with_context(|| format!("listen: cannot use {}; choose another port", config.listen))?;
+        .with_context(|| format!("listen: cannot use {}; choose another port", config.listen()))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     listener::serve(listener, app, &config.limits, stop).await;
 

@@ -58,6 +58,16 @@ named_enum! {
         InDoubt = "in_doubt",
         /// Breaker: a stream failed after its caller had been told of an answer.
         StreamCut = "stream_cut",
+        /// Admission: a call has joined the queue, and expects to wait for [`Event::wait`].
+        Queued = "queued",
+        /// Admission: a call has left the queue after [`Event::wait`], whether or not it was sent.
+        LeftQueue = "left_queue",
+        /// Admission: a call was not sent, because the backend had no room for it in time.
+        HeldBack = "held_back",
+        /// Fallback: an attempt is slow, so [`Event::backend`] is asked too.
+        Hedged = "hedged",
+        /// Balance: [`Event::backend`] is passed over for another member of its pool.
+        Spilled = "spilled",
     }
 }
 

@@ -25,14 +25,16 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The layers, outermost first. The [standard stack](stack) puts the last six in this order.
+//! The layers, outermost first. The [standard stack](stack) puts all but the first two in this order.
 //!
 //! | Layer | Job |
 //! |---|---|
 //! | [`budget`] | limits a [`Run`]'s calls, failures in a row and time |
-//! | [`fallback`] | tries other backends, then a default, and labels the answer |
+//! | [`fallback`] | tries other backends when one fails or is slow, then a default, and labels the answer |
 //! | [`repair`] | asks again after unusable output |
 //! | [`retry`] | tries again with jitter, where the [`Effect`] makes it safe |
+//! | [`balance`] | shares calls between equal backends |
+//! | [`admission`] | keeps under a backend's limits on concurrency, requests and tokens |
 //! | [`breaker`] | stops calling a backend that keeps failing |
 //! | [`spend`] | reserves and settles tokens and money for each attempt |
 //! | [`timeout`] | bounds an attempt |
@@ -43,6 +45,8 @@
 #[macro_use]
 mod macros;
 
+pub mod admission;
+pub mod balance;
 pub mod breaker;
 pub mod budget;
 pub mod classify;
@@ -73,6 +77,8 @@ mod sync {
     pub(crate) use std::sync::atomic::AtomicU64;
 }
 
+pub use admission::{AdmissionLayer, AdmissionPolicy};
+pub use balance::BalanceLayer;
 pub use breaker::{BreakerLayer, BreakerPolicy};
 pub use budget::{Budget, BudgetLayer, Limit, Limits};
 pub use classify::{Classifier, ClassifyLayer};
@@ -80,7 +86,7 @@ pub use context::{Attempt, Run, Scope, Settlement, deduplicated};
 pub use effect::{Effect, EffectOf};
 pub use event::Events;
 pub use failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
-pub use fallback::{Backend, FallbackLayer, Outcome, Provenance, Quality, Role};
+pub use fallback::{Backend, FallbackLayer, Hedge, Outcome, Provenance, Quality, Role};
 pub use repair::RepairLayer;
 pub use retry::{RetryLayer, RetryPolicy};
 pub use setting::InvalidSetting;

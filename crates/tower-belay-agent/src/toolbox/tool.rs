@@ -11,7 +11,8 @@ use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::fallback::Memory;
 use tower_belay::{
-    Backend, Classifier, Effect, EffectOf, Events, Failure, FallbackLayer, Kind, Outcome, Stack,
+    Backend, Classifier, Effect, EffectOf, Events, Failure, FallbackLayer, Hedge, Kind, Outcome,
+    Stack,
 };
 
 use super::effects::Terms;
@@ -73,7 +74,7 @@ where
         Self::new(name, description, effect, service_fn(function))
     }
 
-    /// A tool that is any service.
+    /// A tool that is any service, such as a [pool](Stack::pool).
     pub fn new<S>(
         name: &str,
         description: &str,
@@ -111,6 +112,11 @@ where
     {
         self.backups.push((backend.into(), guarded(service)));
         self
+    }
+
+    /// Gives a slow repeatable call a rival: see [`FallbackLayer::hedge`].
+    pub fn hedge(self, delay: Hedge) -> Self {
+        Self { fallback: self.fallback.hedge(delay), ..self }
     }
 
     /// Serves an earlier answer when no backend answers: see [`LastGood`](crate::LastGood).

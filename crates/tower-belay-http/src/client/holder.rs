@@ -5,21 +5,28 @@ use std::sync::Arc;
 use http::Request;
 use tower_belay::{Backend, Failure, Kind};
 
-use super::upstream::Prepared;
+use super::prepared::Prepared;
 use crate::model::{Issued, ModelRequest, path};
 use crate::wire::Replay;
 
 /// The models in a chain, in order, with what each has stored.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Holders(Vec<(Arc<str>, Arc<Issued>)>);
+pub(super) struct Holders(Vec<(Holder, Arc<Issued>)>);
 
 /// The one backend that can serve a request. It travels in the request's extensions.
-#[derive(Clone)]
-struct Holder(Arc<str>);
+#[derive(Clone, Debug)]
+struct Holder {
+    backend: Arc<str>,
+    /// The same, unless the backend is a pool.
+    member: Arc<str>,
+}
 
 impl Holders {
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
-        self.0.extend(backend.issued.clone().map(|issued| (backend.name.clone(), issued)));
+        self.0.extend(backend.members.iter().filter_map(|member| {
+            let holder = Holder { backend: backend.name.clone(), member: member.name.clone() };
+            Some((holder, member.issued.clone()?))
+        }));
         self
     }
 
@@ -34,11 +41,11 @@ impl Holders {
         if ids.peek().is_none() {
             return;
         }
-        let known =
-            ids.find_map(|id| self.0.iter().find_map(|(name, it)| Some((name, it.recall(id)?))));
+        let known = ids
+            .find_map(|id| self.0.iter().find_map(|(holder, it)| Some((holder, it.recall(id)?))));
         drop(ids);
-        let (name, tokens) = known.unwrap_or((first, None));
-        request.extensions_mut().insert(Holder(name.clone()));
+        let (holder, tokens) = known.unwrap_or((first, None));
+        request.extensions_mut().insert(holder.clone());
         if let Some(tokens) = tokens {
             request.extensions_mut().insert(tokens);
         }
@@ -46,9 +53,14 @@ impl Holders {
 }
 
 pub(super) fn skip(request: &Request<Replay>, backend: &Backend) -> Option<Failure> {
-    let Holder(name) =
-        request.extensions().get().filter(|Holder(name)| **name != *backend.name())?;
+    let Holder { member, .. } =
+        request.extensions().get::<Holder>().filter(|it| *it.backend != *backend.name())?;
     Some(
-        Failure::new(Kind::InvalidRequest).with_message(format!("it needs what {name} has stored")),
+        Failure::new(Kind::InvalidRequest)
+            .with_message(format!("it needs what {member} has stored")),
     )
+}
+
+pub(super) fn can_serve(request: &Request<Replay>, member: &str) -> bool {
+    request.extensions().get::<Holder>().is_none_or(|holder| *holder.member == *member)
 }

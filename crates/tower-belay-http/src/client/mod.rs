@@ -8,6 +8,7 @@ mod holder;
 mod json;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+pub(crate) mod prepared;
 mod relay;
 #[cfg(feature = "reqwest")]
 mod reqwest;
@@ -31,11 +32,11 @@ use self::holder::Holders;
 pub use self::json::JsonClient;
 #[cfg(feature = "reqwest-middleware")]
 pub use self::middleware::ReqwestMiddleware;
+use self::prepared::{Prepared, Protected, ServedBy};
 pub use self::relay::{Api, Relay, RelayLayer};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
 pub use self::upstream::{HttpStack, Upstream};
-use self::upstream::{Prepared, Protected};
 use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};
 
 /// A fallback chain, as it is typed between a [`ReplayLayer`] and an
@@ -80,7 +81,7 @@ impl ClientLayer {
         Self {
             replay: ReplayLayer::new(),
             fallback,
-            breakers: vec![primary.stack.breaker()],
+            breakers: primary.breakers().collect(),
             holders: Holders::default().with(&primary),
             buffer_limit: None,
             primary,
@@ -96,7 +97,7 @@ impl ClientLayer {
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
         let (backend, backup) = (backup.backend.clone(), backup.prepare());
-        self.breakers.push(backup.stack.breaker());
+        self.breakers.extend(backup.breakers());
         self.holders = self.holders.with(&backup);
         self.fallback(|chain| chain.then(backend, backup.over(transport)))
     }
@@ -119,7 +120,7 @@ impl ClientLayer {
         Self { buffer_limit: Some(limit.clone()), ..self }
     }
 
-    /// Each backend's breaker, in order.
+    /// Each backend's breaker, in order. A pool has one for each member.
     pub fn breakers(&self) -> &[BreakerHandle] {
         &self.breakers
     }
@@ -150,6 +151,9 @@ where
 
 /// Moves an answer's provenance into its extensions.
 pub(crate) fn labelled(mut outcome: Outcome<Response<Body>>) -> Response<Body> {
+    if let Some(ServedBy(member)) = outcome.value.extensions_mut().remove() {
+        outcome.provenance = outcome.provenance.with_source(member);
+    }
     outcome.value.extensions_mut().insert(outcome.provenance);
     outcome.value
 }

@@ -1,18 +1,20 @@
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 use std::time::Duration;
 
 use http::{Request, Response};
-use tower::util::BoxCloneSyncService;
-use tower::{BoxError, Layer, Service};
+use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::stack::StackLayer;
-use tower_belay::{Backend, Effect, EffectOf, Events, Failure, Quality, Stack};
+use tower_belay::{
+    Backend, BalanceLayer, Effect, EffectOf, Events, InvalidSetting, Quality, Stack,
+};
 
-use super::Endpoint;
-use super::addressed::Addressed;
-use crate::dialect::Dialect;
+use super::prepared::{Member, Prepared};
+use super::{Endpoint, holder};
+use crate::dialect::{Dialect, rate_limits};
 use crate::inspect::InspectLayer;
 use crate::model::{self, Issued, token_meter};
 use crate::wire::{Body, Replay};
@@ -20,8 +22,6 @@ use crate::wire::{Body, Replay};
 /// The standard stack, as it is typed between a [`ReplayLayer`](crate::ReplayLayer) and an
 /// [`InspectLayer`].
 pub type HttpStack = Stack<Request<Replay>, Response<Body>>;
-
-pub(crate) type Protected = BoxCloneSyncService<Request<Replay>, Response<Body>, Failure>;
 
 /// How many hosts, routes or methods keep a breaker of their own.
 pub(crate) const KEYS: usize = 1_000;
@@ -47,6 +47,8 @@ pub struct Upstream {
     /// The ids of what a model's backend has stored.
     issued: Option<Arc<Issued>>,
     per_host: bool,
+    /// Empty unless this is a pool.
+    members: Vec<Upstream>,
 }
 
 impl Upstream {
@@ -62,7 +64,8 @@ impl Upstream {
             true => Stack::llm(effect.clone()).meter(token_meter(4_096).optional()),
             false => Stack::new(effect.clone()),
         };
-        let (backend, events) = (backend.into(), Events::new());
+        let (backend, events, stack) =
+            (backend.into(), Events::new(), stack.fair_by(model::run_of));
         Self {
             backend,
             effect,
@@ -74,7 +77,27 @@ impl Upstream {
             dialect,
             issued: is_model.then(Arc::default),
             per_host: true,
+            members: Vec::new(),
         }
+    }
+
+    /// Equal backends that [share the load](tower_belay::balance) and stand in for each other.
+    ///
+    /// A conversation stays on one member. Its key is the header `x-belay-run`, or else its words up
+    /// to the first user turn. Configure the members first: each keeps its own endpoint, breaker and
+    /// limits, and the pool takes its effect, retries and events from the first.
+    pub fn pool(
+        backend: impl Into<Backend>,
+        members: impl IntoIterator<Item = Upstream>,
+    ) -> Result<Self, InvalidSetting> {
+        let flat = |it: Self| if it.members.is_empty() { vec![it] } else { it.members };
+        let members: Vec<_> = members.into_iter().flat_map(flat).collect();
+        let names: HashSet<_> = members.iter().map(|it| it.backend.name()).collect();
+        let first = members.first().filter(|_| names.len() == members.len()).ok_or_else(|| {
+            InvalidSetting::new("pool", "needs at least one member, and a different name for each")
+        })?;
+        let first = first.clone();
+        Ok(Self { backend: backend.into(), members, layer: Arc::default(), ..first })
     }
 
     /// A gRPC backend, with one breaker. `effect` is an [`Effect`], or a function that can choose
@@ -106,13 +129,19 @@ impl Upstream {
     /// Sends every request to `endpoint`, behind one breaker.
     ///
     /// If the endpoint names a model, the backend is [dedicated](Stack::dedicated): a bad key, no
-    /// credit or a missing model opens its breaker at once.
+    /// credit or a missing model opens its breaker at once. It also [learns its limits](Self::learn_limits).
     pub fn endpoint(self, endpoint: Endpoint) -> Self {
         let dedicated = self.dialect.is_model() && endpoint.names_model();
         let endpoint = Some(Arc::new(endpoint.speaking(&self.dialect)));
         let issued = self.issued.as_ref().map(|_| Arc::default());
         let upstream = Self { endpoint, issued, per_host: false, ..self };
-        upstream.stack(|stack| if dedicated { stack.dedicated() } else { stack })
+        if dedicated { upstream.stack(Stack::dedicated).learn_limits() } else { upstream }
+    }
+
+    /// Paces requests by the rate-limit headers of successful responses, so that they draw no 429.
+    /// Use it only where all requests share one limit: providers keep one for each model.
+    pub fn learn_limits(self) -> Self {
+        self.stack(|stack| stack.learn_limits(|response| rate_limits(response.headers())))
     }
 
     /// Labels this backend's answers. Default: full.
@@ -145,16 +174,32 @@ impl Upstream {
         Self { events: events.clone(), ..self }.stack(|stack| stack.events(events))
     }
 
-    /// The backend's breaker. Take it once the upstream is configured.
+    /// The backend's breaker. Take it once the upstream is configured. A pool has none of its own,
+    /// and gives its first member's.
     pub fn breaker(&self) -> BreakerHandle {
-        self.clone().prepare().stack.breaker()
+        self.clone().prepare().members[0].stack.breaker()
+    }
+
+    /// The backend's limits, if it has or learns any. Take them as you would its breaker.
+    pub fn admission(&self) -> Option<AdmissionHandle> {
+        self.clone().prepare().members[0].stack.admission()
+    }
+
+    pub(crate) fn prepare(self) -> Prepared {
+        let name = self.backend.name().into();
+        if self.members.is_empty() {
+            return Prepared { name, pool: None, members: vec![self.into_member()] };
+        }
+        let balance = BalanceLayer::new(self.effect).affinity(model::conversation_of);
+        let pool = Some(self.stack.pool(self.backend.name(), balance.only(holder::can_serve)));
+        Prepared { name, pool, members: self.members.into_iter().map(Self::into_member).collect() }
     }
 
     /// The first clone to get here creates the breaker and the retry allowance.
-    pub(crate) fn prepare(self) -> Prepared {
+    fn into_member(self) -> Member {
         let per_host = self.per_host && !self.stack.is_keyed();
         let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
-        Prepared {
+        Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,
             inspect: self.issued.iter().cloned().fold(self.inspect, InspectLayer::remembering),
@@ -173,26 +218,5 @@ fn host(request: &Request<Replay>) -> String {
 impl fmt::Debug for Upstream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Upstream").field("backend", &self.backend).finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Prepared {
-    pub(crate) stack: StackLayer<Request<Replay>, Response<Body>>,
-    endpoint: Option<Arc<Endpoint>>,
-    inspect: InspectLayer,
-    pub(super) name: Arc<str>,
-    pub(super) issued: Option<Arc<Issued>>,
-}
-
-impl Prepared {
-    pub(crate) fn over<S, B>(&self, transport: S) -> Protected
-    where
-        S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
-        S: Clone + Send + Sync + 'static,
-        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
-    {
-        let addressed = Addressed::new(self.endpoint.clone(), self.inspect.layer(transport));
-        Protected::new(self.stack.layer(addressed))
     }
 }

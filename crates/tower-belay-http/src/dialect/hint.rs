@@ -6,18 +6,8 @@ use http::HeaderMap;
 use tower_belay::Kind;
 
 use super::complaint::{Complaint, texts};
+use super::limits::HEADERS;
 use crate::wire::json::Json;
-
-/// Pairs of headers: how much of a limit remains, and when it resets.
-const LIMITS: &[(&str, &str)] = &[
-    ("x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"),
-    ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"),
-    ("anthropic-ratelimit-requests-remaining", "anthropic-ratelimit-requests-reset"),
-    ("anthropic-ratelimit-tokens-remaining", "anthropic-ratelimit-tokens-reset"),
-    ("anthropic-ratelimit-input-tokens-remaining", "anthropic-ratelimit-input-tokens-reset"),
-    ("anthropic-ratelimit-output-tokens-remaining", "anthropic-ratelimit-output-tokens-reset"),
-    ("x-ratelimit-remaining", "x-ratelimit-reset"),
-];
 
 const LEAD_INS: &[&str] = &["try again in ", "retry in ", "retry after ", "try again after "];
 
@@ -25,21 +15,19 @@ const LEAD_INS: &[&str] = &["try again in ", "retry in ", "retry after ", "try a
 pub(super) fn find(error: &Complaint<'_>, kind: Kind) -> Option<Duration> {
     let Complaint { headers, json, lowercase_message, .. } = error;
     let header = |name| text(headers, name);
-    // Absolute times are measured on the server's clock, where it shows us one.
-    let date = header("date").and_then(|date| httpdate::parse_http_date(date).ok());
-    let now = date.unwrap_or_else(SystemTime::now);
-    let until = |time: SystemTime| time.duration_since(now).ok();
+    let clock = Clock::of(headers);
 
     let millis = |name| Some(seconds(header(name)?)? / 1_000);
-    let retry_after = header("retry-after")
-        .and_then(|value| seconds(value).or_else(|| until(httpdate::parse_http_date(value).ok()?)));
+    let retry_after = header("retry-after").and_then(|value| {
+        seconds(value).or_else(|| clock.until(httpdate::parse_http_date(value).ok()?))
+    });
     let in_body = |paths| texts(*json, paths).into_iter().next();
     let structured = in_body(&["error/details/*/retryDelay", "retry_after"]);
     // A reset says when a limit is whole again, which matters only for a limit that was reached.
-    let exhausted = LIMITS.iter().filter(|(remaining, _)| header(remaining) == Some("0"));
-    let reset = exhausted.filter_map(|(_, reset)| header(reset));
+    let exhausted = HEADERS.iter().filter(|(_, [_, remaining, _])| header(remaining) == Some("0"));
+    let reset = exhausted.filter_map(|(_, [.., reset])| header(reset));
     let relayed = json.find("error/metadata/headers", relayed_reset);
-    let reset = reset.chain(relayed.as_deref()).filter_map(|reset| reset_time(reset, until)).max();
+    let reset = reset.chain(relayed.as_deref()).filter_map(|reset| reset_time(reset, &clock)).max();
 
     [
         millis("retry-after-ms"),
@@ -54,7 +42,21 @@ pub(super) fn find(error: &Complaint<'_>, kind: Kind) -> Option<Duration> {
     .find(|wait| !wait.is_zero())
 }
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+/// Absolute times are measured on the server's clock, where it shows us one.
+pub(super) struct Clock(SystemTime);
+
+impl Clock {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        let date = text(headers, "date").and_then(|date| httpdate::parse_http_date(date).ok());
+        Self(date.unwrap_or_else(SystemTime::now))
+    }
+
+    fn until(&self, time: SystemTime) -> Option<Duration> {
+        time.duration_since(self.0).ok()
+    }
+}
+
+pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     Some(headers.get(name)?.to_str().ok()?.trim())
 }
 
@@ -82,14 +84,14 @@ fn span(text: &str) -> Option<Duration> {
 }
 
 /// A span, an RFC 3339 time, or seconds or milliseconds since the epoch.
-fn reset_time(text: &str, until: impl Fn(SystemTime) -> Option<Duration>) -> Option<Duration> {
+pub(super) fn reset_time(text: &str, clock: &Clock) -> Option<Duration> {
     // No limit takes 31 years to reset, and no clock is set to before 2001.
     const EPOCH_SECONDS: Duration = Duration::from_secs(1_000_000_000);
     match span(text) {
         Some(span) if span < EPOCH_SECONDS => Some(span),
-        Some(span) if span < EPOCH_SECONDS * 1_000 => until(UNIX_EPOCH.checked_add(span)?),
-        Some(millis) => until(UNIX_EPOCH.checked_add(millis / 1_000)?),
-        None => until(humantime::parse_rfc3339(text).ok()?),
+        Some(span) if span < EPOCH_SECONDS * 1_000 => clock.until(UNIX_EPOCH.checked_add(span)?),
+        Some(millis) => clock.until(UNIX_EPOCH.checked_add(millis / 1_000)?),
+        None => clock.until(humantime::parse_rfc3339(text).ok()?),
     }
 }
 

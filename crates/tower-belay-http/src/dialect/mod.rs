@@ -6,6 +6,7 @@ pub(crate) mod error;
 #[cfg(feature = "tonic")]
 pub(crate) mod grpc;
 mod hint;
+mod limits;
 mod providers;
 mod reply;
 mod rule;
@@ -22,6 +23,7 @@ pub(crate) use self::complaint::{Found, LARGEST_ERROR, Sent, shorten};
 pub use self::error::Error;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub(crate) use self::error::SERVER_QUOTES;
+pub(crate) use self::limits::rate_limits;
 pub use self::reply::Reply;
 pub use self::rule::Rule;
 pub(crate) use self::scope::Scope;

@@ -1,6 +1,7 @@
 //! Model APIs: what a request asks for, what an answer amounts to, and what both cost.
 
 mod apis;
+mod conversation;
 mod estimate;
 mod findings;
 mod issued;
@@ -14,6 +15,7 @@ mod stream;
 mod tally;
 mod usage;
 
+pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
 pub(crate) use self::issued::{Issued, StoredTokens};
 pub use self::meter::{strict_token_meter, token_meter};
 pub use self::report::Report;

@@ -30,6 +30,8 @@ pub(crate) struct ModelRequest {
     /// The stored response or conversation that it continues.
     pub(crate) continues: Option<String>,
     pub(super) prompt: Prompt,
+    /// Where the conversation is.
+    pub(super) turns: Option<Range<usize>>,
     /// Just inside the opening brace.
     start: usize,
     has_fields: bool,
@@ -64,6 +66,7 @@ impl ModelRequest {
             b"stream" => self.stream = value.is_true(),
             b"stream_options" => self.stream_options = Some(value.range_in(text)),
             b"background" => self.background = value.is_true(),
+            b"messages" | b"input" | b"contents" => self.turns = Some(value.range_in(text)),
             b"n" => self.choices = count(value),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
                 self.continues =

@@ -1,5 +1,6 @@
 use std::convert::Infallible;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -18,7 +19,8 @@ use tower_belay::{
 
 use super::RespondLayer;
 use super::respond::explain;
-use crate::client::upstream::{HttpStack, KEYS, Prepared, Protected, Upstream};
+use crate::client::prepared::{Prepared, Protected};
+use crate::client::upstream::{HttpStack, KEYS, Upstream};
 use crate::dialect::SERVER_QUOTES;
 use crate::inspect::InspectLayer;
 use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, media};
@@ -57,6 +59,10 @@ struct Tenants {
     budgets: KeyedBudgets,
 }
 
+/// Tenants take turns in the queue. Callers choose `x-belay-run`, so that cannot decide.
+#[derive(Clone)]
+struct Tenant(u64);
+
 impl fmt::Debug for Tenants {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.budgets.fmt(f)
@@ -73,7 +79,11 @@ impl ServerLayer {
         let breaker = breaker.max_pause(Duration::ZERO);
         let upstream = Upstream::streaming(Backend::new(name), InspectLayer::handlers(), breaker)
             .effect(by_method)
-            .stack(|it| it.retry(retry.build().unwrap_or_default()).keyed(KEYS, route));
+            .stack(|it| {
+                it.retry(retry.build().unwrap_or_default())
+                    .keyed(KEYS, route)
+                    .fair_by(|it| it.extensions().get().map(|Tenant(key)| *key))
+            });
         let prepared = upstream.clone().prepare();
         Self {
             upstream,
@@ -150,16 +160,20 @@ impl ServerLayer {
     /// The breaker, keyed by route, as in `GET /users/{id}`, or by gRPC path. Take it once the layer
     /// is configured.
     pub fn breaker(&self) -> BreakerHandle {
-        self.prepared.stack.breaker()
+        self.upstream.breaker()
     }
 
-    fn run_for(&self, request: &Parts) -> Result<Run, Failure> {
+    fn run_for(&self, request: &mut Parts) -> Result<Run, Failure> {
         let run = match &self.tenants {
             None => self.limits.build(),
             Some(Tenants { of, budgets }) => {
                 let nameless =
                     || Failure::new(Kind::InvalidRequest).with_message("the request has no tenant");
-                let budget = budgets.get(&of(request).ok_or_else(nameless)?)?;
+                let tenant = of(request).ok_or_else(nameless)?;
+                request
+                    .extensions
+                    .insert(Tenant(BuildHasherDefault::<DefaultHasher>::new().hash_one(&tenant)));
+                let budget = budgets.get(&tenant)?;
                 self.limits.clone().within(&budget).build()
             }
         };
@@ -223,7 +237,7 @@ where
         let ServerLayer { upstream, replay, buffer_limit, quotes_backends, .. } = &*self.settings;
         let (mut head, body) = request.into_parts();
         let is_grpc = media::is_grpc(&head.headers);
-        let run = match self.settings.run_for(&head) {
+        let run = match self.settings.run_for(&mut head) {
             Ok(run) => run,
             Err(failure) => return Box::pin(std::future::ready(Ok(explain(failure, is_grpc)))),
         };

@@ -65,6 +65,14 @@ pub struct BackendStatus {
     pub open_keys: Vec<String>,
     /// Its latest failure, however long ago.
     pub last_error: Option<String>,
+    /// The calls that are waiting for room at it.
+    pub queued: u64,
+    /// The attempts that it has had no room for, since the start.
+    pub held_back: u64,
+    /// The hedges that it has been sent.
+    pub hedges: u64,
+    /// The calls that have passed it over for another member of its pool.
+    pub spills: u64,
 }
 
 /// The calls of one period.
@@ -153,5 +161,9 @@ fn backend(name: &str, health: &Health, now: Instant) -> BackendStatus {
         next_probe_seconds: next_probe.map(|time| (time - now).as_secs_f64().ceil() as u64),
         open_keys: health.circuits.keys().flatten().cloned().collect(),
         last_error: health.last_error.clone(),
+        queued: health.queued,
+        held_back: health.held_back,
+        hedges: health.hedges,
+        spills: health.spills,
     }
 }

@@ -107,9 +107,15 @@ fn chart(periods: &[Period]) -> Markup {
 }
 
 fn backend(backend: &BackendStatus) -> Markup {
+    let BackendStatus { queued, held_back, hedges, spills, .. } = backend;
+    let load =
+        [(queued, "waiting"), (held_back, "held back"), (hedges, "hedges"), (spills, "passed on")];
     html! {
         tr {
-            td { (backend.name) }
+            td {
+                (backend.name)
+                @for (count, what) in load.iter().filter(|(count, _)| **count > 0) { div.quiet { (count) " " (what) } }
+            }
             td {
                 b class=(backend.state) { (backend.state.as_str().replace('_', "-")) }
                 @for key in backend.open_keys.iter().take(5) { div.quiet { (key) } }

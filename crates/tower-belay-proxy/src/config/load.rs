@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail, ensure};
 use tower_belay_monitor::Webhook;
 
-use super::{AlertFormat, Config};
+use super::{AlertFormat, Backend, Config};
 
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
@@ -30,10 +30,10 @@ impl Config {
 
     fn check(&self) -> anyhow::Result<()> {
         ensure!(
-            self.listen.ip().is_loopback() || !self.client_tokens_env.is_empty(),
+            self.listen().ip().is_loopback() || !self.client_tokens_env.is_empty(),
             "listen: {} is open to other machines, which could then spend your keys; \
              set client_tokens_env = [\"BELAY_TOKEN\"], or listen on 127.0.0.1",
-            self.listen
+            self.listen()
         );
         ensure!(
             !self.routes.is_empty() || !self.tools.is_empty(),
@@ -45,6 +45,7 @@ impl Config {
             self.limits.max_body_bytes
         );
         let backends = self.backends.keys().map(|name| ("backends", name));
+        let backends = backends.chain(self.pools.keys().map(|name| ("pools", name)));
         for (table, name) in backends.chain(self.tools.keys().map(|name| ("tools", name))) {
             let plain = !name.is_empty()
                 && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
@@ -52,6 +53,17 @@ impl Config {
                 plain,
                 "{table}.{name:?}: use only letters, digits, `.`, `_` and `-` in this name"
             );
+        }
+        for (name, pool) in &self.pools {
+            ensure!(
+                !self.backends.contains_key(name),
+                "pools.{name}: a backend has this name too; rename one of them"
+            );
+            ensure!(
+                !pool.backends.iter().any(|member| self.pools.contains_key(member)),
+                "pools.{name}.backends: a pool cannot hold a pool; list that pool's backends instead"
+            );
+            self.backends_in(&format!("pools.{name}"), &pool.backends)?;
         }
         for (name, route) in &self.routes {
             self.check_chain(&format!("routes.{name}"), &route.backends, true)?;
@@ -62,19 +74,35 @@ impl Config {
         self.webhooks().map(drop)
     }
 
-    fn check_chain(&self, key: &str, names: &[String], of_models: bool) -> anyhow::Result<()> {
+    /// The backends that a list names, itself or through pools.
+    fn backends_in<'a>(
+        &'a self,
+        key: &str,
+        names: &'a [String],
+    ) -> anyhow::Result<Vec<(&'a String, &'a Backend)>> {
         ensure!(!names.is_empty(), "{key}.backends: is empty; list at least one backend");
+        let names: Vec<_> = names.iter().flat_map(|name| self.members(name)).collect();
         ensure!(
-            BTreeSet::from_iter(names).len() == names.len(),
+            BTreeSet::from_iter(&names).len() == names.len(),
             "{key}.backends: list each backend once, and raise `attempts` instead"
         );
-        for name in names {
-            let Some(backend) = self.backends.get(name) else {
-                let known: Vec<_> = self.backends.keys().collect();
-                bail!(
-                    "{key}.backends: there is no backend {name:?}; add [backends.{name}], or use one of {known:?}"
-                );
-            };
+        let find = |name| {
+            let known: Vec<_> = self.backends.keys().chain(self.pools.keys()).collect();
+            self.backends.get_key_value(name).with_context(|| {
+                format!("{key}.backends: there is no backend {name:?}; add [backends.{name}], or use one of {known:?}")
+            })
+        };
+        names.into_iter().map(find).collect()
+    }
+
+    fn check_chain(&self, key: &str, names: &[String], of_models: bool) -> anyhow::Result<()> {
+        for (name, backend) in self.backends_in(key, names)? {
+            let counts_tokens =
+                of_models || backend.dialect.as_ref().is_some_and(|it| it.is_model());
+            ensure!(
+                counts_tokens || backend.tokens_per_minute.is_none(),
+                "backends.{name}.tokens_per_minute: a plain tool reports no tokens; use requests_per_minute"
+            );
             let by_token = (backend.input_price.is_some(), backend.output_price.is_some());
             ensure!(
                 by_token.0 == by_token.1,
@@ -89,9 +117,7 @@ impl Config {
                 "backends.{name}: give prices by the token or by the call, not both"
             );
             ensure!(
-                of_models
-                    || !by_token.0
-                    || backend.dialect.as_ref().is_some_and(|it| it.is_model()),
+                counts_tokens || !by_token.0,
                 "backends.{name}: a plain tool reports no tokens; use call_price"
             );
             ensure!(

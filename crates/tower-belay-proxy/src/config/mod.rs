@@ -9,20 +9,21 @@ use std::num::{NonZeroU8, NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::time::Duration;
 
 use serde::Deserialize;
-use tower_belay::Quality;
+use tower_belay::{Hedge, Quality};
 use tower_belay_http::Dialect;
 
 pub(crate) use self::values::{Money, Secret, Span, Url};
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Config {
     #[serde(deserialize_with = "values::address")]
-    pub(crate) listen: SocketAddr,
+    listen: Option<SocketAddr>,
     pub(crate) client_tokens_env: Vec<Secret>,
     pub(crate) limits: Limits,
     pub(crate) defaults: Defaults,
     pub(crate) backends: BTreeMap<String, Backend>,
+    pub(crate) pools: BTreeMap<String, Pool>,
     pub(crate) routes: BTreeMap<String, Route>,
     pub(crate) tools: BTreeMap<String, Tool>,
     pub(crate) budget: Budget,
@@ -30,23 +31,14 @@ pub(crate) struct Config {
     pub(crate) redis: Option<Redis>,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        let (client_tokens_env, limits, defaults, backends, routes, tools, budget, alerts, redis) =
-            Default::default();
-        let listen = ([127, 0, 0, 1], 8080).into();
-        Self {
-            listen,
-            client_tokens_env,
-            limits,
-            defaults,
-            backends,
-            routes,
-            tools,
-            budget,
-            alerts,
-            redis,
-        }
+impl Config {
+    pub(crate) fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or(([127, 0, 0, 1], 8080).into())
+    }
+
+    /// The backends behind a name in a chain: a pool's, or else the one of that name.
+    pub(crate) fn members<'a>(&'a self, name: &'a String) -> &'a [String] {
+        self.pools.get(name).map_or(std::slice::from_ref(name), |pool| &pool.backends)
     }
 }
 
@@ -122,7 +114,8 @@ pub(crate) struct Backend {
     #[serde(default, deserialize_with = "values::dialect")]
     pub(crate) dialect: Option<Dialect>,
     pub(crate) model: Option<String>,
-    pub(crate) api_key_env: Option<Secret>,
+    #[serde(default, deserialize_with = "values::one_or_more")]
+    pub(crate) api_key_env: Vec<Secret>,
     pub(crate) api_key_header: Option<String>,
     #[serde(default)]
     pub(crate) headers: BTreeMap<String, String>,
@@ -132,6 +125,11 @@ pub(crate) struct Backend {
     pub(crate) cache_read_price: Option<Money>,
     pub(crate) cache_write_price: Option<Money>,
     pub(crate) call_price: Option<Money>,
+    pub(crate) max_concurrent: Option<NonZeroU32>,
+    pub(crate) requests_per_minute: Option<NonZeroU64>,
+    pub(crate) tokens_per_minute: Option<NonZeroU64>,
+    pub(crate) max_queue: Option<usize>,
+    pub(crate) max_queue_wait: Option<Span>,
     // Written out, because serde cannot both flatten a struct and refuse unknown keys.
     attempts: Option<NonZeroU8>,
     timeout: Option<Span>,
@@ -144,6 +142,17 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
+    /// Each key makes a backend of its own. Of several, they are called `NAME#1`, `NAME#2` and so on.
+    pub(crate) fn keys(&self, name: &str) -> Vec<(String, Option<&Secret>)> {
+        match &self.api_key_env[..] {
+            [] | [_] => vec![(name.into(), self.api_key_env.first())],
+            keys => (1..)
+                .zip(keys)
+                .map(|(number, key)| (format!("{name}#{number}"), Some(key)))
+                .collect(),
+        }
+    }
+
     pub(crate) fn settings(&self, defaults: &Defaults) -> Defaults {
         Defaults {
             attempts: self.attempts.unwrap_or(defaults.attempts),
@@ -167,6 +176,14 @@ pub(crate) struct Route {
     #[serde(default)]
     pub(crate) stream: Stream,
     pub(crate) keep_alive: Option<Span>,
+    #[serde(default, deserialize_with = "values::hedge")]
+    pub(crate) hedge_after: Option<Hedge>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pool {
+    pub(crate) backends: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -183,6 +200,8 @@ pub(crate) struct Tool {
     pub(crate) backends: Vec<String>,
     /// Without it, each request's method and `Idempotency-Key` decide.
     pub(crate) effect: Option<Effect>,
+    #[serde(default, deserialize_with = "values::hedge")]
+    pub(crate) hedge_after: Option<Hedge>,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -4,8 +4,10 @@ use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use serde::de::{Error, Visitor};
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{Error, IntoDeserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use tower_belay::Hedge;
 use tower_belay_http::{Dialect, Endpoint};
 
 /// A duration longer than zero, written with its unit.
@@ -105,10 +107,49 @@ pub(super) fn dialect<'de, D: Deserializer<'de>>(
     dialect.map(Some).ok_or_else(|| D::Error::unknown_variant(&name, Dialect::NAMES))
 }
 
-pub(super) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+pub(super) fn address<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<SocketAddr>, D::Error> {
     let text = String::deserialize(deserializer).unwrap_or_default();
     let address = text.trim().to_socket_addrs().ok().and_then(Iterator::min);
-    address.ok_or_else(|| {
+    address.map(Some).ok_or_else(|| {
         D::Error::custom(r#"must be an address and a port, such as "127.0.0.1:8080""#)
     })
+}
+
+pub(super) fn hedge<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Hedge>, D::Error> {
+    let text = String::deserialize(deserializer).unwrap_or_default();
+    if text.trim().eq_ignore_ascii_case("auto") {
+        return Ok(Some(Hedge::Auto));
+    }
+    let delay: Result<_, D::Error> = Span::deserialize(text.into_deserializer());
+    delay.map(|it| Some(Hedge::After(it.0))).map_err(|_| {
+        D::Error::custom(
+            r#"must be "auto", or a duration in quotes and with its unit, such as "2s""#,
+        )
+    })
+}
+
+pub(super) fn one_or_more<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Secret>, D::Error> {
+    struct Names;
+
+    impl<'de> Visitor<'de> for Names {
+        type Value = Vec<Secret>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("the name of an environment variable, or a list of them")
+        }
+
+        fn visit_str<E: Error>(self, name: &str) -> Result<Vec<Secret>, E> {
+            Secret::try_from(name.to_owned()).map(|it| vec![it]).map_err(E::custom)
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Vec<Secret>, A::Error> {
+            let keys = Vec::deserialize(SeqAccessDeserializer::new(names))?;
+            if keys.is_empty() { Err(A::Error::invalid_length(0, &self)) } else { Ok(keys) }
+        }
+    }
+    deserializer.deserialize_any(Names)
 }

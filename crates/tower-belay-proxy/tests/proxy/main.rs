@@ -5,6 +5,7 @@ mod faults;
 mod forwarding;
 mod guards;
 mod limits;
+mod traffic;
 
 use std::process::Stdio;
 use std::time::Duration;

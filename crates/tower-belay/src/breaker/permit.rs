@@ -41,6 +41,10 @@ impl BreakerHandle {
         self.circuit().update(|machine| machine.refusal(self.caller(), Instant::now()))
     }
 
+    pub(crate) fn would_refuse(&self) -> bool {
+        self.refusal().is_some()
+    }
+
     #[inline]
     pub(super) fn admit(self) -> Result<Permit, Refused> {
         let (caller, policy) = (self.caller(), &self.shared.policy);

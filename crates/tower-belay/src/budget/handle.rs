@@ -1,5 +1,6 @@
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -40,6 +41,7 @@ pub(super) struct Ledger {
     pub(super) in_flight: InFlight,
     /// Its limits start again each period, and its pool is what keeps them.
     is_periodic: bool,
+    is_run: AtomicBool,
     states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     deadline: Option<Instant>,
     events: Option<Events>,
@@ -85,6 +87,7 @@ impl Budget {
             ancestors,
             in_flight: InFlight::default(),
             states: Mutex::default(),
+            is_run: AtomicBool::new(false),
             is_periodic: limits.period.is_some(),
         }))
     }
@@ -102,6 +105,16 @@ impl Budget {
 
     pub(super) fn is_or_is_within(&self, other: &Self) -> bool {
         self.lineage().any(|budget| budget.is(other))
+    }
+
+    pub(crate) fn mark_as_run(&self) {
+        self.0.is_run.store(true, Relaxed);
+    }
+
+    /// Tells one job from another while both last. A run within another is part of the same job.
+    pub(crate) fn job(&self) -> u64 {
+        let outermost = self.0.ancestors.iter().rfind(|it| it.0.is_run.load(Relaxed));
+        Arc::as_ptr(&outermost.unwrap_or(self).0).addr() as u64
     }
 
     pub(crate) fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {

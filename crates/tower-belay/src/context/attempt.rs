@@ -53,6 +53,11 @@ pub(crate) struct AttemptContext {
     pub(crate) backup_takes: Kinds,
     /// For the nearest breaker: a call that it refuses has somewhere else to go.
     pub(crate) has_backup: bool,
+    /// For the nearest admission layer: a call that would have to queue has somewhere else to go.
+    pub(crate) may_spill: bool,
+    /// Another attempt at the same call is in flight, so this one must not wait for anything.
+    pub(crate) is_hedge: bool,
+    pub(crate) in_pool: bool,
     /// The breaker has refused this call already, and it has been waiting.
     pub(crate) was_held: bool,
     /// The nearest layer that drives this service is a fallback, which reports the call.
@@ -74,6 +79,9 @@ impl AttemptContext {
         waited_millis: 0,
         backup_takes: Kinds::NONE,
         has_backup: false,
+        may_spill: false,
+        is_hedge: false,
+        in_pool: false,
         was_held: false,
         in_fallback: false,
         in_repair: false,
@@ -129,6 +137,9 @@ impl AttemptContext {
             follows_failure,
             self.driven,
             self.keyed,
+            self.may_spill,
+            self.is_hedge,
+            self.in_pool,
         ];
         let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag));
         let flags_and_retries = flags | self.retries_spent.min(0xffff) << 16;
@@ -148,6 +159,9 @@ impl AttemptContext {
             follows_failure: flag(4),
             driven: flag(5),
             keyed: flag(6),
+            may_spill: flag(7),
+            is_hedge: flag(8),
+            in_pool: flag(9),
             retries_spent: word(0) >> 16,
             backup_takes: Kinds(word(1)),
             previous: word(2),

@@ -83,6 +83,11 @@ impl Run {
         self.budget.state()
     }
 
+    /// Calls with no run are one job together.
+    pub(crate) fn current_job() -> u64 {
+        Self::current().map_or(0, |run| run.budget.job())
+    }
+
     pub(crate) fn into_budget(self) -> Budget {
         self.budget
     }
@@ -95,6 +100,7 @@ impl Run {
 
 impl From<Budget> for Run {
     fn from(budget: Budget) -> Self {
+        budget.mark_as_run();
         Self { budget }
     }
 }

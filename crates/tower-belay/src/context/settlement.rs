@@ -42,6 +42,7 @@ pub(crate) enum Ending<'a> {
 pub(crate) enum Party {
     Spend,
     Breaker,
+    Admission,
     Budget,
 }
 

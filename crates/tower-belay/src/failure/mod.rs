@@ -86,6 +86,8 @@ pub(crate) enum Assessment {
     Unpaced,
     /// Never sent, because a retry hint has paused the backend.
     Paused,
+    /// Never sent, because it would have broken a limit on the backend's load.
+    HeldBack,
 }
 
 impl Failure {
@@ -241,6 +243,10 @@ impl Failure {
     /// Refuses a call that the program has given a budget no way to count.
     pub(crate) fn unmeterable(why: &'static str) -> Self {
         Self::new(Kind::BudgetExhausted).with_message(why).edit(|facts| facts.misconfigured = true)
+    }
+
+    pub(crate) fn was_held_back(&self) -> bool {
+        self.0.assessment == Some(Assessment::HeldBack)
     }
 
     pub(crate) fn facts(&self) -> &Facts {

@@ -70,8 +70,23 @@ pub(super) struct Terms {
     /// The failures that another backend would take over from.
     pub(super) backup_takes: Kinds,
     pub(super) follows_failure: bool,
+    /// An earlier backend is at work on the call, or would queue it.
+    pub(super) may_spill: bool,
+    pub(super) is_hedge: bool,
     pub(super) retries_spent: u32,
     pub(super) waited_millis: u32,
+}
+
+impl Terms {
+    /// For a second attempt on the same backend, which leaves the retrying to the first.
+    pub(super) const TWIN: Self = Self {
+        backup_takes: Kinds::NONE,
+        follows_failure: true,
+        may_spill: true,
+        is_hedge: true,
+        retries_spent: u32::MAX,
+        waited_millis: 0,
+    };
 }
 
 pin_project! {
@@ -105,12 +120,21 @@ where
         if let (Some(limit), None) = (*this.time_limit, &*this.timer) {
             *this.timer = Some(Box::pin(sleep_until(after(Instant::now(), limit))));
         }
-        let Terms { backup_takes, follows_failure, retries_spent, waited_millis } = *this.terms;
+        let Terms {
+            backup_takes,
+            follows_failure,
+            may_spill,
+            is_hedge,
+            retries_spent,
+            waited_millis,
+        } = *this.terms;
         let outer = AttemptContext::current();
         let mut attempt = AttemptContext {
             backup_takes,
             retries_spent: retries_spent.max(outer.retries_spent),
             waited_millis,
+            may_spill,
+            is_hedge,
             in_fallback: true,
             in_repair: outer.in_repair,
             ..outer.nested()

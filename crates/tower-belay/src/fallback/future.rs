@@ -9,8 +9,10 @@ use tower::{BoxError, Service};
 use super::Outcome;
 use super::backend::{Terms, Turn};
 use super::layer::Chain;
+use super::race::Race;
 use super::walk::{Step, Walk};
 use crate::context::{AttemptContext, Cutoff, Effects};
+use crate::event::What;
 use crate::failure::History;
 use crate::util::earliest;
 use crate::watch::Watch;
@@ -28,8 +30,9 @@ pin_project! {
         // When the next backup starts, if the backends at work have not answered by then.
         #[pin]
         hedge: Option<Sleep>,
+        race: Option<Box<Race<Turn<S, Req, F>>>>,
         // How many turns had started when `hedge` was set.
-        hedged_turns: usize,
+        hedged_turns: u32,
         request: Req,
         chain: Arc<Chain<Req, Res>>,
         watch: Option<Watch>,
@@ -63,6 +66,7 @@ impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
             idle_primary: None,
             walk: None,
             hedge: None,
+            race: None,
             hedged_turns: 0,
             may_have_effect: false,
             has_ended: false,
@@ -107,7 +111,11 @@ where
     /// The work of the first poll. Doing it in `new` would make each call copy the future again.
     #[inline]
     fn begin(&mut self) -> Watch {
-        *self.may_have_effect = self.chain.effect.get(self.request) == Effect::Once;
+        let effect = self.chain.effect.get(self.request);
+        *self.may_have_effect = effect == Effect::Once;
+        if let (Some(hedging), Effect::Repeatable) = (&self.chain.hedging, effect) {
+            *self.race = Some(Race::new(hedging));
+        }
         if let Some(reason) = self.chain.skips(0, self.request) {
             self.primary.set(None);
             *self.walk = Some(Walk::without_primary(reason, self.chain, self.request));
@@ -119,16 +127,26 @@ where
     #[inline]
     fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outcome<Res>, Failure>> {
         loop {
-            let primary = self.primary.as_mut().as_pin_mut();
-            let mut ended = primary.map_or(Poll::Pending, |it| it.poll(cx)).map(|it| (0, it));
+            let ended = match (self.primary.as_mut().as_pin_mut(), self.race.as_mut()) {
+                (None, _) => Poll::Pending,
+                (Some(primary), None) => primary.poll(cx),
+                (Some(primary), Some(race)) => race.poll_primary(primary, cx),
+            };
+            let mut ended = ended.map(|it| (0, it));
             if let (Poll::Pending, Some(walk)) = (&ended, self.walk.as_mut()) {
                 ended = walk.poll(cx);
+            }
+            if let (Some(race), Poll::Ready((position, result))) = (self.race.as_mut(), &ended) {
+                race.ended(*position, result.is_ok());
             }
             match ended {
                 Poll::Ready((position, Ok(value))) => {
                     let history = self.walk.take().map_or_else(History::default, |walk| {
                         walk.finish(position, self.chain, || self.primary.set(None))
                     });
+                    if self.race.take().is_some() {
+                        self.primary.set(None);
+                    }
                     let outcome = self.chain.answered(position, self.request, value, history);
                     return Poll::Ready(Ok(outcome));
                 }
@@ -142,7 +160,7 @@ where
                     if Effects::any_inside() {
                         return Poll::Pending;
                     }
-                    self.walk.get_or_insert_with(Walk::new).start_next(self.chain, self.request);
+                    self.start_hedge();
                 }
             }
         }
@@ -179,21 +197,68 @@ where
         }
     }
 
-    /// Ready when the next backup has to start, or it would have no time to answer.
+    /// Ready when a rival is due for the backend that started last.
     #[inline]
     fn poll_hedge(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let reached = self.walk.as_ref().map_or(0, |walk| walk.reached());
-        if std::mem::replace(self.hedged_turns, reached + 1) != reached + 1 {
-            let end = || earliest(AttemptContext::current().deadline(), Cutoff::current());
-            let end = self
-                .chain
-                .backup_takes(reached, self.request)
-                .contains(Kind::Timeout)
-                .then(end)
-                .flatten();
-            let end = end.filter(|_| self.chain.effect.get(self.request) == Effect::Repeatable);
-            self.hedge.set(end.map(|end| sleep_until(end - (end - Instant::now()) / 2)));
+        let reached = self.reached();
+        let turns = reached as u32 + 1;
+        if std::mem::replace(self.hedged_turns, turns) != turns {
+            let last_chance = self.last_chance_for_backup();
+            let too_slow = self.race.as_mut().and_then(|race| race.started(reached, last_chance));
+            self.hedge.set(earliest(too_slow, last_chance).map(sleep_until));
         }
         self.hedge.as_mut().as_pin_mut().map_or(Poll::Pending, |hedge| hedge.poll(cx))
+    }
+
+    #[inline]
+    fn reached(&self) -> usize {
+        self.walk.as_ref().map_or(0, |walk| walk.reached())
+    }
+
+    #[inline]
+    fn has_backup(&self) -> bool {
+        self.chain.backup_takes(self.reached(), self.request).contains(Kind::Timeout)
+    }
+
+    /// When the next backup has to start, or it would have no time to answer.
+    #[inline]
+    fn last_chance_for_backup(&self) -> Option<Instant> {
+        let end = || earliest(AttemptContext::current().deadline(), Cutoff::current());
+        let end = self.has_backup().then(end).flatten();
+        let end = end.filter(|_| self.chain.effect.get(self.request) == Effect::Repeatable)?;
+        Some(end - (end - Instant::now()) / 2)
+    }
+
+    #[cold]
+    fn start_hedge(&mut self) {
+        let (reached, has_backup) = (self.reached(), self.has_backup());
+        self.hedge.set(None);
+        if let Some(race) = self.race.as_mut().filter(|race| !race.is_urgent()) {
+            let lone = self
+                .primary
+                .as_ref()
+                .get_ref()
+                .as_ref()
+                .filter(|_| reached == 0 && !race.has_had_twin);
+            if !has_backup && lone.is_none() {
+                return;
+            }
+            if let Err(again) = race.may_hedge(reached) {
+                return self.hedge.set(Some(sleep_until(again)));
+            }
+            if let (Some(turn), false) = (lone, has_backup) {
+                race.start_twin(Turn::new(
+                    &self.chain.primary,
+                    turn.service.clone(),
+                    self.request.clone(),
+                    Terms::TWIN,
+                ));
+            }
+        }
+        if has_backup {
+            self.walk.get_or_insert_with(Walk::new).start_next(self.chain, self.request);
+        }
+        let rival = self.chain.backend(self.reached());
+        self.chain.events.emit(What::Hedged, |event| event.backend = Some(&rival.name));
     }
 }

@@ -3,7 +3,8 @@ use std::sync::Arc;
 use tower::{BoxError, Service};
 
 use super::backend::Backup;
-use super::{Backend, Memory};
+use super::hedge::Hedging;
+use super::{Backend, Hedge, Memory};
 use crate::{Category, EffectOf, Events, Failure, Kind, Kinds};
 
 /// Applies [`Fallback`](super::Fallback). See the [module documentation](super).
@@ -22,11 +23,12 @@ pub(super) struct Chain<Req, Res> {
     pub(super) falls_back_on: Kinds,
     pub(super) skips: Vec<Skip<Req>>,
     pub(super) describe: Option<Arc<dyn Fn(&Req) -> String + Send + Sync>>,
+    pub(super) hedging: Option<Hedging>,
     pub(super) events: Events,
 }
 
 unbounded_impls! { FallbackLayer<Req, Res> { chain } }
-unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, skips, describe, events });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, skips, describe, hedging, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
@@ -47,6 +49,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
             }),
             skips: Vec::new(),
             describe: None,
+            hedging: None,
             events: Events::new(),
         };
         Self { chain: Arc::new(chain) }
@@ -90,6 +93,17 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     #[must_use]
     pub fn never_on(self, kinds: impl Into<Kinds>) -> Self {
         self.edit(|chain| chain.falls_back_on = chain.falls_back_on.without(kinds))
+    }
+
+    /// When a backend is slow, asks the next one too, or the same one again if it is alone. The
+    /// first answer wins, and a failure never does.
+    ///
+    /// Only repeatable requests are hedged, and no more than one call in ten over time. The loser is
+    /// cancelled, and charged its estimate. A backend that a later one beats has failed, as far as
+    /// its breaker is concerned.
+    #[must_use]
+    pub fn hedge(self, delay: Hedge) -> Self {
+        self.edit(|chain| chain.hedging = Some(Hedging::new(delay)))
     }
 
     /// Passes over a backend, without blame, for a request that it cannot serve. `reason` returns

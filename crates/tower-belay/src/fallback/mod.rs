@@ -31,7 +31,7 @@
 //! A backend that was passed over only because a backup was waiting is asked again if the backups
 //! fail. When half the time to a deadline has gone and a backup is still untried, a repeatable
 //! request goes to that backup as well, and the first answer wins. A [timeout](crate::timeout)
-//! around this layer counts as a deadline.
+//! around this layer counts as a deadline. [`FallbackLayer::hedge`] does the same for every slow call.
 //!
 //! - **Readiness** is always granted: a primary that is not ready is a reason to fall back, not to
 //!   hold the caller. Each backend is polled ready in its turn, under its own timeout.
@@ -43,9 +43,11 @@
 mod backend;
 mod chain;
 mod future;
+mod hedge;
 mod layer;
 mod memory;
 mod outcome;
+mod race;
 mod walk;
 
 use std::task::{Context, Poll};
@@ -54,6 +56,7 @@ use tower::{BoxError, Service};
 
 pub use self::backend::Backend;
 pub use self::future::ResponseFuture;
+pub use self::hedge::Hedge;
 pub use self::layer::FallbackLayer;
 pub use self::memory::Memory;
 pub use self::outcome::{Outcome, Provenance, Quality, Role};

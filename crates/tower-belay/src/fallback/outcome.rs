@@ -44,6 +44,12 @@ impl Provenance {
         &self.source
     }
 
+    /// Names the part of that backend that answered, such as the member of a pool.
+    #[must_use]
+    pub fn with_source(self, source: impl Into<Arc<str>>) -> Self {
+        Self { source: source.into(), ..self }
+    }
+
     /// Whether that was the primary, a backup or the default.
     pub fn role(&self) -> Role {
         self.role

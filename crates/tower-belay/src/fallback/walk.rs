@@ -75,7 +75,11 @@ impl<Res> Walk<Res> {
             (self.reached + 1..next).filter_map(|position| chain.skips(position, request));
         skipped.for_each(|reason| self.skipped.push(reason));
         self.reached = next;
-        let terms = Terms { backup_takes: chain.backup_takes(next, request), ..self.terms() };
+        let is_hedge = self.primary_is_running || !self.running.is_empty();
+        // Of backends that are all full, the first is the one to wait for.
+        let may_spill = is_hedge || self.yielded.iter().any(|(_, failure)| failure.was_held_back());
+        let backup_takes = chain.backup_takes(next, request);
+        let terms = Terms { backup_takes, may_spill, is_hedge, ..self.terms() };
         self.start(next, terms, chain, request);
     }
 
@@ -119,7 +123,8 @@ impl<Res> Walk<Res> {
         }
         // What a backup refuses, a backend that was never asked may well accept.
         let is_worth_asking = |(_, gave_way): &mut (usize, Failure)| {
-            goes_on || (gave_way.kind() == Kind::CircuitOpen && may_be_sent_after(&failure))
+            let was_not_asked = gave_way.kind() == Kind::CircuitOpen || gave_way.was_held_back();
+            goes_on || (was_not_asked && may_be_sent_after(&failure))
         };
         let Some((again, gave_way)) = self.yielded.pop_front_if(is_worth_asking) else {
             return Step::GiveUp(failure, std::mem::take(&mut self.history));

@@ -60,7 +60,12 @@ pin_project! {
 #[inline]
 fn attempt(progress: Option<&Progress>, effect: &Effect) -> AttemptContext {
     let outer = AttemptContext::current();
-    let attempt = AttemptContext { has_backup: outer.backup_takes_refusals(), ..outer.nested() };
+    let attempt = AttemptContext {
+        has_backup: outer.backup_takes_refusals(),
+        may_spill: outer.in_fallback && outer.may_spill,
+        is_hedge: outer.in_fallback && outer.is_hedge,
+        ..outer.nested()
+    };
     progress.map_or(attempt, |progress| progress.describe(attempt, effect))
 }
 

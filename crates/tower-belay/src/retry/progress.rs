@@ -88,11 +88,13 @@ impl Progress {
 
     /// Adds what the layers below need to know about the next attempt.
     pub(super) fn describe(&self, attempt: AttemptContext, effect: &Effect) -> AttemptContext {
+        let may_move = effect.allows_other_backend(self.history.delivery());
         AttemptContext {
             previous: self.used,
             follows_failure: true,
             was_held: self.is_held,
-            has_backup: attempt.has_backup && effect.allows_other_backend(self.history.delivery()),
+            has_backup: attempt.has_backup && may_move,
+            may_spill: attempt.may_spill && may_move,
             ..attempt
         }
     }
@@ -104,6 +106,9 @@ impl Progress {
     /// The wait before the next attempt, or the failure that ends the call.
     pub(super) fn next(&mut self, failure: Failure, at: &Situation) -> Result<Wait, Failure> {
         self.waiting_since = Some(at.now);
+        if at.outer.in_fallback && at.outer.is_hedge && failure.facts().hold.is_some() {
+            return Err(self.end(failure, Some(Stop::BackupWaiting), at));
+        }
         let hold = failure.facts().hold.clone().filter(|_| failure.stop().is_none());
         self.is_held = hold.is_some();
         // Nothing was sent while the breaker holds a call, so no attempt is used.

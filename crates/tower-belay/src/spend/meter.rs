@@ -8,7 +8,7 @@ pub(crate) type UsageFn<Res> = Arc<dyn Fn(&Res) -> Option<Usage> + Send + Sync>;
 
 /// How to measure one backend's attempts, what they cost, and who pays.
 pub struct Meter<Req, Res> {
-    pub(super) estimate: Option<Arc<dyn Fn(&Req) -> Usage + Send + Sync>>,
+    pub(crate) estimate: Option<Arc<dyn Fn(&Req) -> Usage + Send + Sync>>,
     pub(crate) usage: Option<UsageFn<Res>>,
     pub(super) price: Option<Price>,
     pub(super) funding: Funding,

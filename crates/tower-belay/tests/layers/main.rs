@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod adaptive;
+mod admission;
 mod backups;
 mod breaker;
 mod budget;
@@ -12,8 +13,10 @@ mod effects;
 mod events;
 mod fallback;
 mod gaps;
+mod hedging;
 mod nesting;
 mod pause;
+mod pools;
 mod repair;
 mod retry;
 mod spend;

@@ -13,6 +13,9 @@ use tower_belay::{Failure, Kind};
 const REFUSAL_TAKES: Duration = Duration::from_millis(50);
 const HANG_TAKES: Duration = Duration::from_secs(600);
 
+/// A rate limit, as a share of the demand.
+pub(crate) const LIMIT_SHARE: f64 = 0.8;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     None,
@@ -75,7 +78,7 @@ impl Backend {
             fault,
             seed,
             answer_seconds,
-            capacity: demand * 0.8,
+            capacity: demand * LIMIT_SHARE,
             started: Instant::now(),
             allowance: (0.0, -60.0),
             stretch: (0.0, true, SmallRng::seed_from_u64(seed)),

@@ -10,9 +10,9 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tower::{Layer, ServiceExt};
-use tower_belay::{Effect, FallbackLayer, Stack, TimeoutLayer};
+use tower_belay::{AdmissionPolicy, Effect, FallbackLayer, Hedge, Stack, TimeoutLayer};
 
-use crate::backend::{Ask, Backend, Fault, Service};
+use crate::backend::{Ask, Backend, Fault, LIMIT_SHARE, Service};
 
 /// A looping caller's pause between calls.
 const THINKING_SECONDS: f64 = 1.0;
@@ -53,6 +53,8 @@ pub(crate) struct Cell {
     pub(crate) looping: bool,
     pub(crate) has_backup: bool,
     pub(crate) fault: Fault,
+    /// Hedging is on, and so are limits that the usual load fits within.
+    pub(crate) prevents: bool,
 }
 
 pub(crate) struct Figures {
@@ -132,13 +134,23 @@ impl Cell {
     }
 
     fn protect(self, primary: &Backend, backup: &Backend) -> Service {
-        let stack = self.preset.stack();
+        let mut stack = self.preset.stack();
+        let mut chain = FallbackLayer::new(Effect::Repeatable, "primary");
+        if self.prevents {
+            let share = if matches!(self.fault, Fault::Limit(_)) { LIMIT_SHARE } else { 2.0 };
+            let limits = AdmissionPolicy::builder()
+                .requests_per_minute((60.0 * self.rate * share).ceil() as u64);
+            let limits =
+                limits.max_concurrent(10 + (self.rate * self.preset.timeout_seconds()) as u32);
+            (stack, chain) =
+                (stack.admission(limits.build().expect("valid")), chain.hedge(Hedge::Auto));
+        }
         let primary = stack.named("primary").layer(primary.service());
-        if !self.has_backup {
+        if self.has_backup {
+            chain = chain.then("backup", stack.named("backup").layer(backup.service()));
+        } else if !self.prevents {
             return Service::new(primary);
         }
-        let backup = stack.named("backup").layer(backup.service());
-        let chain = FallbackLayer::new(Effect::Repeatable, "primary").then("backup", backup);
         Service::new(chain.layer(primary).map_response(|outcome| outcome.value))
     }
 

@@ -10,6 +10,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep};
 use tower::service_fn;
 use tower::util::BoxCloneSyncService;
+use tower_belay::admission::{Counted, RateLimit};
 
 pub(crate) const TOKENS: u64 = 500;
 const REFUSAL_TAKES: Duration = Duration::from_millis(50);
@@ -19,6 +20,15 @@ pub(crate) struct Ask {
     pub(crate) id: u64,
     /// Every backend's content filter blocks it.
     pub(crate) filtered: bool,
+    pub(crate) conversation: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Answer {
+    /// The backend's position in the chain.
+    pub(crate) by: usize,
+    /// What its headers would say, if it is throttling.
+    pub(crate) limit: Option<RateLimit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -43,8 +53,7 @@ pub(crate) enum Trouble {
     Fail(f64, Fault),
 }
 
-/// Answers with its own position in the chain.
-pub(crate) type Service = BoxCloneSyncService<Ask, usize, Fault>;
+pub(crate) type Service = BoxCloneSyncService<Ask, Answer, Fault>;
 
 #[derive(Clone)]
 pub(crate) struct Backend(Arc<Mutex<State>>);
@@ -92,19 +101,19 @@ impl Backend {
             let (takes, result) = backend.state().handle(ask);
             async move {
                 sleep(takes).await;
-                result.map(|()| position)
+                result.map(|limit| Answer { by: position, limit })
             }
         }))
     }
 }
 
 impl State {
-    fn handle(&mut self, ask: Ask) -> (Duration, Result<(), Fault>) {
+    fn handle(&mut self, ask: Ask) -> (Duration, Result<Option<RateLimit>, Fault>) {
         let now = self.started.elapsed().as_secs_f64();
         let idle = now - self.requests.last().copied().unwrap_or(0.0);
         self.requests.push(now);
         let (mut takes, mut result) =
-            (Duration::from_secs_f64(self.random.random_range(0.5..1.5)), Ok(()));
+            (Duration::from_secs_f64(self.random.random_range(0.5..1.5)), Ok(None));
         if ask.filtered {
             return (REFUSAL_TAKES, Err(Fault::Filtered));
         }
@@ -120,6 +129,14 @@ impl State {
                         );
                     }
                     self.allowance -= 1.0;
+                    let full_in = Some(Duration::from_secs_f64(1.0 - self.allowance / rate));
+                    let limit = RateLimit::new(
+                        Counted::Requests,
+                        rate as u64,
+                        self.allowance as u64,
+                        full_in,
+                    );
+                    result = result.and(Ok(limit));
                 }
                 Trouble::Hang(share) if self.random.random_bool(share) => {
                     (takes, result) = (Duration::from_secs(600), Err(Fault::ReplyLost));

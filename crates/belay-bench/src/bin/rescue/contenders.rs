@@ -1,26 +1,23 @@
 //! No protection, tower-resilience, and tower-belay, each over the same backends.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::{
-    Classifier, Effect, Failure, FallbackLayer, Kind, Meter, RepairLayer, Stack, Usage,
+    AdmissionPolicy, BalanceLayer, Classifier, Effect, Failure, FallbackLayer, Hedge, Kind, Meter,
+    RepairLayer, Stack, Usage,
 };
-use tower_resilience::circuitbreaker::{CircuitBreakerError, CircuitBreakerLayer};
-use tower_resilience::retry::{ExponentialRandomBackoff, RetryLayer};
-use tower_resilience::timelimiter::{TimeLimiterError, TimeLimiterLayer};
-use tower_resilience::{fallback, retry};
 
-use crate::backend::{Ask, Fault, TOKENS};
+use crate::backend::{Answer, Ask, Fault, TOKENS};
+use crate::peer;
 
 /// The peer's breaker reads the real clock. Its runs are held to this many times real time, and its
 /// cooldown is shortened to match.
 pub(crate) const SPEED: u32 = 500;
 pub(crate) const COOLDOWN: Duration = Duration::from_secs(30);
 
-pub(crate) type Protected = BoxCloneSyncService<Ask, usize, BoxError>;
+pub(crate) type Protected = BoxCloneSyncService<Ask, Answer, BoxError>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Contender {
@@ -38,6 +35,19 @@ pub(crate) enum Job {
     SideEffect,
 }
 
+/// What the user has switched on, beyond the defaults.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Prevention {
+    None,
+    Hedging,
+    /// This many requests a second.
+    Pacing(u32),
+    LearntPacing,
+    Concurrency(u32),
+    /// The backends are equal, and each takes this many requests a second.
+    Pool(u32),
+}
+
 impl Contender {
     pub(crate) const ALL: [Self; 3] = [Self::Unprotected, Self::Peer, Self::Belay];
 
@@ -50,18 +60,26 @@ impl Contender {
     }
 
     /// The first backend is the primary.
-    pub(crate) fn protect(self, job: Job, backends: Vec<Protected>) -> Protected {
+    pub(crate) fn protect(
+        self,
+        job: Job,
+        prevention: Prevention,
+        backends: Vec<Protected>,
+    ) -> Protected {
         match self {
+            Self::Unprotected if matches!(prevention, Prevention::Pool(_)) => {
+                by_conversation(backends)
+            }
             Self::Unprotected => backends[0].clone(),
-            Self::Peer => peer(job, backends),
-            Self::Belay => belay(job, backends),
+            Self::Peer => peer::protect(job, prevention, backends),
+            Self::Belay => belay(job, prevention, backends),
         }
     }
 }
 
 pub(crate) fn boxed<S>(service: S) -> Protected
 where
-    S: Service<Ask, Response = usize, Error: Into<BoxError>, Future: Send>
+    S: Service<Ask, Response = Answer, Error: Into<BoxError>, Future: Send>
         + Clone
         + Send
         + Sync
@@ -70,7 +88,13 @@ where
     Protected::new(service.map_err(Into::into))
 }
 
-fn belay(job: Job, backends: Vec<Protected>) -> Protected {
+pub(crate) fn by_conversation(services: Vec<Protected>) -> Protected {
+    boxed(tower::service_fn(move |ask: Ask| {
+        services[ask.conversation as usize % services.len()].clone().oneshot(ask)
+    }))
+}
+
+fn belay(job: Job, prevention: Prevention, backends: Vec<Protected>) -> Protected {
     let effect = if job == Job::SideEffect { Effect::Once } else { Effect::Repeatable };
     let classify = |fault: &Fault| {
         Some(match *fault {
@@ -88,89 +112,30 @@ fn belay(job: Job, backends: Vec<Protected>) -> Protected {
     let stack = Stack::llm(effect.clone()).dedicated().classify(Classifier::new().error(classify));
     let stack = stack.meter(meter.optional()).repair(RepairLayer::new(|ask: &Ask, _| Some(*ask)));
 
+    let limits = AdmissionPolicy::builder();
+    let stack = match prevention {
+        Prevention::None | Prevention::Hedging => stack,
+        Prevention::Pacing(rate) | Prevention::Pool(rate) => stack
+            .admission(limits.requests_per_minute(60 * u64::from(rate)).build().expect("valid")),
+        Prevention::LearntPacing => {
+            stack.learn_limits(|answer: &Answer| answer.limit.into_iter().collect())
+        }
+        Prevention::Concurrency(most) => {
+            stack.admission(limits.max_concurrent(most).build().expect("valid"))
+        }
+    };
+    if let Prevention::Pool(_) = prevention {
+        let members = (0..).zip(backends).map(|(n, backend)| (stack.named(n.to_string()), backend));
+        let balance = BalanceLayer::new(effect).affinity(|ask: &Ask| Some(ask.conversation));
+        return boxed(stack.pool("keys", balance).layer(members));
+    }
+
     let mut stacks = (0..)
         .zip(backends)
         .map(|(n, backend)| (n.to_string(), stack.named(n.to_string()).layer(backend)));
     let (name, primary) = stacks.next().expect("a primary");
     let chain = stacks
         .fold(FallbackLayer::new(effect, name), |chain, (name, backup)| chain.then(name, backup));
+    let chain = if prevention == Prevention::Hedging { chain.hedge(Hedge::Auto) } else { chain };
     boxed(chain.layer(primary).map_response(|outcome| outcome.value))
-}
-
-type PeerError = CircuitBreakerError<TimeLimiterError<BoxError>>;
-
-fn fault_in(error: &TimeLimiterError<BoxError>) -> Option<Fault> {
-    match error {
-        TimeLimiterError::Inner(error) => error.downcast_ref().copied(),
-        TimeLimiterError::Timeout => None,
-    }
-}
-
-fn peer(job: Job, backends: Vec<Protected>) -> Protected {
-    let has_backup = backends.len() > 1;
-    let stacks = backends.into_iter().map(|backend| {
-        let limited = TimeLimiterLayer::builder()
-            .timeout_duration(Duration::from_secs(120))
-            .build()
-            .layer(backend);
-        let blames = |result: &Result<usize, TimeLimiterError<BoxError>>| {
-            let excused = |error| {
-                matches!(
-                    fault_in(error),
-                    Some(Fault::RateLimited(_) | Fault::BadJson | Fault::Filtered)
-                )
-            };
-            result.as_ref().is_err_and(|error| !excused(error))
-        };
-        let breaker =
-            CircuitBreakerLayer::builder().consecutive_failures(5).permitted_calls_in_half_open(1);
-        let breaker =
-            breaker.wait_duration_in_open(COOLDOWN / SPEED).failure_classifier(blames).build();
-        let retries = retrying(3, move |error: &PeerError| match error {
-            CircuitBreakerError::OpenCircuit => false,
-            CircuitBreakerError::Inner(error) => match fault_in(error) {
-                Some(Fault::Filtered | Fault::ExpiredKey) => false,
-                Some(Fault::RateLimited(_) | Fault::Unavailable) => true,
-                Some(_) => job != Job::SideEffect,
-                None => job != Job::SideEffect && !has_backup,
-            },
-        });
-        let guarded = breaker.expect("valid settings").layer(limited);
-        if job == Job::Patient {
-            boxed(guarded.map_err(flatten))
-        } else {
-            boxed(retries.layer(guarded).map_err(flatten))
-        }
-    });
-    let chain = stacks.rev().reduce(|backup, primary| {
-        let backup = Arc::new(backup);
-        let layer =
-            fallback::FallbackLayer::builder().service(move |ask| (*backup).clone().oneshot(ask));
-        let layer =
-            layer.handle(|error: &BoxError| error.downcast_ref() != Some(&Fault::Filtered)).build();
-        boxed(layer.layer(primary).map_err(fallback::FallbackError::into_inner))
-    });
-    let chain = chain.expect("a primary");
-    if job == Job::Patient { boxed(retrying(20, |_: &BoxError| true).layer(chain)) } else { chain }
-}
-
-/// From 1 s doubling to 30 s, with jitter. Its backoff is not shown the error, so it cannot obey a hint.
-fn retrying<E>(
-    attempts: usize,
-    when: impl Fn(&E) -> bool + Send + Sync + 'static,
-) -> retry::RetryLayer<Ask, usize, E> {
-    let backoff =
-        ExponentialRandomBackoff::new(Duration::from_secs(1), 0.5).expect("a valid factor");
-    RetryLayer::builder()
-        .max_attempts(attempts)
-        .backoff(backoff.max_interval(COOLDOWN))
-        .retry_on(when)
-        .build()
-}
-
-fn flatten(error: PeerError) -> BoxError {
-    match error {
-        CircuitBreakerError::Inner(TimeLimiterError::Inner(error)) => error,
-        other => other.to_string().into(),
-    }
 }

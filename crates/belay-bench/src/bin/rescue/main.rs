@@ -3,6 +3,7 @@
 mod backend;
 mod chart;
 mod contenders;
+mod peer;
 mod scenarios;
 
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 
-use crate::contenders::{Contender, SPEED};
+use crate::contenders::{Contender, Prevention, SPEED};
 use crate::scenarios::{Figures, Trial};
 
 #[derive(Parser)]
@@ -21,6 +22,9 @@ struct Args {
     /// Also draws the dead primary's outage, as SVG.
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Runs only the scenarios whose title has this text.
+    #[arg(default_value = "")]
+    only: String,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -29,16 +33,34 @@ fn main() -> anyhow::Result<()> {
     println!(
         "The faults are simulated. Figures are means over {seeds} seeds, with the worst seed in brackets."
     );
-    table("Mixed faults", seeds, &Trial::mixed)?;
-    table("A dead primary", seeds, &Trial::dead_primary)?;
-    table("A stampede on a rate limit", seeds, &Trial::stampede)?;
-    table("Three nested stacks", seeds, &Trial::nested)?;
-    table("Lost replies", seeds, &Trial::lost_replies)?;
-    table("One token budget", seeds, &Trial::one_budget)?;
-    table("A night's batch", seeds, &Trial::night)?;
+    table("Mixed faults", &args, Prevention::None, &Trial::mixed)?;
+    table("Mixed faults, with hedging", &args, Prevention::Hedging, &Trial::mixed)?;
+    table("A dead primary", &args, Prevention::None, &Trial::dead_primary)?;
+    table("A stampede on a rate limit", &args, Prevention::None, &Trial::stampede)?;
+    table(
+        "The stampede, with the limit configured",
+        &args,
+        Prevention::Pacing(5),
+        &Trial::stampede,
+    )?;
+    table(
+        "The stampede, with the limit learnt",
+        &args,
+        Prevention::LearntPacing,
+        &Trial::stampede,
+    )?;
+    table("Three keys", &args, Prevention::Pool(5), &Trial::three_keys)?;
+    table("A batch beside a person", &args, Prevention::Concurrency(8), &Trial::flood)?;
+    table("Three nested stacks", &args, Prevention::None, &Trial::nested)?;
+    table("Lost replies", &args, Prevention::None, &Trial::lost_replies)?;
+    table("Lost replies, with hedging", &args, Prevention::Hedging, &Trial::lost_replies)?;
+    table("One token budget", &args, Prevention::None, &Trial::one_budget)?;
+    table("A night's batch", &args, Prevention::None, &Trial::night)?;
 
     if let Some(file) = args.chart {
-        let trial = |it: Contender| anyhow::Ok((it.name(), run(it, 0, &Trial::dead_primary)?.0));
+        let trial = |it: Contender| {
+            anyhow::Ok((it.name(), run(it, Prevention::None, 0, &Trial::dead_primary)?.0))
+        };
         std::fs::write(
             file,
             chart::draw(&[trial(Contender::Unprotected)?, trial(Contender::Belay)?]),
@@ -49,6 +71,7 @@ fn main() -> anyhow::Result<()> {
 
 fn run(
     contender: Contender,
+    prevention: Prevention,
     seed: u64,
     scenario: &impl AsyncFn(&mut Trial) -> Figures,
 ) -> anyhow::Result<(Trial, Figures)> {
@@ -58,7 +81,7 @@ fn run(
         if contender == Contender::Peer {
             tokio::spawn(keep_pace_with_the_real_clock());
         }
-        let mut trial = Trial::new(contender, seed);
+        let mut trial = Trial::new(contender, prevention, seed);
         let figures = scenario(&mut trial).await;
         (trial, figures)
     }))
@@ -76,13 +99,19 @@ async fn keep_pace_with_the_real_clock() {
 
 fn table(
     title: &str,
-    seeds: u64,
+    args: &Args,
+    prevention: Prevention,
     scenario: &impl AsyncFn(&mut Trial) -> Figures,
 ) -> anyhow::Result<()> {
+    if !title.contains(&args.only) {
+        return Ok(());
+    }
+    let seeds = args.seeds.get();
     println!("\n### {title}\n");
     for contender in Contender::ALL {
-        let runs = (0..seeds)
-            .map(|seed| run(contender, seed, scenario).map(|(trial, own)| (common(&trial), own)));
+        let runs = (0..seeds).map(|seed| {
+            run(contender, prevention, seed, scenario).map(|(trial, own)| (common(&trial), own))
+        });
         let runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
         let mean = |figure: &dyn Fn(&([f64; 5], Figures)) -> f64| {
             runs.iter().map(figure).sum::<f64>() / seeds as f64

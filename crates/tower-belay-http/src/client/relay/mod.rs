@@ -171,6 +171,7 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        crate::model::remember_run(&mut request);
         headers::going_up(request.headers_mut());
         let layer = self.layer.clone();
         if let Some(interval) = layer.keep_alive.filter(|_| layer.api != Api::Plain) {

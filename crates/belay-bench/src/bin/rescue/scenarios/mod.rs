@@ -1,5 +1,7 @@
 //! Each scenario: its backends, its load, and the figure that its target is about.
 
+mod load;
+
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,8 +15,8 @@ use tower::{BoxError, ServiceExt};
 use tower_belay::{Effect, Failure, Outcome, Run};
 use tower_belay_agent::Batch;
 
-use crate::backend::{Ask, Backend, Fault, Trouble, bursts};
-use crate::contenders::{COOLDOWN, Contender, Job, Protected, boxed};
+use crate::backend::{Answer, Ask, Backend, Fault, Trouble, bursts};
+use crate::contenders::{COOLDOWN, Contender, Job, Prevention, Protected, boxed};
 
 pub(crate) const OUTAGE: Range<f64> = 120.0..720.0;
 const ALWAYS: Range<f64> = 0.0..f64::MAX;
@@ -31,6 +33,7 @@ pub(crate) struct Call {
 /// One contender's run of one scenario.
 pub(crate) struct Trial {
     contender: Contender,
+    prevention: Prevention,
     random: StdRng,
     started: Instant,
     pub(crate) backends: Vec<Backend>,
@@ -41,9 +44,10 @@ pub(crate) struct Trial {
 pub(crate) type Figures = Vec<(&'static str, f64)>;
 
 impl Trial {
-    pub(crate) fn new(contender: Contender, seed: u64) -> Self {
+    pub(crate) fn new(contender: Contender, prevention: Prevention, seed: u64) -> Self {
         Self {
             contender,
+            prevention,
             random: StdRng::seed_from_u64(seed),
             started: Instant::now(),
             backends: Vec::new(),
@@ -54,8 +58,11 @@ impl Trial {
     fn protect(&mut self, job: Job, episodes: Vec<Vec<(Range<f64>, Trouble)>>) -> Protected {
         self.backends =
             episodes.into_iter().map(|it| Backend::new(self.random.random(), it)).collect();
-        self.contender
-            .protect(job, (0..).zip(&self.backends).map(|(n, it)| boxed(it.service(n))).collect())
+        self.contender.protect(
+            job,
+            self.prevention,
+            (0..).zip(&self.backends).map(|(n, it)| boxed(it.service(n))).collect(),
+        )
     }
 
     fn call(
@@ -64,10 +71,10 @@ impl Trial {
         id: u64,
         filtered: bool,
     ) -> impl Future<Output = ()> + use<> {
-        self.record(service.clone().oneshot(Ask { id, filtered }))
+        self.record(service.clone().oneshot(Ask { id, filtered, conversation: 0 }))
     }
 
-    fn record<F: Future<Output = Result<usize, BoxError>>>(
+    fn record<F: Future<Output = Result<Answer, BoxError>>>(
         &self,
         call: F,
     ) -> impl Future<Output = ()> + use<F> {
@@ -81,7 +88,7 @@ impl Trial {
             calls.lock().expect("no panic").push(Call {
                 ended,
                 took,
-                answered_by: result.ok(),
+                answered_by: result.ok().map(|answer| answer.by),
                 in_doubt,
             });
         }
@@ -125,10 +132,8 @@ impl Trial {
             sleep(Duration::from_millis(100)).await;
         }
         join_all(calls).await;
-        vec![(
-            "points failed above the filtered share",
-            (self.count(|it| it.answered_by.is_none()) - filtered) / 360.0,
-        )]
+        let failed = (self.count(|it| it.answered_by.is_none()) - filtered) / 360.0;
+        vec![("points failed above the filtered share", failed)]
     }
 
     /// Twenty agents, each pausing a second between calls, with the primary dead for ten minutes.
@@ -171,8 +176,9 @@ impl Trial {
 
     pub(crate) async fn nested(&mut self) -> Figures {
         let innermost = self.protect(Job::Interactive, vec![vec![(ALWAYS, DOWN)]]);
-        let service = (0..2)
-            .fold(innermost, |inner, _| self.contender.protect(Job::Interactive, vec![inner]));
+        let service = (0..2).fold(innermost, |inner, _| {
+            self.contender.protect(Job::Interactive, self.prevention, vec![inner])
+        });
         self.call(&service, 0, false).await;
         Vec::new()
     }
@@ -236,7 +242,9 @@ impl Trial {
         let began = Mutex::new([None; 200]);
         let work = async |id: u64| {
             began.lock().expect("no panic")[id as usize].get_or_insert_with(Instant::now);
-            Ok(Outcome::from(service.clone().oneshot(Ask { id, filtered: false }).await?))
+            Ok(Outcome::from(
+                service.clone().oneshot(Ask { id, filtered: false, conversation: 0 }).await?.by,
+            ))
         };
         let batch = Batch::new(Effect::Repeatable).concurrency(8).on_progress(|progress| {
             let Some(item) = progress.ended else { return };

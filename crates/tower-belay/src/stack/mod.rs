@@ -1,12 +1,14 @@
 //! The standard stack: one backend's layers, in the right order.
 //!
 //! ```text
-//! Repair          asks again after unusable output
+//! Repair              asks again after unusable output
 //!   Retry
-//!     Breaker     sees every attempt; a probe is one request
-//!       Spend     so that retries and repairs pay
-//!         Timeout inside the breaker, so that a hang can trip it
-//!           Classify
+//!     Balance         only in a pool, so that a retry can go to another member
+//!       Admission     a wait here is nobody's fault
+//!         Breaker     sees every attempt; a probe is one request
+//!           Spend     so that retries and repairs pay
+//!             Timeout inside the breaker, so that a hang can trip it
+//!               Classify
 //! ```
 //!
 //! A [`Stack`] holds settings. [`Stack::named`] makes a layer with its own breaker and retry
@@ -38,22 +40,19 @@
 //!
 //! Unlike a retry layer alone, it does not try a backend that timed out again while a backup waits.
 
+mod layer;
+
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tower::{BoxError, Layer, Service};
-
-use crate::breaker::{Breaker, BreakerHandle, Verdict};
-use crate::classify::Classify;
+pub use self::layer::{PoolLayer, Pooled, Protected, StackLayer};
+use crate::admission::{LearnFn, RateLimit, RunFn};
+use crate::breaker::Verdict;
 use crate::keyed::{KeyFn, NO_CAPACITY};
-use crate::repair::Repair;
-use crate::retry::Retry;
-use crate::spend::Spend;
-use crate::timeout::Timeout;
 use crate::{
-    BreakerLayer, BreakerPolicy, Category, Classifier, ClassifyLayer, EffectOf, Events, Failure,
-    Meter, RepairLayer, RetryLayer, RetryPolicy, SpendLayer, TimeoutLayer,
+    AdmissionLayer, AdmissionPolicy, BalanceLayer, BreakerLayer, BreakerPolicy, Category,
+    Classifier, ClassifyLayer, EffectOf, Events, Meter, RepairLayer, RetryLayer, RetryPolicy,
+    SpendLayer, TimeoutLayer,
 };
 
 /// Settings for the standard stack. See the [module documentation](self).
@@ -61,6 +60,9 @@ pub struct Stack<Req, Res> {
     effect: EffectOf<Req>,
     repair: RepairLayer<Req>,
     retry: RetryPolicy,
+    admission: Option<AdmissionPolicy>,
+    learn_limits: Option<LearnFn<Res>>,
+    fair_by: Option<RunFn<Req>>,
     breaker: BreakerPolicy,
     dedicated: bool,
     keyed: Option<(usize, KeyFn<Req>)>,
@@ -71,7 +73,7 @@ pub struct Stack<Req, Res> {
 }
 
 unbounded_impls!(Stack<Req, Res> {
-    effect, repair, retry, breaker, dedicated, keyed, meter, timeout, classifier, events
+    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, timeout, classifier, events
 });
 
 impl<Req, Res> Stack<Req, Res> {
@@ -84,6 +86,9 @@ impl<Req, Res> Stack<Req, Res> {
             effect: effect.into(),
             repair: RepairLayer::absent(),
             retry: RetryPolicy::default(),
+            admission: None,
+            learn_limits: None,
+            fair_by: None,
             breaker: BreakerPolicy::adaptive(),
             dedicated: false,
             keyed: None,
@@ -131,6 +136,28 @@ impl<Req, Res> Stack<Req, Res> {
     #[must_use]
     pub fn retry(self, retry: RetryPolicy) -> Self {
         Self { retry, ..self }
+    }
+
+    /// Keeps each backend under these [limits](crate::admission). Tokens are counted by the stack's
+    /// [meter](Self::meter). A [keyed](Self::keyed) stack has one set of limits for all its keys.
+    #[must_use]
+    pub fn admission(self, policy: AdmissionPolicy) -> Self {
+        Self { admission: Some(policy), ..self }
+    }
+
+    /// Also keeps each backend under the limits that `read` finds in its successful responses.
+    #[must_use]
+    pub fn learn_limits(
+        self,
+        read: impl Fn(&Res) -> Vec<RateLimit> + Send + Sync + 'static,
+    ) -> Self {
+        Self { learn_limits: Some(Arc::new(read)), ..self }
+    }
+
+    /// Says which calls share a turn in a backend's queue. Where it gives `None`, the current run decides.
+    #[must_use]
+    pub fn fair_by(self, key: impl Fn(&Req) -> Option<u64> + Send + Sync + 'static) -> Self {
+        Self { fair_by: Some(Arc::new(key)), ..self }
     }
 
     /// Replaces the breaker's policy. Yours is a classic one unless you make it
@@ -202,7 +229,7 @@ impl<Req, Res> Stack<Req, Res> {
         if self.dedicated {
             policy = policy.by_default(Category::Fatal, Verdict::OpenNow);
         }
-        let mut breaker = BreakerLayer::new(name).policy(policy).events(events.clone());
+        let mut breaker = BreakerLayer::new(name.clone()).policy(policy).events(events.clone());
         let mut retry = RetryLayer::new(self.effect.clone())
             .policy(self.retry.clone())
             .events(events.clone())
@@ -212,81 +239,36 @@ impl<Req, Res> Stack<Req, Res> {
             retry = retry.keyed_by(*capacity, key.clone());
         }
 
+        let limits =
+            self.admission.or(self.learn_limits.as_ref().map(|_| AdmissionPolicy::default()));
+        let admission = limits.map_or_else(AdmissionLayer::absent, |limits| {
+            let layer =
+                AdmissionLayer::new(name, limits).meter(self.meter.clone()).events(events.clone());
+            layer.in_standard_stack(
+                breaker.handle(),
+                self.learn_limits.clone(),
+                self.fair_by.clone(),
+            )
+        });
         let classifier = self.classifier.clone().reading_usage(self.meter.usage.clone());
         StackLayer {
             repair: self.repair.clone().events(events.clone()),
             retry,
+            admission,
             breaker,
             spend: SpendLayer::new(self.meter.clone()).events(events).in_standard_stack(),
             timeout: TimeoutLayer::new(self.timeout),
             classify: ClassifyLayer::new(classifier),
         }
     }
-}
 
-/// The standard stack for one backend. Clones, and every service made from them, share its state.
-pub struct StackLayer<Req, Res> {
-    repair: RepairLayer<Req>,
-    retry: RetryLayer<Req>,
-    breaker: BreakerLayer<Req>,
-    spend: SpendLayer<Req, Res>,
-    timeout: TimeoutLayer,
-    classify: ClassifyLayer<Res>,
-}
-
-unbounded_impls!(StackLayer<Req, Res> { repair, retry, breaker, spend, timeout, classify });
-
-impl<Req, Res> StackLayer<Req, Res> {
-    /// The handle of this backend's breaker.
-    pub fn breaker(&self) -> BreakerHandle {
-        self.breaker.handle()
-    }
-}
-
-// `Protected` needs these bounds anyway. Here they make the compiler name the one that is missing.
-impl<S, Req, Res> Layer<S> for StackLayer<Req, Res>
-where
-    S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
-    Req: Clone,
-{
-    type Service = Protected<S, Req, Res>;
-
-    fn layer(&self, backend: S) -> Self::Service {
-        let Self { repair, retry, breaker, spend, timeout, classify } = self;
-        Protected((repair, retry, breaker, spend, timeout, classify).layer(backend))
-    }
-}
-
-/// A service inside the standard stack.
-pub struct Protected<S, Req, Res>(Layers<S, Req, Res>);
-
-opaque_debug!(Protected<S, Req, Res>);
-
-type Layers<S, Req, Res> =
-    Repair<Retry<Breaker<Spend<Timeout<Classify<S, Res>>, Req, Res>, Req>, Req>, Req>;
-
-impl<S: Clone, Req, Res> Clone for Protected<S, Req, Res> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<S, Req, Res> Service<Req> for Protected<S, Req, Res>
-where
-    S: Service<Req, Response = Res, Error: Into<BoxError>> + Clone,
-    Req: Clone,
-{
-    type Response = Res;
-    type Error = Failure;
-    type Future = <Layers<S, Req, Res> as Service<Req>>::Future;
-
-    #[inline]
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        self.0.poll_ready(cx)
-    }
-
-    #[inline]
-    fn call(&mut self, request: Req) -> Self::Future {
-        self.0.call(request)
+    /// The layer for a [pool](crate::balance) of equal backends. The pool retries and repairs as
+    /// this stack says. Each member keeps the rest of its own stack.
+    pub fn pool(&self, name: impl Into<Arc<str>>, balance: BalanceLayer<Req>) -> PoolLayer<Req>
+    where
+        Req: Clone,
+    {
+        let StackLayer { repair, retry, .. } = self.named(name);
+        PoolLayer { repair, retry, balance: balance.events(self.events.clone()) }
     }
 }

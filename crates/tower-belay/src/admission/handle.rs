@@ -1,0 +1,58 @@
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::time::Instant;
+
+use super::AdmissionPolicy;
+use super::gate::Gate;
+use crate::util::lock;
+
+/// Reads a backend's load, and divides its configured rates between processes.
+#[derive(Clone)]
+pub struct AdmissionHandle {
+    pub(super) name: Arc<str>,
+    gate: Arc<Mutex<Gate>>,
+}
+
+opaque_debug!(AdmissionHandle);
+
+impl AdmissionHandle {
+    pub(super) fn new(name: Arc<str>, policy: AdmissionPolicy) -> Self {
+        Self { name, gate: Arc::new(Mutex::new(Gate::new(policy, Instant::now()))) }
+    }
+
+    pub(super) fn gate(&self) -> MutexGuard<'_, Gate> {
+        lock(&self.gate)
+    }
+
+    /// The backend's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The attempts that have been admitted, and have not ended.
+    pub fn in_flight(&self) -> usize {
+        self.gate().in_flight as usize
+    }
+
+    /// The calls in the queue.
+    pub fn queued(&self) -> usize {
+        self.gate().queue.len()
+    }
+
+    /// This process's share of the configured rates.
+    pub fn share(&self) -> f64 {
+        self.gate().share
+    }
+
+    /// Uses only this share of the configured rates, from 0.001 to 1. A fleet sets it.
+    pub fn set_share(&self, share: f64) {
+        let share = if share >= 0.001 { share.min(1.0) } else { 0.001 };
+        self.gate().set_share(share, Instant::now());
+    }
+
+    /// The share of the configured rates that was wanted since this was last called. It is 1 if any
+    /// call was held back.
+    pub fn take_demand(&self) -> f64 {
+        self.gate().take_demand(Instant::now())
+    }
+}
