@@ -13,6 +13,7 @@ pages! {
     traffic: "traffic.md",
     failures: "failures.md",
     http: "http.md",
+    translation: "translation.md",
     agents: "agents.md",
     monitoring: "monitoring.md",
     fleet: "fleet.md",

@@ -11,8 +11,10 @@ mod models;
 mod nightly_batch;
 mod openai_sdk;
 mod pools;
+mod resuming;
 mod streams;
 mod support_agent;
+mod translation;
 
 use std::time::Duration;
 

@@ -41,6 +41,12 @@ mod dialect;
 
 mod model;
 
+#[cfg(feature = "translate")]
+mod translate;
+
+#[cfg(feature = "translate")]
+mod resume;
+
 mod inspect;
 
 mod client;
@@ -62,6 +68,8 @@ pub use client::{
     Api, Client, ClientLayer, Endpoint, HttpFallback, HttpStack, JsonClient, Relay, RelayLayer,
     Upstream,
 };
+#[cfg(feature = "translate")]
+pub use client::{Translate, TranslateLayer};
 pub use dialect::{Dialect, Error, Reply, Rule};
 #[cfg(feature = "tonic")]
 pub use grpc::{Grpc, GrpcLayer};
@@ -70,4 +78,6 @@ pub use model::{Report, strict_token_meter, token_meter};
 pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
+#[cfg(feature = "translate")]
+pub use translate::ModelApi;
 pub use wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};

@@ -104,6 +104,10 @@ impl Board {
                 tool.traffic.count_as_failed(tool.primary == backend, now);
                 meters.observe(event, name, backend, &tool.handles);
             }
+            What::Resumed => {
+                tool.traffic.take_back_failure();
+                meters.observe(event, name, backend, &tool.handles);
+            }
             // A hedge on a pool has the pool's name, which is no backend's.
             What::Hedged if !tool.backends.contains_key(backend) => {
                 meters.observe(event, name, backend, &tool.handles)

@@ -19,6 +19,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
     ("belay_in_doubt_total", "Side effects that may or may not have happened."),
     ("belay_streams_cut_total", "Streams that failed after their call was counted as answered."),
+    ("belay_streams_resumed_total", "Streams that were cut, and went on from a continuation."),
     ("belay_held_back_total", "Attempts that were not sent, because their backend had no room."),
     ("belay_hedges_total", "Attempts that were started because another was slow."),
     ("belay_pool_spills_total", "Calls that passed over this member of a pool for another."),
@@ -138,6 +139,9 @@ impl Meters {
             (What::InDoubt, _) => count("belay_in_doubt_total", &[("tool", tool)]).increment(1),
             (What::StreamCut, _) => {
                 count("belay_streams_cut_total", &[("tool", tool)]).increment(1)
+            }
+            (What::Resumed, _) => {
+                count("belay_streams_resumed_total", &[("tool", tool)]).increment(1)
             }
             (What::RunEnded, Some(total)) => {
                 let run = owned(&[("run", tool)]);

@@ -40,6 +40,11 @@ impl Traffic {
         answers.find(|count| **count > 0).into_iter().for_each(|count| *count -= 1);
     }
 
+    /// For a stream that was cut, and whose continuation has been counted as a call.
+    pub(crate) fn take_back_failure(&mut self) {
+        self.periods.iter_mut().rfind(|it| it.failed > 0).into_iter().for_each(|it| it.failed -= 1);
+    }
+
     pub(crate) fn periods(&mut self, now: Instant) -> Vec<Period> {
         self.at(now);
         self.periods.iter().copied().collect()

@@ -64,23 +64,29 @@ impl<'a> Chains<'a> {
                 self.models.insert(backend, upstreams);
             }
         }
-        self.chain(&route.backends, route.hedge_after, &events, |backend| {
+        let layer = self.chain(&route.backends, route.hedge_after, |backend| {
             Ok(self.models[backend]
                 .iter()
                 .map(|it| it.clone().inspect(|it| it.hold(hold)))
                 .collect())
-        })
+        })?;
+        let layer = if route.stream == Stream::Resume { layer.resume() } else { layer };
+        Ok(self.finish(
+            route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt)),
+            events,
+        ))
     }
 
     pub(crate) fn tool(&self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
         let events = self.monitor.events(name);
-        self.chain(&tool.backends, tool.hedge_after, &events, |backend| {
+        let layer = self.chain(&tool.backends, tool.hedge_after, |backend| {
             self.upstreams(backend, &Dialect::http(), &events, |upstream| match tool.effect {
                 Some(config::Effect::Repeatable) => upstream.effect(Effect::Repeatable),
                 Some(config::Effect::Once) => upstream.effect(Effect::Once),
                 None => upstream,
             })
-        })
+        })?;
+        Ok(self.finish(layer, events))
     }
 
     /// One for each of the backend's keys.
@@ -164,9 +170,8 @@ impl<'a> Chains<'a> {
         &self,
         names: &[String],
         hedge: Option<Hedge>,
-        events: &Events,
         upstreams_of: impl Fn(&str) -> anyhow::Result<Vec<Upstream>>,
-    ) -> anyhow::Result<Chain> {
+    ) -> anyhow::Result<ClientLayer> {
         let mut links = names.iter().enumerate().map(|(position, name)| {
             let members = self.config.members(name);
             let upstreams =
@@ -183,14 +188,13 @@ impl<'a> Chains<'a> {
         let layer = links.try_fold(primary, |layer, backup| {
             anyhow::Ok(layer.then(backup?, self.http.clone()))
         })?;
-        let layer = layer.fallback(|chain| {
-            hedge.into_iter().fold(chain, |it, delay| it.hedge(delay)).events(events.clone())
-        });
-        let layer = layer.buffer_limit(&self.buffer_limit);
-        Ok(BudgetLayer::new()
-            .only_sent()
-            .events(events.clone())
-            .layer(layer.layer(self.http.clone())))
+        Ok(layer.fallback(|chain| hedge.into_iter().fold(chain, |it, delay| it.hedge(delay))))
+    }
+
+    fn finish(&self, layer: ClientLayer, events: Events) -> Chain {
+        let client =
+            layer.events(events.clone()).buffer_limit(&self.buffer_limit).layer(self.http.clone());
+        BudgetLayer::new().only_sent().events(events).layer(client)
     }
 }
 
@@ -205,6 +209,18 @@ pub(crate) fn endpoint(
     if needs_usage {
         endpoint = endpoint.ask_for_usage();
     }
+    endpoint = endpoint.speaks(backend.speaks.iter().copied()).translate(|layer| {
+        let layer = backend.refuses.iter().fold(layer, |it, field| it.refuses(field));
+        let layer =
+            backend.sets.iter().fold(layer, |it, (field, value)| it.sets(field, value.clone()));
+        let layer =
+            backend.max_output_tokens.iter().fold(layer, |it, most| it.max_tokens(most.get()));
+        let layer = backend
+            .default_output_tokens
+            .iter()
+            .fold(layer, |it, usual| it.default_max_tokens(usual.get()));
+        if backend.prefill { layer.prefill() } else { layer }
+    });
     for (header, value) in &backend.headers {
         let with_header = endpoint.plain_header(header, value);
         endpoint = with_header.with_context(|| format!("backends.{name}.headers"))?;

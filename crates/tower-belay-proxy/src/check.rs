@@ -10,7 +10,11 @@ use crate::config::{Config, Stream};
 
 pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     let routes = config.routes.iter().map(|(name, route)| {
-        let stream = if route.stream == Stream::Whole { "whole" } else { "live" };
+        let stream = match route.stream {
+            Stream::Live => "live",
+            Stream::Whole => "whole",
+            Stream::Resume => "resumed",
+        };
         (format!("route {name} ({stream} streams)"), &route.backends)
     });
     let tools =

@@ -68,6 +68,8 @@ named_enum! {
         Hedged = "hedged",
         /// Balance: [`Event::backend`] is passed over for another member of its pool.
         Spilled = "spilled",
+        /// A stream that was cut by [`Event::failure`] goes on from [`Event::backend`].
+        Resumed = "resumed",
     }
 }
 
@@ -121,6 +123,13 @@ impl Events {
         }
         self.emit(What::InDoubt, |event| event.failure = Some(&failure));
         failure.edit(|facts| facts.doubt_reported = self.has_listeners())
+    }
+
+    /// Reports [`What::Resumed`]: a stream that was `cut` goes on from `backend`.
+    pub fn report_resumed(&self, backend: &str, cut: &Failure) {
+        self.emit(What::Resumed, |event| {
+            (event.backend, event.failure) = (Some(backend), Some(cut))
+        });
     }
 
     /// For the destructor of a `Once` call. `drop_inside` drops the layers that know more about it.

@@ -10,7 +10,7 @@ use tower_belay::{Failure, Kind};
 
 use super::Endpoint;
 use crate::dialect::Reply;
-use crate::inspect::HideUsage;
+use crate::inspect::AskedForUsage;
 use crate::model::asks_for_stream;
 use crate::wire::{Body, Replay};
 
@@ -43,13 +43,13 @@ where
 
     fn call(&mut self, request: Request<Replay>) -> Answer {
         let Some(endpoint) = &self.endpoint else { return self.inner.call(request) };
-        let original =
-            (endpoint.asks_for_usage() && asks_for_stream(&request)).then(|| request.clone());
+        let original = (endpoint.asks_for_usage(&request) && asks_for_stream(&request))
+            .then(|| request.clone());
         let request = match endpoint.address(request) {
             Ok(request) => request,
             Err(failure) => return Box::pin(future::err(failure)),
         };
-        let original = original.filter(|_| request.extensions().get::<HideUsage>().is_some());
+        let original = original.filter(|_| request.extensions().get::<AskedForUsage>().is_some());
         let answer = self.inner.call(request);
         let Some(original) = original else { return answer };
 

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
 use crate::dialect::Dialect;
-use crate::inspect::HideUsage;
+use crate::inspect::AskedForUsage;
 use crate::model::{ModelRequest, path};
 use crate::wire::Replay;
 use crate::wire::secrets::{
@@ -37,10 +37,17 @@ pub struct Endpoint {
     /// The model's name, and the same as JSON.
     model: Option<(Arc<str>, Bytes)>,
     headers: HeaderMap,
+    asks_for_usage: bool,
     /// Turned off if the backend turns out to refuse the question.
-    asks_for_usage: Option<Arc<AtomicBool>>,
+    takes_stream_options: Arc<AtomicBool>,
     is_model: bool,
+    #[cfg(feature = "translate")]
+    pub(super) translate: super::TranslateLayer,
 }
+
+/// In a request's extensions, it says that a layer above needs the stream's usage.
+#[derive(Clone, Copy)]
+pub(super) struct NeedsUsage;
 
 impl Endpoint {
     /// Checks `base`, an `http` or `https` URL. The error does not repeat it, as it may hold a key.
@@ -59,8 +66,11 @@ impl Endpoint {
             base,
             model: None,
             headers: HeaderMap::new(),
-            asks_for_usage: None,
+            asks_for_usage: false,
+            takes_stream_options: Arc::new(true.into()),
             is_model: false,
+            #[cfg(feature = "translate")]
+            translate: super::TranslateLayer::default(),
         })
     }
 
@@ -80,7 +90,33 @@ impl Endpoint {
     /// An [`Upstream`](crate::Upstream) whose backend refuses the question stops asking.
     #[must_use]
     pub fn ask_for_usage(self) -> Self {
-        Self { asks_for_usage: Some(Arc::new(true.into())), ..self }
+        Self { asks_for_usage: true, takes_stream_options: Arc::new(true.into()), ..self }
+    }
+
+    /// Says which APIs the backend speaks, so that an [`Upstream`](crate::Upstream) translates a
+    /// request in another, or skips the backend. Default: it is sent whatever comes.
+    #[cfg(feature = "translate")]
+    #[must_use]
+    pub fn speaks(self, apis: impl IntoIterator<Item = crate::translate::ModelApi>) -> Self {
+        self.translate(|layer| layer.speaks(apis))
+    }
+
+    /// Says that the model can continue an assistant's turn, which is the best way to
+    /// [resume](crate::ClientLayer::resume) a stream.
+    #[cfg(feature = "translate")]
+    #[must_use]
+    pub fn prefill(self) -> Self {
+        self.translate(super::TranslateLayer::prefill)
+    }
+
+    /// Changes what a translated request may hold, to suit this backend's model.
+    #[cfg(feature = "translate")]
+    #[must_use]
+    pub fn translate(
+        self,
+        change: impl FnOnce(super::TranslateLayer) -> super::TranslateLayer,
+    ) -> Self {
+        Self { translate: change(self.translate), ..self }
     }
 
     /// Sends `key` as a bearer token.
@@ -116,7 +152,8 @@ impl Endpoint {
     /// Readdresses `request` to this backend. For a stack of your own, call it from tower's
     /// `filter` above the [`InspectLayer`](crate::InspectLayer).
     pub fn address(&self, request: Request<Replay>) -> Result<Request<Replay>, Failure> {
-        self.readdress(request, self.asks_for_usage())
+        let asks_for_usage = self.asks_for_usage(&request);
+        self.readdress(request, asks_for_usage)
     }
 
     /// The same, without asking for usage.
@@ -161,7 +198,8 @@ impl Endpoint {
             edits
                 .extend(body.original().filter(|_| asks).and_then(|text| read.ask_for_usage(text)));
             if !edits.is_empty() {
-                head.extensions.insert(HideUsage);
+                let is_hidden = head.extensions.get::<NeedsUsage>().is_none();
+                head.extensions.insert(AskedForUsage { is_hidden });
             }
             model.into_iter().for_each(|(_, json)| read.set_model(json, &mut edits));
         }
@@ -173,17 +211,25 @@ impl Endpoint {
     }
 
     pub(super) fn speaking(self, dialect: &Dialect) -> Self {
-        let asks = self.asks_for_usage() && dialect.takes_stream_options();
-        let asks_for_usage = asks.then(|| Arc::new(true.into()));
-        Self { is_model: self.is_model || dialect.is_model(), asks_for_usage, ..self }
+        Self {
+            is_model: self.is_model || dialect.is_model(),
+            takes_stream_options: Arc::new(dialect.takes_stream_options().into()),
+            #[cfg(feature = "translate")]
+            translate: self.translate.at(
+                dialect,
+                &format!("{:?} {:?}", self.base.authority(), self.model.as_ref().map(|it| &it.0)),
+            ),
+            ..self
+        }
     }
 
-    pub(super) fn asks_for_usage(&self) -> bool {
-        self.asks_for_usage.as_ref().is_some_and(|asks| asks.load(Relaxed))
+    pub(super) fn asks_for_usage<B>(&self, request: &Request<B>) -> bool {
+        (self.asks_for_usage || request.extensions().get::<NeedsUsage>().is_some())
+            && self.takes_stream_options.load(Relaxed)
     }
 
     pub(super) fn stop_asking_for_usage(&self) {
-        self.asks_for_usage.iter().for_each(|asks| asks.store(false, Relaxed));
+        self.takes_stream_options.store(false, Relaxed);
     }
 
     pub(crate) fn secrets(&self) -> Secrets {

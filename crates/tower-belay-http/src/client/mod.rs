@@ -12,8 +12,14 @@ pub(crate) mod prepared;
 mod relay;
 #[cfg(feature = "reqwest")]
 mod reqwest;
+#[cfg(feature = "translate")]
+mod resuming;
 #[cfg(feature = "rig")]
 mod rig;
+#[cfg(feature = "translate")]
+mod roster;
+#[cfg(feature = "translate")]
+mod translating;
 pub(crate) mod upstream;
 
 use std::sync::Arc;
@@ -23,7 +29,7 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::breaker::BreakerHandle;
-use tower_belay::{Failure, FallbackLayer, Outcome};
+use tower_belay::{Events, Failure, FallbackLayer, Outcome};
 
 #[cfg(feature = "async-openai")]
 pub use self::async_openai::OpenAiService;
@@ -36,6 +42,8 @@ use self::prepared::{Prepared, Protected, ServedBy};
 pub use self::relay::{Api, Relay, RelayLayer};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
+#[cfg(feature = "translate")]
+pub use self::translating::{Translate, TranslateLayer};
 pub use self::upstream::{HttpStack, Upstream};
 use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};
 
@@ -70,6 +78,8 @@ pub struct ClientLayer {
     breakers: Vec<BreakerHandle>,
     holders: Holders,
     buffer_limit: Option<BufferLimit>,
+    #[cfg(feature = "translate")]
+    across: resuming::Settings,
 }
 
 impl ClientLayer {
@@ -77,8 +87,12 @@ impl ClientLayer {
     pub fn new(primary: Upstream) -> Self {
         let fallback = FallbackLayer::new(primary.effect.clone(), primary.backend.clone())
             .events(primary.events.clone());
+        #[cfg(feature = "translate")]
+        let across = resuming::Settings::new(&primary);
         let primary = primary.prepare();
         Self {
+            #[cfg(feature = "translate")]
+            across: across.with(&primary),
             replay: ReplayLayer::new(),
             fallback,
             breakers: primary.breakers().collect(),
@@ -99,6 +113,10 @@ impl ClientLayer {
         let (backend, backup) = (backup.backend.clone(), backup.prepare());
         self.breakers.extend(backup.breakers());
         self.holders = self.holders.with(&backup);
+        #[cfg(feature = "translate")]
+        {
+            self.across = self.across.with(&backup);
+        }
         self.fallback(|chain| chain.then(backend, backup.over(transport)))
     }
 
@@ -106,6 +124,38 @@ impl ClientLayer {
     #[must_use]
     pub fn fallback(self, change: impl FnOnce(HttpFallback) -> HttpFallback) -> Self {
         Self { fallback: change(self.fallback), ..self }
+    }
+
+    /// Says where the chain reports. Default: where its primary does.
+    #[must_use]
+    pub fn events(self, events: Events) -> Self {
+        Self {
+            #[cfg(feature = "translate")]
+            across: resuming::Settings { events: events.clone(), ..self.across },
+            fallback: self.fallback.events(events),
+            ..self
+        }
+    }
+
+    /// Finishes a live chat or messages stream that is cut or stalls, from the same or the next backend.
+    ///
+    /// A backend with [`prefill`](Endpoint::prefill) continues the text. Any other is asked afresh,
+    /// and is used only if it repeats what was delivered. Tool calls are held until the answer's end.
+    /// A stream is joined twice at most, and every attempt is charged.
+    #[cfg(feature = "translate")]
+    #[must_use]
+    pub fn resume(mut self) -> Self {
+        self.across.resumes = true;
+        self
+    }
+
+    /// Like [`resume`](Self::resume), but a backend with no prefill is shown the partial answer, and
+    /// then `prompt` as the user's turn. What it repeats is trimmed.
+    #[cfg(feature = "translate")]
+    #[must_use]
+    pub fn resume_prompt(mut self, prompt: impl Into<Arc<str>>) -> Self {
+        self.across.prompt = Some(prompt.into());
+        self.resume()
     }
 
     /// Replaces the limits on holding request bodies.
@@ -136,16 +186,18 @@ where
 
     fn layer(&self, transport: S) -> Client {
         let holders = Arc::new(self.holders.clone());
-        let chain = self.fallback.clone().skip(holder::skip).layer(self.primary.over(transport));
-        let chain = chain.map_response(labelled).map_request(move |mut request| {
+        let chain = self.fallback.clone().skip(holder::skip);
+        #[cfg(feature = "translate")]
+        let chain = chain.skip(roster::skip);
+        let chain = chain.layer(self.primary.over(transport));
+        let chain = Protected::new(chain.map_response(labelled).map_request(move |mut request| {
             relay::note_stream(&request);
             holders.locate(&mut request);
             request
-        });
-        Client {
-            inner: self.replay.layer(Protected::new(chain)),
-            buffer_limit: self.buffer_limit.clone(),
-        }
+        }));
+        #[cfg(feature = "translate")]
+        let chain = self.across.around(chain);
+        Client { inner: self.replay.layer(chain), buffer_limit: self.buffer_limit.clone() }
     }
 }
 

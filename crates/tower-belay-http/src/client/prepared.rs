@@ -38,6 +38,13 @@ pub(super) struct Member {
 #[derive(Clone)]
 pub(super) struct ServedBy(pub(super) Arc<str>);
 
+#[cfg(feature = "translate")]
+impl Member {
+    pub(super) fn translate(&self) -> super::TranslateLayer {
+        self.endpoint.as_ref().map(|it| it.translate.clone()).unwrap_or_default()
+    }
+}
+
 impl Prepared {
     pub(crate) fn breakers(&self) -> impl Iterator<Item = BreakerHandle> {
         self.members.iter().map(|member| member.stack.breaker())
@@ -50,7 +57,11 @@ impl Prepared {
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
         let addressed = |member: &Member, transport| {
-            Addressed::new(member.endpoint.clone(), member.inspect.layer(transport))
+            let addressed =
+                Addressed::new(member.endpoint.clone(), member.inspect.layer(transport));
+            #[cfg(feature = "translate")]
+            let addressed = member.translate().layer(addressed);
+            addressed
         };
         let Some(pool) = &self.pool else {
             return Protected::new(

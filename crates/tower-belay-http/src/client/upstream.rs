@@ -191,7 +191,7 @@ impl Upstream {
             return Prepared { name, pool: None, members: vec![self.into_member()] };
         }
         let balance = BalanceLayer::new(self.effect).affinity(model::conversation_of);
-        let pool = Some(self.stack.pool(self.backend.name(), balance.only(holder::can_serve)));
+        let pool = Some(self.stack.pool(self.backend.name(), balance.only(can_serve)));
         Prepared { name, pool, members: self.members.into_iter().map(Self::into_member).collect() }
     }
 
@@ -213,6 +213,14 @@ impl Upstream {
 fn host(request: &Request<Replay>) -> String {
     let authority = request.uri().authority().map_or("", |authority| authority.as_str());
     authority.rsplit('@').next().unwrap_or_default().to_ascii_lowercase()
+}
+
+fn can_serve(request: &Request<Replay>, member: &str) -> bool {
+    #[cfg(feature = "translate")]
+    if !super::roster::can_serve(request, member) {
+        return false;
+    }
+    holder::can_serve(request, member)
 }
 
 impl fmt::Debug for Upstream {

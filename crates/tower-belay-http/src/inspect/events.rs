@@ -11,7 +11,9 @@ use crate::wire::{Buffer, BufferLimit};
 
 /// In a request's extensions, it says that we asked for the stream's usage and the caller did not.
 #[derive(Clone, Copy)]
-pub(crate) struct HideUsage;
+pub(crate) struct AskedForUsage {
+    pub(crate) is_hidden: bool,
+}
 
 pub(super) struct EventReader {
     progress: Progress,

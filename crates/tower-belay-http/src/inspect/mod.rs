@@ -24,7 +24,7 @@ use tower::{BoxError, Service};
 use tower_belay::timeout::expiring_at;
 use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop};
 
-pub(crate) use self::events::HideUsage;
+pub(crate) use self::events::AskedForUsage;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
 use crate::model::{Asked, ModelRequest, asks_for_stream, path};
@@ -98,7 +98,7 @@ impl Exchange {
             buffer_limit: request.extensions().get().cloned(),
             started: Instant::now(),
             expects_body: request.method() != Method::HEAD,
-            hides_usage: request.extensions().get::<HideUsage>().is_some(),
+            hides_usage: request.extensions().get().is_some_and(|it: &AskedForUsage| it.is_hidden),
             is_grpc: media::is_grpc(request.headers()),
         }
     }

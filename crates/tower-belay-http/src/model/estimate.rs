@@ -1,7 +1,7 @@
 //! How many tokens a prompt's parts are likely to take, from what providers charge for them.
 
 /// English takes a token for about four bytes, and code, Chinese and Claude's tokenizer more.
-pub(super) fn text(bytes: u64) -> u64 {
+pub(crate) fn text(bytes: u64) -> u64 {
     bytes.saturating_mul(2).div_ceil(7)
 }
 

@@ -2,7 +2,7 @@
 
 mod apis;
 mod conversation;
-mod estimate;
+pub(crate) mod estimate;
 mod findings;
 mod issued;
 mod meter;
@@ -13,11 +13,13 @@ mod request;
 mod response;
 mod stream;
 mod tally;
-mod usage;
+pub(crate) mod usage;
 
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
 pub(crate) use self::issued::{Issued, StoredTokens};
 pub use self::meter::{strict_token_meter, token_meter};
+#[cfg(feature = "translate")]
+pub(crate) use self::report::Dropped;
 pub use self::report::Report;
 pub(crate) use self::request::{ModelRequest, asks_for_stream, effect};
 pub(crate) use self::stream::{Progress, Stage, cut_short};

@@ -1,3 +1,4 @@
+use arrayvec::ArrayString;
 use tower_belay::{Failure, Kind, Usage};
 
 /// What inspection learned of a successful response. It is in the response's extensions.
@@ -9,11 +10,36 @@ pub struct Report {
     flaw: Option<Kind>,
     usage: Option<Usage>,
     pub(crate) attempts: u32,
+    pub(crate) dropped: Dropped,
+}
+
+/// The names of hints, separated by commas. They are kept inline, as a [`Report`] is `Copy`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Dropped(ArrayString<200>);
+
+impl Dropped {
+    /// The name may be the caller's, and goes in a header. One that is odd or does not fit is `other`.
+    #[cfg(feature = "translate")]
+    pub(crate) fn add(&mut self, name: &str) {
+        let is_plain =
+            !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        let fits = name.len() + ", , other".len() <= self.0.remaining_capacity();
+        let is_new = |name| self.0.split(", ").all(|it| it != name);
+        let name = if !is_new(name) || (is_plain && fits) { name } else { "other" };
+        if is_new(name) {
+            self.0.push_str(if self.0.is_empty() { "" } else { ", " });
+            self.0.push_str(name);
+        }
+    }
+
+    pub(crate) fn as_header(&self) -> Option<&str> {
+        Some(&*self.0).filter(|names| !names.is_empty())
+    }
 }
 
 impl Report {
     pub(crate) fn new(flaw: Option<Kind>, usage: Option<Usage>) -> Self {
-        Self { flaw, usage, attempts: 0 }
+        Self { flaw, usage, ..Self::default() }
     }
 
     /// `Truncated`, `Empty`, `Refusal` or `ContentFilter`, if the model's answer was that, or
@@ -33,6 +59,11 @@ impl Report {
     /// How many requests the call had sent by now, to all backends.
     pub fn attempts(self) -> u32 {
         self.attempts
+    }
+
+    /// The request's fields that were left out or lowered in translating it for this backend.
+    pub fn dropped(&self) -> impl Iterator<Item = &str> {
+        self.dropped.0.split_terminator(", ")
     }
 
     pub(crate) fn rejecting(self, kinds: tower_belay::Kinds) -> Result<Self, Failure> {

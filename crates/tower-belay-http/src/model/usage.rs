@@ -64,7 +64,7 @@ pub(super) const PLACES: &[(&[&str], &[(&str, Count)])] = &[
 pub(super) const ITERATIONS: &str = "usage/iterations/*";
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Tokens {
+pub(crate) struct Tokens {
     counts: [u64; Total as usize + 1],
     is_reported: bool,
     /// Input, output, and the input that was read from and written to the cache.
@@ -106,7 +106,19 @@ impl Tokens {
         self.is_reported |= later.is_reported;
     }
 
-    pub(super) fn usage(&self) -> Option<Usage> {
+    /// Takes in a `usage` object of either chat API.
+    #[cfg(feature = "translate")]
+    pub(crate) fn absorb(&mut self, usage: Json<'_>) {
+        if usage.is_object() {
+            let mut later = Self::default();
+            for (path, count) in PLACES[0].1 {
+                usage.each(path, &mut |value| later.set(*count, value));
+            }
+            self.update(&later);
+        }
+    }
+
+    pub(crate) fn usage(&self) -> Option<Usage> {
         let sum = |counts: &[Count]| {
             counts.iter().fold(0, |sum, it| self.counts[*it as usize].saturating_add(sum))
         };

@@ -70,6 +70,15 @@ impl Framer {
     }
 }
 
+/// The events in `bytes`, which begin and end between two.
+#[cfg(feature = "translate")]
+pub(crate) fn server_sent(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let length = Framer::new(Format::ServerSent).read_event(bytes).unwrap_or(bytes.len());
+        bytes.split_off(..length).filter(|event| !event.is_empty())
+    })
+}
+
 /// The parts of one event that bear on its meaning.
 #[derive(Default)]
 pub(crate) struct Event<'a> {

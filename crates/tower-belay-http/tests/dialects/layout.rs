@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-const FOLDERS: [&str; 7] = ["wire", "dialect", "model", "inspect", "client", "server", "grpc"];
+const FOLDERS: [&str; 9] =
+    ["wire", "dialect", "model", "translate", "resume", "inspect", "client", "server", "grpc"];
 
 fn imports(folder: &Path, found: &mut Vec<(String, String)>) {
     for path in fs::read_dir(folder).expect("a folder").map(|entry| entry.expect("an entry").path())

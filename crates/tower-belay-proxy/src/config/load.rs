@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail, ensure};
 use tower_belay_monitor::Webhook;
 
-use super::{AlertFormat, Backend, Config};
+use super::{AlertFormat, Backend, Config, Stream};
 
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
@@ -67,6 +67,13 @@ impl Config {
         }
         for (name, route) in &self.routes {
             self.check_chain(&format!("routes.{name}"), &route.backends, true)?;
+            ensure!(
+                route
+                    .resume_prompt
+                    .as_ref()
+                    .is_none_or(|it| route.stream == Stream::Resume && !it.trim().is_empty()),
+                "routes.{name}.resume_prompt: needs some text, and stream = \"resume\""
+            );
         }
         for (name, tool) in &self.tools {
             self.check_chain(&format!("tools.{name}"), &tool.backends, false)?;
@@ -102,6 +109,13 @@ impl Config {
             ensure!(
                 counts_tokens || backend.tokens_per_minute.is_none(),
                 "backends.{name}.tokens_per_minute: a plain tool reports no tokens; use requests_per_minute"
+            );
+            let shapes_requests = !(backend.refuses.is_empty() && backend.sets.is_empty())
+                || backend.max_output_tokens.or(backend.default_output_tokens).is_some();
+            ensure!(
+                !shapes_requests || !backend.speaks.is_empty(),
+                "backends.{name}: refuses, sets, max_output_tokens and default_output_tokens apply to \
+                 translated requests; say what it speaks, such as speaks = [\"chat\"]"
             );
             let by_token = (backend.input_price.is_some(), backend.output_price.is_some());
             ensure!(

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use tower_belay::{Hedge, Quality};
-use tower_belay_http::Dialect;
+use tower_belay_http::{Dialect, ModelApi};
 
 pub(crate) use self::values::{Money, Secret, Span, Url};
 
@@ -130,6 +130,16 @@ pub(crate) struct Backend {
     pub(crate) tokens_per_minute: Option<NonZeroU64>,
     pub(crate) max_queue: Option<usize>,
     pub(crate) max_queue_wait: Option<Span>,
+    #[serde(default, deserialize_with = "values::apis")]
+    pub(crate) speaks: Vec<ModelApi>,
+    #[serde(default)]
+    pub(crate) prefill: bool,
+    #[serde(default)]
+    pub(crate) refuses: Vec<String>,
+    #[serde(default)]
+    pub(crate) sets: BTreeMap<String, serde_json::Value>,
+    pub(crate) max_output_tokens: Option<NonZeroU64>,
+    pub(crate) default_output_tokens: Option<NonZeroU64>,
     // Written out, because serde cannot both flatten a struct and refuse unknown keys.
     attempts: Option<NonZeroU8>,
     timeout: Option<Span>,
@@ -175,6 +185,7 @@ pub(crate) struct Route {
     pub(crate) backends: Vec<String>,
     #[serde(default)]
     pub(crate) stream: Stream,
+    pub(crate) resume_prompt: Option<String>,
     pub(crate) keep_alive: Option<Span>,
     #[serde(default, deserialize_with = "values::hedge")]
     pub(crate) hedge_after: Option<Hedge>,
@@ -192,6 +203,7 @@ pub(crate) enum Stream {
     #[default]
     Live,
     Whole,
+    Resume,
 }
 
 #[derive(Deserialize)]

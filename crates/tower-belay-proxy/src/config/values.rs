@@ -8,7 +8,7 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Error, IntoDeserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use tower_belay::Hedge;
-use tower_belay_http::{Dialect, Endpoint};
+use tower_belay_http::{Dialect, Endpoint, ModelApi};
 
 /// A duration longer than zero, written with its unit.
 #[derive(Clone, Copy)]
@@ -105,6 +105,23 @@ pub(super) fn dialect<'de, D: Deserializer<'de>>(
     let name = String::deserialize(deserializer)?;
     let dialect = Dialect::named(&name.trim().to_lowercase());
     dialect.map(Some).ok_or_else(|| D::Error::unknown_variant(&name, Dialect::NAMES))
+}
+
+pub(super) fn apis<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ModelApi>, D::Error> {
+    let api = |name: String| match &*name {
+        "chat" => Some(ModelApi::Chat),
+        "messages" => Some(ModelApi::Messages),
+        "responses" => Some(ModelApi::Responses),
+        _ => None,
+    };
+    let apis = Vec::deserialize(deserializer)
+        .unwrap_or_default()
+        .into_iter()
+        .map(api)
+        .collect::<Option<Vec<_>>>();
+    apis.filter(|it| !it.is_empty()).ok_or_else(|| {
+        D::Error::custom(r#"must be a list of "chat", "messages" or "responses", such as ["chat"]"#)
+    })
 }
 
 pub(super) fn address<'de, D: Deserializer<'de>>(

@@ -47,11 +47,18 @@ impl RateLimit {
         (limit > 0 && remaining <= limit).then_some(Self { counted, limit, remaining, full_in })
     }
 
-    /// Near full, the figures are too coarse to divide, so a minute's window is the least assumed.
-    fn per_second(&self) -> f64 {
-        let full_in = self.full_in.unwrap_or_default().as_secs_f64();
-        let seen = if full_in > 0.0 { (self.limit - self.remaining) as f64 / full_in } else { 0.0 };
-        seen.max(self.limit as f64 / full_in.max(MINUTE)) * (1.0 - BURST)
+    /// The rate of refill that is nearest to the one `known`, and agrees with these figures.
+    ///
+    /// `remaining` is rounded down, so they give a range. Near full they are too coarse to divide, so
+    /// a minute's window is the least assumed.
+    fn per_second(&self, known: Option<f64>) -> f64 {
+        let (full_in, used) =
+            (self.full_in.unwrap_or_default().as_secs_f64(), self.limit - self.remaining);
+        let rate = |used: u64| {
+            let seen = if full_in > 0.0 { used as f64 / full_in } else { 0.0 };
+            seen.max(self.limit as f64 / full_in.max(MINUTE)) * (1.0 - BURST)
+        };
+        known.unwrap_or(f64::MAX).clamp(rate(used.saturating_sub(1)), rate(used))
     }
 }
 
@@ -188,7 +195,8 @@ impl Rate {
         {
             return;
         }
-        let (capacity, per_second) = (told.limit as f64, told.per_second());
+        let (capacity, per_second) =
+            (told.limit as f64, told.per_second(self.bucket.map(|it| it.per_second)));
         let refilled = told.remaining as f64 + (now - sent).as_secs_f64() * per_second;
         let since = (self.taken - draw.taken_then).max(0.0);
         // The true level is between these, by how much of the refill ran over in the meantime.

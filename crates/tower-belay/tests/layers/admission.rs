@@ -174,3 +174,35 @@ fn a_limit_of_zero_is_refused_by_name() {
     let names = refused.map(|it| it.build().unwrap_err().setting().to_owned());
     assert_eq!(names, ["max_concurrent", "requests_per_minute", "tokens_per_minute"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_remainder_that_is_rounded_down_does_not_raise_a_learnt_rate() {
+    let (started, bucket) =
+        (Instant::now(), std::sync::Arc::new(std::sync::Mutex::new((5.0, 0.0, 0))));
+    let backend = service_fn(async |_: u32| {
+        let now = started.elapsed().as_secs_f64();
+        let told = {
+            let (level, at, rejected) = &mut *bucket.lock().unwrap();
+            (*level, *at) = (f64::min(5.0, *level + (now - *at) * 5.0), now);
+            if *level < 1.0 {
+                *rejected += 1
+            } else {
+                *level -= 1.0
+            }
+            RateLimit::new(
+                Counted::Requests,
+                5,
+                *level as u64,
+                Some(Duration::from_secs_f64(1.0 - *level / 5.0)),
+            )
+        };
+        sleep(Duration::from_millis(500 + (now * 7_919.0) as u64 % 1_000)).await;
+        Ok::<_, Failure>(told)
+    });
+    let layer = AdmissionLayer::new("a", AdmissionPolicy::default());
+    let service =
+        layer.learn(|told: &Option<RateLimit>| told.iter().copied().collect()).layer(backend);
+    service.clone().oneshot(0).await.unwrap();
+    join_all((0..200).map(|_| service.clone().oneshot(0))).await;
+    assert_eq!((bucket.lock().unwrap().2, started.elapsed().as_secs() < 45), (0, true));
+}

@@ -27,7 +27,7 @@ impl Api {
         response
     }
 
-    fn envelope(self, status: StatusCode, code: &str, message: &str) -> Value {
+    pub(crate) fn envelope(self, status: StatusCode, code: &str, message: &str) -> Value {
         let family = match status.as_u16() {
             401 => "authentication_error",
             403 => "permission_error",

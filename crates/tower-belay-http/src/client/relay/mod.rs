@@ -32,8 +32,8 @@ use crate::wire::framing::Format;
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///
 /// - Hop-by-hop headers stop here, in both directions.
-/// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw` if
-///   it has one.
+/// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw` and
+///   `x-belay-dropped` if it has those.
 /// - A failure becomes the most telling error in the caller's [`Api`], with `x-should-retry: false`.
 ///   One that reads as a refusal, though the request may have run, also has `x-belay-in-doubt: true`.
 /// - A stream that fails after its commit ends with an error event.
@@ -96,6 +96,7 @@ impl RelayLayer {
         }
         if let Some(report) = head.extensions.get::<Report>() {
             label("x-belay-attempts", &report.attempts().to_string());
+            report.dropped.as_header().and_then(|names| label("x-belay-dropped", names));
             report.flaw().and_then(|flaw| label("x-belay-flaw", flaw.as_str()));
         }
         if let Some(failure) = head.extensions.get::<Failure>() {

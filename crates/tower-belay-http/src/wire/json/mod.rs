@@ -6,12 +6,18 @@ mod cursor;
 mod paths;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "translate")]
+mod walk;
+#[cfg(feature = "translate")]
+mod write;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 pub(crate) use self::cursor::{Cursor, Invalid};
 pub(crate) use self::paths::Paths;
+#[cfg(feature = "translate")]
+pub(crate) use self::write::{Array, NULL, Object, Text, Verbatim, Write, object};
 
 /// The text of one valid JSON value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,3 +31,9 @@ pub(crate) fn any_json(keys: &'static [&'static str]) -> impl Strategy<Value = V
         ]
     })
 }
+
+#[cfg(feature = "translate")]
+pub(crate) use self::streams::{assemble, sse};
+
+#[cfg(feature = "translate")]
+mod streams;

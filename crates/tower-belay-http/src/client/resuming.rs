@@ -1,0 +1,238 @@
+//! Goes on with a live stream that was cut, by calling the chain again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::header::CONTENT_LENGTH;
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tower::{ServiceExt, service_fn};
+use tower_belay::{Category, Effect, EffectOf, Events, Failure, Kind, Provenance, Run, Settlement};
+
+use super::Upstream;
+use super::prepared::{Prepared, Protected};
+use super::roster::Roster;
+use super::translating::IsPrefill;
+use crate::model::asks_for_stream;
+use crate::resume::{Asked, Diverged, Joiner, Method};
+use crate::translate::ModelApi;
+use crate::wire::framing::Format;
+use crate::wire::{Body, Replay};
+
+const MOST_JOINS: usize = 2;
+
+/// What a chain needs in order to translate and to resume.
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) roster: Arc<Roster>,
+    pub(super) effect: EffectOf<Request<Replay>>,
+    pub(super) resumes: bool,
+    pub(super) prompt: Option<Arc<str>>,
+    pub(super) events: Events,
+}
+
+impl Settings {
+    pub(super) fn new(primary: &Upstream) -> Self {
+        let (effect, events) = (primary.effect.clone(), primary.events.clone());
+        Self { roster: Arc::default(), effect, resumes: false, prompt: None, events }
+    }
+
+    pub(super) fn with(mut self, backend: &Prepared) -> Self {
+        Arc::make_mut(&mut self.roster).add(backend);
+        self
+    }
+
+    pub(super) fn around(&self, chain: Protected) -> Protected {
+        let roster = self.roster.clone();
+        if self.resumes {
+            let resumer = Arc::new(Resumer { chain, settings: self.clone() });
+            Protected::new(service_fn(move |request| resumer.clone().call(request)))
+        } else if roster.translates() {
+            Protected::new(chain.map_request(move |mut request| {
+                roster.screen(&mut request, None);
+                request
+            }))
+        } else {
+            chain
+        }
+    }
+}
+
+struct Resumer {
+    chain: Protected,
+    settings: Settings,
+}
+
+impl Resumer {
+    async fn call(
+        self: Arc<Self>,
+        mut request: Request<Replay>,
+    ) -> Result<Response<Body>, Failure> {
+        let api = ModelApi::of_turn(request.uri().path())
+            .filter(|_| {
+                asks_for_stream(&request)
+                    && self.settings.effect.get(&request) == Effect::Repeatable
+            })
+            .filter(|api| {
+                request.body().bytes().is_some_and(|body| Asked::read(*api, body).is_some())
+            });
+        let kept = api.map(|api| (api, request.clone()));
+        self.settings.roster.screen(&mut request, None);
+        let response = self.chain.clone().oneshot(request).await?;
+        let (Some((api, request)), Some(source)) = (kept, streamer(&response)) else {
+            return Ok(response);
+        };
+
+        Ok(response.map(|body| {
+            let body = match body.into_whole() {
+                Ok(whole) => return whole.into(),
+                Err(body) => body,
+            };
+            let stream = Joined {
+                resumer: self,
+                run: Run::current(),
+                // The layers above hear of the whole stream's end, and not of a cut.
+                settlement: Some(Settlement::defer()),
+                joiner: Joiner::new(api),
+                cuts: Vec::new(),
+                api,
+                request,
+                body,
+                source,
+            };
+            Body::from_frames(stream::try_unfold(stream, async |mut stream| {
+                Ok(stream.next().await?.map(|bytes| (Frame::data(bytes), stream)))
+            }))
+        }))
+    }
+}
+
+/// The backend that a stream of events comes from.
+fn streamer(response: &Response<Body>) -> Option<Arc<str>> {
+    let source = response.extensions().get::<Provenance>()?.source();
+    (Format::of(response.headers()) == Some(Format::ServerSent)).then(|| source.into())
+}
+
+struct Joined {
+    resumer: Arc<Resumer>,
+    run: Option<Run>,
+    /// Until the end.
+    settlement: Option<Settlement>,
+    api: ModelApi,
+    request: Request<Replay>,
+    joiner: Joiner,
+    body: Body,
+    source: Arc<str>,
+    cuts: Vec<(Arc<str>, Failure)>,
+}
+
+impl Joined {
+    async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        let passed = match self.body.frame().await {
+            Some(Ok(frame)) => self.joiner.push(&frame.into_data().unwrap_or_default()),
+            Some(Err(cut)) => self.resume(cut).await,
+            None => {
+                let was_open = self.settlement.take().map(|it| it.succeed(None));
+                return Ok(was_open.map(|()| self.joiner.end().into()));
+            }
+        };
+        match passed {
+            // The backend is at work, and the caller's own idle timeout should know.
+            Ok(nothing) if nothing.is_empty() => Ok(Some(Bytes::from_static(b":\n\n"))),
+            Ok(events) => Ok(Some(events.into())),
+            Err(Diverged) => {
+                let (_, first) = self.cuts.swap_remove(0);
+                self.settlement.take().into_iter().for_each(|it| it.fail(&first));
+                Err(first)
+            }
+        }
+    }
+
+    /// Starts a continuation, and gives the comment that says so.
+    async fn resume(&mut self, cut: Failure) -> Result<Vec<u8>, Diverged> {
+        let may_pass = cut.category() == Category::Transient;
+        self.body = Body::default();
+        self.cuts.push((self.source.clone(), cut.clone()));
+        if !may_pass || self.cuts.len() > MOST_JOINS {
+            return Err(Diverged);
+        }
+        for ((.., method), members) in self.candidates().ok_or(Diverged)? {
+            let call = self
+                .resumer
+                .chain
+                .clone()
+                .oneshot(self.continuation(method, &members).ok_or(Diverged)?);
+            let result = match &self.run {
+                Some(run) => run.scope(call).await,
+                None => call.await,
+            };
+            if let Some((source, response)) = result.ok().and_then(|it| Some((streamer(&it)?, it)))
+            {
+                self.resumer.settings.events.report_resumed(&source, &cut);
+                self.joiner.join(method);
+                let name = source.replace(char::is_control, " ");
+                (self.source, self.body) = (source, response.into_body());
+                return Ok(format!(
+                    ": x-belay-resumed: source={name} method={} after={}\n\n",
+                    method.as_str(),
+                    cut.kind()
+                )
+                .into());
+            }
+        }
+        Err(Diverged)
+    }
+
+    /// The members to ask, in groups that get the same request, best first.
+    fn candidates(&self) -> Option<BTreeMap<(bool, bool, Method), Vec<Arc<str>>>> {
+        let (asked, (delivered, _)) =
+            (Asked::read(self.api, self.request.body().bytes()?)?, self.joiner.delivered()?);
+        // One cut may be chance. A stall, or a second cut, is reason to try the others first.
+        let is_suspect = |member| {
+            self.cuts.iter().any(|(it, cut)| {
+                it == member && (self.cuts.len() > 1 || cut.kind() == Kind::Timeout)
+            })
+        };
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for entry in &self.resumer.settings.roster.0 {
+            let method = asked.method(
+                &entry.translate.target,
+                delivered,
+                self.resumer.settings.prompt.is_some(),
+            );
+            let rank = (method == Method::Afresh, is_suspect(&entry.member), method);
+            groups.entry(rank).or_default().push(entry.member.clone());
+        }
+        Some(groups)
+    }
+
+    fn continuation(&self, method: Method, members: &[Arc<str>]) -> Option<Request<Replay>> {
+        let mut request = self.request.clone();
+        if method != Method::Afresh {
+            let prompt =
+                self.resumer.settings.prompt.as_deref().filter(|_| method == Method::Prompt);
+            let asked = Asked::read(self.api, self.request.body().bytes()?)?;
+            *request.body_mut() = asked.continued(self.joiner.delivered()?, prompt).into();
+            request.headers_mut().remove(CONTENT_LENGTH);
+        }
+        if method == Method::Prefill {
+            request.extensions_mut().insert(IsPrefill);
+        }
+        self.resumer.settings.roster.screen(&mut request, Some(members));
+        Some(request)
+    }
+}
+
+impl Drop for Joined {
+    /// SDKs stop reading at the last event.
+    fn drop(&mut self) {
+        if let Some(settlement) =
+            self.settlement.take().filter(|_| self.joiner.delivered().is_none())
+        {
+            settlement.succeed(None);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+use serde_json::json;
+
+use super::*;
+use crate::testing::{assemble, sse};
+use crate::translate::ModelApi::{Chat, Messages};
+
+/// A whole stream, one event at a time: a thought, `words`, and a tool call in two pieces.
+fn answer(api: ModelApi, id: &str, words: &[&str]) -> Vec<Value> {
+    let arguments = ["{\"x\"", ":1}"];
+    if api == Chat {
+        let mut deltas =
+            vec![json!({ "role": "assistant" }), json!({ "reasoning_content": "Hm." })];
+        deltas.extend(words.iter().map(|it| json!({ "content": it })));
+        deltas
+            .push(json!({ "tool_calls": [{ "index": 0, "id": id, "function": { "name": "f" } }] }));
+        deltas.extend(
+            arguments.map(
+                |it| json!({ "tool_calls": [{ "index": 0, "function": { "arguments": it } }] }),
+            ),
+        );
+        let mut chunks: Vec<_> =
+            deltas.iter().map(|it| json!({ "id": id, "choices": [{ "delta": it }] })).collect();
+        chunks
+            .push(json!({ "id": id, "choices": [{ "delta": {}, "finish_reason": "tool_calls" }] }));
+        chunks.push(json!({ "id": id, "choices": [], "usage": { "prompt_tokens": 10, "completion_tokens": 50 } }));
+        return [chunks, vec![json!("[DONE]")]].concat();
+    }
+    let blocks = [
+        (
+            json!({ "type": "thinking" }),
+            vec![
+                json!({ "thinking": "Hm." }),
+                json!({ "type": "signature_delta", "signature": "s" }),
+            ],
+        ),
+        (
+            json!({ "type": "text", "text": "" }),
+            words.iter().map(|it| json!({ "text": it })).collect(),
+        ),
+        (
+            json!({ "type": "tool_use", "id": id }),
+            arguments.map(|it| json!({ "partial_json": it })).into(),
+        ),
+    ];
+    let mut events = vec![
+        json!({ "type": "message_start", "message": { "id": id, "usage": { "input_tokens": 10 } } }),
+    ];
+    for (index, (block, deltas)) in blocks.into_iter().enumerate() {
+        events
+            .push(json!({ "type": "content_block_start", "index": index, "content_block": block }));
+        events.extend(
+            deltas
+                .iter()
+                .map(|it| json!({ "type": "content_block_delta", "index": index, "delta": it })),
+        );
+        events.push(json!({ "type": "content_block_stop", "index": index }));
+    }
+    events.push(json!({ "type": "message_delta", "delta": { "stop_reason": "tool_use" }, "usage": { "output_tokens": 50 } }));
+    [events, vec![json!({ "type": "message_stop" })]].concat()
+}
+
+const WORDS: [&str; 3] = ["The quick ", "brown", " fox."];
+
+#[test]
+fn a_stream_that_is_not_cut_passes_byte_for_byte() {
+    for api in [Chat, Messages] {
+        let stream = [b": hello\n\n".into(), sse(&answer(api, "first", &WORDS))].concat();
+        assert_eq!(Joiner::new(api).push(&stream).unwrap(), stream);
+    }
+}
+
+#[test]
+fn cut_anywhere_and_then_again_the_caller_sees_one_stream_and_one_whole_call() {
+    for (api, method) in [Chat, Messages]
+        .into_iter()
+        .flat_map(|api| [Method::Prefill, Method::Prompt, Method::Afresh].map(|it| (api, it)))
+    {
+        let unfinished = |events: &[Value]| events.len() - if api == Chat { 3 } else { 2 };
+        let first = answer(api, "first", &WORDS);
+        for (cut, again) in
+            (1..=unfinished(&first)).flat_map(|cut| (1..12).map(move |again| (cut, again)))
+        {
+            let mut joiner = Joiner::new(api);
+            let mut out = joiner.push(&sse(&first[..cut])).unwrap();
+            for (id, is_cut) in [("second", true), ("third", false)] {
+                let (whole, shown) = (WORDS.concat(), joiner.delivered().unwrap().0.trim_end());
+                let from = match method {
+                    Method::Prefill => shown.len(),
+                    Method::Prompt => shown.rfind(' ').map_or(0, |it| it + 1),
+                    Method::Afresh => 0,
+                };
+                let events =
+                    answer(api, id, &whole[from..].split_inclusive('o').collect::<Vec<_>>());
+                joiner.join(method);
+                let end = if is_cut { again.min(unfinished(&events)) } else { events.len() };
+                out.extend(joiner.push(&sse(&events[..end])).unwrap());
+            }
+            let whole = assemble(api, &out);
+            let (text, calls, input, output) = match api {
+                Chat => (
+                    whole["message"]["content"].to_string(),
+                    whole["message"]["tool_calls"].clone(),
+                    "prompt_tokens",
+                    "completion_tokens",
+                ),
+                _ => {
+                    let of_type = |kind| {
+                        whole["content"]
+                            .as_array()
+                            .unwrap()
+                            .iter()
+                            .filter(move |it| it["type"] == kind)
+                    };
+                    let text: String =
+                        of_type("text").filter_map(|it| it["text"].as_str()).collect();
+                    assert!(of_type("thinking").all(|it| it["signature"].is_string()));
+                    (
+                        json!(text).to_string(),
+                        of_type("tool_use").cloned().collect(),
+                        "input_tokens",
+                        "output_tokens",
+                    )
+                }
+            };
+            let case = format!("{api:?} {method:?} {cut} {again}: {whole}");
+            assert!(text == "\"The quick brown fox.\"" && whole["id"] == "first", "{case}");
+            assert!(calls[0]["id"] == "third" && calls[1].is_null(), "{case}");
+            assert!(
+                whole["usage"][input] == 30 && whole["usage"][output].as_u64() >= Some(50),
+                "{case}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_fresh_answer_that_differs_adds_nothing() {
+    for (api, cut) in [(Chat, 3), (Messages, 7)] {
+        let mut joiner = Joiner::new(api);
+        joiner.push(&sse(&answer(api, "first", &WORDS)[..cut])).unwrap();
+        joiner.join(Method::Afresh);
+        assert_eq!(joiner.push(&sse(&answer(api, "second", &["The ", "slow"]))), Err(Diverged));
+    }
+}
+
+#[test]
+fn a_prefill_is_used_only_where_it_can_work() {
+    let takes = |dialect| crate::translate::Target {
+        takes_prefill: true,
+        quirks: crate::translate::Quirks::of(&crate::dialect::Dialect::named(dialect).unwrap()),
+        ..Default::default()
+    };
+    for (request, dialect, delivered, method) in [
+        (r#"{"tools":[{"name":"f"}]}"#, "anthropic", "So", Method::Prefill),
+        (r#"{"tools":[{"name":"f"}]}"#, "deepseek", "So", Method::Prompt),
+        (r#"{"thinking":{"type":"adaptive"}}"#, "anthropic", "So", Method::Prompt),
+        (r#"{"output_config":{"format":{}}}"#, "anthropic", "So", Method::Afresh),
+        ("{}", "anthropic", " ", Method::Afresh),
+    ] {
+        assert_eq!(
+            Asked::read(Messages, request.as_bytes()).unwrap().method(
+                &takes(dialect),
+                delivered,
+                true
+            ),
+            method
+        );
+    }
+    assert!(Asked::read(Chat, br#"{"n":2}"#).is_none());
+}

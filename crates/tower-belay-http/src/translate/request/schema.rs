@@ -1,0 +1,81 @@
+//! Each API enforces a JSON schema only if it keeps to that API's subset.
+
+use crate::wire::json::{Array, Json, Object, Verbatim};
+
+const DEEPEST: u8 = 32;
+const MAPS: &[&str] = &["properties", "$defs", "definitions"];
+const LISTS: &[&str] = &["anyOf", "allOf", "oneOf", "prefixItems"];
+const BOUNDS: &[&str] = &[
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minLength",
+    "maxLength",
+    "maxItems",
+];
+
+/// The schema as the messages API takes it, with every object closed, or else the keyword in the way.
+pub(super) fn for_messages(schema: Json<'_>) -> Result<Object, &'static str> {
+    close(schema, "#", DEEPEST)
+}
+
+/// `within` is how the schema would refer to itself.
+fn close(schema: Json<'_>, within: &str, depth: u8) -> Result<Object, &'static str> {
+    let (depth, mut closed) = (depth.checked_sub(1).ok_or("nesting")?, Object::default());
+    let [kind, properties, others] = schema.pick(["type", "properties", "additionalProperties"]);
+    schema.try_fields(|key, value| {
+        match key {
+            _ if let Some(bound) = BOUNDS.iter().find(|it| **it == key) => return Err(*bound),
+            "minItems" if value.as_u64() > Some(1) => return Err("minItems"),
+            "$ref" if ["#", within].contains(&value.word()) => return Err("recursion"),
+            "items" if value.is_object() => closed.set(key, close(value, within, depth)?),
+            _ if MAPS.contains(&key) => {
+                let mut map = Object::default();
+                value.try_fields(|name, inner| {
+                    let own = format!("#/{key}/{name}");
+                    let within = if key == "properties" { within } else { &own };
+                    close(inner, within, depth).map(|inner| map.set(name, inner))
+                })?;
+                closed.set(key, map);
+            }
+            _ if LISTS.contains(&key) => {
+                let mut list = Array::default();
+                value.try_elements(|inner| close(inner, within, depth).map(|it| list.push(it)))?;
+                closed.set(key, list);
+            }
+            _ => closed.set(key, Verbatim(value.text())),
+        }
+        Ok(())
+    })?;
+    match others.text() {
+        b"null" if properties.is_object() => Ok(closed.with("additionalProperties", false)),
+        b"null" if kind.word() != "object" => Ok(closed),
+        b"false" => Ok(closed),
+        _ => Err("additionalProperties"),
+    }
+}
+
+/// Whether chat's strict mode takes the schema: its objects are closed, with no optional property.
+pub(super) fn is_strict(schema: Json<'_>) -> bool {
+    check_strict(schema, DEEPEST).is_ok()
+}
+
+fn check_strict(schema: Json<'_>, depth: u8) -> Result<(), ()> {
+    let depth = depth.checked_sub(1).ok_or(())?;
+    let [properties, required, others] =
+        schema.pick(["properties", "required", "additionalProperties"]);
+    let (mut named, mut needed) = (0, 0);
+    properties.fields(|_, _| named += 1);
+    required.elements(|_| needed += 1);
+    if properties.is_object() && (named != needed || others.text() != b"false") {
+        return Err(());
+    }
+    schema.try_fields(|key, value| match key {
+        "items" => check_strict(value, depth),
+        _ if MAPS.contains(&key) => value.try_fields(|_, inner| check_strict(inner, depth)),
+        _ if LISTS.contains(&key) => value.try_elements(|inner| check_strict(inner, depth)),
+        _ => Ok(()),
+    })
+}
