@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use redis::Script;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -9,8 +9,9 @@ use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 
 use crate::advice::Advice;
+use crate::budget::Home;
 use crate::link::{Link, will_pass};
-use crate::{BudgetBuilder, ConnectError, Period};
+use crate::{BudgetBuilder, ConnectError, Period, lock};
 
 /// This process's place in a fleet. Clones share it.
 ///
@@ -20,6 +21,8 @@ pub struct Fleet {
     pub(crate) node: Arc<Node>,
     advice: Arc<Advice>,
     sharing: CancellationToken,
+    /// Each stops the sharing of one rate when it is dropped.
+    rates: Arc<Mutex<Vec<DropGuard>>>,
     _shares_until_dropped: Arc<DropGuard>,
 }
 
@@ -53,17 +56,25 @@ impl Fleet {
     /// Divides a backend's configured requests and tokens a minute between every node that shares
     /// limits of the same name, by how much each needs. Without Redis, each keeps to an even share.
     pub fn share_rates(&self, limits: &AdmissionHandle) {
+        let until = self.sharing.child_token();
         self.node.tasks.spawn(crate::rates::share(
             self.node.clone(),
             limits.clone(),
-            self.sharing.clone(),
+            until.clone(),
         ));
+        lock(&self.rates).push(until.drop_guard());
+    }
+
+    /// Stops sharing every breaker and rate, so that those of a new configuration can take their place.
+    pub fn stop_sharing(&self) {
+        self.advice.clear();
+        lock(&self.rates).clear();
     }
 
     /// A budget that holds across every node that builds one of the same name and period. Build it
     /// once, and put runs within it.
     pub fn budget(&self, name: &str, period: Period) -> BudgetBuilder {
-        BudgetBuilder::new(self.node.clone(), name, period)
+        BudgetBuilder::new(Home::Redis(self.node.clone()), name, period)
     }
 
     /// Checkpoints on this fleet's Redis. They are as durable as its own settings make them.
@@ -128,6 +139,7 @@ impl FleetBuilder {
             advice,
             _shares_until_dropped: Arc::new(sharing.clone().drop_guard()),
             sharing,
+            rates: Arc::default(),
         })
     }
 }

@@ -19,6 +19,8 @@
 //! # Ok(()) }
 //! ```
 //!
+//! One process with no Redis can keep its budgets in a file: see [`LocalBudgets`].
+//!
 //! The `checkpoint` feature adds [`Fleet::store`], for checkpoints on Redis, and `postgres` adds
 //! [`PostgresStore`].
 
@@ -27,6 +29,7 @@ mod budget;
 mod error;
 mod fleet;
 mod link;
+mod local;
 mod rates;
 #[cfg(feature = "checkpoint")]
 mod store;
@@ -36,6 +39,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use budget::{BudgetBuilder, Period};
 pub use error::ConnectError;
 pub use fleet::{Fleet, FleetBuilder};
+pub use local::LocalBudgets;
 #[cfg(feature = "postgres")]
 pub use store::postgres::PostgresStore;
 #[cfg(feature = "checkpoint")]

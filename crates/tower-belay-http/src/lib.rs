@@ -74,7 +74,7 @@ pub use dialect::{Dialect, Error, Reply, Rule};
 #[cfg(feature = "tonic")]
 pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
-pub use model::{Report, strict_token_meter, token_meter};
+pub use model::{Owner, Report, strict_token_meter, token_meter};
 pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};

@@ -34,6 +34,8 @@ pub(crate) struct Thresholds {
 pub(crate) struct Board {
     pub(crate) tools: BTreeMap<String, Tool>,
     pub(crate) budgets: BTreeMap<String, Budget>,
+    pub(crate) dependencies: BTreeMap<String, Box<dyn Fn() -> Option<String> + Send>>,
+    pub(crate) money_unit: u64,
     pub(crate) doubts: Doubts,
     pub(crate) incidents: Incidents,
     pub(crate) thresholds: Thresholds,
@@ -161,10 +163,20 @@ impl Board {
         for (name, tool) in &mut self.tools {
             tool.symptoms(name, self.thresholds, now, &mut symptoms);
         }
+        symptoms.extend(self.dependencies.iter().filter_map(|(name, trouble)| {
+            let symptom = Symptom {
+                cause: Cause::Unavailable,
+                since: now,
+                detail: trouble()?,
+                answering: None,
+            };
+            Some((Topic::Dependency { name: name.clone() }, symptom))
+        }));
         for (name, budget) in &self.budgets {
             let shares = SPENDABLE.into_iter().filter_map(|what| {
                 let (spent, limit) = (budget.spent(what), budget.limit(what)?);
-                Some((spent as f64 / limit.max(1) as f64, format!("{spent} of {limit} {what}")))
+                let [used, most] = [spent, limit].map(|it| in_units(it, what, self.money_unit));
+                Some((spent as f64 / limit.max(1) as f64, format!("{used} of {most} {what}")))
             });
             let Some((share, detail)) = shares.max_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
             for (reached, from) in [(false, self.thresholds.budget_share), (true, 1.0)] {
@@ -256,6 +268,11 @@ fn symptom_of(
     let recent = |when: &Instant| *when >= since || now - *when < Duration::from_secs(10);
     let answering = answered.filter(|(when, _)| recent(when)).map(|(_, who)| who.clone());
     Some(Symptom { cause, since, detail, answering })
+}
+
+/// An amount as people read it.
+pub(crate) fn in_units(amount: u64, what: Limit, money_unit: u64) -> f64 {
+    amount as f64 / if what == Limit::Money { money_unit as f64 } else { 1.0 }
 }
 
 fn budget_symptom(reached: bool, since: Instant, detail: String) -> Symptom {

@@ -13,6 +13,7 @@ pub struct MonitorBuilder {
     pub(crate) effect: Effect,
     pub(crate) retry: RetryPolicy,
     pub(crate) thresholds: Thresholds,
+    pub(crate) money_unit: u64,
     pub(crate) remind_every: Duration,
     pub(crate) settle: Duration,
     pub(crate) digest_every: Duration,
@@ -31,6 +32,7 @@ impl MonitorBuilder {
                 fallback_for: Duration::from_mins(5),
                 budget_share: 0.8,
             },
+            money_unit: 1,
             remind_every: Duration::from_hours(1),
             settle: Duration::from_mins(1),
             digest_every: Duration::from_hours(1),
@@ -62,6 +64,11 @@ impl MonitorBuilder {
     pub fn budget_alert(mut self, share: f64) -> Self {
         self.thresholds.budget_share = share;
         self
+    }
+
+    /// How many of your prices' units make one of your currency, for the page and for alerts. Default: 1.
+    pub fn money_unit(self, units: u64) -> Self {
+        Self { money_unit: units.max(1), ..self }
     }
 
     /// How often to remind of an incident that lasts. Default: an hour.

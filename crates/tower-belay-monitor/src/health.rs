@@ -26,6 +26,8 @@ pub(crate) struct Health {
     pub(crate) held_back: u64,
     pub(crate) hedges: u64,
     pub(crate) spills: u64,
+    pub(crate) tokens: u64,
+    pub(crate) money: u64,
 }
 
 pub(crate) struct Circuit {
@@ -43,6 +45,10 @@ impl Health {
             What::HeldBack => self.held_back += 1,
             What::Hedged => self.hedges += 1,
             What::Spilled => self.spills += 1,
+            What::Charged if let Some(charge) = event.charge() => {
+                self.tokens = self.tokens.saturating_add(charge.usage().total());
+                self.money = self.money.saturating_add(charge.money().unwrap_or(0));
+            }
             _ => {}
         }
         let state = match (event.what(), event.failure()) {

@@ -18,6 +18,7 @@ pub(crate) enum Topic {
     FallbackUse { tool: String },
     Budget { name: String, reached: bool },
     InDoubt { tool: String },
+    Dependency { name: String },
 }
 
 /// Something that is wrong now.
@@ -93,7 +94,7 @@ impl Incidents {
             let has_more_doubts = is_doubt && open.told_detail != open.symptom.detail;
             let knows_enough = open.symptom.answering.is_some()
                 || is_doubt
-                || matches!(topic, Topic::Budget { .. });
+                || matches!(topic, Topic::Budget { .. } | Topic::Dependency { .. });
             let kind = match open.told {
                 None if knows_enough || closing || over || now - open.noticed >= FOR_AN_ANSWER => {
                     Some(NoticeKind::Alert)
@@ -126,6 +127,7 @@ impl Open {
             Topic::Backend { tool, backend } => (tool, Some(backend)),
             Topic::FallbackUse { tool: name }
             | Topic::InDoubt { tool: name }
+            | Topic::Dependency { name }
             | Topic::Budget { name, .. } => (name, None),
         };
         let Symptom { cause, since, detail, answering } = &self.symptom;

@@ -55,6 +55,8 @@ impl Monitor {
         let board = Mutex::new(Board {
             tools,
             budgets,
+            dependencies: BTreeMap::new(),
+            money_unit: settings.money_unit,
             doubts: Default::default(),
             incidents,
             thresholds,
@@ -87,6 +89,19 @@ impl Monitor {
         let replaced = fits.then(|| board.budgets.insert(name.into(), budget.clone()));
         // A budget reports its end when it is dropped, which takes the lock.
         drop(board);
+        drop(replaced);
+    }
+
+    /// Stops showing the budget called `name`.
+    pub fn unwatch(&self, name: &str) {
+        let removed = self.0.board().budgets.remove(name);
+        drop(removed);
+    }
+
+    /// Opens an incident whenever `trouble` says what is wrong with `name`, which the program needs.
+    /// It is asked each second, and must be quick and must not call the monitor.
+    pub fn depend_on(&self, name: &str, trouble: impl Fn() -> Option<String> + Send + 'static) {
+        let replaced = self.0.board().dependencies.insert(name.into(), Box::new(trouble));
         drop(replaced);
     }
 

@@ -81,6 +81,8 @@ pub enum Cause {
     BudgetReached,
     /// A side effect may have happened, and somebody has to check. It ends with no recovery notice.
     InDoubt,
+    /// Something that the program itself needs, such as Redis, is [out](crate::Monitor::depend_on).
+    Unavailable,
 }
 
 /// Something that is wrong. It prints as a headline.
@@ -111,7 +113,9 @@ pub struct Incident {
 impl Incident {
     pub(crate) fn who_answers(&self) -> Option<String> {
         Some(match (self.cause, self.answering.as_deref()) {
-            (Cause::BudgetNear | Cause::BudgetReached | Cause::InDoubt, _) => return None,
+            (Cause::BudgetNear | Cause::BudgetReached | Cause::InDoubt | Cause::Unavailable, _) => {
+                return None;
+            }
             _ if self.recovering => "It looks well again, and is being watched.".into(),
             (_, Some("default")) => "Callers are getting the default.".into(),
             (_, Some(backend)) => format!("Answering instead: {backend}."),
@@ -129,6 +133,7 @@ impl fmt::Display for Incident {
             Cause::FallbackUse => write!(f, "{subject}: too many calls fall back"),
             Cause::BudgetNear => write!(f, "{subject}: the budget is nearly spent"),
             Cause::BudgetReached => write!(f, "{subject}: the budget is spent"),
+            Cause::Unavailable => write!(f, "{subject} is unavailable"),
             Cause::InDoubt => write!(f, "{subject}: a side effect is in doubt"),
         }
     }

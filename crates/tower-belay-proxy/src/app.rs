@@ -1,181 +1,239 @@
-//! The proxy's paths.
+//! One configuration at work. A request keeps the one that it began with.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::extract::{Request, State};
-use axum::middleware::{self, Next};
-use axum::response::Response;
-use axum::routing::{any, get, post};
-use axum::{Json, Router};
-use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::Router;
+use axum::body::Body as Incoming;
 use http::request::Parts;
-use http::{HeaderValue, StatusCode};
-use http_body_util::BodyExt;
-use serde_json::{Value, json};
-use tower::{Layer, ServiceExt};
+use http::{Method, Request, Response, StatusCode};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::Kind;
-use tower_belay_fleet::Fleet;
-use tower_belay_http::{Api, RelayLayer, Replay};
-use tower_belay_monitor::Monitor;
+use tower_belay_http::{Api, Body, BufferLimit, ModelApi, RelayLayer, Replay};
 
-use crate::chains::{Chain, Chains, endpoint};
+use crate::access_log::Entry;
+use crate::backends::endpoint;
+use crate::chains::{Chains, Upstreams};
 use crate::config::Config;
-use crate::guard::{Guard, Refusal};
+use crate::guard::{Caller, Guard, Refusal};
+use crate::lasting::Lasting;
+use crate::paths::{Path, api_of};
+use crate::reply::{self, Held, Outgoing};
+use crate::routes::{Route, Routes, describe};
 use crate::spending::Spending;
 
-struct App {
-    /// Each with how often to show life while it holds a stream.
-    routes: BTreeMap<String, (Chain, Option<Duration>)>,
-    tools: BTreeMap<String, Chain>,
+const TEXT: &str = "text/plain; charset=utf-8";
+
+pub(crate) struct App {
+    pub(crate) config: Config,
+    pub(crate) lasting: Arc<Lasting>,
+    routes: Routes,
+    tools: Vec<Route>,
+    upstreams: Upstreams,
     relays: [(Api, RelayLayer); 3],
     guard: Guard,
+    buffer_limit: BufferLimit,
     spending: Spending,
-}
-
-pub(crate) fn build(
-    config: &Config,
-    monitor: &Monitor,
-    fleet: Option<&Fleet>,
-) -> anyhow::Result<Router> {
-    let mut chains = Chains::new(config, monitor, fleet)?;
-    let routes = config.routes.iter().map(|(name, route)| {
-        Ok((name.clone(), (chains.route(name, route)?, route.keep_alive.map(|it| it.0))))
-    });
-    let routes = routes.collect::<anyhow::Result<_>>()?;
-    let tools =
-        config.tools.iter().map(|(name, tool)| Ok((name.clone(), chains.tool(name, tool)?)));
-    let tools = tools.collect::<anyhow::Result<_>>()?;
-
-    let endpoints = config.backends.iter().flat_map(|(name, backend)| {
-        backend.keys(name).into_iter().map(|(_, key)| endpoint(name, backend, key, false))
-    });
-    let endpoints = endpoints.collect::<anyhow::Result<Vec<_>>>()?;
-    let relay = |api| (api, endpoints.iter().fold(RelayLayer::new(api), RelayLayer::redact));
-    let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);
-    let spending = Spending::new(config, fleet)?;
-    monitor.watch("overall", &spending.overall);
-    let guard = Guard::new(config, chains.buffer_limit);
-    let app = Arc::new(App { routes, tools, relays, guard, spending });
-
-    let unknown = async |request: Request| {
-        refuse(api_of(request.uri().path()), not_found("there is no such path"))
-    };
-    let pages = monitor.router().route("/v1/models", get(models)).fallback(unknown);
-    let router = pages.layer(middleware::from_fn_with_state(app.clone(), identified));
-    let model_paths = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"];
-    let router =
-        model_paths.into_iter().fold(router, |router, path| router.route(path, post(forward)));
-    Ok(router.route("/tools/{*rest}", any(forward)).route("/healthz", get("ok\n")).with_state(app))
-}
-
-async fn identified(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    match app.guard.identify(request.headers()) {
-        Ok(()) => next.run(request).await,
-        Err(refusal) => refuse(Api::OpenAi, refusal),
-    }
-}
-
-/// With the fields that OpenAI's SDKs want, and those that Anthropic's do.
-async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    let model = |id| {
-        json!({
-            "id": id, "object": "model", "created": 0, "owned_by": "belay",
-            "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z",
-        })
-    };
-    Json(
-        json!({ "object": "list", "data": app.routes.keys().map(model).collect::<Vec<_>>(), "has_more": false }),
-    )
-}
-
-async fn forward(State(app): State<Arc<App>>, request: Request) -> Response {
-    let api = api_of(request.uri().path());
-    app.forward(api, request).await.unwrap_or_else(|refusal| refuse(api, refusal))
+    pages: Router,
 }
 
 impl App {
-    async fn forward(&self, api: Api, request: Request) -> Result<Response, Refusal> {
-        let (mut head, body) = request.into_parts();
-        self.guard.identify(&head.headers)?;
-        let (body, permit) = self.guard.admit(&head.headers, body).await?;
-        let (chain, keep_alive) = match api {
-            Api::Plain => (self.tool(&mut head)?, None),
-            _ => self.route(&body).map(|(chain, keep_alive)| (chain, *keep_alive))?,
+    /// Goes on from `earlier`, which is left as it was if this fails.
+    pub(crate) fn new(
+        config: Config,
+        lasting: Arc<Lasting>,
+        earlier: Option<&Self>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let most_buffered = config.limits.max_buffered_bytes();
+        let same_limit =
+            earlier.filter(|it| it.config.limits.max_buffered_bytes() == most_buffered);
+        let buffer_limit = same_limit
+            .map_or_else(|| BufferLimit::new(most_buffered.get()), |it| it.buffer_limit.clone());
+        let mut chains = Chains {
+            config: &config,
+            lasting: &lasting,
+            buffer_limit: &buffer_limit,
+            earlier: earlier.map(|it| &it.upstreams),
+            built: Upstreams::default(),
         };
-        let run = self.spending.run_of(&head.headers).map_err(|failure| {
-            let invalid = failure.kind() == Kind::InvalidRequest;
-            let status =
-                if invalid { StatusCode::BAD_REQUEST } else { StatusCode::TOO_MANY_REQUESTS };
-            (status, failure.kind().as_str(), failure.to_string())
-        })?;
+        let routes = config.routes.iter().map(|(name, route)| {
+            let first = &config.backends[&config.members(&route.backends[0])[0]];
+            let is_openai =
+                first.dialect.as_ref().is_some_and(|it| matches!(it.name(), "openai" | "azure"));
+            Ok(Route {
+                name: name.as_str().into(),
+                chain: chains.route(name, route)?,
+                keep_alive: route.keep_alive.map(|it| it.0),
+                stores_responses: first.speaks.contains(&ModelApi::Responses)
+                    || (is_openai && first.speaks.is_empty()),
+            })
+        });
+        let routes = Routes(routes.collect::<anyhow::Result<_>>()?);
+        let tools = config.tools.iter().map(|(name, tool)| {
+            Ok(Route {
+                name: name.as_str().into(),
+                chain: chains.tool(name, tool)?,
+                keep_alive: None,
+                stores_responses: false,
+            })
+        });
+        let (tools, upstreams) = (tools.collect::<anyhow::Result<_>>()?, chains.built);
 
-        head.extensions.clear();
-        let (_, relay) =
-            self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
-        let relay = keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
-        let call = relay.layer(chain.clone()).oneshot(Request::from_parts(head, body));
-        let Ok(response) = run.scope(call).await;
-        // The request keeps its place until its reply has been sent.
-        let holding = move |failure| (&permit, failure).1;
-        Ok(response.map(|body| axum::body::Body::new(body.map_err(holding))))
+        let endpoints = config.backends.iter().flat_map(|(name, backend)| {
+            backend.keys(name).into_iter().map(|(_, key)| endpoint(name, backend, key, false))
+        });
+        let endpoints = endpoints.collect::<anyhow::Result<Vec<_>>>()?;
+        let relay = |api| (api, endpoints.iter().fold(RelayLayer::new(api), RelayLayer::redact));
+        let spending = Spending::new(&config, &lasting, earlier.map(|it| &it.spending))?;
+
+        spending.show(&lasting.monitor, earlier.map(|it| &it.spending));
+        lasting.fleet.iter().for_each(|fleet| upstreams.share(fleet));
+        Ok(Arc::new(Self {
+            relays: [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay),
+            guard: Guard::new(&config, lasting.requests_in_progress.clone(), buffer_limit.clone()),
+            pages: lasting.monitor.router(),
+            config,
+            lasting,
+            routes,
+            tools,
+            upstreams,
+            buffer_limit,
+            spending,
+        }))
     }
 
-    fn route(&self, body: &Replay) -> Result<&(Chain, Option<Duration>), Refusal> {
-        let model = body.model().map_err(|failure| {
-            (
-                StatusCode::BAD_REQUEST,
-                "invalid_request",
-                failure.message().unwrap_or_default().into(),
-            )
-        })?;
-        self.routes.get(model).ok_or_else(|| {
-            let known: Vec<_> = self.routes.keys().map(String::as_str).collect();
-            (
-                StatusCode::NOT_FOUND,
-                "model_not_found",
-                format!("no route has that model name; there are: {}", known.join(", ")),
-            )
-        })
+    pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Outgoing> {
+        let ((head, body), id) = (request.into_parts(), reply::new_id());
+        let is_logged = self.config.access_log && !Path::is_monitoring(head.uri.path());
+        let mut held = Held {
+            place: None,
+            entry: is_logged.then(|| Entry::begin(&self.lasting.access_log, &id, &head)),
+        };
+        let api = api_of(head.uri.path(), &head.headers);
+        let response = self.answer(api, head, body, &mut held).await;
+        reply::finish(response.unwrap_or_else(|refusal| reply::refuse(api, refusal)), id, held)
+    }
+
+    async fn answer(
+        &self,
+        api: Api,
+        mut head: Parts,
+        body: Incoming,
+        held: &mut Held,
+    ) -> Result<Response<Body>, Refusal> {
+        let uri = head.uri.clone();
+        let path = Path::of(uri.path());
+        let method_is_right = match path {
+            Path::Health | Path::Ready | Path::Models | Path::Model(_) => {
+                matches!(head.method, Method::GET | Method::HEAD)
+            }
+            Path::ForAModel => head.method == Method::POST,
+            Path::StoredResponse(_) | Path::Tool(_) | Path::Other => true,
+        };
+        match path {
+            _ if !method_is_right => {
+                return Err((
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "method_not_allowed",
+                    "this path does not take that method".into(),
+                ));
+            }
+            Path::Health => return Ok(reply::own(StatusCode::OK, TEXT, "ok\n".into())),
+            Path::Ready => return Ok(self.readiness()),
+            _ => {}
+        }
+        let caller = self.guard.identify(&head.headers)?;
+        held.entry.iter_mut().for_each(|entry| entry.set_client(caller.name.as_ref()));
+
+        let json = |value: serde_json::Value| {
+            Ok(reply::own(StatusCode::OK, "application/json", value.to_string()))
+        };
+        let named = match path {
+            Path::Models => return json(self.routes.list(caller)),
+            Path::Model(name) => {
+                return self.routes.for_model(&name, caller).and_then(|_| json(describe(&name)));
+            }
+            Path::Tool(name) => Some(self.tool(name, &mut head)?.for_caller(caller)?),
+            Path::StoredResponse(id) => Some(self.routes.for_stored(id, caller)?),
+            Path::ForAModel => None,
+            _ if Path::is_monitoring(uri.path()) => {
+                let Ok(page) = self.pages.clone().oneshot(Request::from_parts(head, body)).await;
+                return Ok(page.map(Body::new));
+            }
+            _ => return Err(not_found("there is no such path")),
+        };
+        let (body, place) = self.guard.admit(&head.headers, body).await?;
+        held.place = Some(place);
+        let route = named.map_or_else(|| self.routes.for_model(model_of(&body)?, caller), Ok)?;
+        self.forward(api, route, caller, Request::from_parts(head, body), held).await
+    }
+
+    async fn forward(
+        &self,
+        api: Api,
+        route: &Route,
+        caller: &Caller,
+        mut request: Request<Replay>,
+        held: &mut Held,
+    ) -> Result<Response<Body>, Refusal> {
+        held.entry.iter_mut().for_each(|entry| entry.set_route(&route.name));
+        let client = caller.name.as_deref().unwrap_or_default();
+        let run = self
+            .spending
+            .run_of(client, request.headers_mut(), held.entry.is_some())
+            .map_err(|failure| {
+                let invalid = failure.kind() == Kind::InvalidRequest;
+                let status =
+                    if invalid { StatusCode::BAD_REQUEST } else { StatusCode::TOO_MANY_REQUESTS };
+                (status, failure.kind().as_str(), failure.to_string())
+            })?;
+        held.entry.iter_mut().for_each(|entry| entry.run = Some(run.clone()));
+
+        request.extensions_mut().clear();
+        caller.owner.clone().map(|owner| request.extensions_mut().insert(owner));
+        let (_, relay) =
+            self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
+        let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
+        let (chain, cutoff) = (route.chain.clone(), self.lasting.cutoff.clone());
+        let watched =
+            service_fn(move |request| cutoff.clone().watch(chain.clone().oneshot(request)));
+        let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;
+        Ok(response)
     }
 
     /// Also takes the tool's prefix off the path.
-    fn tool(&self, head: &mut Parts) -> Result<&Chain, Refusal> {
-        let address = head
-            .uri
-            .path_and_query()
-            .and_then(|it| it.as_str().strip_prefix("/tools/"))
-            .unwrap_or_default();
-        let (name, rest) = address.split_at(address.find(['/', '?']).unwrap_or(address.len()));
-        let chain = self.tools.get(name).ok_or_else(|| not_found("there is no such tool"))?;
+    fn tool(&self, name: &str, head: &mut Parts) -> Result<&Route, Refusal> {
+        let tool = self
+            .tools
+            .iter()
+            .find(|it| *it.name == *name)
+            .ok_or_else(|| not_found("there is no such tool"))?;
+        let rest =
+            &head.uri.path_and_query().map_or("", |it| it.as_str())["/tools/".len() + name.len()..];
         let rest = format!("/{}", rest.strip_prefix('/').unwrap_or(rest));
         head.uri = rest.parse().map_err(|_| not_found("there is no such path"))?;
-        Ok(chain)
+        Ok(tool)
+    }
+
+    fn readiness(&self) -> Response<Body> {
+        let Lasting { fleet, budgets, draining, .. } = &*self.lasting;
+        let why_not = match fleet {
+            _ if draining.is_cancelled() => "it is shutting down",
+            Some(fleet) if self.spending.needs_redis && !fleet.is_connected() => {
+                "Redis is unavailable"
+            }
+            _ if budgets.trouble().is_some() => "the state file cannot be written",
+            _ => return reply::own(StatusCode::OK, TEXT, "ready\n".into()),
+        };
+        reply::own(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("not ready: {why_not}\n"))
     }
 }
 
-fn api_of(path: &str) -> Api {
-    match path {
-        _ if path.starts_with("/tools/") => Api::Plain,
-        _ if path.starts_with("/v1/messages") => Api::Anthropic,
-        _ => Api::OpenAi,
-    }
+fn model_of(body: &Replay) -> Result<&str, Refusal> {
+    body.model().map_err(|failure| {
+        (StatusCode::BAD_REQUEST, "invalid_request", failure.message().unwrap_or_default().into())
+    })
 }
 
 fn not_found(why: &str) -> Refusal {
     (StatusCode::NOT_FOUND, "not_found", why.into())
-}
-
-fn refuse(api: Api, (status, code, message): Refusal) -> Response {
-    let mut response = api.error(status, code, &format!("belay: {message}"));
-    let header = match status {
-        StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"belay\"")),
-        StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
-        _ => None,
-    };
-    response
-        .headers_mut()
-        .extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response.map(axum::body::Body::new)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use humantime::format_duration;
 
-use crate::chains;
+use crate::backends;
 use crate::config::{Config, Stream};
 
 pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
@@ -28,8 +28,9 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
             let keys = backend.keys(name);
-            keys.iter()
-                .try_for_each(|(_, key)| chains::endpoint(name, backend, *key, false).map(drop))?;
+            keys.iter().try_for_each(|(_, key)| {
+                backends::endpoint(name, backend, *key, false).map(drop)
+            })?;
             let (tries, timeout) = (u32::from(settings.attempts.get()), settings.timeout.0);
             let model =
                 backend.model.as_ref().map(|model| format!("{model} at ")).unwrap_or_default();
@@ -44,7 +45,7 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             }
             attempts += tries * keys.len() as u32;
             time += timeout * tries * keys.len() as u32
-                + chains::retry_policy(&settings)?.longest_backoff();
+                + backends::retry_policy(&settings)?.longest_backoff();
         }
         let time = format_duration(Duration::from_secs(time.as_secs_f64().ceil() as u64));
         writeln!(text, "  worst case: {attempts} attempts, {time}")?;

@@ -2,15 +2,15 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, HOST};
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tower_belay::Kind;
-use tower_belay_http::{BufferLimit, Replay};
+use tower_belay_http::{BufferLimit, Owner, Replay};
 
 use crate::config::{Config, Limits};
 
@@ -18,44 +18,92 @@ use crate::config::{Config, Limits};
 pub(crate) type Refusal = (StatusCode, &'static str, String);
 
 pub(crate) struct Guard {
-    tokens: Vec<String>,
+    tokens: Vec<(String, Caller)>,
+    anybody: Caller,
     limits: Limits,
-    places: Arc<Semaphore>,
+    in_progress: Arc<AtomicU32>,
     buffer_limit: BufferLimit,
 }
 
+/// Who a request is from.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// `None` unless it is one of `[clients]`.
+    pub(crate) name: Option<Arc<str>>,
+    pub(crate) owner: Option<Owner>,
+    routes: Option<Vec<String>>,
+}
+
+impl Caller {
+    pub(crate) fn may_use(&self, route: &str) -> bool {
+        self.routes.as_ref().is_none_or(|routes| routes.iter().any(|it| it == route))
+    }
+}
+
+/// A request's place among those in progress.
+pub(crate) struct Place(Arc<AtomicU32>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
 impl Guard {
-    pub(crate) fn new(config: &Config, buffer_limit: BufferLimit) -> Self {
-        let tokens = config.client_tokens_env.iter().map(|token| token.value.clone()).collect();
-        let places = Arc::new(Semaphore::new(config.limits.max_requests.get() as usize));
-        Self { tokens, limits: config.limits, places, buffer_limit }
+    pub(crate) fn new(
+        config: &Config,
+        in_progress: Arc<AtomicU32>,
+        buffer_limit: BufferLimit,
+    ) -> Self {
+        let anybody = Caller {
+            name: None,
+            owner: (!config.clients.is_empty()).then(|| Owner::new("")),
+            routes: None,
+        };
+        let named = config.clients.iter().map(|(name, client)| {
+            let (owner, routes) = (Some(Owner::new(&**name)), client.routes.clone());
+            (
+                client.token_env.value.clone(),
+                Caller { name: Some(name.as_str().into()), owner, routes },
+            )
+        });
+        let unnamed =
+            config.client_tokens_env.iter().map(|token| (token.value.clone(), anybody.clone()));
+        Self {
+            tokens: named.chain(unnamed).collect(),
+            anybody,
+            limits: config.limits,
+            in_progress,
+            buffer_limit,
+        }
     }
 
-    /// For everything but `/healthz`.
-    pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    /// For everything but `/healthz` and `/readyz`.
+    pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<&Caller, Refusal> {
         if self.tokens.is_empty() {
             // A page can point its own domain at 127.0.0.1, but cannot change the name that it asks for.
             let local = headers.get(HOST).is_none_or(|host| is_local(host.as_bytes()));
             let why = "without client tokens, the Host must be localhost or a loopback address";
             return local
-                .then_some(())
+                .then_some(&self.anybody)
                 .ok_or_else(|| (StatusCode::FORBIDDEN, "forbidden_host", why.into()));
         }
-        let known =
-            |offer: Vec<u8>| self.tokens.iter().any(|token| token.as_bytes().ct_eq(&offer).into());
+        let known = |offer: Vec<u8>| {
+            self.tokens.iter().find(|(token, _)| token.as_bytes().ct_eq(&offer).into())
+        };
         let why = "send a client token as the API key";
         offers(headers)
-            .any(known)
-            .then_some(())
+            .find_map(known)
+            .map(|(_, caller)| caller)
             .ok_or_else(|| (StatusCode::UNAUTHORIZED, "invalid_api_key", why.into()))
     }
 
-    /// For a request that can spend. The permit is its place among those in progress.
+    /// For a request that can spend.
     pub(crate) async fn admit(
         &self,
         headers: &HeaderMap,
         body: axum::body::Body,
-    ) -> Result<(Replay, OwnedSemaphorePermit), Refusal> {
+    ) -> Result<(Replay, Place), Refusal> {
         // Browsers add at least one of these to whatever a page makes them send, and SDKs add none.
         if ["origin", "referer", "sec-fetch-site"].iter().any(|name| headers.contains_key(*name)) {
             return Err((
@@ -65,17 +113,14 @@ impl Guard {
             ));
         }
         let Limits { max_body_bytes, max_requests, body_timeout, .. } = self.limits;
-        let busy = |_| {
-            (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "too_many_requests",
-                format!("{max_requests} requests are in progress"),
-            )
-        };
-        let permit = self.places.clone().try_acquire_owned().map_err(busy)?;
+        let place = Place(self.in_progress.clone());
+        if self.in_progress.fetch_add(1, Relaxed) >= max_requests.get() {
+            let why = format!("{max_requests} requests are in progress");
+            return Err((StatusCode::SERVICE_UNAVAILABLE, "too_many_requests", why));
+        }
         let read = self.buffer_limit.read(body, max_body_bytes.get());
         let failure = match tokio::time::timeout(body_timeout.0, read).await {
-            Ok(Ok(body)) => return Ok((body, permit)),
+            Ok(Ok(body)) => return Ok((body, place)),
             Ok(Err(failure)) => failure,
             Err(_) => {
                 let why = "the body took too long to arrive";

@@ -1,37 +1,41 @@
 //! Accepts connections, and lets them finish at the end.
 
-use std::io;
+use std::convert::Infallible;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use axum::Router;
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tower::Service;
 
-use crate::config::Limits;
+use crate::app::App;
 use crate::socket::Socket;
 
 const TIMED_OUT: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 const LINGER: Duration = Duration::from_secs(1);
 
-pub(crate) async fn serve(listener: TcpListener, app: Router, limits: &Limits, stop: impl Future) {
-    let (connections, draining, mut stop) =
-        (TaskTracker::new(), CancellationToken::new(), pin!(stop));
+/// The configuration that new requests get.
+pub(crate) type Current = watch::Receiver<Arc<App>>;
+
+pub(crate) async fn serve(listener: TcpListener, current: Current, stop: impl Future) {
+    let (lasting, mut stop) = (current.borrow().lasting.clone(), pin!(stop));
+    let (connections, cut) = (TaskTracker::new(), CancellationToken::new());
     loop {
         tokio::select! {
             _ = &mut stop => break,
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => {
-                    connections.spawn(converse(socket, app.clone(), *limits, draining.child_token()));
+                    connections.spawn(converse(socket, current.clone(), lasting.draining.child_token(), cut.clone()));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -42,19 +46,30 @@ pub(crate) async fn serve(listener: TcpListener, app: Router, limits: &Limits, s
     }
     drop(listener);
     tracing::info!("draining {} connections", connections.len());
-    draining.cancel();
+    lasting.draining.cancel();
     connections.close();
-    if timeout(limits.drain_timeout.0, connections.wait()).await.is_err() {
+    let patience = current.borrow().config.limits.drain_timeout.0;
+    if timeout(patience, connections.wait()).await.is_err() {
         tracing::warn!("{} connections outlasted drain_timeout, and are cut", connections.len());
+        lasting.cutoff.set();
+        cut.cancel();
+        _ = timeout(LINGER, connections.wait()).await;
     }
 }
 
-async fn converse(socket: TcpStream, app: Router, limits: Limits, draining: CancellationToken) {
+async fn converse(
+    socket: TcpStream,
+    current: Current,
+    draining: CancellationToken,
+    cut: CancellationToken,
+) {
+    let limits = current.borrow().config.limits;
     _ = socket.set_nodelay(true);
     let served = AtomicBool::new(false);
-    let service = service_fn(|request| {
+    let service = service_fn(|request: http::Request<_>| {
         served.store(true, Relaxed);
-        app.clone().call(request)
+        let app = current.borrow().clone();
+        app.handle(request.map(axum::body::Body::new)).map(Ok::<_, Infallible>).boxed()
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout.0);
@@ -64,7 +79,10 @@ async fn converse(socket: TcpStream, app: Router, limits: Limits, draining: Canc
         Some(result) => result,
         None => {
             Pin::new(&mut connection).graceful_shutdown();
-            (&mut connection).await
+            match cut.run_until_cancelled(&mut connection).await {
+                Some(result) => result,
+                None => (&mut connection).await,
+            }
         }
     };
 
@@ -81,18 +99,4 @@ async fn converse(socket: TcpStream, app: Router, limits: Limits, draining: Canc
     if !draining.is_cancelled() {
         _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
     }
-}
-
-/// Finishes at SIGTERM or Ctrl-C.
-pub(crate) fn stop_signal() -> io::Result<impl Future> {
-    #[cfg(unix)]
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(windows)]
-    let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
-        }
-    })
 }

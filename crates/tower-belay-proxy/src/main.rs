@@ -1,30 +1,40 @@
 //! `belay`: the tower-belay stack behind a base URL. It only configures and wires the library.
 
+mod access_log;
 mod app;
+mod backends;
 mod chains;
 mod check;
 mod config;
+mod cutoff;
+mod demo;
 mod guard;
+mod lasting;
 mod listener;
+mod paths;
+mod probe;
+mod reply;
+mod routes;
+mod signals;
 mod socket;
 mod spending;
 mod transport;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Parser;
 use tokio::net::TcpListener;
-use tower_belay_fleet::Fleet;
-use tower_belay_monitor::Monitor;
+use tokio::sync::watch;
 use tracing::Level;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
+use crate::app::App;
 use crate::config::Config;
+use crate::lasting::Lasting;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -33,10 +43,18 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "belay", version)]
 enum Command {
-    /// Runs the proxy.
+    /// Runs the proxy. SIGHUP reloads its configuration.
     Serve(File),
     /// Validates a configuration, and prints each route's chain and worst case.
-    Check(File),
+    Check {
+        #[command(flatten)]
+        file: File,
+        /// Also sends each backend one tiny request, to try its key, model and URL.
+        #[arg(long)]
+        probe: bool,
+    },
+    /// Shows faults being rescued. It needs no key, file or network.
+    Demo,
 }
 
 #[derive(clap::Args)]
@@ -49,21 +67,32 @@ struct File {
 // One thread carries thousands of model calls, and spares each of them the hand-offs between more.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let command = Command::parse();
-    let (Command::Serve(file) | Command::Check(file)) = &command;
-    let result = async {
-        let config = Config::load(&file.config)?;
-        match command {
-            Command::Serve(_) => serve(config).await,
-            Command::Check(_) => Ok(write!(io::stdout(), "{}", check::describe(&config)?)?),
+    let named = |file: &File| file.config.display().to_string();
+    let result = match Command::parse() {
+        Command::Serve(file) => serve(&file.config).await.with_context(|| named(&file)),
+        Command::Check { file, probe } => {
+            check(&file.config, probe).await.with_context(|| named(&file))
         }
+        Command::Demo => demo::run(&mut io::stdout()).await,
     };
-    let Err(error) = result.await else { return ExitCode::SUCCESS };
-    eprintln!("belay: {}: {error:#}", file.config.display());
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("belay: {error:#}");
     ExitCode::FAILURE
 }
 
-async fn serve(config: Config) -> anyhow::Result<()> {
+async fn check(file: &Path, probes: bool) -> anyhow::Result<()> {
+    let config = Config::load(file)?;
+    write!(io::stdout(), "{}", check::describe(&config)?)?;
+    if probes {
+        let (lines, is_well) = probe::probe(&config).await?;
+        write!(io::stdout(), "\n{lines}")?;
+        ensure!(is_well, "not every backend answered");
+    }
+    Ok(())
+}
+
+async fn serve(file: &Path) -> anyhow::Result<()> {
+    let config = Config::load(file)?;
     // Spans would cost every request something, and nothing here exports them.
     let lines = filter_fn(|it| it.is_event() && *it.level() <= Level::INFO)
         .with_max_level_hint(Level::INFO);
@@ -74,31 +103,14 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);
 
-    let webhooks = config.webhooks()?.into_iter();
-    let monitor =
-        webhooks.fold(Monitor::builder().prometheus(), |it, hook| it.receiver(hook)).start()?;
-    let fleet = match &config.redis {
-        Some(redis) => Some(
-            Fleet::builder(&redis.url_env.value)
-                .prefix(&redis.prefix)
-                .connect()
-                .await
-                .context("redis.url_env")?,
-        ),
-        None => None,
-    };
-    let app = app::build(&config, &monitor, fleet.as_ref())?;
-
-    let stop = listener::stop_signal()?;
-    let listener = TcpListener::bind(config.listen()).await;
-    let listener = listener
-        .with_context(|| format!("listen: cannot use {}; choose another port", config.listen()))?;
+    let (lasting, address) = (Lasting::start(&config, transport::new()?).await?, config.listen());
+    let (replace, current) = watch::channel(App::new(config, lasting.clone(), None)?);
+    signals::reload_on_hangup(file.into(), replace)?;
+    let stop = signals::stop()?;
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("listen: cannot use {address}; choose another port"))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
-    listener::serve(listener, app, &config.limits, stop).await;
-
-    if let Some(fleet) = fleet {
-        fleet.shutdown().await;
-    }
-    monitor.shutdown(Duration::from_secs(5)).await;
-    Ok(())
+    listener::serve(listener, current, stop).await;
+    lasting.stop().await
 }

@@ -53,6 +53,10 @@ impl Advice {
         lock(&self.breakers).push(breaker);
     }
 
+    pub(crate) fn clear(&self) {
+        lock(&self.breakers).clear();
+    }
+
     pub(crate) async fn exchange_for_ever(self: Arc<Self>, node: Arc<Node>) {
         let mut held = BTreeSet::new();
         loop {

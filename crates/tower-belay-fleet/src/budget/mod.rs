@@ -15,8 +15,9 @@ use tower_belay::{Budget, InvalidSetting, Limit};
 use self::lease::{LARGEST, Lease};
 use self::pool::{Account, Leases};
 use crate::fleet::Node;
+use crate::local::Book;
 
-/// When a shared budget starts again, by Redis's clock and in UTC.
+/// When a shared budget starts again, in UTC. A fleet goes by Redis's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Period {
@@ -30,11 +31,18 @@ pub enum Period {
     Forever,
 }
 
+/// Where a budget's spending is kept.
+#[derive(Clone)]
+pub(crate) enum Home {
+    Redis(Arc<Node>),
+    Local(Arc<Book>),
+}
+
 /// Builds a shared [`Budget`]. Every node should give the same limits.
 #[derive(Clone)]
 #[must_use]
 pub struct BudgetBuilder {
-    node: Arc<Node>,
+    home: Home,
     name: String,
     period: Period,
     limits: [(Limit, Option<u64>); 3],
@@ -43,9 +51,9 @@ pub struct BudgetBuilder {
 }
 
 impl BudgetBuilder {
-    pub(crate) fn new(node: Arc<Node>, name: &str, period: Period) -> Self {
+    pub(crate) fn new(home: Home, name: &str, period: Period) -> Self {
         let limits = [Limit::Calls, Limit::Tokens, Limit::Money].map(|what| (what, None));
-        Self { node, name: name.into(), period, limits, chunks: 20, fails_open: false }
+        Self { home, name: name.into(), period, limits, chunks: 20, fails_open: false }
     }
 
     /// Limits calls in each period.
@@ -90,7 +98,7 @@ impl BudgetBuilder {
 
     fn check(&self) -> Result<(), InvalidSetting> {
         let largest = self.limits.iter().filter_map(|(_, limit)| *limit).max();
-        if largest.is_none_or(|limit| limit > LARGEST) {
+        if matches!(self.home, Home::Redis(_)) && largest.is_none_or(|limit| limit > LARGEST) {
             let why = "needs a limit on calls, tokens or money, of up to 2^50";
             return Err(InvalidSetting::new("budget", why));
         }
@@ -108,7 +116,15 @@ impl BudgetBuilder {
     /// Checks the settings, and starts the task that leases for it.
     pub fn build(self) -> Result<Budget, InvalidSetting> {
         self.check()?;
-        let Self { node, name, period, limits, chunks, fails_open } = self;
+        let Self { home, name, period, limits, chunks, fails_open } = self;
+        let node = match home {
+            Home::Redis(node) => node,
+            Home::Local(book) => {
+                return Budget::builder()
+                    .pool(book.pool(&name, period, limits.map(|(_, it)| it)))
+                    .build();
+            }
+        };
         let limits = limits.into_iter().filter_map(|(what, limit)| Some((what, limit?)));
         let period: String = match period {
             Period::Day => "86400000".into(),

@@ -191,7 +191,9 @@ impl Endpoint {
         if body.is_edited() {
             body = body.bytes().cloned().unwrap_or_default().into();
         }
-        let model = self.model.as_ref().filter(|_| !path::manages_state(head.uri.path()));
+        let model = self.model.as_ref().filter(|_| {
+            !path::manages_state(head.uri.path()) && path::stored_id(head.uri.path()).is_none()
+        });
         let asks = asks_for_usage && head.uri.path().ends_with("/chat/completions");
         let mut edits = Vec::new();
         if let Some(read) = (model.is_some() || asks).then(|| ModelRequest::of(&body)).flatten() {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use http::Request;
-use tower_belay::{Backend, Failure, Kind};
+use tower_belay::{Backend, Delivery, Failure, Kind};
 
 use super::prepared::Prepared;
-use crate::model::{Issued, ModelRequest, path};
+use crate::model::{Issued, ModelRequest, Owner, path};
 use crate::wire::Replay;
 
 /// The models in a chain, in order, with what each has stored.
@@ -32,23 +32,36 @@ impl Holders {
 
     /// Labels `request` with the backend that it is tied to, if any. What we have not seen issued
     /// is taken to be the first backend's.
-    pub(super) fn locate(&self, request: &mut Request<Replay>) {
+    pub(super) fn locate(&self, request: &mut Request<Replay>) -> Result<(), Failure> {
         request.extensions_mut().remove::<Holder>();
-        let Some((first, _)) = self.0.first() else { return };
-        let in_body =
-            ModelRequest::of(request.body()).into_iter().flat_map(ModelRequest::stored_ids);
-        let mut ids = in_body.chain(path::stored_id(request.uri().path())).peekable();
-        if ids.peek().is_none() {
-            return;
+        let (mut tied, owner) = (None, request.extensions().get::<Owner>());
+        let Some((first, _)) = self.0.first() else { return Ok(()) };
+        let read = ModelRequest::of(request.body());
+        let in_body = read.into_iter().flat_map(ModelRequest::stored_ids);
+        let mut is_tied = false;
+        for id in in_body.chain(path::stored_id(request.uri().path())) {
+            let known =
+                self.0.iter().find_map(|(holder, it)| Some((holder, it.recall(id, owner)?)));
+            // Files and conversations can be made elsewhere, but every response has come through here.
+            let is_response = id.starts_with("resp") || path::is_free(request.uri().path());
+            if known.as_ref().map_or(owner.is_some() && is_response, |(_, it)| !it.is_own) {
+                let unknown = Failure::new(Kind::NotFound).with_delivery(Delivery::NotSent);
+                return Err(
+                    unknown.with_message("nothing with that id has been stored for this caller")
+                );
+            }
+            (tied, is_tied) = (tied.or(known), true);
         }
-        let known = ids
-            .find_map(|id| self.0.iter().find_map(|(holder, it)| Some((holder, it.recall(id)?))));
-        drop(ids);
-        let (holder, tokens) = known.unwrap_or((first, None));
-        request.extensions_mut().insert(holder.clone());
-        if let Some(tokens) = tokens {
-            request.extensions_mut().insert(tokens);
+        if is_tied {
+            let (holder, tokens) = tied.map_or((first, None), |(holder, it)| (holder, it.tokens));
+            request.extensions_mut().insert(holder.clone());
+            tokens.map(|tokens| request.extensions_mut().insert(tokens));
         }
+        Ok(())
+    }
+
+    pub(super) fn has(&self, id: &str) -> bool {
+        self.0.iter().any(|(_, issued)| issued.recall(id, None).is_some())
     }
 }
 

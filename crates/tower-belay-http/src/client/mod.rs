@@ -190,14 +190,18 @@ where
         #[cfg(feature = "translate")]
         let chain = chain.skip(roster::skip);
         let chain = chain.layer(self.primary.over(transport));
-        let chain = Protected::new(chain.map_response(labelled).map_request(move |mut request| {
-            relay::note_stream(&request);
-            holders.locate(&mut request);
-            request
-        }));
+        let locate = {
+            let holders = holders.clone();
+            move |mut request| {
+                relay::note_stream(&request);
+                holders.locate(&mut request).map(|()| request)
+            }
+        };
+        let chain =
+            Protected::new(chain.map_response(labelled).filter(locate).map_err(Failure::from));
         #[cfg(feature = "translate")]
         let chain = self.across.around(chain);
-        Client { inner: self.replay.layer(chain), buffer_limit: self.buffer_limit.clone() }
+        Client { inner: self.replay.layer(chain), holders, buffer_limit: self.buffer_limit.clone() }
     }
 }
 
@@ -218,10 +222,16 @@ pub(crate) fn labelled(mut outcome: Outcome<Response<Body>>) -> Response<Body> {
 #[derive(Clone, Debug)]
 pub struct Client {
     inner: Replaying<Protected>,
+    holders: Arc<Holders>,
     buffer_limit: Option<BufferLimit>,
 }
 
 impl Client {
+    /// Whether one of its backends is remembered to have stored the response, conversation or file `id`.
+    pub fn has_stored(&self, id: &str) -> bool {
+        self.holders.has(id)
+    }
+
     /// Sends a request.
     pub fn send<B>(
         &self,

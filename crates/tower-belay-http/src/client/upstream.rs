@@ -144,6 +144,14 @@ impl Upstream {
         self.stack(|stack| stack.learn_limits(|response| rate_limits(response.headers())))
     }
 
+    /// Goes on with `earlier`'s [breaker, pause and queue](Stack::continuing), and its memory of what
+    /// the backend has stored. Give the endpoint first.
+    pub fn continuing(self, earlier: &Upstream) -> Self {
+        let earlier = earlier.clone().into_member();
+        let issued = self.issued.clone().map(|own| earlier.issued.unwrap_or(own));
+        Self { issued, ..self }.stack(|stack| stack.continuing(&earlier.stack))
+    }
+
     /// Labels this backend's answers. Default: full.
     pub fn quality(self, quality: Quality) -> Self {
         Self { backend: self.backend.quality(quality), ..self }

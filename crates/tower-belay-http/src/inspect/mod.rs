@@ -77,6 +77,9 @@ struct Exchange {
     started: Instant,
     expects_body: bool,
     hides_usage: bool,
+    /// It looks up or counts, so that whatever usage or error its answer holds is another call's.
+    is_free: bool,
+    is_optional: bool,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
     is_grpc: bool,
 }
@@ -88,6 +91,7 @@ impl Exchange {
         let asked = Asked {
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
+            owner: request.extensions().get().cloned(),
             stores: is_model && path::manages_state(request.uri().path()),
             continues: is_model.then(|| ModelRequest::of(body)?.continues.clone()).flatten(),
         };
@@ -97,6 +101,8 @@ impl Exchange {
             held_request: body.original().cloned(),
             buffer_limit: request.extensions().get().cloned(),
             started: Instant::now(),
+            is_free: is_model && path::is_free(request.uri().path()),
+            is_optional: is_model && path::is_optional(request.uri().path()),
             expects_body: request.method() != Method::HEAD,
             hides_usage: request.extensions().get().is_some_and(|it: &AskedForUsage| it.is_hidden),
             is_grpc: media::is_grpc(request.headers()),

@@ -69,6 +69,9 @@ impl Exchange {
             return Ok((body, Report::default()));
         }
 
+        if self.is_free {
+            return self.read_opaque(head, body).await;
+        }
         let format = Format::of(&head.headers);
         let labelled_otherwise = !media::should_be_json(&head.headers);
         if !settings.dialect.reads_successes() || (format.is_none() && labelled_otherwise) {
@@ -119,6 +122,7 @@ impl Exchange {
         let may_be_the_model =
             matches!(failure.kind(), Kind::NotFound | Kind::Auth) && head.status != 401;
         let scope = match (scope, &self.held_request) {
+            _ if self.is_optional && failure.kind() == Kind::NotFound => Scope::Request,
             (Scope::Unclear, Some(request))
                 if self.settings.denials.are_widespread_with(request) =>
             {

@@ -1,7 +1,7 @@
 use http::{Method, Request, Response};
 use tower_belay::{Meter, Usage};
 
-use super::path::manages_state;
+use super::path::{is_free, manages_state};
 use super::{ModelRequest, Report, StoredTokens, estimate};
 use crate::wire::{Body, Replay, media};
 
@@ -26,7 +26,8 @@ const TEMPLATE_TOKENS: u64 = 64;
 /// text can take 3.5 times its estimate: see [`strict_token_meter`].
 ///
 /// Only a `POST` reserves, and not one to files, jobs, threads or conversations. Those are charged
-/// only what their response reports, so they too can overshoot.
+/// only what their response reports, so they too can overshoot. Counting tokens, and looking up or
+/// cancelling a stored response, cost no tokens.
 pub fn token_meter(assumed_output: u64) -> Meter<Request<Replay>, Response<Body>> {
     meter(assumed_output, estimate::text)
 }
@@ -39,7 +40,7 @@ pub fn strict_token_meter(assumed_output: u64) -> Meter<Request<Replay>, Respons
 fn meter(assumed_output: u64, text: fn(u64) -> u64) -> Meter<Request<Replay>, Response<Body>> {
     let estimate = move |request: &Request<Replay>| {
         let path = request.uri().path();
-        if request.method() != Method::POST || manages_state(path) {
+        if request.method() != Method::POST || manages_state(path) || is_free(path) {
             return Usage::default();
         }
         let bytes = http_body::Body::size_hint(request.body()).lower();

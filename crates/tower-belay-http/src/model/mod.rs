@@ -16,6 +16,7 @@ mod tally;
 pub(crate) mod usage;
 
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
+pub use self::issued::Owner;
 pub(crate) use self::issued::{Issued, StoredTokens};
 pub use self::meter::{strict_token_meter, token_meter};
 #[cfg(feature = "translate")]

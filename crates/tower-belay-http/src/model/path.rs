@@ -45,3 +45,14 @@ pub(crate) fn stored_id(path: &str) -> Option<&str> {
     let mut segments = path.split('/').skip_while(|segment| !COLLECTIONS.contains(segment));
     segments.nth(1).filter(|id| !ACTIONS.contains(id) && !path.ends_with("/completions"))
 }
+
+/// Whether it counts a prompt's tokens, or is about a response that has been paid for already.
+pub(crate) fn is_free(path: &str) -> bool {
+    let counts = path.ends_with("/count_tokens") || path.ends_with("/responses/input_tokens");
+    counts || (path.contains("/responses/") && stored_id(path).is_some())
+}
+
+/// Whether a healthy backend may well answer it with a 404.
+pub(crate) fn is_optional(path: &str) -> bool {
+    is_free(path) || path.ends_with("/responses/compact") || path.ends_with("/v1/completions")
+}

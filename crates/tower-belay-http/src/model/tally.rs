@@ -9,7 +9,7 @@ use super::apis::Meaning;
 use super::findings::{Choices, Findings, is_failure};
 use super::request::name;
 use super::usage::Tokens;
-use super::{Issued, Report};
+use super::{Issued, Owner, Report};
 use crate::dialect::{Dialect, Found, Sent, shorten};
 use crate::wire::json::{Invalid, Json};
 
@@ -19,6 +19,7 @@ pub(crate) struct Asked {
     pub(crate) sent: Sent,
     /// Where to keep the ids of what the backend stores.
     pub(crate) issued: Option<Arc<Issued>>,
+    pub(crate) owner: Option<Owner>,
     /// Whatever comes back is stored, as a file or a job is.
     pub(crate) stores: bool,
     /// The stored response or conversation that the request continues.
@@ -163,10 +164,14 @@ impl Tally {
     fn remember(&self, findings: &Findings<'_>) {
         let Some(issued) = &self.asked.issued else { return };
         let tokens = self.usage().map(Usage::total);
-        findings.id.and_then(name).iter().for_each(|id| issued.remember(id, tokens));
+        findings
+            .id
+            .and_then(name)
+            .iter()
+            .for_each(|id| issued.remember(id, tokens, self.asked.owner.as_ref()));
         // A conversation grows, but an earlier response can be continued again as it was.
         let conversation = self.asked.continues.iter().filter(|id| !id.starts_with("resp"));
-        conversation.for_each(|id| issued.remember(id, tokens));
+        conversation.for_each(|id| issued.remember(id, tokens, self.asked.owner.as_ref()));
     }
 
     pub(super) fn error(&self, found: Found, headers: &HeaderMap, text: &[u8]) -> Failure {

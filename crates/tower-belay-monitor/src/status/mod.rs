@@ -33,6 +33,8 @@ pub struct Status {
     pub budgets: Vec<Spend>,
     /// Alerts that were dropped from a full queue, or could not be delivered.
     pub notices_lost: u64,
+    #[serde(skip)]
+    money_unit: u64,
 }
 
 /// One tool in a [`Status`].
@@ -73,6 +75,10 @@ pub struct BackendStatus {
     pub hedges: u64,
     /// The calls that have passed it over for another member of its pool.
     pub spills: u64,
+    /// The tokens that it has been charged for, since the start.
+    pub tokens: u64,
+    /// What those cost.
+    pub money: u64,
 }
 
 /// The calls of one period.
@@ -149,6 +155,7 @@ impl Status {
             tools,
             budgets,
             notices_lost,
+            money_unit: board.money_unit,
         }
     }
 }
@@ -165,5 +172,7 @@ fn backend(name: &str, health: &Health, now: Instant) -> BackendStatus {
         held_back: health.held_back,
         hedges: health.hedges,
         spills: health.spills,
+        tokens: health.tokens,
+        money: health.money,
     }
 }

@@ -1,8 +1,10 @@
 use humantime::format_rfc3339_seconds;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use tower_belay::Limit;
 
 use super::{BackendStatus, Doubt, Period, Spend, Status, ToolStatus};
 use crate::Incident;
+use crate::board::in_units;
 use crate::time::in_words;
 use crate::traffic::PERIODS;
 
@@ -36,11 +38,11 @@ impl Status {
                     h2 { "Side effects to check" }
                     table { @for it in &self.in_doubt { (doubt(it)) } }
                 }
-                @for it in &self.tools { (tool(it)) }
+                @for it in &self.tools { (tool(it, self.money_unit)) }
                 @if self.tools.is_empty() { p { "No calls yet." } }
                 @if !self.budgets.is_empty() {
                     h2 { "Budgets" }
-                    table { @for it in &self.budgets { (spend(it)) } }
+                    table { @for it in &self.budgets { (spend(it, self.money_unit)) } }
                 }
                 p.quiet { br; "As of " (format_rfc3339_seconds(self.time)) }
             }
@@ -65,7 +67,7 @@ fn doubt(doubt: &Doubt) -> Markup {
     }
 }
 
-fn tool(tool: &ToolStatus) -> Markup {
+fn tool(tool: &ToolStatus, money_unit: u64) -> Markup {
     let percent =
         |rate: Option<f64>| rate.map_or("none".into(), |rate| format!("{:.1}%", rate * 100.0));
     let total = |count: fn(&Period) -> u64| tool.traffic.iter().map(count).sum::<u64>();
@@ -87,7 +89,7 @@ fn tool(tool: &ToolStatus) -> Markup {
         }
         table {
             tr.quiet { th { "Backend" } th { "Breaker" } th { "Next probe" } th { "Latest failure" } }
-            @for it in &tool.backends { (backend(it)) }
+            @for it in &tool.backends { (backend(it, money_unit)) }
         }
     }
 }
@@ -106,7 +108,7 @@ fn chart(periods: &[Period]) -> Markup {
     }
 }
 
-fn backend(backend: &BackendStatus) -> Markup {
+fn backend(backend: &BackendStatus, money_unit: u64) -> Markup {
     let BackendStatus { queued, held_back, hedges, spills, .. } = backend;
     let load =
         [(queued, "waiting"), (held_back, "held back"), (hedges, "hedges"), (spills, "passed on")];
@@ -115,6 +117,8 @@ fn backend(backend: &BackendStatus) -> Markup {
             td {
                 (backend.name)
                 @for (count, what) in load.iter().filter(|(count, _)| **count > 0) { div.quiet { (count) " " (what) } }
+                @if backend.tokens > 0 { div.quiet { (backend.tokens) " tokens" } }
+                @if backend.money > 0 { div.quiet { "cost " (in_units(backend.money, Limit::Money, money_unit)) } }
             }
             td {
                 b class=(backend.state) { (backend.state.as_str().replace('_', "-")) }
@@ -132,15 +136,16 @@ fn backend(backend: &BackendStatus) -> Markup {
     }
 }
 
-fn spend(spend: &Spend) -> Markup {
+fn spend(spend: &Spend, money_unit: u64) -> Markup {
+    let amount = |amount| in_units(amount, spend.resource, money_unit);
     html! {
         tr {
             td { (spend.name) }
             @if let Some(limit) = spend.limit {
-                td { (spend.spent) " of " (limit) " " (spend.resource) }
+                td { (amount(spend.spent)) " of " (amount(limit)) " " (spend.resource) }
                 td width="40%" { meter value=(spend.spent) max=(limit) high=(limit / 5 * 4) optimum="0" {} }
             } @else {
-                td colspan="2" { (spend.spent) " " (spend.resource) ", no limit" }
+                td colspan="2" { (amount(spend.spent)) " " (spend.resource) ", no limit" }
             }
         }
     }

@@ -1,170 +1,68 @@
-//! Reads the file, and checks what no single key can check for itself.
+//! Reads the file, and the files that it names.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use tower_belay_monitor::Webhook;
+use anyhow::{Context, anyhow, ensure};
 
-use super::{AlertFormat, Backend, Config, Stream};
+use super::{Config, Secret};
 
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
-        let bytes = std::fs::read(path).context("cannot be read")?;
-        let (text, _, garbled) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!garbled && !text.contains('\0'), "is not UTF-8 text; save it as UTF-8");
+        Self::parse(&read_text(path)?, path.parent().unwrap_or(path))
+    }
 
-        // toml's own message quotes the line, which may hold a key.
-        let place = |error: &toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!("line {}", before.matches('\n').count() + 1)
-        };
-        let document = toml::Deserializer::parse(&text)
-            .map_err(|it| anyhow!("{}: {}", place(&it), it.message()))?;
-        let config: Self = serde_path_to_error::deserialize(document).map_err(|it| {
-            anyhow!("{}: {}: {}", place(it.inner()), it.path(), it.inner().message())
-        })?;
+    /// Paths in `text` are relative to `folder`.
+    pub(crate) fn parse(text: &str, folder: &Path) -> anyhow::Result<Self> {
+        let document = toml::Deserializer::parse(text).map_err(|it| explain(text, &it, ""))?;
+        let mut config: Self = serde_path_to_error::deserialize(document)
+            .map_err(|it| explain(text, it.inner(), &format!("{}: ", it.path())))?;
+        config.budget.state_file = config.budget.state_file.map(|file| folder.join(file));
+        for (name, backend) in &mut config.backends {
+            let Some(file) = &backend.api_key_file else { continue };
+            ensure!(
+                backend.api_key_env.is_empty(),
+                "backends.{name}: give api_key_env or api_key_file, not both"
+            );
+            // The path is not repeated, as it may be the key itself.
+            let key = read_key(&folder.join(file));
+            backend.api_key_env.push(key.with_context(|| format!("backends.{name}.api_key_file"))?);
+        }
         config.check()?;
         Ok(config)
     }
+}
 
-    fn check(&self) -> anyhow::Result<()> {
-        ensure!(
-            self.listen().ip().is_loopback() || !self.client_tokens_env.is_empty(),
-            "listen: {} is open to other machines, which could then spend your keys; \
-             set client_tokens_env = [\"BELAY_TOKEN\"], or listen on 127.0.0.1",
-            self.listen()
-        );
-        ensure!(
-            !self.routes.is_empty() || !self.tools.is_empty(),
-            "routes: there is nothing to serve; add [routes.NAME] with backends = [\"...\"]"
-        );
-        ensure!(
-            self.limits.max_body_bytes <= self.limits.max_buffered_bytes(),
-            "limits.max_buffered_bytes: must be at least max_body_bytes, which is {}",
-            self.limits.max_body_bytes
-        );
-        let backends = self.backends.keys().map(|name| ("backends", name));
-        let backends = backends.chain(self.pools.keys().map(|name| ("pools", name)));
-        for (table, name) in backends.chain(self.tools.keys().map(|name| ("tools", name))) {
-            let plain = !name.is_empty()
-                && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
-            ensure!(
-                plain,
-                "{table}.{name:?}: use only letters, digits, `.`, `_` and `-` in this name"
-            );
-        }
-        for (name, pool) in &self.pools {
-            ensure!(
-                !self.backends.contains_key(name),
-                "pools.{name}: a backend has this name too; rename one of them"
-            );
-            ensure!(
-                !pool.backends.iter().any(|member| self.pools.contains_key(member)),
-                "pools.{name}.backends: a pool cannot hold a pool; list that pool's backends instead"
-            );
-            self.backends_in(&format!("pools.{name}"), &pool.backends)?;
-        }
-        for (name, route) in &self.routes {
-            self.check_chain(&format!("routes.{name}"), &route.backends, true)?;
-            ensure!(
-                route
-                    .resume_prompt
-                    .as_ref()
-                    .is_none_or(|it| route.stream == Stream::Resume && !it.trim().is_empty()),
-                "routes.{name}.resume_prompt: needs some text, and stream = \"resume\""
-            );
-        }
-        for (name, tool) in &self.tools {
-            self.check_chain(&format!("tools.{name}"), &tool.backends, false)?;
-        }
-        self.webhooks().map(drop)
-    }
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let bytes = std::fs::read(path).context("cannot be read")?;
+    let (text, _, garbled) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!garbled && !text.contains('\0'), "is not UTF-8 text; save it as UTF-8");
+    Ok(text.into())
+}
 
-    /// The backends that a list names, itself or through pools.
-    fn backends_in<'a>(
-        &'a self,
-        key: &str,
-        names: &'a [String],
-    ) -> anyhow::Result<Vec<(&'a String, &'a Backend)>> {
-        ensure!(!names.is_empty(), "{key}.backends: is empty; list at least one backend");
-        let names: Vec<_> = names.iter().flat_map(|name| self.members(name)).collect();
-        ensure!(
-            BTreeSet::from_iter(&names).len() == names.len(),
-            "{key}.backends: list each backend once, and raise `attempts` instead"
-        );
-        let find = |name| {
-            let known: Vec<_> = self.backends.keys().chain(self.pools.keys()).collect();
-            self.backends.get_key_value(name).with_context(|| {
-                format!("{key}.backends: there is no backend {name:?}; add [backends.{name}], or use one of {known:?}")
-            })
-        };
-        names.into_iter().map(find).collect()
-    }
+fn read_key(path: &Path) -> anyhow::Result<Secret> {
+    let value = read_text(path)?.trim().to_owned();
+    ensure!(
+        !value.is_empty() && !value.contains(char::is_whitespace),
+        "must hold one key, and nothing else"
+    );
+    Ok(Secret { value })
+}
 
-    fn check_chain(&self, key: &str, names: &[String], of_models: bool) -> anyhow::Result<()> {
-        for (name, backend) in self.backends_in(key, names)? {
-            let counts_tokens =
-                of_models || backend.dialect.as_ref().is_some_and(|it| it.is_model());
-            ensure!(
-                counts_tokens || backend.tokens_per_minute.is_none(),
-                "backends.{name}.tokens_per_minute: a plain tool reports no tokens; use requests_per_minute"
-            );
-            let shapes_requests = !(backend.refuses.is_empty() && backend.sets.is_empty())
-                || backend.max_output_tokens.or(backend.default_output_tokens).is_some();
-            ensure!(
-                !shapes_requests || !backend.speaks.is_empty(),
-                "backends.{name}: refuses, sets, max_output_tokens and default_output_tokens apply to \
-                 translated requests; say what it speaks, such as speaks = [\"chat\"]"
-            );
-            let by_token = (backend.input_price.is_some(), backend.output_price.is_some());
-            ensure!(
-                by_token.0 == by_token.1,
-                "backends.{name}: give both input_price and output_price"
-            );
-            ensure!(
-                by_token.0 || backend.cache_read_price.or(backend.cache_write_price).is_none(),
-                "backends.{name}: a cache price needs input_price and output_price too"
-            );
-            ensure!(
-                !by_token.0 || backend.call_price.is_none(),
-                "backends.{name}: give prices by the token or by the call, not both"
-            );
-            ensure!(
-                counts_tokens || !by_token.0,
-                "backends.{name}: a plain tool reports no tokens; use call_price"
-            );
-            ensure!(
-                !of_models
-                    || !self.budget.limits_money()
-                    || by_token.0
-                    || backend.call_price.is_some(),
-                "backends.{name}: max_money needs a price here; set input_price and output_price, to 0 if it is free"
-            );
-            ensure!(
-                !of_models || backend.dialect.as_ref().is_none_or(|dialect| dialect.is_model()),
-                "backends.{name}.dialect: {key} needs a model's dialect, such as \"openai\" or \"compatible\""
-            );
-        }
-        Ok(())
-    }
-
-    pub(crate) fn webhooks(&self) -> anyhow::Result<Vec<Webhook>> {
-        let webhooks = self.alerts.iter().enumerate().map(|(index, alert)| {
-            let (url, secret) =
-                (&alert.url_env.value, alert.secret_env.as_ref().map(|it| &*it.value));
-            let webhook = match (alert.format, secret) {
-                (Some(AlertFormat::Feishu), _) | (None, Some(_)) => Webhook::feishu(url, secret),
-                (_, Some(_)) => bail!(
-                    "alerts[{index}].secret_env: only Feishu signs its posts; remove this line"
-                ),
-                (Some(AlertFormat::Json), _) => Webhook::json(url),
-                (Some(AlertFormat::Slack), _) => Webhook::slack(url),
-                (Some(AlertFormat::Wecom), _) => Webhook::wecom(url),
-                (None, None) => Webhook::new(url),
-            };
-            webhook.with_context(|| format!("alerts[{index}].url_env"))
-        });
-        webhooks.collect()
+/// toml's own message quotes the line, which may hold a key.
+fn explain(text: &str, error: &toml::de::Error, key: &str) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let number = before.matches('\n').count();
+    let line = text.lines().nth(number).unwrap_or_default().trim();
+    let route = line.strip_prefix("[routes.").and_then(|rest| Some(rest.split_once(']')?.0.trim()));
+    let needs_quotes = |name: &&str| {
+        !name.contains(['"', '\''])
+            && !name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
+    };
+    match route.filter(needs_quotes) {
+        Some(name) => anyhow!(
+            "line {}: this route's name needs quotes: write [routes.\"{name}\"]",
+            number + 1
+        ),
+        None => anyhow!("line {}: {key}{}", number + 1, error.message()),
     }
 }

@@ -1,15 +1,17 @@
 //! The configuration file, key for key.
 
+mod checks;
 mod load;
 mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::num::{NonZeroU8, NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
-use tower_belay::{Hedge, Quality};
+use tower_belay::{Hedge, Kind, Quality};
 use tower_belay_http::{Dialect, ModelApi};
 
 pub(crate) use self::values::{Money, Secret, Span, Url};
@@ -20,6 +22,8 @@ pub(crate) struct Config {
     #[serde(deserialize_with = "values::address")]
     listen: Option<SocketAddr>,
     pub(crate) client_tokens_env: Vec<Secret>,
+    pub(crate) clients: BTreeMap<String, Client>,
+    pub(crate) access_log: bool,
     pub(crate) limits: Limits,
     pub(crate) defaults: Defaults,
     pub(crate) backends: BTreeMap<String, Backend>,
@@ -40,6 +44,55 @@ impl Config {
     pub(crate) fn members<'a>(&'a self, name: &'a String) -> &'a [String] {
         self.pools.get(name).map_or(std::slice::from_ref(name), |pool| &pool.backends)
     }
+
+    /// Those of the overall budget, of each run, and of each client.
+    fn caps(&self) -> impl Iterator<Item = Caps> {
+        let runs = self.budget.run.iter().map(RunBudget::caps);
+        runs.chain([self.budget.caps()]).chain(self.clients.values().map(Client::caps))
+    }
+
+    pub(crate) fn limits_money(&self) -> bool {
+        self.caps().any(|caps| caps.money.is_some())
+    }
+
+    /// Whether a stream's true count of tokens matters to anybody.
+    pub(crate) fn needs_usage(&self) -> bool {
+        let is_shown =
+            self.access_log || !self.clients.is_empty() || self.budget.state_file.is_some();
+        is_shown || self.caps().any(|caps| caps.tokens.or(caps.money).is_some())
+    }
+}
+
+/// The limits of one budget.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Caps {
+    pub(crate) calls: Option<u64>,
+    pub(crate) tokens: Option<u64>,
+    pub(crate) money: Option<u64>,
+}
+
+macro_rules! has_caps {
+    ($($table:ty),*) => {$(
+        impl $table {
+            pub(crate) fn caps(&self) -> Caps {
+                let [calls, tokens] = [self.max_calls, self.max_tokens].map(|it| it.map(NonZeroU64::get));
+                Caps { calls, tokens, money: self.max_money.map(|it| it.0) }
+            }
+        }
+    )*};
+}
+
+has_caps!(Budget, RunBudget, Client);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Client {
+    pub(crate) token_env: Secret,
+    /// The routes and tools that it may use, if not all.
+    pub(crate) routes: Option<Vec<String>>,
+    max_calls: Option<NonZeroU64>,
+    max_tokens: Option<NonZeroU64>,
+    max_money: Option<Money>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -115,7 +168,8 @@ pub(crate) struct Backend {
     pub(crate) dialect: Option<Dialect>,
     pub(crate) model: Option<String>,
     #[serde(default, deserialize_with = "values::one_or_more")]
-    pub(crate) api_key_env: Vec<Secret>,
+    api_key_env: Vec<Secret>,
+    api_key_file: Option<PathBuf>,
     pub(crate) api_key_header: Option<String>,
     #[serde(default)]
     pub(crate) headers: BTreeMap<String, String>,
@@ -186,6 +240,10 @@ pub(crate) struct Route {
     #[serde(default)]
     pub(crate) stream: Stream,
     pub(crate) resume_prompt: Option<String>,
+    #[serde(default)]
+    pub(crate) also_on: Vec<Kind>,
+    #[serde(default)]
+    pub(crate) never_on: Vec<Kind>,
     pub(crate) keep_alive: Option<Span>,
     #[serde(default, deserialize_with = "values::hedge")]
     pub(crate) hedge_after: Option<Hedge>,
@@ -227,27 +285,16 @@ pub(crate) enum Effect {
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Budget {
     pub(crate) period: Period,
-    pub(crate) max_calls: Option<NonZeroU64>,
-    pub(crate) max_tokens: Option<NonZeroU64>,
-    pub(crate) max_money: Option<Money>,
+    max_calls: Option<NonZeroU64>,
+    max_tokens: Option<NonZeroU64>,
+    max_money: Option<Money>,
     pub(crate) assumed_output_tokens: Option<u64>,
     pub(crate) strict_estimates: bool,
+    pub(crate) state_file: Option<PathBuf>,
     pub(crate) run: Option<RunBudget>,
 }
 
-impl Budget {
-    pub(crate) fn limits_money(&self) -> bool {
-        self.max_money.is_some() || self.run.as_ref().is_some_and(|run| run.max_money.is_some())
-    }
-
-    pub(crate) fn needs_usage(&self) -> bool {
-        self.limits_money()
-            || self.max_tokens.is_some()
-            || self.run.as_ref().is_some_and(|run| run.max_tokens.is_some())
-    }
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Period {
     #[default]
@@ -259,13 +306,13 @@ pub(crate) enum Period {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RunBudget {
-    pub(crate) max_calls: Option<NonZeroU64>,
-    pub(crate) max_tokens: Option<NonZeroU64>,
-    pub(crate) max_money: Option<Money>,
+    max_calls: Option<NonZeroU64>,
+    max_tokens: Option<NonZeroU64>,
+    max_money: Option<Money>,
     pub(crate) lasts: Option<Span>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Alert {
     url_env: Secret,
@@ -273,7 +320,7 @@ pub(crate) struct Alert {
     secret_env: Option<Secret>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum AlertFormat {
     Json,
@@ -282,7 +329,7 @@ enum AlertFormat {
     Wecom,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Redis {
     pub(crate) url_env: Secret,

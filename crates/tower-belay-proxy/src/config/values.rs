@@ -38,7 +38,7 @@ impl<'de> Deserialize<'de> for Span {
 }
 
 /// The content of the environment variable that the file names.
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Secret {
     pub(crate) value: String,
@@ -81,6 +81,7 @@ pub(crate) struct Url {
     pub(crate) endpoint: Endpoint,
     /// Without the query or any password, so that it can be shown.
     pub(crate) origin: String,
+    pub(crate) whole: http::Uri,
 }
 
 impl TryFrom<String> for Url {
@@ -93,6 +94,7 @@ impl TryFrom<String> for Url {
             Some(host) => Ok(Self {
                 endpoint,
                 origin: format!("{}://{host}", uri.scheme_str().unwrap_or_default()),
+                whole: uri,
             }),
             None => Err("must not hold a user or password; use api_key_env".into()),
         }

@@ -1,10 +1,15 @@
 //! The real program, between real sockets.
 
+mod clients;
 mod configuration;
 mod faults;
 mod forwarding;
 mod guards;
 mod limits;
+mod operating;
+mod paths;
+mod reloading;
+mod server;
 mod traffic;
 
 use std::process::Stdio;
@@ -15,6 +20,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::TcpStream;
 use tokio::process::{Child, ChildStderr, Command};
 use tower_belay_test::{Provider, Reply};
+
+use crate::server::Server;
 
 const MAIN_KEY: &str = "sk-main-marker";
 const SPARE_KEY: &str = "sk-spare-marker";

@@ -133,6 +133,15 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
         self.config.as_ref().map(|config| config.handle.clone())
     }
 
+    pub(crate) fn continuing(self, earlier: &AdmissionHandle) -> Self {
+        let policy = earlier.gate().policy;
+        self.edit(|config| {
+            if config.handle.gate().policy == policy {
+                config.handle = earlier.clone();
+            }
+        })
+    }
+
     pub(crate) fn in_standard_stack(
         self,
         breaker: BreakerHandle,

@@ -19,7 +19,7 @@ impl Default for AdmissionPolicy {
             max_concurrent: None,
             requests_per_minute: None,
             tokens_per_minute: None,
-            max_queue: 1_000,
+            max_queue: 10_000,
             max_wait: Duration::from_secs(120),
         }
     }
@@ -53,7 +53,7 @@ impl AdmissionPolicyBuilder {
         Self(AdmissionPolicy { tokens_per_minute: Some(tokens), ..self.0 })
     }
 
-    /// How many calls may wait. With 0, a call that finds no room fails at once. Default: 1,000.
+    /// How many calls may wait. With 0, a call that finds no room fails at once. Default: 10,000.
     pub fn max_queue(self, max_queue: usize) -> Self {
         Self(AdmissionPolicy { max_queue, ..self.0 })
     }

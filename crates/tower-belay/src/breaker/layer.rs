@@ -60,6 +60,14 @@ impl<Req> BreakerLayer<Req> {
         self.edit(|shared| shared.keyed = Some(Arc::new(Keyed::new(capacity))))
     }
 
+    pub(crate) fn continuing(self, earlier: &BreakerHandle) -> Self {
+        self.edit(|shared| {
+            shared.circuit = earlier.shared.circuit.clone();
+            shared.keyed =
+                shared.keyed.take().map(|own| earlier.shared.keyed.clone().unwrap_or(own));
+        })
+    }
+
     fn edit(mut self, change: impl FnOnce(&mut Shared)) -> Self {
         change(Arc::make_mut(&mut self.handle.shared));
         self

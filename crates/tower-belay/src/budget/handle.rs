@@ -209,7 +209,7 @@ impl Budget {
 impl Ledger {
     #[inline]
     pub(super) fn pool(&self, what: Limit) -> Option<&dyn Pool> {
-        self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.limit(what).is_some())
+        self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.counts(what))
     }
 
     #[inline]

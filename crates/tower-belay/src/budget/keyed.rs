@@ -64,6 +64,15 @@ impl KeyedBudgets {
         Self::with(Source::Pooled(Arc::new(open)), capacity)
     }
 
+    /// The same keys, of which those that begin a period from now on get these `limits`.
+    pub fn with_limits(
+        &self,
+        limits: Limits<Budget>,
+        period: Duration,
+    ) -> Result<Self, InvalidSetting> {
+        Ok(Self { source: Self::new(limits, period, 1)?.source, ..self.clone() })
+    }
+
     fn with(source: Source, capacity: usize) -> Result<Self, InvalidSetting> {
         require(capacity >= 1, "capacity", "must be at least 1")?;
         Ok(Self {

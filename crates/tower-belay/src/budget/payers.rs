@@ -140,10 +140,7 @@ impl Payers {
     }
 
     pub(crate) fn limits(&self, what: Limit) -> bool {
-        let limited = |it: &Ledger| {
-            it.pool(what).is_some() || it.account(what).and_then(Account::limit).is_some()
-        };
-        self.ledgers().any(limited)
+        self.budgets().any(|budget| budget.limit(what).is_some())
     }
 
     /// Reserves `amount` in every budget, or in none.

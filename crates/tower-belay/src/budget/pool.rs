@@ -7,8 +7,13 @@ use crate::Failure;
 ///
 /// Every method runs on the call's path, so it must not block.
 pub trait Pool: Send + Sync + 'static {
-    /// The pool's limit on `what`, if it has one. The other methods are asked only if it does.
+    /// The pool's limit on `what`, if it has one.
     fn limit(&self, what: Limit) -> Option<u64>;
+
+    /// Whether the methods below are asked about `what`. By default, only if it has a limit.
+    fn counts(&self, what: Limit) -> bool {
+        self.limit(what).is_some()
+    }
 
     /// How much all its users have spent, as far as this process knows.
     fn spent(&self, what: Limit) -> u64;

@@ -181,6 +181,12 @@ impl<T: Into<Kinds>, const N: usize> From<[T; N]> for Kinds {
     }
 }
 
+impl FromIterator<Kind> for Kinds {
+    fn from_iter<I: IntoIterator<Item = Kind>>(kinds: I) -> Self {
+        kinds.into_iter().fold(Self::NONE, Self::with)
+    }
+}
+
 impl fmt::Debug for Kinds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(Kind::ALL.iter().filter(|kind| self.contains(**kind))).finish()

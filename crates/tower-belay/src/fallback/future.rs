@@ -239,7 +239,7 @@ where
                 .as_ref()
                 .get_ref()
                 .as_ref()
-                .filter(|_| reached == 0 && !race.has_had_twin);
+                .filter(|_| reached == 0 && !race.is_asked_again);
             if !has_backup && lone.is_none() {
                 return;
             }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::hedge::Hedging;
 use crate::Failure;
+use crate::context::ambient;
 use crate::util::after;
 
 /// How soon a call that found the allowance spent looks again.
@@ -20,7 +21,8 @@ pub(super) struct Race<T> {
     /// When the next backup has to start, whatever the allowance says.
     last_chance: Option<Instant>,
     twin: Option<Pin<Box<T>>>,
-    pub(super) has_had_twin: bool,
+    /// By a twin, or by its own retry. A twin on top of either would only multiply the attempts.
+    pub(super) is_asked_again: bool,
     /// How the primary's first turn ended, while its twin goes on.
     first_failure: Option<Failure>,
 }
@@ -34,7 +36,7 @@ impl<T> Race<T> {
             running: Vec::new(),
             last_chance: None,
             twin: None,
-            has_had_twin: false,
+            is_asked_again: false,
             first_failure: None,
         })
     }
@@ -74,7 +76,7 @@ impl<T> Race<T> {
     }
 
     pub(super) fn start_twin(&mut self, turn: T) {
-        (self.twin, self.has_had_twin) = (Some(Box::pin(turn)), true);
+        (self.twin, self.is_asked_again) = (Some(Box::pin(turn)), true);
     }
 
     /// The result of the primary and its twin together: the first answer, or else the primary's failure.
@@ -87,7 +89,7 @@ impl<T> Race<T> {
         T: Future<Output = Result<Res, Failure>>,
     {
         if self.first_failure.is_none() {
-            match first.poll(cx) {
+            match ambient::lend(|it| &it.has_retried, &mut self.is_asked_again, || first.poll(cx)) {
                 Poll::Ready(Ok(answer)) => {
                     self.twin = None;
                     return Poll::Ready(Ok(answer));

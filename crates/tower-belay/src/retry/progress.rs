@@ -134,6 +134,7 @@ impl Progress {
                     event.attempt = Some(self.used);
                     event.wait = Some(wait);
                 });
+                crate::context::ambient::with(|it| &it.has_retried, |it| *it = true);
                 if at.outer.in_repair {
                     Counter::note_retry();
                 }

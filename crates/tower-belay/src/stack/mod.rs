@@ -46,8 +46,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::layer::{PoolLayer, Pooled, Protected, StackLayer};
-use crate::admission::{LearnFn, RateLimit, RunFn};
-use crate::breaker::Verdict;
+use crate::admission::{AdmissionHandle, LearnFn, RateLimit, RunFn};
+use crate::breaker::{BreakerHandle, Verdict};
 use crate::keyed::{KeyFn, NO_CAPACITY};
 use crate::{
     AdmissionLayer, AdmissionPolicy, BalanceLayer, BreakerLayer, BreakerPolicy, Category,
@@ -70,10 +70,11 @@ pub struct Stack<Req, Res> {
     timeout: Duration,
     classifier: Classifier<Res>,
     events: Events,
+    earlier: Option<(BreakerHandle, Option<AdmissionHandle>)>,
 }
 
 unbounded_impls!(Stack<Req, Res> {
-    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, timeout, classifier, events
+    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, timeout, classifier, events, earlier
 });
 
 impl<Req, Res> Stack<Req, Res> {
@@ -96,6 +97,7 @@ impl<Req, Res> Stack<Req, Res> {
             timeout: Duration::from_secs(30),
             classifier: Classifier::new(),
             events: Events::new(),
+            earlier: None,
         }
     }
 
@@ -214,6 +216,13 @@ impl<Req, Res> Stack<Req, Res> {
         Self { events, ..self }
     }
 
+    /// Goes on with `earlier`'s breaker and pause, under these settings, as after a reload. Its
+    /// queue and rates go on too, unless the limits have changed.
+    #[must_use]
+    pub fn continuing(self, earlier: &StackLayer<Req, Res>) -> Self {
+        Self { earlier: Some((earlier.breaker(), earlier.admission())), ..self }
+    }
+
     /// The layer for one backend. Each call makes a new breaker and retry allowance.
     pub fn named(&self, name: impl Into<Arc<str>>) -> StackLayer<Req, Res>
     where
@@ -238,13 +247,17 @@ impl<Req, Res> Stack<Req, Res> {
             breaker = breaker.keyed_by(*capacity, key.clone());
             retry = retry.keyed_by(*capacity, key.clone());
         }
+        if let Some((earlier, _)) = &self.earlier {
+            breaker = breaker.continuing(earlier);
+        }
 
         let limits =
             self.admission.or(self.learn_limits.as_ref().map(|_| AdmissionPolicy::default()));
         let admission = limits.map_or_else(AdmissionLayer::absent, |limits| {
             let layer =
                 AdmissionLayer::new(name, limits).meter(self.meter.clone()).events(events.clone());
-            layer.in_standard_stack(
+            let earlier = self.earlier.iter().filter_map(|(_, it)| it.as_ref());
+            earlier.fold(layer, AdmissionLayer::continuing).in_standard_stack(
                 breaker.handle(),
                 self.learn_limits.clone(),
                 self.fair_by.clone(),

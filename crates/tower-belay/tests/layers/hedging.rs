@@ -121,3 +121,10 @@ async fn a_hedge_never_takes_a_place_in_a_queue() {
     assert_eq!(tokio::join!(timed(&service), timed(&service)), ((0, 9), (0, 18)));
     assert_eq!(backend.calls(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_slow_because_it_is_being_retried_gets_no_twin() {
+    let backend = failing(Kind::ServerError);
+    failure_of(&chain(Effect::Repeatable, Hedge::After(secs(1) / 1_000), &[&backend])).await;
+    assert_eq!(backend.calls(), 3);
+}

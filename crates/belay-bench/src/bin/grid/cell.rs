@@ -138,8 +138,8 @@ impl Cell {
         let mut chain = FallbackLayer::new(Effect::Repeatable, "primary");
         if self.prevents {
             let share = if matches!(self.fault, Fault::Limit(_)) { LIMIT_SHARE } else { 2.0 };
-            let limits = AdmissionPolicy::builder()
-                .requests_per_minute((60.0 * self.rate * share).ceil() as u64);
+            let limits =
+                AdmissionPolicy::builder().requests_per_minute((60.0 * self.rate * share) as u64);
             let limits =
                 limits.max_concurrent(10 + (self.rate * self.preset.timeout_seconds()) as u32);
             (stack, chain) =

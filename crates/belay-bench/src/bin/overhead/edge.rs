@@ -7,9 +7,11 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use serde_json::json;
 use tokio::time::Instant;
-use tower::{Layer, service_fn};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::Failure;
-use tower_belay_http::{Body, Client, ClientLayer, Dialect, Endpoint, Replay, Upstream};
+use tower_belay_http::{
+    Body, Client, ClientLayer, Dialect, Endpoint, ModelApi, Replay, TranslateLayer, Upstream,
+};
 
 fn client(
     dialect: Dialect,
@@ -76,5 +78,47 @@ pub(crate) async fn report() -> anyhow::Result<()> {
         bytes as f64 / seconds / 1e6,
         event(None).len()
     );
+    translation().await
+}
+
+/// An agent's conversation of 400 KiB: 80 tool calls, each of which has read some code.
+async fn translation() -> anyhow::Result<()> {
+    let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
+    let turns = (0..80).flat_map(|number| {
+        let id = format!("toolu_{number}");
+        let call = json!({ "type": "tool_use", "id": id, "name": "read", "input": { "path": "src/lib.rs" } });
+        let result = json!({ "type": "tool_result", "tool_use_id": id, "content": code.repeat(43) });
+        [json!({ "role": "assistant", "content": [call] }), json!({ "role": "user", "content": [result] })]
+    });
+    let mut body =
+        Bytes::from(json!({ "max_tokens": 200, "messages": Vec::from_iter(turns) }).to_string());
+    for (path, to) in
+        [("/v1/messages", ModelApi::Chat), ("/v1/chat/completions", ModelApi::Messages)]
+    {
+        let (sent, received) = std::sync::mpsc::channel();
+        let backend = service_fn(move |request: Request<Replay>| {
+            _ = sent.send(request.body().bytes().cloned().unwrap_or_default());
+            std::future::ready(Err::<Response<Body>, _>(Failure::new(
+                tower_belay::Kind::Unreachable,
+            )))
+        });
+        let (service, mut times) =
+            (TranslateLayer::new(&Dialect::compatible()).speaks([to]).layer(backend), Vec::new());
+        let mut translated = Bytes::new();
+        for _ in 0..101 {
+            let (request, start) =
+                (Request::post(path).body(Replay::from(body.clone()))?, Instant::now());
+            _ = service.clone().oneshot(request).await;
+            times.push(start.elapsed());
+            translated = received.try_recv()?;
+        }
+        times.sort();
+        println!(
+            "translating {} KiB to {to:?}: {:.2} ms",
+            body.len() >> 10,
+            times[50].as_secs_f64() * 1e3
+        );
+        body = translated;
+    }
     Ok(())
 }

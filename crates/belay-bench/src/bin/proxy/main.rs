@@ -33,15 +33,15 @@ fn main() -> anyhow::Result<()> {
     rlimit::increase_nofile_limit(1 << 16)?;
     let program = args.belay.unwrap_or(std::env::current_exe()?.with_file_name("belay"));
     let (backend, folder) = (backend::start()?, tempfile::tempdir()?);
-    let belay = || Server::belay(&program, backend, folder.path());
+    let belay = |access_log| Server::belay(&program, backend, folder.path(), access_log);
     cost(
-        &[Server::nginx(backend, folder.path())?, belay()?],
+        &[Server::nginx(backend, folder.path())?, belay(false)?, belay(true)?],
         args.only.as_deref().unwrap_or_default(),
     )?;
-    if args.only.is_none() { memory(&belay) } else { Ok(()) }
+    if args.only.is_none() { memory(&|| belay(false)) } else { Ok(()) }
 }
 
-fn cost(servers: &[Server; 2], only: &str) -> anyhow::Result<()> {
+fn cost(servers: &[Server; 3], only: &str) -> anyhow::Result<()> {
     let small = chat(&["Summarise this. ".repeat(60)], false);
     let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
     let work = [
@@ -55,11 +55,13 @@ fn cost(servers: &[Server; 2], only: &str) -> anyhow::Result<()> {
         ("the same tokens in one burst", request("burst", &chat(&["Count.".into()], true)), 20),
         ("1 MiB of embeddings", request("embeddings", &small), 40),
     ];
-    println!("| Processor time for | nginx | belay | times nginx |\n|---|--:|--:|--:|");
+    println!(
+        "| Processor time for | nginx | belay | times nginx | the access log adds |\n|---|--:|--:|--:|--:|"
+    );
     for (name, request, count) in work.iter().filter(|(name, ..)| name.contains(only)) {
-        let mut samples = [const { Vec::new() }; 2];
-        // The two take turns, so that a noisy moment falls on both.
-        for side in (0..2 * ROUNDS).map(|round| round % 2) {
+        let mut samples = [const { Vec::new() }; 3];
+        // The three take turns, so that a noisy moment falls on both.
+        for side in (0..3 * ROUNDS).map(|round| round % 3) {
             let (mut client, before) =
                 (Peer::to(servers[side].address)?, servers[side].cpu_micros()?);
             for _ in 0..*count {
@@ -67,11 +69,15 @@ fn cost(servers: &[Server; 2], only: &str) -> anyhow::Result<()> {
             }
             samples[side].push((servers[side].cpu_micros()? - before) / f64::from(*count));
         }
-        let [nginx, belay] = samples.map(|mut samples| {
+        let [nginx, belay, logging] = samples.map(|mut samples| {
             samples.sort_by(f64::total_cmp);
             samples[ROUNDS / 2]
         });
-        println!("| {name} | {nginx:.0} µs | {belay:.0} µs | {:.2} |", belay / nginx);
+        println!(
+            "| {name} | {nginx:.0} µs | {belay:.0} µs | {:.2} | {:.0}% |",
+            belay / nginx,
+            100.0 * (logging / belay - 1.0)
+        );
     }
     Ok(())
 }

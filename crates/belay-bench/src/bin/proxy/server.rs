@@ -33,15 +33,17 @@ impl Server {
         program: &Path,
         backend: SocketAddr,
         folder: &Path,
+        access_log: bool,
     ) -> anyhow::Result<Self> {
         let mut command = Command::new(program);
         command
             .args(["serve", "--config"])
             .env("KEY", "sk-0123456789abcdefghijklmnopqrstuvwxyz")
+            .stdout(fs::File::create(folder.join("access.log"))?)
             .stderr(Stdio::null());
         Self::start(&mut command, folder, |address| {
             let backend = format!("{{ url = 'http://{backend}/v1', dialect = 'openai', model = 'big', api_key_env = 'KEY' }}");
-            format!("listen = '{address}'\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
+            format!("listen = '{address}'\naccess_log = {access_log}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
         })
         .context("build it first: cargo build --release --bin belay -p tower-belay-proxy")
     }

@@ -1,7 +1,7 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 use serde_json::{Value, json};
-use tower_belay::Failure;
+use tower_belay::{Failure, Kind};
 
 use crate::dialect::{Error, Reply};
 use crate::wire::Body;
@@ -63,6 +63,9 @@ impl Api {
                 reply.to_response().map(Into::into)
             }
             _ => {
+                // No backend was asked, so it is the caller's own id that was not found.
+                let is_unknown_id = (telling.kind(), telling.backend()) == (Kind::NotFound, None);
+                let status = status.or(is_unknown_id.then_some(StatusCode::NOT_FOUND));
                 let status = status.unwrap_or_else(|| Error::from(telling.clone()).status());
                 let mut response =
                     self.error(status, telling.kind().as_str(), &telling.to_string());

@@ -1,0 +1,213 @@
+//! Budgets of one process, which outlast a change of limits and, with a file, a restart.
+
+mod account;
+mod file;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Poll, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, UNIX_EPOCH};
+use std::{fmt, io};
+
+use tower_belay::budget::{Claim, Pool};
+use tower_belay::{Failure, Limit};
+
+use self::account::{Account, Refusal};
+use self::file::StateFile;
+use crate::budget::Home;
+use crate::{BudgetBuilder, Period, lock};
+
+const KEPT: [Limit; 3] = [Limit::Calls, Limit::Tokens, Limit::Money];
+const SAVE_EVERY: Duration = Duration::from_secs(1);
+
+/// Keeps the spending of named budgets for one process. Clones share it.
+///
+/// Budgets of the same name share their spending, so building one again changes its limits and
+/// forgets nothing. What has no limit is counted too.
+///
+/// ```no_run
+/// use tower_belay_fleet::{LocalBudgets, Period};
+///
+/// let budgets = LocalBudgets::open("spend.json")?;
+/// let today = budgets.budget("acme", Period::Day).max_tokens(5_000_000).build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct LocalBudgets(Arc<Book>);
+
+pub(crate) struct Book {
+    accounts: Mutex<BTreeMap<String, Arc<Mutex<Account>>>>,
+    /// When the process started, if periods count from then and not by the calendar.
+    origin: Option<u64>,
+    saving: Option<Saving>,
+}
+
+struct Saving {
+    file: Mutex<StateFile>,
+    writer: Thread,
+    trouble: Mutex<Option<String>>,
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl LocalBudgets {
+    /// With no file. Periods count from now, and a month is 30 days.
+    pub fn in_memory() -> Self {
+        Self(Arc::new(Book { accounts: Mutex::default(), origin: Some(now()), saving: None }))
+    }
+
+    /// Keeps spending in the file at `path`, which is made if it is missing. Periods follow the calendar.
+    ///
+    /// A call is sent only once the file covers it. The file runs ahead by a hundredth of each limit
+    /// while calls are being made, so a crash can count that much too many, and never too few.
+    /// A file that is damaged, newer or in use is refused, and left as it is.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        let (file, saved) = StateFile::open(path.as_ref())?;
+        let accounts =
+            saved.into_iter().map(|(name, it)| (name, Arc::new(Mutex::new(Account::from(it)))));
+        let (hand_over, handed) = std::sync::mpsc::channel::<Weak<Book>>();
+        let writer = thread::Builder::new().name("belay-budgets".into()).spawn(move || {
+            let book = handed.recv().unwrap_or_default();
+            while book.upgrade().map(|book| book.save(true)).is_some() {
+                thread::park_timeout(SAVE_EVERY);
+            }
+        })?;
+        let saving = Saving {
+            file: Mutex::new(file),
+            writer: writer.thread().clone(),
+            trouble: Mutex::default(),
+        };
+        let book = Arc::new(Book {
+            accounts: Mutex::new(accounts.collect()),
+            origin: None,
+            saving: Some(saving),
+        });
+        book.save(false)?;
+        _ = hand_over.send(Arc::downgrade(&book));
+        Ok(Self(book))
+    }
+
+    /// The budget called `name`. It has no leases, so it ignores `chunks` and `fail_open`.
+    pub fn budget(&self, name: &str, period: Period) -> BudgetBuilder {
+        BudgetBuilder::new(Home::Local(self.0.clone()), name, period)
+    }
+
+    /// Writes exactly what has been spent and reserved. Call it before exiting.
+    pub fn save(&self) -> io::Result<()> {
+        self.0.save(false)
+    }
+
+    /// Why the file cannot be written, if it cannot. Calls that it does not cover are then refused.
+    pub fn trouble(&self) -> Option<String> {
+        lock(&self.0.saving.as_ref()?.trouble).clone()
+    }
+}
+
+impl Book {
+    pub(crate) fn pool(
+        self: Arc<Self>,
+        name: &str,
+        period: Period,
+        limits: [Option<u64>; 3],
+    ) -> Arc<dyn Pool> {
+        let account = lock(&self.accounts).entry(name.into()).or_default().clone();
+        lock(&account).set_period(period, self.origin, now());
+        Arc::new(LocalPool { book: self, account, limits })
+    }
+
+    fn save(&self, runs_ahead: bool) -> io::Result<()> {
+        let Some(Saving { file, trouble, .. }) = &self.saving else { return Ok(()) };
+        let (mut file, accounts) = (lock(file), lock(&self.accounts).clone());
+        let saved: BTreeMap<_, _> = accounts
+            .iter()
+            .map(|(name, it)| (name.clone(), lock(it).to_save(runs_ahead, now())))
+            .collect();
+        let result = file.write(&saved);
+        *lock(trouble) = result.as_ref().err().map(ToString::to_string);
+        for (account, saved) in accounts.values().zip(saved.values()) {
+            let waiters = lock(account).saved(result.is_ok().then_some(saved));
+            waiters.into_iter().for_each(Waker::wake);
+        }
+        result
+    }
+}
+
+impl Drop for Book {
+    fn drop(&mut self) {
+        _ = self.save(false);
+    }
+}
+
+struct LocalPool {
+    book: Arc<Book>,
+    account: Arc<Mutex<Account>>,
+    limits: [Option<u64>; 3],
+}
+
+fn position(what: Limit) -> Option<usize> {
+    KEPT.iter().position(|kept| *kept == what)
+}
+
+impl Pool for LocalPool {
+    fn limit(&self, what: Limit) -> Option<u64> {
+        self.limits[position(what)?]
+    }
+
+    fn counts(&self, what: Limit) -> bool {
+        position(what).is_some()
+    }
+
+    fn spent(&self, what: Limit) -> u64 {
+        position(what).map_or(0, |at| lock(&self.account).at(now())[at].spent)
+    }
+
+    fn reserve(
+        &self,
+        Claim { what, amount, .. }: Claim,
+        waker: &Waker,
+    ) -> Poll<Result<(), Failure>> {
+        let Some(at) = position(what) else { return Poll::Ready(Ok(())) };
+        let (mut account, saving) = (lock(&self.account), self.book.saving.as_ref());
+        let sum = &mut account.at(now())[at];
+        let verdict = sum.reserve(amount, self.limits[at], saving.is_some(), now());
+        saving.filter(|_| sum.is_low()).into_iter().for_each(|it| it.writer.unpark());
+        let (why, may_pass) = match verdict {
+            Ok(()) => return Poll::Ready(Ok(())),
+            Err(Refusal::Spent { limit }) => (format!("{} of {limit} spent", sum.spent), false),
+            Err(Refusal::Reserved { limit }) => (
+                format!("{} of {limit} spent, {} held by calls in flight", sum.spent, sum.reserved),
+                true,
+            ),
+            Err(Refusal::Unsaved) => match saving.and_then(|it| lock(&it.trouble).clone()) {
+                Some(trouble) => (format!("spending cannot be saved ({trouble})"), true),
+                None => {
+                    account.waiters.push(waker.clone());
+                    return Poll::Pending;
+                }
+            },
+        };
+        let refusal =
+            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"));
+        Poll::Ready(Err(if may_pass { refusal.with_retry_after(SAVE_EVERY) } else { refusal }))
+    }
+
+    fn settle(&self, claim: Claim, used: u64) {
+        if let Some(at) = position(claim.what) {
+            let mut account = lock(&self.account);
+            let sum = &mut account.at(now())[at];
+            sum.settle(claim.amount, used);
+            let outran_the_file = used > claim.amount && sum.is_low();
+            self.book.saving.iter().filter(|_| outran_the_file).for_each(|it| it.writer.unpark());
+        }
+    }
+}
+
+impl fmt::Debug for LocalBudgets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalBudgets").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,208 @@
+//! One line of JSON for each request, with no payload and no key.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant, SystemTime};
+
+use http::request::Parts;
+use http::{HeaderValue, Response};
+use serde::Serialize;
+use tower_belay::event::{Event, What};
+use tower_belay::{Failure, Kind, Limit, Provenance, Run};
+
+/// Lines are written in batches, which costs each request least.
+const BATCH: Duration = Duration::from_millis(20);
+/// If nobody reads the output, lines past this are dropped rather than hold up requests.
+const MOST_UNWRITTEN: usize = 16 << 20;
+const MOST_ATTEMPTS: usize = 64;
+const LONGEST_PATH: usize = 200;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct AccessLog(Arc<Output>);
+
+#[derive(Default)]
+struct Output {
+    /// The lines, and how many have been dropped.
+    unwritten: Mutex<(Vec<u8>, u64)>,
+    writer: OnceLock<Thread>,
+}
+
+impl AccessLog {
+    fn write(&self, line: &Line) {
+        let (lines, dropped) = &mut *lock(&self.0.unwritten);
+        if lines.len() > MOST_UNWRITTEN {
+            return *dropped += 1;
+        }
+        if lines.is_empty() {
+            self.0.writer.get_or_init(|| self.start_writer()).unpark();
+        }
+        serde_json::to_writer(&mut *lines, line).expect("a vector takes any bytes");
+        lines.push(b'\n');
+    }
+
+    fn start_writer(&self) -> Thread {
+        let output = self.0.clone();
+        let writer = thread::spawn(move || {
+            loop {
+                thread::park();
+                thread::sleep(BATCH);
+                output.flush();
+            }
+        });
+        writer.thread().clone()
+    }
+
+    /// Gives up after a second, as a full pipe must not keep the proxy from exiting.
+    pub(crate) async fn flush(&self) {
+        let (output, (done, is_done)) = (self.0.clone(), tokio::sync::oneshot::channel());
+        thread::spawn(move || {
+            output.flush();
+            done.send(())
+        });
+        _ = tokio::time::timeout(Duration::from_secs(1), is_done).await;
+    }
+}
+
+impl Output {
+    fn flush(&self) {
+        let mut stdout = std::io::stdout().lock();
+        let (lines, dropped) = std::mem::take(&mut *lock(&self.unwritten));
+        _ = stdout.write_all(&lines);
+        if dropped > 0 {
+            tracing::warn!("{dropped} lines of the access log were dropped, as nothing read them");
+        }
+    }
+}
+
+#[derive(Default, Serialize)]
+struct Line {
+    time: String,
+    id: String,
+    backend_request_id: Option<String>,
+    trace_id: Option<String>,
+    client: Option<Arc<str>>,
+    method: String,
+    path: String,
+    route: Option<Arc<str>>,
+    /// None if the client left before it had one.
+    status: Option<u16>,
+    source: Option<String>,
+    error: Option<Kind>,
+    attempts: Vec<Attempt>,
+    first_token_ms: Option<u64>,
+    duration_ms: u64,
+    tokens: u64,
+    estimated_tokens: u64,
+    cost: f64,
+}
+
+#[derive(Serialize)]
+struct Attempt {
+    backend: String,
+    kind: &'static str,
+    ms: Option<u64>,
+}
+
+#[derive(Default)]
+struct Attempts(Mutex<Vec<Attempt>>);
+
+/// A listener. It finds the request by the run that the event happens in.
+pub(crate) fn note_attempt(event: &Event<'_>) {
+    if let (
+        What::AttemptSucceeded | What::AttemptFailed | What::TurnedAway | What::HeldBack,
+        Some(run),
+    ) = (event.what(), Run::current())
+    {
+        let (backend, kind) =
+            (event.backend().unwrap_or_default().into(), event.kind().map_or("ok", Kind::as_str));
+        let attempts = run.state::<Attempts>();
+        let mut attempts = lock(&attempts.0);
+        attempts.truncate(MOST_ATTEMPTS - 1);
+        attempts.push(Attempt { backend, kind, ms: event.latency().map(millis) });
+    }
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+/// One request's line. It is written when this is dropped.
+pub(crate) struct Entry {
+    log: AccessLog,
+    line: Line,
+    started: Instant,
+    /// The request's own, so that what it has spent is the request's.
+    pub(crate) run: Option<Run>,
+}
+
+fn text(value: &HeaderValue) -> Option<String> {
+    value.to_str().ok().map(Into::into)
+}
+
+impl Entry {
+    pub(crate) fn begin(log: &AccessLog, id: &HeaderValue, head: &Parts) -> Box<Self> {
+        let trace =
+            head.headers.get("traceparent").and_then(|it| it.to_str().ok()?.split('-').nth(1));
+        // What follows a tool's name is the caller's, and may be a secret.
+        let path =
+            Some(head.uri.path()).filter(|it| !it.starts_with("/tools/")).unwrap_or("/tools");
+        let line = Line {
+            id: text(id).unwrap_or_default(),
+            trace_id: trace.filter(|it| it.len() == 32).map(Into::into),
+            method: head.method.as_str().chars().take(16).collect(),
+            path: path[..path.floor_char_boundary(LONGEST_PATH)].into(),
+            ..Line::default()
+        };
+        Box::new(Self { log: log.clone(), line, started: Instant::now(), run: None })
+    }
+
+    pub(crate) fn set_client(&mut self, name: Option<&Arc<str>>) {
+        self.line.client = name.cloned();
+    }
+
+    pub(crate) fn set_route(&mut self, name: &Arc<str>) {
+        self.line.route = Some(name.clone());
+    }
+
+    pub(crate) fn responded<B>(
+        &mut self,
+        response: &Response<B>,
+        backends_id: Option<&HeaderValue>,
+    ) {
+        self.line.status = Some(response.status().as_u16());
+        self.line.backend_request_id = backends_id.and_then(text);
+        self.line.source = response.extensions().get::<Provenance>().map(|it| it.source().into());
+        self.line.error = response.extensions().get().map(Failure::kind);
+    }
+
+    pub(crate) fn sent(&mut self, bytes: &[u8]) {
+        if self.line.first_token_ms.is_none() && self.line.status.is_some_and(|it| it < 400) {
+            let mut lines = bytes.split(|byte| *byte == b'\n');
+            let is_content = lines.any(|line| !line.is_empty() && !line.starts_with(b":"));
+            self.line.first_token_ms = is_content.then(|| millis(self.started.elapsed()));
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let line = &mut self.line;
+        (line.time, line.duration_ms) = (
+            humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            millis(self.started.elapsed()),
+        );
+        if let Some(run) = &self.run {
+            let budget = run.budget();
+            line.attempts = std::mem::take(&mut lock(&run.state::<Attempts>().0));
+            (line.tokens, line.estimated_tokens) =
+                (budget.spent(Limit::Tokens), budget.estimated_tokens());
+            line.cost = budget.spent(Limit::Money) as f64 / 1e6;
+        }
+        self.log.write(line);
+    }
+}

@@ -1,0 +1,130 @@
+//! Turns one backend's settings into an upstream.
+
+use anyhow::Context;
+use tower_belay::{
+    AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Stack,
+};
+use tower_belay_http::{Dialect, Endpoint, Upstream, strict_token_meter, token_meter};
+
+use crate::config::{Backend, Config, Defaults, Money, Secret};
+
+/// For one of the keys of the backend called `name`. `usual` is its dialect, unless it has its own.
+pub(crate) fn upstream(
+    config: &Config,
+    name: &str,
+    (member, key): (&str, Option<&Secret>),
+    usual: Dialect,
+) -> anyhow::Result<Upstream> {
+    let (backend, Config { budget, limits, .. }) = (&config.backends[name], config);
+    let (settings, dialect) =
+        (backend.settings(&config.defaults), backend.dialect.clone().unwrap_or(usual));
+    let price = match (backend.input_price, backend.output_price) {
+        (Some(Money(input)), Some(Money(output))) => {
+            let cached = |price: Option<Money>| price.map_or(input, |Money(price)| price);
+            let (read, write) =
+                (cached(backend.cache_read_price), cached(backend.cache_write_price));
+            Some(Price::per_million_tokens(input, output).with_cache(read, write))
+        }
+        _ => backend.call_price.map(|Money(call)| Price::per_call(call)),
+    };
+    let token_meter = if budget.strict_estimates { strict_token_meter } else { token_meter };
+    let meter = match dialect.is_model() {
+        true => Some(
+            price
+                .into_iter()
+                .fold(token_meter(budget.assumed_output_tokens.unwrap_or(1_024)), Meter::price),
+        ),
+        false => backend.call_price.map(|Money(call)| Meter::per_call(call)),
+    };
+    let (retry, breaker) = (retry_policy(&settings)?, breaker_policy(&settings)?);
+    let needs_usage = config.needs_usage() || backend.tokens_per_minute.is_some();
+    let upstream =
+        Upstream::new(member, dialect).endpoint(endpoint(name, backend, key, needs_usage)?);
+    let admission = admission_policy(backend)?;
+    Ok(upstream
+        .stack(|stack| admission.into_iter().fold(stack, Stack::admission))
+        .stack(|stack| stack.timeout(settings.timeout.0).retry(retry).breaker(breaker))
+        .stack(|stack| meter.into_iter().fold(stack, |stack, meter| stack.meter(meter)))
+        .inspect(|it| {
+            it.idle_timeout(settings.idle_timeout.0).content_timeout(settings.content_timeout.0)
+        })
+        .inspect(|it| {
+            it.max_held(limits.max_held_bytes.get()).max_event(limits.max_event_bytes.get())
+        })
+        .inspect(|inspect| {
+            settings
+                .first_token_timeout
+                .iter()
+                .fold(inspect, |it, limit| it.first_token_timeout(limit.0))
+        }))
+}
+
+pub(crate) fn endpoint(
+    name: &str,
+    backend: &Backend,
+    key: Option<&Secret>,
+    needs_usage: bool,
+) -> anyhow::Result<Endpoint> {
+    let mut endpoint =
+        backend.model.iter().fold(backend.url.endpoint.clone(), |it, model| it.model(&**model));
+    if needs_usage {
+        endpoint = endpoint.ask_for_usage();
+    }
+    endpoint = endpoint.speaks(backend.speaks.iter().copied()).translate(|layer| {
+        let layer = backend.refuses.iter().fold(layer, |it, field| it.refuses(field));
+        let layer =
+            backend.sets.iter().fold(layer, |it, (field, value)| it.sets(field, value.clone()));
+        let layer =
+            backend.max_output_tokens.iter().fold(layer, |it, most| it.max_tokens(most.get()));
+        let layer = backend
+            .default_output_tokens
+            .iter()
+            .fold(layer, |it, usual| it.default_max_tokens(usual.get()));
+        if backend.prefill { layer.prefill() } else { layer }
+    });
+    for (header, value) in &backend.headers {
+        let with_header = endpoint.plain_header(header, value);
+        endpoint = with_header.with_context(|| format!("backends.{name}.headers"))?;
+    }
+    let usual = match backend.dialect.as_ref().map(Dialect::name) {
+        Some("anthropic") => Some("x-api-key"),
+        Some("azure") => Some("api-key"),
+        _ => None,
+    };
+    let keyed = match (key, backend.api_key_header.as_deref().or(usual)) {
+        (Some(key), Some(header)) => endpoint.header(header, &key.value),
+        (Some(key), None) => endpoint.bearer(&key.value),
+        (None, _) => Ok(endpoint),
+    };
+    keyed.with_context(|| format!("backends.{name}.api_key_env"))
+}
+
+pub(crate) fn retry_policy(settings: &Defaults) -> Result<RetryPolicy, InvalidSetting> {
+    let policy = RetryPolicy::builder().attempts(settings.attempts.get().into());
+    policy.max_wait_with_backup(settings.max_wait_with_backup.0).build()
+}
+
+/// An operator who gives either number gets the classic breaker, which does exactly what it says.
+fn breaker_policy(settings: &Defaults) -> Result<BreakerPolicy, InvalidSetting> {
+    let (policy, failures, cooldown) =
+        (BreakerPolicy::builder(), settings.breaker_failures, settings.breaker_cooldown);
+    let policy = if failures.is_none() && cooldown.is_none() { policy.adaptive() } else { policy };
+    let policy = failures.iter().fold(policy, |it, failures| it.failures_in_a_row(failures.get()));
+    cooldown.iter().fold(policy, |it, cooldown| it.cooldown(cooldown.0)).build()
+}
+
+fn admission_policy(backend: &Backend) -> Result<Option<AdmissionPolicy>, InvalidSetting> {
+    let policy = AdmissionPolicy::builder();
+    let policy =
+        backend.max_concurrent.iter().fold(policy, |it, most| it.max_concurrent(most.get()));
+    let policy = backend
+        .requests_per_minute
+        .iter()
+        .fold(policy, |it, most| it.requests_per_minute(most.get()));
+    let policy =
+        backend.tokens_per_minute.iter().fold(policy, |it, most| it.tokens_per_minute(most.get()));
+    let policy = backend.max_queue.iter().fold(policy, |it, most| it.max_queue(*most));
+    let policy =
+        backend.max_queue_wait.iter().fold(policy, |it, most| it.max_wait(most.0)).build()?;
+    Ok(Some(policy).filter(|it| *it != AdmissionPolicy::default()))
+}
