@@ -13,7 +13,7 @@ fn saying(words: &str) -> Reply {
 }
 
 fn resuming(upstreams: [Upstream; 2], prompt: Option<&str>) -> Client {
-    let ([primary, backup], http) = (upstreams, Reqwest::new().unwrap());
+    let ([primary, backup], http) = (upstreams, Reqwest::new().expect("a client"));
     let layer = ClientLayer::new(primary).then(backup, http.clone()).resume();
     prompt.into_iter().fold(layer, ClientLayer::resume_prompt).layer(http)
 }
@@ -37,7 +37,7 @@ fn words(stream: &str, at: &str) -> String {
 }
 
 fn last_request(provider: &Provider) -> Value {
-    serde_json::from_slice(provider.requests().last().unwrap().body()).unwrap()
+    serde_json::from_slice(provider.requests().last().expect("a request").body()).expect("JSON")
 }
 
 #[tokio::test]

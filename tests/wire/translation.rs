@@ -14,7 +14,7 @@ fn messages(more: &str) -> Request<Body> {
         r#"{{"model":"any","max_tokens":9,"messages":[{{"role":"user","content":"Go."}}]{more}}}"#
     );
     let mut request = post("/v1/messages?beta=true", body);
-    request.headers_mut().insert("anthropic-beta", "any".parse().unwrap());
+    request.headers_mut().insert("anthropic-beta", http::HeaderValue::from_static("any"));
     request
 }
 

@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use http::request::Parts;
 use http::{HeaderValue, Response};
 use serde::Serialize;
+use tokio::time::Instant;
 use tower_belay::event::{Event, What};
 use tower_belay::{Failure, Kind, Limit, Provenance, Run};
 

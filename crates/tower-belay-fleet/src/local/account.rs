@@ -80,7 +80,7 @@ impl Account {
     }
 
     /// What to write. Until that is done, the file may say the old figures or the new.
-    pub(super) fn to_save(&mut self, runs_ahead: bool, now: u64) -> Saved {
+    pub(super) fn begin_save(&mut self, runs_ahead: bool, now: u64) -> Saved {
         let [calls, tokens, money] = self.at(now).each_mut().map(|sum| {
             if !runs_ahead || now.abs_diff(sum.used_at) >= IDLE {
                 sum.target = 0;
@@ -200,7 +200,7 @@ mod tests {
                     let_through += amount;
                 }
                 Err(Refusal::Unsaved) => {
-                    let saved = account.to_save(true, LATE);
+                    let saved = account.begin_save(true, LATE);
                     file = saved.tokens;
                     account.saved(Some(&saved));
                     assert!(file <= (let_through + 160).min(10_000));
@@ -208,7 +208,7 @@ mod tests {
                 Err(_) => break,
             }
         }
-        assert!(let_through > 9_940 && account.to_save(false, LATE).tokens == let_through);
+        assert!(let_through > 9_940 && account.begin_save(false, LATE).tokens == let_through);
     }
 
     #[test]

@@ -124,7 +124,7 @@ impl Book {
         let (mut file, accounts) = (lock(file), lock(&self.accounts).clone());
         let saved: BTreeMap<_, _> = accounts
             .iter()
-            .map(|(name, it)| (name.clone(), lock(it).to_save(runs_ahead, now())))
+            .map(|(name, it)| (name.clone(), lock(it).begin_save(runs_ahead, now())))
             .collect();
         let result = file.write(&saved);
         *lock(trouble) = result.as_ref().err().map(ToString::to_string);
