@@ -16,7 +16,7 @@ use super::Upstream;
 use super::prepared::{Prepared, Protected};
 use super::roster::Roster;
 use super::translating::IsPrefill;
-use crate::model::asks_for_stream;
+use crate::model::{asks_for_stream, cut_short};
 use crate::resume::{Asked, Diverged, Joiner, Method};
 use crate::translate::ModelApi;
 use crate::wire::framing::Format;
@@ -134,10 +134,11 @@ impl Joined {
         let passed = match self.body.frame().await {
             Some(Ok(frame)) => self.joiner.push(&frame.into_data().unwrap_or_default()),
             Some(Err(cut)) => self.resume(cut).await,
-            None => {
+            None if let Some(rest) = self.joiner.end() => {
                 let was_open = self.settlement.take().map(|it| it.succeed(None));
-                return Ok(was_open.map(|()| self.joiner.end().into()));
+                return Ok(was_open.map(|()| rest.into()));
             }
+            None => self.resume(cut_short()).await,
         };
         match passed {
             // The backend is at work, and the caller's own idle timeout should know.
@@ -153,7 +154,7 @@ impl Joined {
 
     /// Starts a continuation, and gives the comment that says so.
     async fn resume(&mut self, cut: Failure) -> Result<Vec<u8>, Diverged> {
-        let may_pass = cut.category() == Category::Transient;
+        let may_pass = cut.category() == Category::Transient || cut.kind() == Kind::Malformed;
         self.body = Body::default();
         self.cuts.push((self.source.clone(), cut.clone()));
         if !may_pass || self.cuts.len() > MOST_JOINS {

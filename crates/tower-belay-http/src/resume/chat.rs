@@ -13,6 +13,9 @@ const REASONING: [&str; 4] = ["reasoning_content", "reasoning", "reasoning_detai
 pub(super) struct Chat {
     /// The first stream's, which every chunk has.
     identity: Map<String, Value>,
+    /// Whether the role has been written, and whether it had been when holding began.
+    has_role: bool,
+    had_role: bool,
 }
 
 fn says_anything(value: &Value) -> bool {
@@ -43,14 +46,19 @@ impl Protocol for Chat {
         .for_each(|piece| flow.count(piece));
 
         if calls {
+            self.had_role = if flow.held.is_none() { self.has_role } else { self.had_role };
             flow.hold();
+            let pieces = delta["tool_calls"].as_array().into_iter().flatten();
+            pieces.for_each(|it| flow.note_arguments(&it["function"]["arguments"]));
         }
         let news = flow.news(delta["content"].as_str().unwrap_or_default(), calls || finishes)?;
+        flow.owes_ending |= finishes;
         if finishes || is_foreign {
             flow.give_up();
         }
         chunk.get_mut("usage").into_iter().for_each(|usage| flow.sum(usage));
         if !flow.is_joined() {
+            self.has_role |= chunk["choices"][0]["delta"]["role"].is_string();
             flow.write(raw);
             return Ok(());
         }
@@ -62,6 +70,9 @@ impl Protocol for Chat {
                 .retain(|key, _| key != "role" && key != "content" && !REASONING.contains(&&**key));
             delta.extend((!news.is_empty()).then(|| ("content".into(), news.into())));
             has_news |= delta.values().any(says_anything);
+            if has_news && !std::mem::replace(&mut self.has_role, true) {
+                delta.insert("role".into(), "assistant".into());
+            }
         }
         if has_news {
             self.identity.iter().for_each(|(key, value)| chunk[key] = value.clone());
@@ -70,5 +81,9 @@ impl Protocol for Chat {
             flow.write(&event);
         }
         Ok(())
+    }
+
+    fn forget_held(&mut self) {
+        self.has_role = self.had_role;
     }
 }

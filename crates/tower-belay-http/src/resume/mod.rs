@@ -18,7 +18,7 @@ use crate::model::usage::Tokens;
 use crate::translate::ModelApi;
 use crate::translate::answer::usage_in;
 use crate::wire::framing::{Event, Format, server_sent};
-use crate::wire::json::{Json, Write};
+use crate::wire::json::{Cursor, Json, Write};
 
 /// Past any of these, a stream passes as it is, and cannot be resumed.
 const LONGEST_TEXT: usize = 1 << 20;
@@ -36,7 +36,7 @@ trait Protocol: Send {
     fn read(&mut self, event: Value, raw: &[u8], flow: &mut Flow) -> Result<(), Diverged>;
 
     /// Goes back to what the caller has seen.
-    fn forget_held(&mut self) {}
+    fn forget_held(&mut self);
 }
 
 /// What both protocols keep.
@@ -45,7 +45,11 @@ struct Flow {
     out: Vec<u8>,
     /// Everything since the first tool call began.
     held: Option<Vec<u8>>,
+    /// The arguments of the calls that are held, one after another.
+    arguments: String,
     can_resume: bool,
+    /// The answer is whole, and the protocol's last event has not come.
+    owes_ending: bool,
     /// The text that the caller has, and its tokens.
     text: String,
     text_tokens: u64,
@@ -81,7 +85,9 @@ impl Joiner {
             api,
             out,
             held: None,
+            arguments: String::new(),
             can_resume: true,
+            owes_ending: false,
             text,
             text_tokens: 0,
             seam: None,
@@ -100,7 +106,8 @@ impl Joiner {
                     self.protocol.read(event, raw, &mut self.flow)?
                 }
                 _ if data.is_empty() => self.flow.out.extend_from_slice(raw),
-                _ if self.flow.is_joined() && *data != *b"[DONE]" => return Err(Diverged),
+                _ if *data == *b"[DONE]" => self.flow.write_ending(raw),
+                _ if self.flow.is_joined() => return Err(Diverged),
                 _ => {
                     self.flow.give_up();
                     self.flow.write(raw);
@@ -110,10 +117,19 @@ impl Joiner {
         Ok(std::mem::take(&mut self.flow.out))
     }
 
-    /// What is left when a backend's stream has ended well.
-    pub(crate) fn end(&mut self) -> Vec<u8> {
+    /// What is left when a backend's stream has ended. `None` if that was inside a tool call.
+    pub(crate) fn end(&mut self) -> Option<Vec<u8>> {
+        if self.flow.holds_half_a_call() {
+            return None;
+        }
         self.flow.give_up();
-        std::mem::take(&mut self.flow.out)
+        if self.flow.owes_ending {
+            self.flow.write_ending(match self.flow.api {
+                ModelApi::Chat => b"data: [DONE]\n\n",
+                _ => b"event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n",
+            });
+        }
+        Some(std::mem::take(&mut self.flow.out))
     }
 
     /// The text that the caller has, and about how many tokens that is, if the stream can go on.
@@ -127,6 +143,7 @@ impl Joiner {
         if self.flow.held.take().is_some() {
             self.protocol.forget_held();
         }
+        self.flow.arguments.clear();
         self.flow.seam = Some(Seam::new(&self.flow.text, method));
         self.flow.earlier.push(std::mem::take(&mut self.flow.attempt));
     }
@@ -150,10 +167,38 @@ impl Flow {
         }
     }
 
+    fn release(&mut self) {
+        self.out.extend(self.held.take().unwrap_or_default());
+        self.arguments = String::new();
+    }
+
     /// From here on, a cut is the end.
     fn give_up(&mut self) {
         self.can_resume = false;
-        self.out.extend(self.held.take().unwrap_or_default());
+        self.release();
+    }
+
+    fn note_arguments(&mut self, piece: &Value) {
+        self.arguments.extend(piece.as_str().filter(|_| self.held.is_some()));
+    }
+
+    fn holds_half_a_call(&self) -> bool {
+        let mut cursor = Cursor::new(self.arguments.as_bytes());
+        while cursor.end().is_err() {
+            if cursor.value().is_err() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// A gateway may write the last event although its own backend was cut.
+    fn write_ending(&mut self, event: &[u8]) {
+        if !self.holds_half_a_call() {
+            self.give_up();
+            self.owes_ending = false;
+            self.write(event);
+        }
     }
 
     /// Counts something that the model wrote.

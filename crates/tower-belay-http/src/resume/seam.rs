@@ -4,6 +4,8 @@ use super::Method;
 
 /// Within a word, an overlap this long is no coincidence. It is two Chinese characters.
 const CERTAIN_OVERLAP: usize = 6;
+/// In characters.
+const LONGEST_LEAD_IN: usize = 16;
 
 /// The continuation does not fit what was delivered.
 #[derive(Debug, PartialEq)]
@@ -17,6 +19,8 @@ pub(super) struct Seam {
     /// The continuation so far, while it may all be a repeat of `delivered[start..]`.
     held: Option<String>,
     start: usize,
+    /// Whether a repeat may begin with whitespace of its own.
+    may_lead_in: bool,
 }
 
 impl Seam {
@@ -27,27 +31,32 @@ impl Seam {
             delivered.split_at(if is_compared_whole { delivered.len() } else { words.len() });
         // After "1", another "1" is more likely to be news than an echo.
         let may_echo = method == Method::Afresh || words.chars().any(|it| !words.starts_with(it));
-        let start = if may_echo { 0 } else { delivered.len() };
+        let indent = delivered.len() - delivered.trim_start().len();
+        let start = if may_echo { indent } else { delivered.len() };
         Self {
             method,
             delivered: delivered.into(),
             spaces: spaces.into(),
             held: Some(String::new()),
             start,
+            may_lead_in: method != Method::Prefill || indent > 0,
         }
     }
 
     /// The part of `piece`, and of those held before it, that the caller lacks.
     pub(super) fn push(&mut self, piece: &str, is_last: bool) -> Result<String, Diverged> {
         let Some(mut held) = self.held.take() else { return Ok(self.after_spaces(piece)) };
-        let mut agreed = held.len();
+        let before = held.len();
         held += piece;
+        let lead_in = self.lead_in(&held);
+        let (words, mut agreed) = (&held.as_bytes()[lead_in..], before.saturating_sub(lead_in));
         loop {
             let repeat = &self.delivered.as_bytes()[self.start..];
-            let common = repeat.len().min(held.len());
-            if repeat[agreed.min(common)..common] == held.as_bytes()[agreed.min(common)..common] {
+            let common = repeat.len().min(words.len());
+            if repeat[agreed.min(common)..common] == words[agreed.min(common)..common] {
                 if common == repeat.len() {
-                    return Ok(self.after_spaces(&held[common..]));
+                    let repeated = if common == 0 { 0 } else { lead_in + common };
+                    return Ok(self.after_spaces(&held[repeated..]));
                 }
                 if !is_last {
                     self.held = Some(held);
@@ -56,6 +65,15 @@ impl Seam {
             }
             (self.start, agreed) = (self.next_start()?, 0);
         }
+    }
+
+    /// The length of what may come before a repeat. A model that is told to go on likes an ellipsis.
+    fn lead_in(&self, text: &str) -> usize {
+        let leads_in = |it: &char| {
+            (self.may_lead_in && it.is_whitespace())
+                || (self.method == Method::Prompt && matches!(it, '.' | '…'))
+        };
+        text.chars().take(LONGEST_LEAD_IN).take_while(leads_in).map(char::len_utf8).sum()
     }
 
     /// The next place from which the continuation could be repeating itself.
@@ -80,9 +98,9 @@ impl Seam {
 
     fn after_spaces(&mut self, mut news: &str) -> String {
         while let Some(next) = news.chars().next().filter(|_| !self.spaces.is_empty()) {
-            match self.spaces.starts_with(next) {
-                true => news = &news[self.spaces.remove(0).len_utf8()..],
-                false => self.spaces.clear(),
+            match self.spaces.split_once(next) {
+                Some((_, rest)) => (self.spaces, news) = (rest.into(), &news[next.len_utf8()..]),
+                None => self.spaces.clear(),
             }
         }
         news.into()
@@ -110,6 +128,13 @@ mod tests {
             (Prompt, "one, two, one, ", "one, three", Some("three")),
             (Prompt, "今天天气很好", "很好，我们", Some("，我们")),
             (Prompt, "f(g(x)", ")", Some(")")),
+            (Prompt, "The quick brown ", "\n\n...quick brown fox", Some("fox")),
+            (Prompt, "The end", ".\n\nNext", Some(".\n\nNext")),
+            (Prompt, "def f():\n    ", "    return", Some("return")),
+            (Prefill, "\nThe quick", "The quick fox", Some(" fox")),
+            (Prefill, " The quick", " The quick fox", Some(" fox")),
+            (Prefill, "ha", " ha ha", Some(" ha ha")),
+            (Afresh, "\n\nThe quick ", " The quick brown", Some("brown")),
             (Afresh, "The quick ", "The quick brown", Some("brown")),
             (Afresh, "The quick ", "The quickest", None),
             (Afresh, "The quick ", "The", None),

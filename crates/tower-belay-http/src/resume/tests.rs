@@ -168,3 +168,63 @@ fn a_prefill_is_used_only_where_it_can_work() {
     }
     assert!(Asked::read(Chat, br#"{"n":2}"#).is_none());
 }
+
+/// What the caller has, when a stream is cut after `first` and a fresh answer follows.
+fn joined(api: ModelApi, first: &[Value], second: &[Value]) -> Value {
+    let mut joiner = Joiner::new(api);
+    let mut out = joiner.push(&sse(first)).unwrap();
+    joiner.join(Method::Afresh);
+    out.extend(joiner.push(&sse(second)).unwrap());
+    assemble(api, &out)
+}
+
+#[test]
+fn a_role_that_was_held_with_a_tool_call_is_written_again() {
+    let second = answer(Chat, "second", &[]);
+    let mut first = second[2].clone();
+    first["choices"][0]["delta"]["role"] = "assistant".into();
+    for first in [&first, &second[0]] {
+        assert_eq!(
+            joined(Chat, std::slice::from_ref(first), &second)["message"]["role"],
+            "assistant"
+        );
+    }
+}
+
+#[test]
+fn a_continued_message_can_be_sent_back_as_a_turn() {
+    let (first, mut second) = (answer(Messages, "first", &WORDS), answer(Messages, "second", &[]));
+    let blocks = |message: Value| -> Vec<Value> {
+        let blocks = message["content"].as_array().unwrap().iter();
+        blocks.map(|it| it.get("signature").unwrap_or(&it["type"]).clone()).collect()
+    };
+    assert_eq!(blocks(joined(Messages, &first[..1], &second)), ["s", "tool_use"]);
+    // The cut is after a text block's start, and no text follows.
+    assert_eq!(blocks(joined(Messages, &first[..6], &second)), ["s", "belay:", "tool_use"]);
+    second[3]["delta"]["signature"] = "belay:gemini:extra".into();
+    assert_eq!(blocks(joined(Messages, &first[..6], &second))[1], "belay:gemini:extra");
+}
+
+#[test]
+fn a_last_event_does_not_make_half_a_call_whole() {
+    for api in [Chat, Messages] {
+        let events = answer(api, "first", &WORDS);
+        for (lost, is_whole) in [(3, true), (4, false)] {
+            let mut joiner = Joiner::new(api);
+            let events = [&events[..events.len() - lost], &events[events.len() - 1..]].concat();
+            let out = String::from_utf8(joiner.push(&sse(&events)).unwrap()).unwrap();
+            assert_eq!((out.contains("tool_"), joiner.end().is_some()), (is_whole, is_whole));
+            assert_eq!(joiner.delivered().is_some(), !is_whole);
+        }
+    }
+}
+
+#[test]
+fn a_whole_answer_that_lost_its_last_event_gets_one() {
+    for api in [Chat, Messages] {
+        let (events, mut joiner) = (answer(api, "first", &WORDS), Joiner::new(api));
+        let out = joiner.push(&sse(&events[..events.len() - 1])).unwrap();
+        assert_eq!([out, joiner.end().unwrap()].concat(), sse(&events));
+        assert_eq!(joiner.end(), Some(Vec::new()));
+    }
+}

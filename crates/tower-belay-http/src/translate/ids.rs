@@ -33,12 +33,7 @@ impl CallIds {
     /// The id for a new call.
     pub(super) fn next(&mut self, id: &str) -> String {
         self.uses.entry(digest(id)).and_modify(|uses| *uses = uses.saturating_add(1)).or_default();
-        self.latest(id)
-    }
-
-    /// The id that the latest call with `id` was given.
-    pub(super) fn latest(&self, id: &str) -> String {
-        let number = self.uses.get(&digest(id)).copied().unwrap_or(0);
+        let number = self.uses[&digest(id)];
         if number == 0 && !id.is_empty() && id.bytes().all(is_plain) && !id.starts_with(ENCODED) {
             return id.into();
         }

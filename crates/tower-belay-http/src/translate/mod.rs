@@ -72,6 +72,10 @@ fn unsupported<T>(what: impl Into<Cow<'static, str>>) -> Result<T, Unsupported> 
 }
 
 impl Target {
+    fn thinking_budget(&self) -> Option<u64> {
+        self.sets.get("thinking")?["budget_tokens"].as_u64()
+    }
+
     /// The API that a request to `path` has to be translated into, if any.
     pub(crate) fn needs(&self, path: &str) -> Result<Option<ModelApi>, Unsupported> {
         use ModelApi::{Chat, Messages, Responses};

@@ -16,6 +16,8 @@ pub(super) struct Call {
     pub(super) id: String,
     pub(super) name: String,
     arguments: String,
+    /// A piece of them was not Unicode.
+    is_garbled: bool,
     /// JSON that the backend wants back with this call.
     pub(super) extra: String,
 }
@@ -30,18 +32,24 @@ impl Call {
             None if value.is_object() => String::from_utf8_lossy(value.text()).into(),
             None => String::new(),
         };
-        for (known, value) in [(&mut self.id, id), (&mut self.name, name), (&mut self.extra, extra)]
-        {
+        for (known, value) in [(&mut self.id, id), (&mut self.extra, extra)] {
             if known.is_empty() {
                 *known = written(value);
             }
         }
+        // Some servers repeat the name in every piece, and some send it in pieces.
+        let name = written(name);
+        if name != self.name && (self.name.is_empty() || self.arguments.is_empty()) {
+            self.name += &name;
+        }
+        self.is_garbled |= arguments.is_string() && arguments.as_str().is_none();
         self.arguments += &written(arguments);
     }
 
     /// `None` if a limit on tokens cut the call short.
     pub(super) fn input(&self, was_cut: bool) -> Result<Option<Json<'_>>, Failure> {
         match self.whole_input() {
+            _ if self.is_garbled => Err(malformed("a tool call's arguments are not Unicode")),
             Some(input) if !self.name.is_empty() => Ok(Some(input)),
             _ if was_cut => Ok(None),
             None if !self.name.is_empty() && self.arguments.trim().is_empty() => {

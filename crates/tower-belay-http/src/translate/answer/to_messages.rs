@@ -88,6 +88,7 @@ impl Message {
         match &*self.finish_reason {
             "length" | "model_length" | "max_tokens" => "max_tokens",
             "content_filter" => "refusal",
+            reason @ "function_call" if !self.has_called => reason,
             "" | "stop" | "eos" | "end_turn" | "tool_calls" | "function_call" => match () {
                 () if self.has_called => "tool_use",
                 () if self.has_refused => "refusal",

@@ -192,12 +192,15 @@ impl<'a> User<'a> {
         let ([id, content, is_error], mut words) =
             (block.pick(["tool_use_id", "content", "is_error"]), Text::default());
         draft.drop_hint("is_error", is_error);
-        blocks(content, draft, |kind, block, _| match kind {
+        blocks(content, draft, |kind, block, draft| match kind {
             "text" => {
                 words.push(r"\n", block);
                 Ok(())
             }
-            _ => self.part(kind, block),
+            _ => {
+                draft.dropped.add("role");
+                self.part(kind, block)
+            }
         })?;
         let id = ids::for_chat(&text(id, "a tool result with no id")?, draft.target.quirks.ids);
         self.result = Some((id, words));

@@ -33,17 +33,25 @@ pub(crate) fn translate(
         fields: Object::default(),
         dropped: Dropped::default(),
         is_prefill: false,
+        has_cache_mark: false,
+        rules_out_thinking: false,
         context: Context::new(&target.tag),
     };
     match to {
         ModelApi::Chat => to_chat::write(request, &mut draft)?,
         _ => to_messages::write(request, &mut draft)?,
     }
-    let Draft { mut fields, dropped, is_prefill, context, .. } = draft;
+    let Draft { mut fields, mut dropped, is_prefill, rules_out_thinking, context, .. } = draft;
     if is_prefill && !target.takes_prefill {
         return unsupported("a conversation that ends in the assistant's turn, without `prefill`");
     }
-    target.sets.iter().for_each(|(name, value)| fields.set(name, value));
+    let must_not_think = target.thinking_budget().is_some() && (rules_out_thinking || is_prefill);
+    for (name, value) in &target.sets {
+        match name == "thinking" && must_not_think {
+            true => dropped.add(name),
+            false => fields.set(name, value),
+        }
+    }
     Ok(Translated { body: fields.to_json(), dropped, is_prefill, context })
 }
 
@@ -53,6 +61,10 @@ struct Draft<'a> {
     fields: Object,
     dropped: Dropped,
     is_prefill: bool,
+    /// The caller has asked for caching, in the way that gateways take it.
+    has_cache_mark: bool,
+    /// The messages API would refuse this request if it had a budget for thinking.
+    rules_out_thinking: bool,
     context: Context,
 }
 

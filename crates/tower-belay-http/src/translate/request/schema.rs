@@ -1,5 +1,8 @@
 //! Each API enforces a JSON schema only if it keeps to that API's subset.
 
+use std::collections::HashSet;
+use std::rc::Rc;
+
 use crate::wire::json::{Array, Json, Object, Verbatim};
 
 const DEEPEST: u8 = 32;
@@ -18,31 +21,50 @@ const BOUNDS: &[&str] = &[
 
 /// The schema as the messages API takes it, with every object closed, or else the keyword in the way.
 pub(super) fn for_messages(schema: Json<'_>) -> Result<Object, &'static str> {
-    close(schema, "#", DEEPEST)
+    let mut references = Vec::new();
+    let closed = close(schema, &"#".into(), DEEPEST, &mut references)?;
+    // Each round removes the references that lead no further, so only a cycle stays.
+    for _ in 0..DEEPEST {
+        let referrers: HashSet<_> = references.iter().map(|(from, _)| from.clone()).collect();
+        references.retain(|(_, to)| referrers.contains(*to));
+    }
+    if references.is_empty() { Ok(closed) } else { Err("recursion") }
 }
 
-/// `within` is how the schema would refer to itself.
-fn close(schema: Json<'_>, within: &str, depth: u8) -> Result<Object, &'static str> {
+/// `within` is how the schema would refer to itself. `references` gains what refers to what.
+fn close<'a>(
+    schema: Json<'a>,
+    within: &Rc<str>,
+    depth: u8,
+    references: &mut Vec<(Rc<str>, &'a str)>,
+) -> Result<Object, &'static str> {
     let (depth, mut closed) = (depth.checked_sub(1).ok_or("nesting")?, Object::default());
     let [kind, properties, others] = schema.pick(["type", "properties", "additionalProperties"]);
     schema.try_fields(|key, value| {
         match key {
             _ if let Some(bound) = BOUNDS.iter().find(|it| **it == key) => return Err(*bound),
             "minItems" if value.as_u64() > Some(1) => return Err("minItems"),
-            "$ref" if ["#", within].contains(&value.word()) => return Err("recursion"),
-            "items" if value.is_object() => closed.set(key, close(value, within, depth)?),
+            "$ref" => {
+                references.push((within.clone(), value.word()));
+                closed.set(key, value);
+            }
+            "items" if value.is_object() => {
+                closed.set(key, close(value, within, depth, references)?)
+            }
             _ if MAPS.contains(&key) => {
                 let mut map = Object::default();
                 value.try_fields(|name, inner| {
-                    let own = format!("#/{key}/{name}");
+                    let own = format!("#/{key}/{name}").into();
                     let within = if key == "properties" { within } else { &own };
-                    close(inner, within, depth).map(|inner| map.set(name, inner))
+                    close(inner, within, depth, references).map(|inner| map.set(name, inner))
                 })?;
                 closed.set(key, map);
             }
             _ if LISTS.contains(&key) => {
                 let mut list = Array::default();
-                value.try_elements(|inner| close(inner, within, depth).map(|it| list.push(it)))?;
+                value.try_elements(|inner| {
+                    close(inner, within, depth, references).map(|it| list.push(it))
+                })?;
                 closed.set(key, list);
             }
             _ => closed.set(key, Verbatim(value.text())),
@@ -59,17 +81,19 @@ fn close(schema: Json<'_>, within: &str, depth: u8) -> Result<Object, &'static s
 
 /// Whether chat's strict mode takes the schema: its objects are closed, with no optional property.
 pub(super) fn is_strict(schema: Json<'_>) -> bool {
-    check_strict(schema, DEEPEST).is_ok()
+    schema.get("type").word() == "object" && check_strict(schema, DEEPEST).is_ok()
 }
 
 fn check_strict(schema: Json<'_>, depth: u8) -> Result<(), ()> {
     let depth = depth.checked_sub(1).ok_or(())?;
-    let [properties, required, others] =
-        schema.pick(["properties", "required", "additionalProperties"]);
+    let [kind, properties, required, others] =
+        schema.pick(["type", "properties", "required", "additionalProperties"]);
+    let mut is_object = properties.is_object() || kind.word() == "object";
+    kind.elements(|kind| is_object |= kind.word() == "object");
     let (mut named, mut needed) = (0, 0);
     properties.fields(|_, _| named += 1);
     required.elements(|_| needed += 1);
-    if properties.is_object() && (named != needed || others.text() != b"false") {
+    if is_object && (named != needed || others.text() != b"false") {
         return Err(());
     }
     schema.try_fields(|key, value| match key {

@@ -125,20 +125,15 @@ fn functions(
 ) -> Result<bool, Unsupported> {
     let mut functions = Array::default();
     tools.try_elements(|tool| {
-        let [kind, name, description, schema, is_strict, cache, examples] = tool.pick([
-            "type",
-            "name",
-            "description",
-            "input_schema",
-            "strict",
-            "cache_control",
-            "input_examples",
-        ]);
+        const KNOWN: [&str; 5] = ["type", "name", "description", "input_schema", "strict"];
+        let [kind, name, description, schema, is_strict] = tool.pick(KNOWN);
         if !matches!(kind.word(), "" | "custom") {
             return unknown("a hosted tool", kind);
         }
-        draft.drop_hint("cache_control", cache);
-        draft.drop_hint("input_examples", examples);
+        tool.fields(|key, value| match String::from_utf8_lossy(key) {
+            key if KNOWN.contains(&&*key) => {}
+            key => draft.drop_hint(&key, value),
+        });
         let function = object! {
             "name": draft.tool_name(name)?,
             "description": description,

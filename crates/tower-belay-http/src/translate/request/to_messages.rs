@@ -24,7 +24,7 @@ pub(super) fn write(request: Json<'_>, draft: &mut Draft<'_>) -> Result<(), Unsu
             "user" | "safety_identifier" => user = value,
             "temperature" => temperature = value,
             "top_p" => top_p = value,
-            "top_k" => draft.hint(key, key, value),
+            "top_k" if draft.target.thinking_budget().is_none() => draft.hint(key, key, value),
             "reasoning_effort" => effort = value,
             "response_format" => format = value,
             "stop" => stops(value, draft)?,
@@ -44,6 +44,7 @@ pub(super) fn write(request: Json<'_>, draft: &mut Draft<'_>) -> Result<(), Unsu
 
     let limit = draft.max_tokens(limit, Some(USUAL_MAX_TOKENS))?;
     draft.require("max_tokens", "max_tokens", limit)?;
+    draft.rules_out_thinking |= limit <= draft.target.thinking_budget();
     sampling(temperature, top_p, draft);
     draft.hint("user", "metadata", object! { "user_id": user }.non_empty());
     output(effort, format, draft)?;
@@ -69,6 +70,11 @@ fn stops(stop: Json<'_>, draft: &mut Draft<'_>) -> Result<(), Unsupported> {
 }
 
 fn sampling(temperature: Json<'_>, top_p: Json<'_>, draft: &mut Draft<'_>) {
+    // Claude cannot be steered while it thinks.
+    if draft.target.thinking_budget().is_some() {
+        draft.drop_hint("temperature", temperature);
+        return draft.drop_hint("top_p", top_p);
+    }
     if temperature.as_f64() > Some(1.0) {
         draft.dropped.add("temperature");
         draft.hint("temperature", "temperature", 1u64);
@@ -146,11 +152,13 @@ fn functions(
         }
         _ => return unknown("a tool choice", choice.get("type")),
     };
+    draft.rules_out_thinking = true;
     draft.require("tool_choice", "tool_choice", choice.with("disable_parallel_tool_use", is_serial))
 }
 
 fn function(tool: Json<'_>, draft: &mut Draft<'_>) -> Result<Object, Unsupported> {
-    let [kind, function] = tool.pick(["type", "function"]);
+    let [kind, function, cache] = tool.pick(["type", "function", "cache_control"]);
+    draft.has_cache_mark |= cache.is_object();
     if !function.is_object() {
         return unknown("a hosted tool", kind);
     }

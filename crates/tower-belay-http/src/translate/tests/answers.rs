@@ -229,3 +229,20 @@ fn arguments_that_come_only_with_the_blocks_start_are_kept() {
     let answer = streamed(&asking(Messages, "f"), Messages, "anthropic", &events);
     assert_eq!(answer["message"]["tool_calls"], json!([call("a", "f", r#"{"x":1}"#)]));
 }
+
+#[test]
+fn a_name_may_come_in_pieces_and_arguments_are_never_lost_unseen() {
+    let pieces = [piece(Some(0), "a", "look", ""), piece(Some(0), "", "_up", "{}")];
+    let answer = streamed(&asking(Chat, "f"), Chat, "openai", &[calls(&pieces)]);
+    assert_eq!(answer["content"][0]["name"], "look_up");
+
+    let turn = json!({ "role": "assistant", "tool_calls": [call("a", "f", r#"{"x":"HALF"}"#)] });
+    let garbled = |value: Value| value.to_string().replace("HALF", r"\ud83d").into_bytes();
+    let context = sent(&asking(Chat, "f"), Chat, &target("openai")).context;
+    assert!(
+        context.whole(Messages, &garbled(json!({ "choices": [{ "message": turn }] }))).is_err()
+    );
+    let request = json!({ "messages": [turn, { "role": "tool", "tool_call_id": "a" }] });
+    let refusal = translate(&garbled(request), Messages, &target("anthropic")).err();
+    assert!(refusal.unwrap().to_string().contains("not Unicode"));
+}

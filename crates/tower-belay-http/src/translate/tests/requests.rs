@@ -59,6 +59,13 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
             format(json!({ "$defs": { "a": { "items": { "$ref": "#/$defs/a" } } } })),
             "with recursion",
         ),
+        (
+            Messages,
+            format(
+                json!({ "$defs": { "a": { "$ref": "#/$defs/b" }, "b": { "$ref": "#/$defs/a" } } }),
+            ),
+            "with recursion",
+        ),
         (Messages, json!({ "tools": [{ "type": "custom" }] }), "a hosted tool"),
         (Messages, turns(json!([{ "role": "tool", "tool_call_id": "a" }])), "follows no call"),
         (Messages, turns(json!([calling, user("Well?")])), "has no result"),
@@ -93,10 +100,15 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
 #[test]
 fn every_hint_that_is_dropped_is_named() {
     let marked = json!([{ "type": "text", "text": "A", "cache_control": { "type": "ephemeral" } }]);
+    let answering =
+        |kind| json!({ "output_format": { "type": "json_schema", "schema": { "type": kind } } });
     for (to, more, names) in [
         (Messages, json!({ "seed": 1, "n": 1, "store": false, "presence_penalty": 0 }), "seed"),
         (Messages, json!({ "temperature": 1.5, "top_p": 0.9 }), "temperature, top_p"),
         (Messages, json!({ "a\r\nb": 1, "c d": 1 }), "other"),
+        (Chat, json!({ "tools": [{ "name": "f", "defer_loading": true }] }), "defer_loading"),
+        (Chat, answering("array"), "strict"),
+        (Chat, answering("object"), "strict"),
         (Chat, json!({ "top_k": 4, "system": marked }), "top_k, cache_control"),
     ] {
         assert_eq!(sent(&plain(&more), to, &Target::default()).dropped.as_header(), Some(names));
@@ -187,4 +199,42 @@ fn a_backend_gets_only_the_paths_that_it_speaks() {
     {
         assert!(speaking(api).needs(path).is_err(), "{path}");
     }
+}
+
+#[test]
+fn thinking_that_the_backend_sets_is_left_out_where_it_would_be_refused() {
+    let sets = [("thinking".into(), json!({ "type": "enabled", "budget_tokens": 1_024 }))].into();
+    let model = Target { sets, takes_prefill: true, ..target("anthropic") };
+    let calling = json!({ "role": "assistant", "tool_calls": [call("a", "f", "{}")] });
+    let signed = with(calling.clone(), &json!({ "belay_signatures": "anthropic - data\n" }));
+    let answer = json!({ "role": "tool", "tool_call_id": "a", "content": "done" });
+    let said = json!({ "role": "assistant", "content": "So" });
+    for (more, dropped) in [
+        (json!({ "messages": [user("Go."), signed, answer, calling, answer] }), None),
+        (json!({ "messages": [user("Go."), calling, answer, said, user("More.")] }), None),
+        (
+            json!({ "messages": [signed, answer, said, user("More."), calling, answer] }),
+            Some("thinking"),
+        ),
+        (json!({ "messages": [user("Go."), said] }), Some("thinking")),
+        (json!({ "tool_choice": "required" }), Some("thinking")),
+        (json!({ "max_tokens": 1_024 }), Some("thinking")),
+        (json!({ "temperature": 0 }), Some("temperature")),
+    ] {
+        let translated = sent(&with(asking(Messages, "f"), &more), Messages, &model);
+        assert_eq!(translated.dropped.as_header(), dropped, "{more}");
+        assert_eq!(parsed(&translated.body)["thinking"].is_null(), dropped == Some("thinking"));
+    }
+}
+
+#[test]
+fn parallel_calls_that_share_an_id_get_their_results_in_order() {
+    let calling =
+        json!({ "role": "assistant", "tool_calls": [call("a", "f", ""), call("a", "g", "")] });
+    let answer = json!({ "role": "tool", "tool_call_id": "a", "cache_control": {} });
+    let sent = body(&json!({ "messages": [calling, answer, answer] }), Messages, "anthropic");
+    let ids = |turn: usize, key| [0, 1].map(|at| &sent["messages"][turn]["content"][at][key]);
+    assert_eq!(ids(0, "id"), ["a", "belay_1_a"]);
+    assert_eq!(ids(1, "tool_use_id"), ids(0, "id"));
+    assert_eq!(sent["cache_control"]["type"], "ephemeral");
 }
