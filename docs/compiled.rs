@@ -9,6 +9,7 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    tutorial: "tutorial.md",
     layers: "layers.md",
     traffic: "traffic.md",
     failures: "failures.md",

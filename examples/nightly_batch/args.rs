@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use clap::Parser;
+use tower_belay::Run;
+use tower_belay_agent::checkpoint::{Checkpoint, SqliteStore};
 use tower_belay_http::Endpoint;
-use tower_belay_monitor::Webhook;
+use tower_belay_monitor::{Monitor, Webhook};
 
 use crate::models::Llm;
 
@@ -48,14 +50,30 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn webhook(&self) -> anyhow::Result<Option<Webhook>> {
-        let variable = |name| env::var(name).ok().filter(|value| !value.trim().is_empty());
-        let url = self.webhook.clone().or_else(|| variable("WEBHOOK_URL"));
-        let webhook = url.map(|url| match variable("FEISHU_SECRET") {
+    pub(crate) fn run(&self) -> anyhow::Result<Run> {
+        Ok(self.max_tokens.iter().fold(Run::builder(), |run, n| run.max_tokens(n.get())).build()?)
+    }
+
+    pub(crate) async fn open_checkpoint(&self, run: &Run) -> anyhow::Result<Option<Checkpoint>> {
+        let Some(file) = &self.checkpoint else { return Ok(None) };
+        Ok(Some(Checkpoint::open(SqliteStore::open(file).await?, "nightly", run).await?))
+    }
+
+    pub(crate) fn monitor(&self) -> anyhow::Result<Monitor> {
+        let Some(url) = self.webhook_url() else { return Ok(Monitor::builder().start()?) };
+        let webhook = match variable("FEISHU_SECRET") {
             Some(secret) => Webhook::feishu(&url, Some(&secret)),
             None => Webhook::new(&url),
-        });
-        webhook.transpose().context("--webhook")
+        };
+        Ok(Monitor::builder().receiver(webhook.context("--webhook")?).start()?)
+    }
+
+    pub(crate) fn has_webhook(&self) -> bool {
+        self.webhook_url().is_some()
+    }
+
+    fn webhook_url(&self) -> Option<String> {
+        self.webhook.clone().or_else(|| variable("WEBHOOK_URL"))
     }
 
     pub(crate) fn llms(&self) -> anyhow::Result<Vec<Llm>> {
@@ -70,6 +88,10 @@ impl Args {
         }
         Ok(llms)
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
 fn parse(text: &str, number: usize) -> anyhow::Result<Llm> {

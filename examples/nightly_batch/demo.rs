@@ -14,7 +14,8 @@ use tower_belay_test::{Faults, Provider, Reply};
 
 use crate::documents::{Document, Link, Place};
 use crate::models::{self, Llm};
-use crate::{Pace, report, summarise};
+use crate::timing::Timing;
+use crate::{report, summarise};
 
 const DOCUMENTS: usize = 200;
 const CONCURRENCY: usize = 8;
@@ -36,13 +37,13 @@ pub(crate) async fn run(json: bool) -> anyhow::Result<()> {
     let world = World::start().await?;
     let (run, batch) =
         (Run::builder().max_tokens(100_000).build()?, Batch::new(Effect::Repeatable));
-    let (documents, llms, pace) = (world.documents()?, world.llms()?, hurried()?);
+    let (documents, llms, timing) = (world.documents()?, world.llms()?, hurried()?);
     let report = run
         .scope(summarise(
             batch.concurrency(CONCURRENCY),
             documents,
             &llms,
-            &pace,
+            &timing,
             &Monitor::builder().start()?,
         ))
         .await?;
@@ -61,8 +62,8 @@ pub(crate) async fn run(json: bool) -> anyhow::Result<()> {
 }
 
 /// Seconds become fractions of one, so that a night's faults fit in a short wait.
-fn hurried() -> anyhow::Result<Pace> {
-    Ok(Pace {
+fn hurried() -> anyhow::Result<Timing> {
+    Ok(Timing {
         timeout: Some(TIMEOUT),
         retry: RetryPolicy::builder().backoff(Backoff::exponential(ms(50), ms(500))).build()?,
         breaker: Some(BreakerPolicy::builder().adaptive().cooldown(ms(250)).build()?),
@@ -78,7 +79,9 @@ async fn unprotected(world: &World) -> anyhow::Result<(usize, Option<usize>)> {
     };
     let bar = ProgressBar::new(DOCUMENTS as u64);
     let answered: Vec<bool> = stream::iter(world.documents()?)
-        .map(async |it| matches!(tokio::time::timeout(TIMEOUT, summarise(it.id)).await, Ok(Ok(_))))
+        .map(async |(url, _)| {
+            matches!(tokio::time::timeout(TIMEOUT, summarise(url)).await, Ok(Ok(_)))
+        })
         .buffered(CONCURRENCY)
         .inspect(|_| bar.inc(1))
         .collect()
@@ -126,7 +129,7 @@ impl World {
             let path = format!("/documents/{number}");
             let (id, mirror) = (self.source.url(&path), self.mirror.url(&path));
             let link = Link { source: id.parse()?, mirror: Some(mirror.parse()?) };
-            Ok(Document { id, place: Place::Web(link) })
+            Ok((id, Place::Web(link)))
         };
         (1..=DOCUMENTS).map(document).collect()
     }

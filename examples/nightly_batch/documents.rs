@@ -1,31 +1,19 @@
 //! What there is to summarise: the files of a folder, or the lines of a URL list.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
-use sha2::{Digest, Sha256};
+use tower_belay_agent::batch::{TextFile, read_text};
 use url::Url;
 
-/// For a document, and for a list of URLs.
-pub(crate) const LARGEST: usize = 8 << 20;
-
-#[derive(Clone)]
-pub(crate) struct Document {
-    pub(crate) id: String,
-    pub(crate) place: Place,
-}
+/// An id, and where the text is.
+pub(crate) type Document = (String, Place);
 
 /// A checkpoint redoes a document whose place has changed.
 #[derive(Clone, Serialize)]
 pub(crate) enum Place {
-    File {
-        #[serde(skip)]
-        path: PathBuf,
-        digest: Option<Vec<u8>>,
-    },
+    File(TextFile),
     Web(Link),
     /// A line that names no document, and why. It fails alone.
     Nowhere(String),
@@ -44,46 +32,9 @@ pub(crate) fn list(input: &Path, checkpoint: Option<&Path>) -> anyhow::Result<Ve
     Ok(documents)
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark.
-pub(crate) fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > LARGEST {
-        return Err(io::Error::other("it is over the limit of 8 MiB"));
-    }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
-        _ => Err(io::Error::other("it is not UTF-8 text; save it as UTF-8")),
-    }
-}
-
-/// Hidden files and subfolders are left out, and so are the checkpoint's own files.
 fn in_folder(folder: &Path, checkpoint: Option<&Path>) -> anyhow::Result<Vec<Document>> {
-    let (folder, checkpoint) =
-        (folder.canonicalize()?, checkpoint.and_then(|it| it.canonicalize().ok()));
-    let is_ours = |path: &Path| {
-        let mut ours = ["", "-wal", "-shm", "-journal"].into_iter();
-        checkpoint
-            .as_ref()
-            .is_some_and(|file| ours.any(|end| *path == format!("{}{end}", file.display())))
-    };
-    let mut documents = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let id = entry.file_name().to_string_lossy().into_owned();
-        let place = match entry.path() {
-            path if id.starts_with('.') || path.is_dir() || is_ours(&path) => continue,
-            // Reading a pipe or a device might never end.
-            path if path.exists() && !path.is_file() => Place::Nowhere("not a plain file".into()),
-            path => Place::File {
-                digest: read_text(&path).ok().map(|it| Sha256::digest(it).to_vec()),
-                path,
-            },
-        };
-        documents.push(Document { id, place });
-    }
-    documents.sort_by(|a, b| a.id.cmp(&b.id));
-    Ok(documents)
+    let files = TextFile::in_folder(folder, checkpoint)?;
+    Ok(files.into_iter().map(|(name, file)| (name, Place::File(file))).collect())
 }
 
 fn in_url_list(file: &Path) -> anyhow::Result<Vec<Document>> {
@@ -91,7 +42,7 @@ fn in_url_list(file: &Path) -> anyhow::Result<Vec<Document>> {
     let lines = text.lines().flat_map(|line| line.split('\r'));
     let documents: Vec<_> = (1..).zip(lines).filter_map(|(n, line)| in_line(n, line)).collect();
     ensure!(
-        documents.is_empty() || documents.iter().any(|it| matches!(it.place, Place::Web(_))),
+        documents.is_empty() || documents.iter().any(|(_, place)| matches!(place, Place::Web(_))),
         "no line is an http or https URL; INPUT is a folder of text files or a list of URLs"
     );
     Ok(documents)
@@ -114,5 +65,5 @@ fn in_line(number: usize, line: &str) -> Option<Document> {
             "line {number} should be an http or https URL, and then a space and a mirror's or nothing"
         )),
     };
-    Some(Document { id: (*words.first()?).to_owned(), place })
+    Some(((*words.first()?).to_owned(), place))
 }

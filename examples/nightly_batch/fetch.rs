@@ -10,8 +10,10 @@ use tower_belay::{Delivery, Effect, Failure, FallbackLayer, Kind, Outcome};
 use tower_belay_http::{Client, ClientLayer, Dialect, Hold, Reqwest, Upstream};
 use url::{Origin, Url};
 
-use crate::Pace;
-use crate::documents::{LARGEST, Link, Place, read_text};
+use crate::documents::{Link, Place};
+use crate::timing::Timing;
+
+const LARGEST_PAGE: usize = 8 << 20;
 
 pub(crate) struct Fetcher {
     web: Web,
@@ -19,11 +21,11 @@ pub(crate) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(crate) fn new(pace: &Pace) -> anyhow::Result<Self> {
+    pub(crate) fn new(timing: &Timing) -> anyhow::Result<Self> {
         // Each host gets its own breaker, so one dead site does not stop the others.
         let web = Upstream::new("web", Dialect::http())
-            .stack(|stack| pace.apply(stack))
-            .inspect(|inspect| inspect.hold(Hold::Whole).max_held(LARGEST));
+            .stack(|stack| timing.apply(stack))
+            .inspect(|inspect| inspect.hold(Hold::Whole).max_held(LARGEST_PAGE));
         let transport = Reqwest::from_builder(ClientBuilder::new().user_agent("nightly_batch"))?;
         let web = Web { client: ClientLayer::new(web).layer(transport), seen_up: Arc::default() };
 
@@ -44,7 +46,7 @@ impl Fetcher {
                 self.web.clone().get(source.clone()).await?
             }
             Place::Web(link) => self.mirrored.clone().oneshot(link.clone()).await?.value,
-            Place::File { path, .. } => read_text(path).map_err(unusable)?,
+            Place::File(file) => file.read()?,
             Place::Nowhere(why) => return Err(unusable(why)),
         };
         if text.trim().is_empty() {

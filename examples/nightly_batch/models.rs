@@ -13,7 +13,7 @@ use tower_belay::{
 };
 use tower_belay_http::{Dialect, Endpoint, Hold, InspectLayer, Report, Reqwest};
 
-use crate::Pace;
+use crate::timing::Timing;
 
 const INSTRUCTION: &str = "Summarise the user's document in two sentences of plain text.";
 const LONGEST_SUMMARY: u64 = 200;
@@ -33,12 +33,17 @@ pub(crate) struct Summary {
     usage: Option<Usage>,
 }
 
-pub(crate) fn protected(llms: &[Llm], pace: &Pace, events: Events) -> anyhow::Result<Summariser> {
+pub(crate) fn protected(
+    llms: &[Llm],
+    timing: &Timing,
+    events: Events,
+) -> anyhow::Result<Summariser> {
     // No token is shorter than a byte, so the reservation is a true bound.
     let bound = |text: &Arc<str>| Usage::new(text.len() as u64 + OVERHEAD, LONGEST_SUMMARY);
-    let standard = (pace.apply(Stack::llm(Effect::Repeatable)).dedicated().events(events.clone()))
-        .meter(Meter::tokens(bound, |summary: &Summary| summary.usage))
-        .repair(RepairLayer::new(|text: &Arc<str>, _| Some(text.clone())));
+    let standard =
+        (timing.apply(Stack::llm(Effect::Repeatable)).dedicated().events(events.clone()))
+            .meter(Meter::tokens(bound, |summary: &Summary| summary.usage))
+            .repair(RepairLayer::new(|text: &Arc<str>, _| Some(text.clone())));
 
     let (primary, backups) = llms.split_first().context("no model was given")?;
     let mut fallback = FallbackLayer::new(Effect::Repeatable, &*primary.name)

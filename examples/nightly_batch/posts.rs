@@ -24,6 +24,9 @@ pub(crate) async fn send(
     monitor: &Monitor,
     checkpoint: Option<&Checkpoint>,
 ) -> anyhow::Result<bool> {
+    if !matches!(report.stopped, None | Some(Stopped::Limit(_))) {
+        return Ok(false);
+    }
     let answered = report
         .items
         .iter()
@@ -31,7 +34,7 @@ pub(crate) async fn send(
     let summaries = answered.map(|item| {
         (
             format!("post/{}", item.id()),
-            Post { news: item.value().cloned(), text: crate::report::describe(item) },
+            Post { news: item.value().cloned(), text: item.to_string() },
         )
     });
     let news = Some(format!("{} skipped", report.counts.skipped));

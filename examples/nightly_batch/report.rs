@@ -1,8 +1,11 @@
-//! The batch's report, in this program's words.
+//! Shows the batch's progress and its report.
 
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tower_belay_agent::Status;
-use tower_belay_agent::batch::{Item, Report};
+use tower_belay_agent::batch::{Item, Progress, Report};
 
 /// Whatever has no summary counts as failed here; `stopped` and `cause` say why.
 pub(crate) fn json(report: &Report<String>) -> Value {
@@ -27,15 +30,20 @@ pub(crate) fn json(report: &Report<String>) -> Value {
     })
 }
 
-pub(crate) fn text(report: &Report<String>) -> String {
-    let items: String = report.items.iter().map(|item| describe(item) + "\n").collect();
-    format!("{items}\n{report}")
+pub(crate) fn print(report: &Report<String>, as_json: bool) -> io::Result<()> {
+    let mut out = io::stdout();
+    if as_json {
+        return writeln!(out, "{}", json(report));
+    }
+    report.items.iter().try_for_each(|item| writeln!(out, "{item}"))?;
+    writeln!(out, "\n{report}")
 }
 
-/// A document's name or a model's words must not steer the terminal.
-pub(crate) fn describe(item: &Item<String>) -> String {
-    let source = item.provenance().map(|it| format!(", from {}", it.source())).unwrap_or_default();
-    let heading = format!("{}: {}{source}", item.id(), item.status());
-    let lines = [Some(heading), item.value().cloned(), item.cause()].into_iter().flatten();
-    lines.map(|line| line.replace(char::is_control, " ")).collect::<Vec<_>>().join("\n  ")
+pub(crate) fn bar(documents: usize) -> anyhow::Result<impl Fn(Progress<'_, String>)> {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?;
+    let bar = ProgressBar::new(documents as u64).with_style(style);
+    Ok(move |progress: Progress<'_, String>| {
+        bar.set_position(progress.counts.total);
+        bar.set_message(format!("({} waiting to be tried again)", progress.waiting));
+    })
 }

@@ -2,3 +2,4 @@
 
 mod traits;
 mod v0_1;
+mod v0_2;

@@ -32,8 +32,13 @@ all! { handle:
     agent::checkpoint::Checkpoint, agent::checkpoint::SqliteStore,
     monitor::Monitor, monitor::Notice, monitor::Webhook, monitor::status::Status,
     fleet::Fleet, fleet::PostgresStore, fleet::RedisStore,
+    core::AdmissionLayer<Awkward, Awkward>, core::AdmissionPolicy, core::admission::AdmissionHandle,
+    core::BalanceLayer<Awkward>, core::Hedge, core::stack::PoolLayer<Awkward>,
+    http::BufferLimit, http::ModelApi, http::Owner, http::ReqwestMiddleware, http::TranslateLayer,
+    agent::batch::TextFile, agent::checkpoint::Approval, fleet::LocalBudgets,
 }
 all! { value: core::Settlement, http::Body, agent::LastGood<u8, u8>, agent::batch::Report<u8>, tower_belay_test::Provider }
+all! { value: agent::StreamedCalls, agent::Turn, agent::checkpoint::StepInfo }
 all! { error:
     core::Failure, core::InvalidSetting, http::Error, http::Reply, agent::checkpoint::CheckpointError,
     agent::checkpoint::StepError, fleet::ConnectError,

@@ -9,7 +9,7 @@
 //! | working through many items | [`batch`] |
 //!
 //! The `sqlite` feature, on by default, has the built-in checkpoint store. `mcp` imports the tools
-//! of MCP servers.
+//! of MCP servers, and `files` reads a folder of text files as a batch's inputs.
 
 pub mod batch;
 pub mod checkpoint;

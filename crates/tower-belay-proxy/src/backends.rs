@@ -74,12 +74,14 @@ pub(crate) fn endpoint(
         let layer = backend.refuses.iter().fold(layer, |it, field| it.refuses(field));
         let layer =
             backend.sets.iter().fold(layer, |it, (field, value)| it.sets(field, value.clone()));
-        let layer =
-            backend.max_output_tokens.iter().fold(layer, |it, most| it.max_tokens(most.get()));
+        let layer = backend
+            .max_output_tokens
+            .iter()
+            .fold(layer, |it, most| it.max_output_tokens(most.get()));
         let layer = backend
             .default_output_tokens
             .iter()
-            .fold(layer, |it, usual| it.default_max_tokens(usual.get()));
+            .fold(layer, |it, usual| it.default_output_tokens(usual.get()));
         if backend.prefill { layer.prefill() } else { layer }
     });
     for (header, value) in &backend.headers {
@@ -125,6 +127,6 @@ fn admission_policy(backend: &Backend) -> Result<Option<AdmissionPolicy>, Invali
         backend.tokens_per_minute.iter().fold(policy, |it, most| it.tokens_per_minute(most.get()));
     let policy = backend.max_queue.iter().fold(policy, |it, most| it.max_queue(*most));
     let policy =
-        backend.max_queue_wait.iter().fold(policy, |it, most| it.max_wait(most.0)).build()?;
+        backend.max_queue_wait.iter().fold(policy, |it, most| it.max_queue_wait(most.0)).build()?;
     Ok(Some(policy).filter(|it| *it != AdmissionPolicy::default()))
 }

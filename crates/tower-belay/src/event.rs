@@ -117,6 +117,7 @@ impl Events {
 
     /// Reports `failure` as [`What::InDoubt`], if it is in doubt and no listener has heard of it.
     /// The layers do this themselves. It is for doubt that you find elsewhere, as after a crash.
+    #[doc(hidden)]
     pub fn report_doubt(&self, failure: Failure) -> Failure {
         if !failure.is_in_doubt() || failure.facts().doubt_reported {
             return failure;
@@ -126,6 +127,7 @@ impl Events {
     }
 
     /// Reports [`What::Resumed`]: a stream that was `cut` goes on from `backend`.
+    #[doc(hidden)]
     pub fn report_resumed(&self, backend: &str, cut: &Failure) {
         self.emit(What::Resumed, |event| {
             (event.backend, event.failure) = (Some(backend), Some(cut))

@@ -24,6 +24,8 @@
 //! at a time goes to see whether it is over.
 
 mod driver;
+#[cfg(feature = "files")]
+mod files;
 mod pass;
 mod report;
 mod waiting;
@@ -37,6 +39,8 @@ use serde::de::DeserializeOwned;
 use tower_belay::{EffectOf, Failure, InvalidSetting, Outcome};
 
 use self::driver::Driver;
+#[cfg(feature = "files")]
+pub use self::files::{TextFile, read_text};
 pub use self::report::{Counts, Item, Report, Stopped};
 use crate::checkpoint::Checkpoint;
 

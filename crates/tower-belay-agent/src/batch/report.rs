@@ -64,6 +64,18 @@ impl<T> Item<T> {
     }
 }
 
+/// Its id, status and source, and then its value and its cause, each on a line of its own. Control
+/// characters become spaces, so that a file's name or a model's words cannot steer a terminal.
+impl<T: fmt::Display> fmt::Display for Item<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let source = self.provenance().map(|it| format!(", from {}", it.source()));
+        let heading = format!("{}: {}{}", self.id, self.status, source.unwrap_or_default());
+        let lines = [Some(heading), self.value().map(T::to_string), self.cause()];
+        let lines = lines.into_iter().flatten().map(|line| line.replace(char::is_control, " "));
+        f.write_str(&lines.collect::<Vec<_>>().join("\n  "))
+    }
+}
+
 impl<T: Serialize> Serialize for Item<T> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut item = serializer.serialize_struct("Item", 6)?;

@@ -18,6 +18,7 @@ use crate::checkpoint::{
 
 /// How [`Toolbox::turn_in`] ended.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Turn {
     /// Every call has its result, in the order of the calls.
     Done(Vec<ToolResult>),

@@ -27,6 +27,7 @@ async fn turn(
     match toolbox.turn_in(&open(store).await, name, calls.to_vec()).await.expect("a sound store") {
         Turn::Done(results) => Ok(results),
         Turn::Paused(waiting) => Err(waiting),
+        other => panic!("{other:?}"),
     }
 }
 

@@ -9,6 +9,8 @@ mod crash;
 #[cfg(feature = "sqlite")]
 mod durable;
 mod effects;
+#[cfg(feature = "files")]
+mod files;
 #[cfg(feature = "mcp")]
 mod mcp;
 #[cfg(feature = "sqlite")]

@@ -59,7 +59,7 @@ pub(crate) struct Target {
     pub(crate) refuses: BTreeSet<String>,
     pub(crate) sets: BTreeMap<String, serde_json::Value>,
     pub(crate) max_tokens: Option<u64>,
-    pub(crate) default_max_tokens: Option<u64>,
+    pub(crate) default_output_tokens: Option<u64>,
 }
 
 /// What in a request the backend cannot honour.

@@ -70,9 +70,14 @@ async fn a_mistake_names_the_file_the_key_and_the_fix() {
 
 #[tokio::test]
 async fn each_releases_configuration_is_still_accepted() {
-    let config = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/compat/v0_1/belay.toml");
-    let (mut command, _folder) = belay("check", std::fs::read(config).unwrap());
-    command.envs([("HOOK", "http://127.0.0.1:1/hook"), ("REDIS_URL", "redis://127.0.0.1:1")]);
-    let output = command.output().await.unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("5 attempts, 4m 4s"), "{output:?}");
+    let compat = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compat");
+    for (release, says) in [("v0_1", "5 attempts, 4m 4s"), ("v0_2", "claude-*")] {
+        let config = std::fs::read(compat.join(release).join("belay.toml")).unwrap();
+        let (mut command, folder) = belay("check", config);
+        std::fs::write(folder.path().join("key.txt"), MAIN_KEY).unwrap();
+        command.envs([("HOOK", "http://127.0.0.1:1/hook"), ("REDIS_URL", "redis://127.0.0.1:1")]);
+        let output = command.output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stdout).contains(says), "{output:?}");
+    }
 }

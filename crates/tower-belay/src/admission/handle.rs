@@ -6,7 +6,7 @@ use super::AdmissionPolicy;
 use super::gate::Gate;
 use crate::util::lock;
 
-/// Reads a backend's load, and divides its configured rates between processes.
+/// Reads a backend's load. A fleet uses it to divide the configured rates between processes.
 #[derive(Clone)]
 pub struct AdmissionHandle {
     pub(super) name: Arc<str>,
@@ -45,6 +45,7 @@ impl AdmissionHandle {
     }
 
     /// Uses only this share of the configured rates, from 0.001 to 1. A fleet sets it.
+    #[doc(hidden)]
     pub fn set_share(&self, share: f64) {
         let share = if share >= 0.001 { share.min(1.0) } else { 0.001 };
         self.gate().set_share(share, Instant::now());
@@ -52,6 +53,7 @@ impl AdmissionHandle {
 
     /// The share of the configured rates that was wanted since this was last called. It is 1 if any
     /// call was held back.
+    #[doc(hidden)]
     pub fn take_demand(&self) -> f64 {
         self.gate().take_demand(Instant::now())
     }

@@ -103,7 +103,10 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
 
     /// Also keeps under the limits that `read` finds in each successful response.
     #[must_use]
-    pub fn learn(self, read: impl Fn(&Res) -> Vec<RateLimit> + Send + Sync + 'static) -> Self {
+    pub fn learn_limits(
+        self,
+        read: impl Fn(&Res) -> Vec<RateLimit> + Send + Sync + 'static,
+    ) -> Self {
         self.edit(|config| config.learn = Some(Arc::new(read)))
     }
 

@@ -41,7 +41,7 @@ impl AdmissionHandle {
         let in_time = left - gate.usual_time.unwrap_or_default().min(left / 2);
         let may_spill = attempt.has_backup || attempt.may_spill;
         let worth_waiting = if attempt.in_pool { COST_OF_MOVING } else { WORTH_WAITING };
-        let (patience, stop) = match gate.policy.max_wait {
+        let (patience, stop) = match gate.policy.max_queue_wait {
             longest if may_spill => (worth_waiting.min(longest).min(in_time), Stop::BackupWaiting),
             longest if longest < in_time => (longest, Stop::WaitTooLong),
             _ => (in_time, Stop::Deadline),

@@ -10,7 +10,7 @@ pub struct AdmissionPolicy {
     pub(super) requests_per_minute: Option<u64>,
     pub(super) tokens_per_minute: Option<u64>,
     pub(super) max_queue: usize,
-    pub(super) max_wait: Duration,
+    pub(super) max_queue_wait: Duration,
 }
 
 impl Default for AdmissionPolicy {
@@ -20,7 +20,7 @@ impl Default for AdmissionPolicy {
             requests_per_minute: None,
             tokens_per_minute: None,
             max_queue: 10_000,
-            max_wait: Duration::from_secs(120),
+            max_queue_wait: Duration::from_secs(120),
         }
     }
 }
@@ -59,8 +59,8 @@ impl AdmissionPolicyBuilder {
     }
 
     /// How long a call may wait in the queue. Default: 120 s.
-    pub fn max_wait(self, max_wait: Duration) -> Self {
-        Self(AdmissionPolicy { max_wait, ..self.0 })
+    pub fn max_queue_wait(self, max_queue_wait: Duration) -> Self {
+        Self(AdmissionPolicy { max_queue_wait, ..self.0 })
     }
 
     /// Checks the settings.

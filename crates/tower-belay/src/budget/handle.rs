@@ -94,6 +94,7 @@ impl Budget {
 
     /// This budget, and then every one that it is within, each once.
     #[inline]
+    #[doc(hidden)]
     pub fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.0.ancestors)
     }

@@ -57,6 +57,7 @@ impl KeyedBudgets {
 
     /// For budgets whose spending is kept in a [`Pool`](super::Pool), as a fleet's is. `open` gives
     /// a key's budget. Up to `capacity` are kept open, and idle ones are closed to make room.
+    #[doc(hidden)]
     pub fn pooled(
         capacity: usize,
         open: impl Fn(&str) -> Budget + Send + Sync + 'static,

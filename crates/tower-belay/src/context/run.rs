@@ -79,6 +79,7 @@ impl Run {
 
     /// The run's one value of type `T`, made on first use. A run [within](Limits::within) one that
     /// already has such a value shares it.
+    #[doc(hidden)]
     pub fn state<T: Default + Send + Sync + 'static>(&self) -> std::sync::Arc<T> {
         self.budget.state()
     }

@@ -46,6 +46,7 @@ impl Provenance {
 
     /// Names the part of that backend that answered, such as the member of a pool.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_source(self, source: impl Into<Arc<str>>) -> Self {
         Self { source: source.into(), ..self }
     }

@@ -54,7 +54,8 @@ async fn a_learnt_limit_paces_and_one_that_is_far_off_does_not() {
         let (backend, told) =
             (healthy(), RateLimit::new(Counted::Requests, 6, remaining, Some(secs(full_in))));
         let layer = AdmissionLayer::new("a", AdmissionPolicy::default());
-        let service = layer.learn(move |_| told.into_iter().collect()).layer(backend.clone());
+        let service =
+            layer.learn_limits(move |_| told.into_iter().collect()).layer(backend.clone());
         for _ in 0..3 {
             call(&service).await.unwrap();
         }
@@ -200,8 +201,9 @@ async fn a_remainder_that_is_rounded_down_does_not_raise_a_learnt_rate() {
         Ok::<_, Failure>(told)
     });
     let layer = AdmissionLayer::new("a", AdmissionPolicy::default());
-    let service =
-        layer.learn(|told: &Option<RateLimit>| told.iter().copied().collect()).layer(backend);
+    let service = layer
+        .learn_limits(|told: &Option<RateLimit>| told.iter().copied().collect())
+        .layer(backend);
     service.clone().oneshot(0).await.unwrap();
     join_all((0..200).map(|_| service.clone().oneshot(0))).await;
     assert_eq!((bucket.lock().unwrap().2, started.elapsed().as_secs() < 45), (0, true));

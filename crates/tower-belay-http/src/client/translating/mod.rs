@@ -76,14 +76,14 @@ impl TranslateLayer {
 
     /// The model's ceiling, to which a higher `max_tokens` is lowered. Default: none.
     #[must_use]
-    pub fn max_tokens(self, tokens: u64) -> Self {
+    pub fn max_output_tokens(self, tokens: u64) -> Self {
         self.edit(|target| target.max_tokens = Some(tokens))
     }
 
     /// The `max_tokens` for a request that has none. Default: 4,096 for messages, which need one.
     #[must_use]
-    pub fn default_max_tokens(self, tokens: u64) -> Self {
-        self.edit(|target| target.default_max_tokens = Some(tokens))
+    pub fn default_output_tokens(self, tokens: u64) -> Self {
+        self.edit(|target| target.default_output_tokens = Some(tokens))
     }
 
     pub(super) fn at(self, dialect: &Dialect, identity: &str) -> Self {

@@ -108,7 +108,7 @@ impl Draft<'_> {
                 Ok(Some(ceiling.min(asked as u64)))
             }
             None if !asked.is_null() => unsupported("a `max_tokens` that is not a number"),
-            _ => Ok(self.target.default_max_tokens.or(usual).map(|it| it.min(ceiling))),
+            _ => Ok(self.target.default_output_tokens.or(usual).map(|it| it.min(ceiling))),
         }
     }
 

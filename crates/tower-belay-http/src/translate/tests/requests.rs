@@ -140,7 +140,7 @@ fn what_differs_by_model_is_a_setting() {
     assert!(translate(forced.to_string().as_bytes(), Chat, &model).is_err());
 
     assert_eq!(body(&plain(&json!({})), Messages, "anthropic")["max_tokens"], 4_096);
-    let usual = Target { default_max_tokens: Some(7), ..Target::default() };
+    let usual = Target { default_output_tokens: Some(7), ..Target::default() };
     assert_eq!(parsed(&sent(&plain(&json!({})), Messages, &usual).body)["max_tokens"], 7);
 }
 
