@@ -21,7 +21,7 @@
 //!
 //! Providers judge a minute's limit over much shorter spans, so a configured rate is spread evenly.
 //! An attempt is charged its [`Meter`]'s estimate, which is corrected
-//! once its usage is known. Limits can also be [learnt](AdmissionLayer::learn) from responses. A
+//! once its usage is known. Limits can also be [learnt](AdmissionLayer::learn_limits) from responses. A
 //! stream keeps its place until it ends.
 //!
 //! | A call that has to wait | What happens |
