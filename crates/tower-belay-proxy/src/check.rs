@@ -24,7 +24,12 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     for (heading, names) in routes.chain(tools) {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
-        for name in names.iter().flat_map(|name| config.members(name)) {
+        let members = || names.iter().flat_map(|name| config.members(name));
+        let is_anthropic = |name: &String| {
+            config.backends[name].dialect.as_ref().is_some_and(|it| it.name() == "anthropic")
+        };
+        let mixes_apis = members().any(is_anthropic) && !members().all(is_anthropic);
+        for name in members() {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
             let keys = backend.keys(name);
@@ -42,6 +47,9 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             )?;
             if keys.len() > 1 {
                 writeln!(text, "    a pool of {} keys", keys.len())?;
+            }
+            if mixes_apis && backend.speaks.is_empty() {
+                writeln!(text, "    nothing is translated for it, unless you set speaks")?;
             }
             attempts += tries * keys.len() as u32;
             time += timeout * tries * keys.len() as u32

@@ -11,6 +11,7 @@ use crate::status::{causes, explain};
 
 /// Past this many, causes are counted together.
 const MOST_CAUSES: usize = 50;
+const MOST_IDS_PRINTED: usize = 10;
 
 /// How one input ended.
 #[derive(Debug)]
@@ -219,9 +220,15 @@ impl<T> fmt::Display for Report<T> {
         let spent = self.spent.iter().map(|(what, amount)| format!("{amount} {what}"));
         let causes = self.causes.iter().map(|(cause, count)| format!("{cause} ({count})"));
         let stopped = self.stopped.iter().map(ToString::to_string);
-        let lines: [(_, Vec<_>); 3] = [
+        let in_doubt = self.items.iter().filter(|item| item.status == Status::InDoubt);
+        let in_doubt = in_doubt.take(MOST_IDS_PRINTED + 1).enumerate().map(|(n, item)| match n {
+            MOST_IDS_PRINTED => "and more".into(),
+            _ => format!("{:?}", item.id),
+        });
+        let lines: [(_, Vec<_>); 4] = [
             ("Spent", spent.collect()),
             ("Causes", causes.collect()),
+            ("Check whether these took effect", in_doubt.collect()),
             ("Stopped early", stopped.collect()),
         ];
         let mut lines = lines.iter().filter(|(_, parts)| !parts.is_empty());

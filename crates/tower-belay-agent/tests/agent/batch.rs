@@ -59,6 +59,20 @@ async fn each_input_gets_exactly_its_own_outcome() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_report_names_the_first_items_that_are_in_doubt() {
+    let backend = Script::from_fn(|number: &u64| match number % 2 {
+        0 => Step::ok(*number),
+        _ => Step::fail(Kind::Timeout),
+    });
+    for (count, ends) in [(4, r#"took effect: "1", "3""#), (30, r#""17", "19", and more"#)] {
+        let stack = Stack::new(Effect::Once).named("bank").layer(backend.clone());
+        let work = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
+        let report = Batch::new(Effect::Once).run(numbers(count), work).await.unwrap();
+        assert!(report.to_string().ends_with(ends), "{report}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn concurrency_is_bounded_and_the_input_is_read_lazily() {
     let (start, mut read_at) = (Instant::now(), Vec::new());
     let inputs = numbers(6).inspect(|_| read_at.push(start.elapsed().as_secs()));

@@ -69,6 +69,21 @@ async fn a_mistake_names_the_file_the_key_and_the_fix() {
 }
 
 #[tokio::test]
+async fn check_points_out_a_mixed_route_that_translates_nothing() {
+    for (lines, notes) in [
+        ("", 0),
+        ("a.dialect = 'anthropic'", 2),
+        ("a.dialect = 'anthropic'\nb.speaks = ['chat']", 1),
+    ] {
+        let urls = "a.url = 'http://127.0.0.1:1'\nb.url = 'http://127.0.0.1:2'";
+        let (_, report) =
+            check(format!("routes.r.backends = ['a', 'b']\n[backends]\n{urls}\n{lines}")).await;
+        assert!(report.contains("is valid"), "{report}");
+        assert_eq!(report.matches("nothing is translated").count(), notes, "{report}");
+    }
+}
+
+#[tokio::test]
 async fn each_releases_configuration_is_still_accepted() {
     let compat = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compat");
     for (release, says) in [("v0_1", "5 attempts, 4m 4s"), ("v0_2", "claude-*")] {

@@ -15,6 +15,8 @@ const DOUBLING_WHILE_UNKNOWN: f64 = 0.5;
 const PLATEAU_SECONDS: f64 = 12.0;
 const PLATEAU_CALLS: f64 = 8.0;
 const MOST_DOUBLINGS: f64 = 8.0;
+/// A share of the best rate. A lower one is reached too late when pacing keeps the best rate low.
+const COLLAPSED: f64 = 0.75;
 
 /// Lasts from one rejection to the next. Rates are calls a second.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +29,7 @@ pub(super) struct Pace {
     pub(super) is_measured: bool,
     /// The most that the backend has been seen to take while calls were waiting.
     best: f64,
-    /// How often it has since taken under half of that.
+    /// How often it has since taken clearly less than that.
     collapses: u8,
     /// The backend accepted something between the last two rejections.
     pub(super) has_served: bool,
@@ -73,7 +75,7 @@ impl Pace {
         }
         // A count is only good to within one call.
         let (least, most) = ((accepted - 1.0) / seconds, (accepted + 1.0) / seconds);
-        let collapses = collapses.saturating_add(u8::from(most < best / 2.0));
+        let collapses = collapses.saturating_add(u8::from(most < best * COLLAPSED));
         Self { rate, is_measured: true, best: best.max(least), collapses, ..next }
     }
 
@@ -108,5 +110,27 @@ impl Pace {
             true => (running / PLATEAU_SECONDS.max(PLATEAU_CALLS / self.rate)).powi(3),
             false => running / DOUBLING_WHILE_UNKNOWN,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it gives up, if each rejection comes after 20 accepted calls and these seconds.
+    fn is_futile_after(spans: &[u64]) -> bool {
+        let (hint, mut now, mut sent) = (Duration::from_secs(2), Instant::now(), 0);
+        let mut pace = Pace::unknown(sent, hint, now);
+        for seconds in spans {
+            (now, sent) = (now + Duration::from_secs(*seconds), sent + 21);
+            pace = pace.after_rejection(sent, sent, hint, true, now);
+        }
+        pace.is_futile()
+    }
+
+    #[test]
+    fn a_capacity_that_falls_with_each_pause_is_no_true_limit() {
+        assert!(is_futile_after(&[7, 9, 11, 13]));
+        assert!(!is_futile_after(&[7, 9, 8, 7, 9, 9, 8, 9]));
     }
 }
