@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use redis::Script;
 use tokio::sync::Notify;
@@ -112,18 +113,20 @@ impl Account {
     }
 
     fn explain(&self, refusal: Refusal, Claim { what, amount, .. }: Claim) -> Failure {
-        let (limit, soon) = (self.limit, std::time::Duration::from_secs(1));
-        let (why, hint) = match refusal {
-            Refusal::Spent => (format!("the fleet has spent or leased its {limit}"), None),
+        let limit = self.limit;
+        let because = |why: &str| {
+            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"))
+        };
+        match refusal {
+            Refusal::Spent => because(&format!("the fleet has spent or leased its {limit}")),
             Refusal::Reserved => {
-                (format!("calls in flight hold the last of the fleet's {limit}"), Some(soon))
+                because(&format!("calls in flight hold the last of the fleet's {limit}"))
+                    .until_others_settle()
             }
             Refusal::Unavailable => {
-                ("this node's lease is used up, and Redis is unavailable".into(), Some(soon))
+                because("this node's lease is used up, and Redis is unavailable")
+                    .with_retry_after(Duration::from_secs(1))
             }
-        };
-        let failure =
-            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"));
-        hint.into_iter().fold(failure, Failure::with_retry_after)
+        }
     }
 }

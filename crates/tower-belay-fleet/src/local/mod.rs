@@ -175,24 +175,26 @@ impl Pool for LocalPool {
         let sum = &mut account.at(now())[at];
         let verdict = sum.reserve(amount, self.limits[at], saving.is_some(), now());
         saving.filter(|_| sum.is_low()).into_iter().for_each(|it| it.writer.unpark());
-        let (why, may_pass) = match verdict {
+        let because = |why: String| {
+            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"))
+        };
+        Poll::Ready(Err(match verdict {
             Ok(()) => return Poll::Ready(Ok(())),
-            Err(Refusal::Spent { limit }) => (format!("{} of {limit} spent", sum.spent), false),
-            Err(Refusal::Reserved { limit }) => (
-                format!("{} of {limit} spent, {} held by calls in flight", sum.spent, sum.reserved),
-                true,
-            ),
+            Err(Refusal::Spent { limit }) => because(format!("{} of {limit} spent", sum.spent)),
+            Err(Refusal::Reserved { limit }) => {
+                let (spent, held) = (sum.spent, sum.reserved);
+                because(format!("{spent} of {limit} spent, {held} held by calls in flight"))
+                    .until_others_settle()
+            }
             Err(Refusal::Unsaved) => match saving.and_then(|it| lock(&it.trouble).clone()) {
-                Some(trouble) => (format!("spending cannot be saved ({trouble})"), true),
+                Some(trouble) => because(format!("spending cannot be saved ({trouble})"))
+                    .with_retry_after(SAVE_EVERY),
                 None => {
                     account.waiters.push(waker.clone());
                     return Poll::Pending;
                 }
             },
-        };
-        let refusal =
-            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"));
-        Poll::Ready(Err(if may_pass { refusal.with_retry_after(SAVE_EVERY) } else { refusal }))
+        }))
     }
 
     fn settle(&self, claim: Claim, used: u64) {

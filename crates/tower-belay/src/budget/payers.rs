@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 use std::task::{Poll, Waker};
-use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -14,9 +13,6 @@ use super::repeats::Repeats;
 use super::{Amounts, Budget, Claim, Limit};
 use crate::util::{earliest, lock};
 use crate::{Failure, Run};
-
-/// The hint on a refusal that is due only to what calls in flight have reserved.
-const WHILE_OTHERS_SETTLE: Duration = Duration::from_secs(1);
 
 /// Where a layer finds its budgets.
 #[derive(Clone, Debug, Default)]
@@ -236,5 +232,5 @@ pub(super) fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure 
     }
     let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
     let may_fit_later = spent.saturating_add(amount) <= limit;
-    if may_fit_later { refusal.with_retry_after(WHILE_OTHERS_SETTLE) } else { refusal }
+    if may_fit_later { refusal.until_others_settle() } else { refusal }
 }

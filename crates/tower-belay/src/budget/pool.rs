@@ -1,4 +1,5 @@
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use super::Limit;
 use crate::Failure;
@@ -33,4 +34,14 @@ pub struct Claim {
     pub what: Limit,
     /// How much.
     pub amount: u64,
+}
+
+impl Failure {
+    /// Marks a budget's refusal as due only to what calls in flight have reserved. An attempt waits
+    /// out no other refusal.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn until_others_settle(self) -> Self {
+        self.with_retry_after(Duration::from_secs(1)).edit(|facts| facts.awaits_settlement = true)
+    }
 }

@@ -56,6 +56,8 @@ pub(crate) struct Facts {
     pub(crate) only_this_request: bool,
     pub(crate) after_output: bool,
     pub(crate) doubt_reported: bool,
+    /// For a spend layer: only the reservations of calls in flight are in the way.
+    pub(crate) awaits_settlement: bool,
     /// What to change in the stack, where a layer has seen that it is in the wrong order.
     pub(crate) misordered: Option<&'static str>,
     /// The program is at fault and no backend is, so a stand-in would only hide the mistake.
@@ -108,6 +110,7 @@ impl Failure {
             opened_by: None,
             only_this_request: false,
             after_output: false,
+            awaits_settlement: false,
             doubt_reported: false,
             misordered: None,
             misconfigured: false,

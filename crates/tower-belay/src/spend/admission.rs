@@ -85,7 +85,9 @@ impl Admission {
     ) -> Poll<Result<(), Failure>> {
         let (now, attempt, is_first) =
             (Instant::now(), AttemptContext::current(), self.wait.is_none());
-        let Some(hint) = refusal.retry_after() else { return Poll::Ready(Err(refusal)) };
+        let Some(hint) = refusal.retry_after().filter(|_| refusal.facts().awaits_settlement) else {
+            return Poll::Ready(Err(refusal));
+        };
         let wait = self.wait.get_or_insert_with(|| {
             Box::new(Wait {
                 began: now,
