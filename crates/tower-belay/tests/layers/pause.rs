@@ -132,3 +132,27 @@ async fn pacing_ends_soon_after_the_limit_does() {
     assert_eq!(answered(&results), results.len());
     assert!(results[200 * 60..].iter().all(|(_, took)| *took < secs(2) + secs(1) / 100));
 }
+
+#[tokio::test(start_paused = true)]
+async fn stray_throttles_do_not_hold_a_backend_to_an_earlier_demand() {
+    for one_in in [50, 200] {
+        let mut attempts = 0;
+        let backend: Numbers = Script::from_fn(move |_| {
+            attempts += 1;
+            match attempts % one_in {
+                0 => Step::fail(throttle(secs(1) / 5)),
+                _ => Step::ok(1),
+            }
+        });
+        let service = Stack::llm(Effect::Repeatable).named("model").layer(backend);
+        let mut calls = tokio::task::JoinSet::new();
+        // Four minutes at two calls a second, and then two minutes at twenty.
+        for gap in [500; 480].into_iter().chain([50; 2_400]) {
+            let (service, began) = (service.clone(), Instant::now());
+            calls.spawn(async move { call(&service).await.map(|_| began.elapsed()) });
+            tokio::time::sleep(Duration::from_millis(gap)).await;
+        }
+        let longest = calls.join_all().await.into_iter().map(Result::unwrap).max().unwrap();
+        assert!(longest < secs(25), "one in {one_in}: {longest:?}");
+    }
+}
