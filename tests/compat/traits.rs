@@ -1,6 +1,7 @@
 //! Losing one of these would break a user's program without changing any signature.
 
 use std::fmt::Debug;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use tower_belay as core;
 use tower_belay_agent as agent;
@@ -17,6 +18,7 @@ macro_rules! all {
 
 fn handle<T: Clone + Debug + Send + Sync + 'static>() {}
 fn value<T: Debug + Send + Sync + 'static>() {}
+fn unwind_safe<T: UnwindSafe + RefUnwindSafe>() {}
 fn error<T: std::error::Error + Send + Sync + 'static>() {}
 
 all! { handle:
@@ -43,3 +45,4 @@ all! { error:
     core::Failure, core::InvalidSetting, http::Error, http::Reply, agent::checkpoint::CheckpointError,
     agent::checkpoint::StepError, fleet::ConnectError,
 }
+all! { unwind_safe: http::Dialect, http::Inspect<()>, http::InspectLayer, http::Replay }

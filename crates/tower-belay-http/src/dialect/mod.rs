@@ -15,6 +15,7 @@ mod sign;
 
 use std::any::Any;
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
@@ -62,6 +63,9 @@ struct Table {
     /// What a reader has made of the table. An edit throws it away.
     compiled: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
+
+// What a reader has made is set once and whole, so a panic cannot leave half of it.
+impl RefUnwindSafe for Table {}
 
 impl Dialect {
     /// The name of the built-in dialect that this is, or extends.

@@ -4,6 +4,7 @@ mod layer;
 
 use std::any::Any;
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, ready};
@@ -38,6 +39,9 @@ struct Held {
     /// What has been read out of `data`, so that every clone shares one reading.
     reading: OnceLock<Box<dyn Any + Send + Sync>>,
 }
+
+// The reading is set once and whole, so a panic cannot leave half of one.
+impl RefUnwindSafe for Held {}
 
 struct Edited {
     pieces: Vec<Bytes>,
