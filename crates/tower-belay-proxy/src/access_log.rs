@@ -183,8 +183,9 @@ impl Entry {
 
     pub(crate) fn sent(&mut self, bytes: &[u8]) {
         if self.line.first_token_ms.is_none() && self.line.status.is_some_and(|it| it < 400) {
-            let mut lines = bytes.split(|byte| *byte == b'\n');
-            let is_content = lines.any(|line| !line.is_empty() && !line.starts_with(b":"));
+            // Only each line's first byte is needed, and a whole answer is one long line.
+            let later = bytes.windows(2).filter(|pair| pair[0] == b'\n').map(|pair| &pair[1]);
+            let is_content = bytes.first().into_iter().chain(later).any(|it| !b":\n".contains(it));
             self.line.first_token_ms = is_content.then(|| millis(self.started.elapsed()));
         }
     }
