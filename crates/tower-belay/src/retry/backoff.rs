@@ -1,6 +1,12 @@
 //! How long to wait: a pure function of the settings, the history and one random number.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::util::lock;
 
 /// How waits are spread, so that clients that failed together do not return together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,6 +75,21 @@ impl Backoff {
             _ => hint.min(self.first).max(hint / 4).min(slack),
         };
         between(hint, hint.saturating_add(spread), roll)
+    }
+}
+
+/// Where a layer's jitter comes from.
+#[derive(Clone, Default)]
+pub(super) struct Dice(Option<Arc<Mutex<StdRng>>>);
+
+impl Dice {
+    pub(super) fn new(seed: Option<u64>) -> Self {
+        Self(seed.map(|seed| Arc::new(Mutex::new(StdRng::seed_from_u64(seed)))))
+    }
+
+    /// A number in 0..1.
+    pub(super) fn roll(&self) -> f64 {
+        self.0.as_ref().map_or_else(rand::random, |seeded| lock(seeded).random())
     }
 }
 

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use super::allowance::Allowance;
+use super::backoff::Dice;
 use crate::keyed::{KeyFn, Keyed, NO_CAPACITY, Worth};
 use crate::{EffectOf, Events, RetryPolicy};
 
@@ -14,6 +15,7 @@ pub struct RetryLayer<Req> {
 pub(super) struct Config<Req> {
     pub(super) effect: EffectOf<Req>,
     pub(super) policy: RetryPolicy,
+    pub(super) dice: Dice,
     pub(super) events: Events,
     pub(super) in_standard_stack: bool,
     pub(super) allowance: Arc<Allowance>,
@@ -21,7 +23,7 @@ pub(super) struct Config<Req> {
 }
 
 unbounded_impls!(RetryLayer<Req> { config });
-unbounded_impls!(Config<Req> { effect, policy, events, in_standard_stack, allowance, keyed });
+unbounded_impls!(Config<Req> { effect, policy, dice, events, in_standard_stack, allowance, keyed });
 
 impl<Req> RetryLayer<Req> {
     /// Retries with the default policy, as far as `effect` makes it safe.
@@ -34,6 +36,7 @@ impl<Req> RetryLayer<Req> {
         let config = Config {
             effect: effect.into(),
             policy: RetryPolicy::default(),
+            dice: Dice::default(),
             events: Events::new(),
             in_standard_stack: false,
             allowance: Arc::default(),
@@ -45,7 +48,8 @@ impl<Req> RetryLayer<Req> {
     /// Replaces the default policy.
     #[must_use]
     pub fn policy(mut self, policy: RetryPolicy) -> Self {
-        Arc::make_mut(&mut self.config).policy = policy;
+        let config = Arc::make_mut(&mut self.config);
+        (config.dice, config.policy) = (Dice::new(policy.seed), policy);
         self
     }
 

@@ -29,6 +29,7 @@ pub struct RetryPolicy {
     pub(super) max_wait: Duration,
     pub(super) max_wait_with_backup: Duration,
     pub(super) share: Option<Share>,
+    pub(super) seed: Option<u64>,
 }
 
 impl Default for RetryPolicy {
@@ -41,6 +42,7 @@ impl Default for RetryPolicy {
             max_wait: Duration::from_secs(60),
             max_wait_with_backup: Duration::from_secs(3),
             share: Some(Share { percent: 20, reserve: 10 }),
+            seed: None,
         }
     }
 }
@@ -131,6 +133,13 @@ impl RetryPolicyBuilder {
     /// Lets every call use all its attempts, however many others are failing.
     pub fn unlimited_allowance(mut self) -> Self {
         self.0.share = None;
+        self
+    }
+
+    /// Draws the jitter from `seed`, so that a test on the paused clock waits the same each time.
+    /// Leave it unset in production, or every process would return at the same moments.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.0.seed = Some(seed);
         self
     }
 

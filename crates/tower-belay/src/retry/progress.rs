@@ -37,6 +37,7 @@ pub(super) struct Progress {
 /// Everything outside the call that bears on the decision.
 pub(super) struct Situation<'a> {
     policy: &'a RetryPolicy,
+    dice: &'a super::backoff::Dice,
     events: &'a Events,
     allowance: &'a Allowance,
     effect: &'a Effect,
@@ -55,6 +56,7 @@ impl<'a> Situation<'a> {
         let (outer, now) = (AttemptContext::current(), Instant::now());
         Self {
             policy: &config.policy,
+            dice: &config.dice,
             events: &config.events,
             allowance,
             effect,
@@ -203,12 +205,12 @@ impl Progress {
 
         let (backoff, patience) = (at.policy.backoff(kind), with_backup.unwrap_or(Duration::MAX));
         let retries = (self.used - self.excused).saturating_sub(1);
-        let mut wait = backoff.wait(retries, self.previous_backoff, rand::random());
+        let mut wait = backoff.wait(retries, self.previous_backoff, at.dice.roll());
         let hint = failure.retry_after().filter(|hint| !hint.is_zero());
         if let Some(hint) = hint {
             at.afford(hint)?;
             let slack = at.slack_after(hint).min(patience.saturating_sub(hint));
-            wait = wait.max(backoff.after_hint(hint, slack, rand::random()));
+            wait = wait.max(backoff.after_hint(hint, slack, at.dice.roll()));
         }
         if wait >= at.time_left {
             return Err(Some(Stop::Deadline));

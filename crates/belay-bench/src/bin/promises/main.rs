@@ -1,0 +1,53 @@
+//! Checks the library's promises on random programs, on the paused clock.
+//!
+//! Each seed draws one program with its faults. A broken promise prints the seed and the program.
+
+mod assemble;
+mod backend;
+mod checks;
+mod draw;
+mod foreign;
+mod program;
+mod simulate;
+mod world;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+struct Args {
+    /// The first program's seed. Each later program has the next number.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many programs to run.
+    #[arg(long, default_value_t = 10_000)]
+    count: u64,
+    /// Also prints what happened in a program that fails.
+    #[arg(long)]
+    trace: bool,
+}
+
+fn main() -> ExitCode {
+    let Args { seed: first, count, trace } = Args::parse();
+    for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
+        let program = draw::program(seed);
+        if let Err(broken) = simulate::check(&program) {
+            println!("seed {seed}: {}\n\n{program}", broken.promise);
+            broken.trace.iter().filter(|_| trace).for_each(|line| println!("{line}"));
+            return ExitCode::FAILURE;
+        }
+    }
+    println!("{count} programs from seed {first} keep every promise");
+    ExitCode::SUCCESS
+}
+
+#[test]
+fn a_slice_of_programs_keeps_every_promise() {
+    for seed in 0..3_000 {
+        let program = draw::program(seed);
+        if let Err(broken) = simulate::check(&program) {
+            panic!("seed {seed}: {}\n\n{program}", broken.promise);
+        }
+    }
+}

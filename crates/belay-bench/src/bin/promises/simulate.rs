@@ -1,0 +1,109 @@
+//! Runs a program's callers, and then checks what is left.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{sleep, timeout};
+use tower::ServiceExt;
+
+use crate::assemble::Assembler;
+use crate::backend::read_to_end;
+use crate::checks;
+use crate::program::{Caller, Limits, Program, Stay};
+use crate::world::{Account, Boxed, Request, World, millis};
+
+/// Longer than all that any program can wait for.
+const AN_AGE: Duration = Duration::from_hours(24 * 30);
+
+pub(crate) struct Broken {
+    pub(crate) promise: String,
+    pub(crate) trace: Vec<String>,
+}
+
+pub(crate) fn check(program: &Program) -> Result<(), Broken> {
+    run(program).map(drop)
+}
+
+/// What happened, line by line.
+fn run(program: &Program) -> Result<Vec<String>, Broken> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().expect("a runtime");
+    let world = runtime.block_on(async { World::new() });
+    let ran = catch_unwind(AssertUnwindSafe(|| runtime.block_on(play(program, &world))));
+    let mut state = world.state();
+    let trace = std::mem::take(&mut state.trace);
+    // These hold the world, through their listeners.
+    let held = (std::mem::take(&mut state.gates), std::mem::take(&mut state.accounts));
+    let broken = state.broken.take().or(ran.is_err().then(|| "something panicked".to_owned()));
+    drop((state, held));
+    match broken {
+        Some(promise) => Err(Broken { promise, trace }),
+        None => Ok(trace),
+    }
+}
+
+async fn play(program: &Program, world: &World) {
+    let assembler = Assembler { world, seed: program.seed, class: program.service.class };
+    let service = assembler.node(&program.service.root);
+    let tenant = world.open_account(program.tenant, None);
+    let callers = program.callers.iter().map(|it| call_as(it, &tenant, &service, world));
+    let callers = timeout(AN_AGE, futures_util::future::join_all(callers)).await;
+    world.require(callers.is_ok(), "a call never ended");
+
+    sleep(AN_AGE).await;
+    checks::at_rest(world);
+
+    // A probe's slot, or a place in a line, that was never given back would show here.
+    world.state().is_healed = true;
+    let account = world.open_account(Limits::default(), None);
+    let call = account.run.scope(service.oneshot(request(world, vec![account.clone()])));
+    let is_answered = timeout(AN_AGE, call).await.is_ok_and(|result| result.is_ok());
+    world.require(is_answered, "a call failed long after every backend had recovered");
+}
+
+async fn call_as(caller: &Caller, tenant: &Arc<Account>, service: &Boxed, world: &World) {
+    sleep(millis(caller.starts)).await;
+    let account = world.open_account(caller.limits, (!caller.is_scoped).then_some(&tenant.run));
+    let calls = async {
+        for stay in &caller.calls {
+            let call =
+                service.clone().oneshot(request(world, vec![tenant.clone(), account.clone()]));
+            let call = async {
+                match call.await {
+                    Ok(response) => read_to_end(response).await,
+                    Err(error) => world.log(format_args!("the caller gets: {error}")),
+                }
+            };
+            wait_for(call, *stay, world).await;
+        }
+    };
+    let calls = async { account.run.scope(calls).await };
+    if caller.is_scoped { tenant.run.scope(calls).await } else { calls.await }
+}
+
+fn request(world: &World, runs: Vec<Arc<Account>>) -> Request {
+    // Each step appends a digit that is not 0.
+    let effect = world.new_id() * 10;
+    Request { effect, key: effect, runs, witnesses: Vec::new(), is_metered: false }
+}
+
+async fn wait_for(call: impl Future<Output = ()>, stay: Stay, world: &World) {
+    let (mut call, mut polls) = (pin!(call), 0);
+    let call = poll_fn(|cx| {
+        world.step();
+        polls += 1;
+        match call.as_mut().poll(cx) {
+            Poll::Pending if matches!(stay, Stay::Polls(most) if polls >= most) => Poll::Ready(()),
+            poll => poll,
+        }
+    });
+    match stay {
+        Stay::For(patience) => timeout(millis(patience), call).map(drop).await,
+        Stay::ToTheEnd | Stay::Polls(_) => call.await,
+    }
+}
