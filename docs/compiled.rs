@@ -11,6 +11,7 @@ pages! {
     readme: "../README.md",
     tutorial: "tutorial.md",
     layers: "layers.md",
+    stacking: "stacking.md",
     traffic: "traffic.md",
     failures: "failures.md",
     http: "http.md",

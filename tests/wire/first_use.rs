@@ -57,5 +57,5 @@ async fn a_refused_a_closed_and_a_silent_connection_get_theirs() {
     assert_eq!(closed, (Kind::Unreachable, Delivery::PossiblyExecuted));
     assert_eq!(verdict(&url).await, (Kind::Timeout, Delivery::PossiblyExecuted));
     drop(listener);
-    assert_eq!(verdict(&url).await, (Kind::Unreachable, Delivery::NotSent));
+    assert_eq!(verdict(&url).await, (Kind::Unreachable, Delivery::PossiblyExecuted));
 }

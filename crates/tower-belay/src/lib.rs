@@ -45,31 +45,31 @@
 #[macro_use]
 mod macros;
 
+// Each module imports only from the groups above its own, and no layer from another.
+mod keyed;
+mod setting;
+#[cfg(test)]
+mod testing;
+mod util;
+
+mod failure;
+
+mod call;
+
+mod health;
+
 pub mod admission;
 pub mod balance;
 pub mod breaker;
 pub mod budget;
 pub mod classify;
-pub mod event;
 pub mod fallback;
 pub mod repair;
 pub mod retry;
 pub mod spend;
-pub mod stack;
 pub mod timeout;
 
-mod closure;
-mod context;
-mod effect;
-mod failure;
-mod keyed;
-mod sending;
-mod setting;
-#[cfg(test)]
-mod testing;
-mod usage;
-mod util;
-mod watch;
+pub mod stack;
 
 /// The primitives that loom replaces when it compiles the breaker and the ledger a second time.
 mod sync {
@@ -81,11 +81,12 @@ pub use admission::{AdmissionLayer, AdmissionPolicy};
 pub use balance::BalanceLayer;
 pub use breaker::{BreakerLayer, BreakerPolicy};
 pub use budget::{Budget, BudgetLayer, Limit, Limits};
+pub use call::{
+    Attempt, Attempts, Effect, EffectOf, Ending, Events, Run, Scope, Settlement, deduplicated,
+    event,
+};
 pub use classify::{Classifier, ClassifyLayer};
-pub use context::{Attempt, Run, Scope, Settlement, deduplicated};
-pub use effect::{Effect, EffectOf};
-pub use event::Events;
-pub use failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
+pub use failure::{Category, Delivery, Failure, Kind, Kinds, Price, Stop, Usage};
 pub use fallback::{Backend, FallbackLayer, Hedge, Outcome, Provenance, Quality, Role};
 pub use repair::RepairLayer;
 pub use retry::{RetryLayer, RetryPolicy};
@@ -93,4 +94,3 @@ pub use setting::InvalidSetting;
 pub use spend::{Meter, SpendLayer};
 pub use stack::Stack;
 pub use timeout::TimeoutLayer;
-pub use usage::{Price, Usage};

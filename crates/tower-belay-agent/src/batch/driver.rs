@@ -226,7 +226,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 /// An item may have a run of its own, whose calls or time say nothing about the next item's.
 fn concerns_the_batch(limit: Limit) -> bool {
     let run = Run::current();
-    let mut budgets = run.iter().flat_map(|run| run.budget().lineage());
+    let mut budgets = run.iter().flat_map(Run::budgets);
     matches!(limit, Limit::Tokens | Limit::Money)
         || budgets.any(|budget| budget.limit(limit).is_some_and(|most| budget.spent(limit) >= most))
 }

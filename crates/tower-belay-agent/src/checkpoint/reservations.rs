@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 
 use tokio::sync::Notify;
 use tower_belay::budget::{Claim, Pool};
-use tower_belay::{Budget, Failure, Kind, Limit};
+use tower_belay::{Failure, Kind, Limit, Run};
 
 use super::record::Spent;
 use crate::util::lock;
@@ -38,8 +38,8 @@ pub(super) struct Cover {
 }
 
 impl Reservations {
-    pub(super) fn within(budget: &Budget) -> Self {
-        let counts_money = budget.lineage().any(|it| it.limit(Limit::Money).is_some());
+    pub(super) fn within(run: &Run) -> Self {
+        let counts_money = run.budgets().any(|it| it.limit(Limit::Money).is_some());
         Self { counts_money, state: Mutex::default(), wanted: Notify::new() }
     }
 

@@ -169,11 +169,8 @@ impl Step<'_> {
         // What the toolbox remembers has to outlast the step.
         outer.iter().for_each(|run| drop(run.state::<EffectLog>()));
         // Only an owner restores spending, so only an owner has to record what is reserved.
-        let reservations = shared
-            .run
-            .as_ref()
-            .and(outer.as_ref())
-            .map(|it| Arc::new(Reservations::within(it.budget())));
+        let reservations =
+            shared.run.as_ref().and(outer.as_ref()).map(|it| Arc::new(Reservations::within(it)));
         let own = outer.and_then(|outer| {
             let limits = Run::builder().within(outer.budget());
             reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone())).build().ok()

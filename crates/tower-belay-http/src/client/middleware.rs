@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tower::{Layer, service_fn};
 use tower_belay::{Delivery, Failure, Kind};
 
-use super::reqwest::{to_reqwest, to_reqwest_response};
+use super::reqwest::{from_reqwest, to_reqwest, to_reqwest_response};
 use super::{Client, ClientLayer};
 use crate::dialect::Reply;
 use crate::wire::{Body, Replay, errors};
@@ -52,10 +52,11 @@ async fn send_onward(mut request: Request<Replay>) -> Result<Response<Body>, Fai
     let (onward, (reply, replied)) =
         (request.extensions_mut().remove::<Onward>(), oneshot::channel());
     let request = to_reqwest(request, true)?;
+    let url = request.url().clone();
     let sent = onward.and_then(|onward| onward.0.send((request, reply)).ok());
     sent.ok_or_else(|| ended().with_delivery(Delivery::NotSent))?;
     match replied.await.map_err(|_| ended())? {
-        Ok(response) => Ok(Response::from(response).map(Body::new)),
+        Ok(response) => Ok(from_reqwest(response, &url)),
         Err(Error::Reqwest(error)) => Err(errors::failure(error)),
         Err(Error::Middleware(error)) => Err(errors::failure(error)),
     }

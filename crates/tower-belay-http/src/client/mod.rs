@@ -228,7 +228,6 @@ pub struct Client {
 
 impl Client {
     /// Whether one of its backends is remembered to have stored the response, conversation or file `id`.
-    #[doc(hidden)]
     pub fn has_stored(&self, id: &str) -> bool {
         self.holders.has(id)
     }

@@ -29,15 +29,20 @@ impl fmt::Debug for Reqwest {
 impl Reqwest {
     /// A client that follows no redirects, which could carry a key to another host.
     pub fn new() -> reqwest::Result<Self> {
-        let reqwest = Self::from_builder(ClientBuilder::new().redirect(redirect::Policy::none()))?;
+        Self::without_redirects(ClientBuilder::new())
+    }
+
+    /// The same, with your own settings. reqwest's own retries are turned off.
+    pub fn without_redirects(builder: ClientBuilder) -> reqwest::Result<Self> {
+        let reqwest = Self::from_builder(builder.redirect(redirect::Policy::none()))?;
         Ok(Self { may_redirect: false, ..reqwest })
     }
 
     /// A client with your own settings, including reqwest's default of following redirects. Its
     /// own retries are turned off.
     ///
-    /// Turn redirects off for requests with side effects: reqwest reports a failed connection after
-    /// a redirect as it does one before, so a request that has run would read as not sent.
+    /// reqwest reports a failed connection after a redirect as it does one before. So a request with
+    /// a side effect is left in doubt when this client cannot connect, and is not sent again.
     pub fn from_builder(builder: ClientBuilder) -> reqwest::Result<Self> {
         builder.retry(retry::never()).build().map(|client| Self { client, may_redirect: true })
     }
@@ -67,6 +72,15 @@ pub(super) fn to_reqwest(
     request.try_into().map_err(errors::failure)
 }
 
+/// `asked` is where the request was sent.
+pub(super) fn from_reqwest(response: reqwest::Response, asked: &Url) -> Response<Body> {
+    let place = |url: &Url| (url.origin(), url.path().to_owned(), url.query().map(str::to_owned));
+    let redirected = (place(response.url()) != place(asked)).then_some(errors::Redirected);
+    let mut response = Response::from(response).map(Body::new);
+    redirected.map(|it| response.extensions_mut().insert(it));
+    response
+}
+
 pub(super) fn to_reqwest_response(response: Response<Body>, url: Url) -> reqwest::Response {
     let mut response = response.map(reqwest::Body::wrap);
     if let Some(with_url) = Response::builder().url(url).extensions_mut() {
@@ -85,10 +99,16 @@ impl Service<Request<Replay>> for Reqwest {
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let (client, request) = (self.client.clone(), to_reqwest(request, self.may_redirect));
+        let Self { client, may_redirect } = self.clone();
+        let request = to_reqwest(request, may_redirect);
         Box::pin(async move {
-            let response = client.execute(request?).await.map_err(errors::failure)?;
-            Ok(Response::from(response).map(Body::new))
+            let request = request?;
+            if !may_redirect {
+                let response = client.execute(request).await.map_err(errors::of_first_hop)?;
+                return Ok(Response::from(response).map(Body::new));
+            }
+            let url = request.url().clone();
+            Ok(from_reqwest(client.execute(request).await.map_err(errors::failure)?, &url))
         })
     }
 }

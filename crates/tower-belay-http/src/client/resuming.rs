@@ -10,6 +10,7 @@ use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use tower::{ServiceExt, service_fn};
+use tower_belay::event::{Event, What};
 use tower_belay::{Category, Effect, EffectOf, Events, Failure, Kind, Provenance, Run, Settlement};
 
 use super::Upstream;
@@ -172,7 +173,8 @@ impl Joined {
             };
             if let Some((source, response)) = result.ok().and_then(|it| Some((streamer(&it)?, it)))
             {
-                self.resumer.settings.events.report_resumed(&source, &cut);
+                let resumed = Event::new(What::Resumed).with_backend(&source).with_failure(&cut);
+                self.resumer.settings.events.report(resumed);
                 self.joiner.join(method);
                 let name = source.replace(char::is_control, " ");
                 (self.source, self.body) = (source, response.into_body());

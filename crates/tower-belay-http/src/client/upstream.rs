@@ -121,7 +121,7 @@ impl Upstream {
     ) -> Self {
         const FIRST_ANSWER: Duration = Duration::from_secs(30);
         let breaker = breaker.adaptive().probe_timeout(FIRST_ANSWER).build().unwrap_or_default();
-        let inspect = inspect.first_token_timeout(FIRST_ANSWER);
+        let inspect = inspect.first_token_by_default(FIRST_ANSWER);
         Self { per_host: false, inspect, ..Self::new(backend, Dialect::http()) }
             .stack(|stack| stack.timeout(Duration::MAX).breaker(breaker))
     }

@@ -6,7 +6,6 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tonic::Status;
 use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_belay::Run;
 use tower_belay::breaker::BreakerHandle;
 
 use crate::client::{Client, ClientLayer, HttpFallback, Upstream};
@@ -109,7 +108,7 @@ impl Service<Request<tonic::body::Body>> for Grpc {
     fn call(&mut self, request: Request<tonic::body::Body>) -> Self::Future {
         let client = self.0.clone();
         Box::pin(async move {
-            let response = match bounded_run(Run::current().as_ref(), request.headers()) {
+            let response = match bounded_run(request.headers()) {
                 Some(run) => run.scope(client.send(request)).await,
                 None => client.send(request).await,
             };

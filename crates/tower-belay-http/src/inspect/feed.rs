@@ -98,7 +98,7 @@ impl Feed {
 
     /// Commits. The layers above hear the result when the body ends.
     pub(super) fn go_live(mut self) -> Body {
-        self.settlement = Some(Settlement::defer());
+        (self.settlement, self.patience.is_live) = (Some(Settlement::defer()), true);
         let held = self.held.take();
         Body::from_frames(self).after(held)
     }

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use tower::Layer;
 use tower_belay::Kinds;
+use tower_belay::classify::OrderCheck;
 
 use super::Inspect;
 use super::denials::Denials;
@@ -36,12 +37,15 @@ pub struct InspectLayer {
     pub(super) hold: Hold,
     pub(super) rejected: Kinds,
     pub(super) first_token_timeout: Duration,
+    /// The user has not chosen it, so it pauses while a handler's own calls keep their time.
+    pub(super) first_token_is_default: bool,
     pub(super) idle_timeout: Duration,
     pub(super) content_timeout: Duration,
     pub(super) max_held: usize,
     pub(super) max_event: usize,
     pub(super) max_error_body: usize,
     pub(super) own_handlers: bool,
+    pub(super) order: OrderCheck,
     pub(super) denials: Arc<Denials>,
     pub(super) issued: Option<Arc<Issued>>,
 }
@@ -54,12 +58,14 @@ impl InspectLayer {
             hold: Hold::Live,
             rejected: Kinds::default(),
             first_token_timeout: Duration::MAX,
+            first_token_is_default: false,
             idle_timeout: Duration::from_secs(60),
             content_timeout: Duration::from_secs(5 * 60),
             max_held: 32 << 20,
             max_event: 8 << 20,
             max_error_body: 64 << 10,
             own_handlers: false,
+            order: OrderCheck::default(),
             denials: Arc::default(),
             issued: None,
         }
@@ -88,7 +94,12 @@ impl InspectLayer {
     /// response. Default: only the attempt's timeout applies.
     #[must_use]
     pub fn first_token_timeout(self, first_token_timeout: Duration) -> Self {
-        Self { first_token_timeout, ..self }
+        Self { first_token_timeout, first_token_is_default: false, ..self }
+    }
+
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn first_token_by_default(self, first_token_timeout: Duration) -> Self {
+        Self { first_token_timeout, first_token_is_default: true, ..self }
     }
 
     /// The longest silence after a response has committed, unless the model has said that it is

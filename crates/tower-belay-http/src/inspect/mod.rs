@@ -16,13 +16,13 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, select};
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::TryFutureExt;
+use futures_util::future::{BoxFuture, Either, select};
 use http::{Method, Request, Response};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tower::{BoxError, Service};
-use tower_belay::timeout::expiring_at;
-use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop};
+use tower_belay::timeout::OwnTime;
+use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop, TimeoutLayer};
 
 pub(crate) use self::events::AskedForUsage;
 pub use self::layer::{Hold, InspectLayer};
@@ -50,7 +50,7 @@ where
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
         let unsent = |error| errors::failure(error).with_delivery(Delivery::NotSent);
-        self.inner.poll_ready(cx).map_err(unsent)
+        self.settings.order.poll_ready(|| self.inner.poll_ready(cx)).map_err(unsent)
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
@@ -138,7 +138,13 @@ async fn attempt(
             () if streams => exchange.until_first_token(head).await,
             () => head.await,
         };
-        exchange.read(response?, attempts).await
+        let response = response?;
+        // Whatever the last hop says, the first one has had the request.
+        let was_redirected = response.extensions().get::<errors::Redirected>().is_some();
+        exchange.read(response, attempts).await.map_err(|failure| match was_redirected {
+            true => failure.with_delivery(Delivery::PossiblyExecuted),
+            false => failure,
+        })
     };
     result.await.map_err(|failure| {
         let sent_body =
@@ -166,7 +172,7 @@ fn announce(request: &mut Request<Replay>, settings: &InspectLayer) {
 
 /// A server that was told our deadline times out when we do. That is not its fault.
 fn blame_deadline(failure: Failure) -> Failure {
-    let deadline = Run::current().and_then(|run| run.budget().deadline());
+    let deadline = Run::current().and_then(|run| run.deadline());
     match failure.kind() == Kind::Timeout && deadline.is_some_and(|it| it <= Instant::now()) {
         true => Failure::new(Kind::DeadlineExceeded).with_delivery(failure.delivery()),
         false => failure,
@@ -180,20 +186,15 @@ impl Exchange {
         handler: impl Future<Output = Result<T, Failure>>,
         unheld: Option<&Replay>,
     ) -> Result<T, Failure> {
-        let limit = self.settings.first_token_timeout;
-        let expiry = async {
-            if let Some(body) = unheld {
-                body.released().await;
-            }
-            sleep(limit).await;
-            Err(Failure::new(Kind::Timeout).with_message(format!("no answer in {limit:?}")))
-        };
-        let end = self.started.checked_add(limit);
-        let handler = match end {
-            Some(end) => expiring_at(end, handler).left_future(),
-            None => handler.right_future(),
-        };
-        select(pin!(handler), pin!(expiry)).await.factor_first().0
+        let mut handler = pin!(handler);
+        if let Some(body) = unheld
+            && let Either::Left((result, _)) = select(handler.as_mut(), pin!(body.released())).await
+        {
+            return result;
+        }
+        let timeout = TimeoutLayer::new(self.settings.first_token_timeout);
+        let is_default = self.settings.first_token_is_default;
+        if is_default { timeout.pause_for_inner() } else { timeout }.bound(handler).await
     }
 
     async fn until_first_token<T>(
@@ -204,6 +205,7 @@ impl Exchange {
         if limit == Duration::MAX {
             return work.await;
         }
+        let _own_time = OwnTime::begin();
         timeout(limit.saturating_sub(self.started.elapsed()), work).await.unwrap_or_else(|_| {
             Err(Failure::new(Kind::Timeout).with_message(format!("no content in {limit:?}")))
         })

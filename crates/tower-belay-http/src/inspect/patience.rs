@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until};
+use tower_belay::timeout::OwnTime;
 use tower_belay::{Delivery, Failure, Kind, Run};
 
 use super::reader::Reader;
@@ -22,6 +23,9 @@ pub(super) struct Patience {
     without_content: Duration,
     /// Set again only when it fires or is too late, which is far rarer than an event.
     timer: Option<Pin<Box<Sleep>>>,
+    /// A handler that reads a live body is waiting on these limits, and not using its own time.
+    pub(super) is_live: bool,
+    own_time: Option<OwnTime>,
 }
 
 impl Patience {
@@ -29,11 +33,13 @@ impl Patience {
         Self {
             idle_timeout,
             content_timeout,
-            deadline: Run::current().and_then(|run| run.budget().deadline()),
+            deadline: Run::current().and_then(|run| run.deadline()),
             waiting_since: None,
             steps: None,
             without_content: Duration::ZERO,
             timer: None,
+            is_live: false,
+            own_time: None,
         }
     }
 
@@ -49,6 +55,7 @@ impl Patience {
         source: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Failure>> {
         let now = Instant::now();
+        self.own_time = None;
         let since = *self.waiting_since.get_or_insert(now);
         if std::mem::replace(&mut self.steps, reader.steps()) != self.steps {
             self.without_content = Duration::ZERO;
@@ -71,8 +78,9 @@ impl Patience {
         let Some(end) = [self.deadline, no_content, silent].into_iter().flatten().min() else {
             return Poll::Pending;
         };
-        if now < end {
-            ready!(self.poll_until(end, cx));
+        if now < end && self.poll_until(end, cx).is_pending() {
+            self.own_time = (self.is_live && no_content.or(silent).is_some()).then(OwnTime::begin);
+            return Poll::Pending;
         }
         let timeout = |what: &str, limit| {
             Failure::new(Kind::Timeout).with_message(format!("{what} {limit:?}"))

@@ -128,6 +128,7 @@ impl ServerLayer {
     }
 
     /// Sets the time that a handler has to begin its response, once it has the whole request.
+    /// Unlike the default of 30 s, it also runs during the protected calls that the handler makes.
     #[must_use]
     pub fn timeout(self, limit: Duration) -> Self {
         self.edit(|upstream| upstream.inspect(|inspect| inspect.first_token_timeout(limit)))
@@ -252,13 +253,20 @@ where
             _ => replay.patience(Duration::from_secs(10)),
         };
         #[cfg(feature = "tonic")]
-        let run =
-            crate::wire::grpc_timeout::bounded_run(Some(&run), bodiless.headers()).unwrap_or(run);
+        let bounded = crate::wire::grpc_timeout::bounded_run(bodiless.headers());
+        #[cfg(not(feature = "tonic"))]
+        let bounded: Option<Run> = None;
 
         let mut service = RespondLayer::new().layer(replay.layer(self.inner.clone()));
-        let response = run.scope(service.call(bodiless.map(|_| body)));
-        let response = SERVER_QUOTES.scope(*quotes_backends, response);
         // A handler that streams its answer makes its calls while the body is polled.
-        Box::pin(response.map_ok(|it| it.map(|body| body.in_run(run))))
+        let in_run = |response: Response<Body>| {
+            response.map(|body| Run::current().into_iter().fold(body, Body::in_run))
+        };
+        let response = service.call(bodiless.map(|_| body)).map_ok(in_run);
+        let response = SERVER_QUOTES.scope(*quotes_backends, response);
+        match bounded {
+            Some(bounded) => Box::pin(run.scope(bounded.scope(response))),
+            None => Box::pin(run.scope(response)),
+        }
     }
 }

@@ -5,9 +5,23 @@ use std::error::Error;
 use tower::BoxError;
 use tower_belay::{Delivery, Failure, Kind};
 
+/// Marks a response that the transport reached by following a redirect.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
+pub(crate) struct Redirected;
+
 pub(crate) fn failure(error: impl Into<BoxError>) -> Failure {
-    #[allow(unused_mut)]
-    let mut error = error.into();
+    classify(error.into(), true)
+}
+
+/// For a client that is known to follow no redirects.
+#[cfg(feature = "reqwest")]
+pub(crate) fn of_first_hop(error: reqwest::Error) -> Failure {
+    classify(error.into(), false)
+}
+
+#[allow(unused_mut, unused_variables)]
+fn classify(mut error: BoxError, may_redirect: bool) -> Failure {
     #[cfg(feature = "reqwest")]
     {
         // A URL can hold a key, and a webhook's URL is one.
@@ -22,6 +36,11 @@ pub(crate) fn failure(error: impl Into<BoxError>) -> Failure {
     }
     // A connection that was never made says the most, however deep it is wrapped.
     let known = causes().filter_map(recognise).min_by_key(|(_, delivery)| *delivery);
+    // reqwest reports a failed connection after a redirect as it does one before, so it is a guess.
+    #[cfg(feature = "reqwest")]
+    let known = known.filter(|it| {
+        !(may_redirect && *it == NEVER_CONNECTED && causes().any(<dyn Error>::is::<reqwest::Error>))
+    });
     match known {
         Some((kind, delivery)) => Failure::new(kind).with_delivery(delivery).with_source(error),
         None => Failure::from(error),

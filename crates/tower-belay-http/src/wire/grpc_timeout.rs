@@ -30,10 +30,9 @@ pub(crate) fn announce(headers: &mut HeaderMap, attempt: &Attempt) {
     }
 }
 
-/// A run within `outer` that ends at the request's timeout, which covers all attempts together.
-pub(crate) fn bounded_run(outer: Option<&Run>, headers: &HeaderMap) -> Option<Run> {
-    let limits = Run::builder().max_time(read(headers)?.max(Duration::from_nanos(1)));
-    outer.into_iter().fold(limits, |limits, outer| limits.within(outer.budget())).build().ok()
+/// A run that ends at the request's timeout, which covers all attempts together.
+pub(crate) fn bounded_run(headers: &HeaderMap) -> Option<Run> {
+    Run::builder().max_time(read(headers)?.max(Duration::from_nanos(1))).build().ok()
 }
 
 fn read(headers: &HeaderMap) -> Option<Duration> {

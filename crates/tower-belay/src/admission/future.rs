@@ -7,9 +7,11 @@ use tower::{BoxError, Service};
 
 use super::Config;
 use super::permit::{Permit, Waiting};
-use crate::Failure;
-use crate::context::{Ending, Listener, Party};
-use crate::sending::Sending;
+use crate::call::{
+    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, has_it_first_hand,
+};
+use crate::failure::Failure;
+use crate::health::BreakerHandle;
 
 pin_project! {
     /// The future of [`Admission`](super::Admission).
@@ -34,11 +36,11 @@ pin_project! {
     struct Limited<S, Req, Res, F> {
         // Before the permit, so that an attempt has stopped when its place goes to the next.
         #[pin]
-        sending: Sending<Req, F>,
-        service: S,
+        call: Deferred<S, Req, F>,
         waiting: Option<Waiting>,
         permit: Option<Permit>,
-        has_arrived: bool,
+        readiness: Readiness,
+        is_first_hand: bool,
         listener: Listener,
         config: Arc<Config<Req, Res>>,
     }
@@ -51,14 +53,13 @@ impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
     }
 
     pub(super) fn limited(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
-        let (sending, listener) = (Sending::when_ready(request), Listener::new());
         let call = Limited {
-            sending,
-            service,
+            call: Deferred::new(service, request),
             waiting: None,
             permit: None,
-            has_arrived: false,
-            listener,
+            readiness: Readiness::Unknown,
+            is_first_hand: has_it_first_hand(),
+            listener: Listener::new(),
             config,
         };
         Self { state: State::Limited { call: Box::pin(call) } }
@@ -92,28 +93,36 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let Config { handle, meter, learn, run_of, breaker, events } = &**this.config;
-        if !std::mem::replace(this.has_arrived, true)
-            && !breaker.as_ref().is_some_and(|breaker| breaker.would_refuse())
-            && let Sending::Unsent { request: Some(request), .. } = &*this.sending
-        {
-            let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
-            let run = run_of.as_ref().and_then(|run_of| run_of(request));
-            match handle.arrive(run, estimate, events)? {
-                Ok(permit) => *this.permit = Some(permit),
-                Err(waiting) => *this.waiting = Some(waiting),
+        let admit = |service: &mut S, request: &Req| {
+            if this.permit.is_none() && this.waiting.is_none() {
+                breaker.as_ref().map_or(Ok(()), BreakerHandle::check)?;
+                let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
+                let run = run_of.as_ref().and_then(|run_of| run_of(request));
+                match handle.arrive(run, estimate, events)? {
+                    Ok(permit) => *this.permit = Some(permit),
+                    Err(waiting) => {
+                        this.waiting.insert(waiting).is_first_hand = *this.is_first_hand
+                    }
+                }
             }
-        }
-        if let Some(waiting) = this.waiting {
-            *this.permit = Some(ready!(waiting.poll(cx))?);
-            *this.waiting = None;
-        }
-
-        let Some(permit) = this.permit else { return this.sending.poll(this.service, cx) };
-        let result = ready!(this.listener.listen(|| this.sending.poll(this.service, cx)));
+            if let Some(waiting) = this.waiting {
+                let permit = ready!(waiting.poll(cx));
+                *this.waiting = None;
+                *this.permit = Some(permit?);
+            }
+            this.readiness.wait(service, Roles::ALL, cx)
+        };
+        let result = match ready!(this.call.start(admit)) {
+            Ok(future) => {
+                ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error)
+            }
+            Err(refusal) if this.permit.is_none() => return Poll::Ready(Err(refusal)),
+            Err(unready) => Err(unready),
+        };
+        let permit = this.permit.take().expect(POLLED_AFTER_END);
         if let (Ok(response), Some(learn)) = (&result, learn) {
             permit.learn(&learn(response));
         }
-        let permit = this.permit.take().expect("it was there just above");
         match (&result, this.listener.take_stream(&[])) {
             (Ok(_), Some(stream)) => stream.join(Party::Admission, |ending| permit.end(ending)),
             (Ok(response), None) => {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::queue::{Place, Queue};
 use super::rate::{Draw, Rate};
 use super::{AdmissionPolicy, Counted, RateLimit};
-use crate::Usage;
+use crate::failure::Usage;
 use crate::util::after;
 
 const LEARNT: [Counted; 4] =

@@ -45,7 +45,6 @@ impl AdmissionHandle {
     }
 
     /// Uses only this share of the configured rates, from 0.001 to 1. A fleet sets it.
-    #[doc(hidden)]
     pub fn set_share(&self, share: f64) {
         let share = if share >= 0.001 { share.min(1.0) } else { 0.001 };
         self.gate().set_share(share, Instant::now());
@@ -53,7 +52,6 @@ impl AdmissionHandle {
 
     /// The share of the configured rates that was wanted since this was last called. It is 1 if any
     /// call was held back.
-    #[doc(hidden)]
     pub fn take_demand(&self) -> f64 {
         self.gate().take_demand(Instant::now())
     }

@@ -60,8 +60,9 @@ pub use self::future::ResponseFuture;
 pub use self::handle::AdmissionHandle;
 pub use self::policy::{AdmissionPolicy, AdmissionPolicyBuilder};
 pub use self::rate::{Counted, RateLimit};
-use crate::breaker::BreakerHandle;
-use crate::{Events, Failure, Meter};
+use crate::call::{Events, Meter};
+use crate::failure::Failure;
+use crate::health::BreakerHandle;
 
 pub(crate) type LearnFn<Res> = Arc<dyn Fn(&Res) -> Vec<RateLimit> + Send + Sync>;
 pub(crate) type RunFn<Req> = Arc<dyn Fn(&Req) -> Option<u64> + Send + Sync>;
@@ -78,7 +79,6 @@ struct Config<Req, Res> {
     meter: Meter<Req, Res>,
     learn: Option<LearnFn<Res>>,
     run_of: Option<RunFn<Req>>,
-    /// A call must not queue for a breaker that would refuse it.
     breaker: Option<BreakerHandle>,
     events: Events,
 }
@@ -116,6 +116,24 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
         self.edit(|config| config.run_of = Some(Arc::new(key)))
     }
 
+    /// Names the breaker that is inside this layer. A call that it would turn away is then refused
+    /// at once, and does not queue first.
+    #[must_use]
+    pub fn breaker(self, breaker: BreakerHandle) -> Self {
+        self.edit(|config| config.breaker = Some(breaker))
+    }
+
+    /// Goes on with `earlier`'s queue and rates, as after a reload, unless the limits have changed.
+    #[must_use]
+    pub fn continuing(self, earlier: &AdmissionHandle) -> Self {
+        let policy = earlier.gate().policy;
+        self.edit(|config| {
+            if config.handle.gate().policy == policy {
+                config.handle = earlier.clone();
+            }
+        })
+    }
+
     /// Says where to report.
     #[must_use]
     pub fn events(self, events: Events) -> Self {
@@ -136,24 +154,9 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
         self.config.as_ref().map(|config| config.handle.clone())
     }
 
-    pub(crate) fn continuing(self, earlier: &AdmissionHandle) -> Self {
-        let policy = earlier.gate().policy;
-        self.edit(|config| {
-            if config.handle.gate().policy == policy {
-                config.handle = earlier.clone();
-            }
-        })
-    }
-
-    pub(crate) fn in_standard_stack(
-        self,
-        breaker: BreakerHandle,
-        learn: Option<LearnFn<Res>>,
-        run_of: Option<RunFn<Req>>,
-    ) -> Self {
-        self.edit(|config| {
-            (config.breaker, config.learn, config.run_of) = (Some(breaker), learn, run_of)
-        })
+    /// [`learn_limits`](Self::learn_limits) and [`fair_by`](Self::fair_by), for functions that are shared.
+    pub(crate) fn sharing(self, learn: Option<LearnFn<Res>>, run_of: Option<RunFn<Req>>) -> Self {
+        self.edit(|config| (config.learn, config.run_of) = (learn, run_of))
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Config<Req, Res>)) -> Self {

@@ -9,15 +9,13 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use super::gate::{Arrival, End, Entry, Refusal, Ticket};
 use super::queue::Place;
 use super::{AdmissionHandle, RateLimit};
-use crate::balance::COST_OF_MOVING;
-use crate::context::{AttemptContext, Cutoff, Dropping, Ending};
-use crate::event::What;
-use crate::failure::Assessment;
+use crate::call::event::What;
+use crate::call::{
+    Cutoff, Dropping, Ending, Events, OwnTime, POLLED_AFTER_END, Remark, Run, Setback, Terms,
+};
+use crate::failure::{Delivery, Failure, Kind, Stop, Usage};
 use crate::util::{after, earliest};
-use crate::{Delivery, Events, Failure, Kind, Run, Stop, Usage};
 
-/// A wait this short costs less than a weaker backup.
-const WORTH_WAITING: Duration = Duration::from_secs(1);
 const SHORTEST_HINT: Duration = Duration::from_millis(100);
 
 impl AdmissionHandle {
@@ -27,7 +25,7 @@ impl AdmissionHandle {
         estimate: Option<Usage>,
         events: &Events,
     ) -> Result<Result<Permit, Waiting>, Failure> {
-        let (now, attempt) = (Instant::now(), AttemptContext::current());
+        let (now, attempt) = (Instant::now(), Terms::current());
         let (run, end) =
             (run.unwrap_or_else(Run::current_job), earliest(attempt.deadline(), Cutoff::current()));
         let mut gate = self.gate();
@@ -39,13 +37,13 @@ impl AdmissionHandle {
         // The attempt itself needs some of the time that is left.
         let left = end.map_or(Duration::MAX, |end| end - now);
         let in_time = left - gate.usual_time.unwrap_or_default().min(left / 2);
-        let may_spill = attempt.has_backup || attempt.may_spill;
-        let worth_waiting = if attempt.in_pool { COST_OF_MOVING } else { WORTH_WAITING };
-        let (patience, stop) = match gate.policy.max_queue_wait {
-            longest if may_spill => (worth_waiting.min(longest).min(in_time), Stop::BackupWaiting),
-            longest if longest < in_time => (longest, Stop::WaitTooLong),
+        let worth_waiting = attempt.alternative.patience_for_room();
+        let (patience, stop) = match (gate.policy.max_queue_wait, worth_waiting) {
+            (longest, Some(worth)) => (worth.min(longest).min(in_time), Stop::BackupWaiting),
+            (longest, None) if longest < in_time => (longest, Stop::WaitTooLong),
             _ => (in_time, Stop::Deadline),
         };
+        let may_spill = worth_waiting.is_some();
         let entry = gate.arrive(
             &Arrival { run, estimate: estimate.unwrap_or_default(), patience, may_spill },
             now,
@@ -67,6 +65,8 @@ impl AdmissionHandle {
                     leaves_at,
                     stop,
                     timer,
+                    is_first_hand: false,
+                    _own_time: OwnTime::begin(),
                 }))
             }
         }
@@ -93,10 +93,9 @@ impl AdmissionHandle {
             .with_stop(stop)
             .only_this_request()
             .at(&self.name)
-            .edit(|facts| {
-                (facts.attempts, facts.assessment) = (0, Some(Assessment::HeldBack));
-                facts.yielded = stop == Stop::BackupWaiting;
-            });
+            .edit(|facts| (facts.attempts, facts.blamed) = (0, Some(false)));
+        Remark { setback: Some(Setback::Full), gave_way: stop == Stop::BackupWaiting }
+            .leave(&failure);
         events.emit(What::HeldBack, |event| {
             (event.failure, event.wait) = (Some(&failure), failure.retry_after())
         });
@@ -113,11 +112,13 @@ pub(super) struct Waiting {
     leaves_at: Instant,
     stop: Stop,
     timer: Pin<Box<Sleep>>,
+    pub(super) is_first_hand: bool,
+    _own_time: OwnTime,
 }
 
 impl Waiting {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Permit, Failure>> {
-        let place = self.place.expect(crate::sending::POLLED_AFTER_END);
+        let place = self.place.expect(POLLED_AFTER_END);
         let decision = loop {
             let (now, mut gate) = (Instant::now(), self.handle.gate());
             let look_again = match gate.poll(place, cx.waker(), now) {
@@ -145,7 +146,9 @@ impl Drop for Waiting {
         if let Some(place) = self.place {
             self.handle.gate().leave(place, Instant::now());
             self.left();
-            Dropping::note(|it| it.effect_is_accounted_for = true);
+            if self.is_first_hand {
+                Dropping::note_unsent();
+            }
         }
     }
 }
@@ -167,7 +170,7 @@ impl Permit {
     pub(super) fn end(mut self, ending: Ending<'_>) {
         self.end = match ending {
             Ending::Succeeded(usage) => End::Sent(usage),
-            Ending::Failed(failure) => match failure.delivery() {
+            Ending::Failed(failure) => match failure.facts().likely_delivery {
                 Delivery::NotSent => End::Unsent,
                 Delivery::Rejected => End::Sent(Some(failure.usage().unwrap_or_default())),
                 _ => End::Sent(failure.usage()),

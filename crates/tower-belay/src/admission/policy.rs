@@ -1,7 +1,6 @@
 use std::time::Duration;
 
-use crate::InvalidSetting;
-use crate::setting::require;
+use crate::setting::{InvalidSetting, require};
 
 /// A backend's limits. The default has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::task::Waker;
 
-use crate::Usage;
+use crate::failure::Usage;
 
 /// Names a waiting call. Numbers only grow, so each run's line is sorted by them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

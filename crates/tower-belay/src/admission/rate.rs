@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::bucket::Bucket;
-use crate::Usage;
+use crate::failure::Usage;
 
 /// The part of a minute's limit that may go in one burst. The rest is spread evenly, so that no
 /// minute holds more than the limit.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::AdmissionPolicy;
 use super::gate::{Arrival, End, Entry, Gate};
-use crate::Usage;
+use crate::failure::Usage;
 use crate::testing::seeded;
 
 proptest! {

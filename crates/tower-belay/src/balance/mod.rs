@@ -38,14 +38,11 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use tower::{BoxError, Layer, Service};
 
-use crate::{Effect, EffectOf, Events, Failure};
-
-/// What leaving a prompt cache behind is taken to cost.
-pub(crate) const COST_OF_MOVING: Duration = Duration::from_secs(2);
+use crate::call::{Attempts, Effect, EffectOf, Events, Roles};
+use crate::failure::Failure;
 
 /// Makes a [`Balance`] of a list of named services. See the [module documentation](self).
 ///
@@ -147,10 +144,11 @@ where
     type Future = Pin<Box<dyn Future<Output = Result<S::Response, Failure>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        Poll::Ready(Ok(()))
+        Roles::REPEATER.poll_ready(|| Poll::Ready(Ok(()))).0
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        Box::pin(walk::walk(self.0.clone(), request))
+        let attempts = Attempts::new(self.0.layer.effect.get(&request), &self.0.layer.events);
+        Box::pin(walk::walk(self.0.clone(), request, attempts))
     }
 }

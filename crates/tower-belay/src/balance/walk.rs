@@ -7,37 +7,38 @@ use std::time::Duration;
 
 use tower::{BoxError, Service};
 
-use super::{COST_OF_MOVING, Pool};
-use crate::context::{AttemptContext, Effects};
-use crate::event::What;
-use crate::failure::{Assessment, History};
-use crate::sending::Sending;
+use super::Pool;
+use crate::call::event::What;
+use crate::call::{Alternative, Attempt, Attempts, Failed, Readiness, Setback, Terms, Turn};
+use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
 use crate::util::lock;
-use crate::{Category, Delivery, Effect, Failure, Kind, Stop};
 
 /// A request that fails everywhere must not cost as much as the pool is large.
 const MOST_FAILED_SENDS: usize = 3;
+/// What leaving a prompt cache behind is taken to cost.
+const COST_OF_MOVING: Duration = Duration::from_secs(2);
 
 pub(super) async fn walk<S, Req>(
     pool: Arc<Pool<S, Req>>,
     request: Req,
+    attempts: Attempts,
 ) -> Result<S::Response, Failure>
 where
     S: Service<Req, Error: Into<BoxError>> + Clone,
     Req: Clone,
 {
-    let (outer, effect) = (AttemptContext::current(), pool.layer.effect.get(&request));
-    let mut walk = Walk::new(pool.order(&request, &effect), outer, effect);
-    while let Some((member, attempt)) = walk.next() {
+    let mut walk = Walk::new(pool.order(&request, attempts.effect()), attempts);
+    while let Some((member, terms)) = walk.next() {
         let (name, service) = &pool.members[member];
-        let (mut service, mut sending) =
-            (lock(service).clone(), pin!(Sending::when_ready(request.clone())));
-        let failure =
-            match poll_fn(|cx| attempt.enter(|| sending.as_mut().poll(&mut service, cx))).await {
+        let mut turn = pin!(Turn::new(lock(service).clone(), request.clone(), Readiness::Unknown));
+        turn.as_mut().plan(member, terms, None);
+        let Failed { failure, remark } =
+            match poll_fn(|cx| turn.as_mut().poll(&mut walk.attempts, cx)).await {
                 Ok(response) => return Ok(response),
-                Err(failure) => Effects::account_for(failure, &walk.effect).at(name),
+                Err(failed) => failed,
             };
-        if walk.failed(member, failure.clone()) {
+        let failure = failure.at(name);
+        if walk.failed(member, Failed { failure: failure.clone(), remark }) {
             pool.layer.events.emit(What::Spilled, |event| {
                 (event.backend, event.failure) = (Some(&**name), Some(&failure));
             });
@@ -46,33 +47,35 @@ where
     Err(walk.give_up())
 }
 
+/// The failures that are a member's, and not the request's.
+fn about_a_member() -> Kinds {
+    Kinds::from([Category::Transient, Category::Fatal]).with(Kind::CircuitOpen)
+}
+
 struct Walk {
-    outer: AttemptContext,
-    effect: Effect,
+    attempts: Attempts,
+    outer: Terms,
     home: Option<usize>,
     /// Last first.
     untried: Vec<usize>,
-    failures: Vec<(usize, Failure)>,
-    /// Members are now asked as if the call had nowhere else to go.
+    failures: Vec<(usize, Failed)>,
+    /// Members are now asked as if the pool had no others.
     is_second_pass: bool,
     /// The latest failure goes to the caller, whatever the others were.
     is_final: bool,
 }
 
 impl Walk {
-    fn new(mut order: Vec<usize>, outer: AttemptContext, effect: Effect) -> Self {
-        let home = order.first().copied();
-        if outer.previous > 0 && matches!(effect, Effect::Keyed(_)) {
-            order.truncate(1);
-        }
+    fn new(mut order: Vec<usize>, attempts: Attempts) -> Self {
+        let (home, outer) = (order.first().copied(), Terms::current());
         // The attempt that this one races is probably at home.
-        if outer.is_hedge && order.len() > 1 {
+        if outer.is_rival && order.len() > 1 {
             order.rotate_left(1);
         }
         order.reverse();
         Self {
+            attempts,
             outer,
-            effect,
             home,
             untried: order,
             failures: Vec::new(),
@@ -81,63 +84,60 @@ impl Walk {
         }
     }
 
-    fn next(&mut self) -> Option<(usize, AttemptContext)> {
+    fn next(&mut self) -> Option<(usize, Terms)> {
         if self.untried.is_empty() && !self.is_second_pass {
             (self.untried, self.is_second_pass) = (self.worth_insisting_on(), true);
         }
         let member = self.untried.pop().filter(|_| !self.is_final)?;
         let is_only_one = self.untried.is_empty() && self.failures.is_empty();
-        Some((
-            member,
-            AttemptContext {
-                has_backup: self.outer.has_backup || !(self.is_second_pass || is_only_one),
-                follows_failure: self.outer.follows_failure || !self.failures.is_empty(),
-                driven: true,
-                in_pool: true,
-                ..self.outer
-            },
-        ))
+        let others =
+            if self.is_second_pass || is_only_one { Kinds::NONE } else { about_a_member() };
+        let alternative = Alternative::new(others, COST_OF_MOVING).or(self.outer.alternative);
+        Some((member, Terms { alternative, ..self.outer }))
+    }
+
+    fn has_backup(&self) -> bool {
+        self.outer.alternative.patience(Kind::CircuitOpen).is_some()
     }
 
     /// The members that turned the call away only because it had others to try, best last.
     fn worth_insisting_on(&self) -> Vec<usize> {
+        let may_spill = self.outer.alternative.patience_for_room().is_some();
         let gave_way =
-            self.failures.iter().filter(|(_, it)| it.facts().yielded && !self.outer.has_backup);
+            self.failures.iter().filter(|(_, it)| it.remark.gave_way && !self.has_backup());
         let mut members: Vec<_> =
-            gave_way.filter(|(_, it)| !(it.was_held_back() && self.outer.may_spill)).collect();
+            gave_way.filter(|(_, it)| !(it.remark.is_full() && may_spill)).collect();
         // A member that is only paused is a better hope than one whose breaker is open.
-        if self.failures.iter().any(|(_, it)| it.kind() == Kind::RateLimited) {
-            members.retain(|(_, it)| it.was_held_back());
+        if self.failures.iter().any(|(_, it)| it.failure.kind() == Kind::RateLimited) {
+            members.retain(|(_, it)| it.remark.is_full() || it.failure.kind() != Kind::CircuitOpen);
         }
-        members.sort_by_key(|(member, failure)| {
+        members.sort_by_key(|(member, Failed { failure, remark })| {
             let moving = if Some(*member) == self.home { Duration::ZERO } else { COST_OF_MOVING };
-            (
-                !failure.was_held_back(),
-                failure.retry_after().unwrap_or_default().saturating_add(moving),
-            )
+            (!remark.is_full(), failure.retry_after().unwrap_or_default().saturating_add(moving))
         });
         members.into_iter().rev().map(|(member, _)| *member).collect()
     }
 
     /// Says whether the call moves on to a member that it has not yet asked.
-    fn failed(&mut self, member: usize, mut failure: Failure) -> bool {
-        let is_about_member = matches!(failure.category(), Category::Transient | Category::Fatal)
-            || failure.kind() == Kind::CircuitOpen;
-        let may_move = self.effect.allows_other_backend(failure.delivery());
-        // A retry would go home, where the key means nothing.
-        if !may_move && (Some(member) != self.home || self.effect == Effect::Once) {
-            failure = failure.with_stop(Stop::OutcomeUnknown);
+    fn failed(&mut self, member: usize, failed: Failed) -> bool {
+        let failure = &failed.failure;
+        self.is_final = !about_a_member().contains(failure.kind())
+            || self.attempts.is_exposed()
+            || matches!(failure.stop(), Some(Stop::OutcomeUnknown | Stop::NotReplayable));
+        if let Some(at) = self.failures.iter().position(|(earlier, _)| *earlier == member) {
+            let (_, earlier) = self.failures.remove(at);
+            if earlier.failure.attempts() > 0 {
+                self.attempts.move_on(earlier.failure);
+            }
         }
-        self.is_final = !is_about_member
-            || !may_move
-            || failure.is_in_doubt()
-            || failure.stop() == Some(Stop::NotReplayable);
-        self.failures.retain(|(earlier, _)| *earlier != member);
-        self.failures.push((member, failure));
+        self.failures.push((member, failed));
         let was_costly = |failure: &Failure| {
-            failure.delivery() != Delivery::NotSent && failure.kind() != Kind::RateLimited
+            failure.facts().likely_delivery != Delivery::NotSent
+                && failure.kind() != Kind::RateLimited
         };
-        if self.failures.iter().filter(|(_, it)| was_costly(it)).count() >= MOST_FAILED_SENDS {
+        if self.failures.iter().filter(|(_, it)| was_costly(&it.failure)).count()
+            >= MOST_FAILED_SENDS
+        {
             (self.untried, self.is_second_pass) = (Vec::new(), true);
         }
         !(self.is_final || self.is_second_pass || self.untried.is_empty())
@@ -145,9 +145,9 @@ impl Walk {
 
     /// The failure that gives the layers above the best chance of an answer, with the others behind it.
     fn give_up(mut self) -> Failure {
-        let hope = |(_, failure): &(usize, Failure)| {
+        let hope = |(_, Failed { failure, remark }): &(usize, Failed)| {
             let rank = match failure.category() {
-                _ if failure.was_held_back() && failure.facts().yielded => 0,
+                _ if remark.is_full() && remark.gave_way => 0,
                 _ if failure.kind() == Kind::RateLimited && failure.stop().is_none() => 1,
                 Category::Transient => 2,
                 Category::Local => 3,
@@ -165,15 +165,18 @@ impl Walk {
             let unserved = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
             return unserved.with_message("no member of the pool can serve this request");
         };
-        let (mut history, (_, last)) = (History::default(), self.failures.remove(best));
-        let has_others = !self.failures.is_empty();
-        self.failures.into_iter().for_each(|(_, failure)| history.push(failure));
-        history.end_with(last).edit(|facts| {
-            // One member's open breaker is no reason to stop retrying the pool.
-            if has_others && facts.assessment == Some(Assessment::Tripped) && !self.outer.has_backup
-            {
-                facts.assessment = Some(Assessment::Blamed);
-            }
-        })
+        let (member, mut last) = self.failures.remove(best);
+        // One member's open breaker is no reason to stop retrying the pool.
+        if !self.failures.is_empty() && !self.has_backup() {
+            last.remark.setback.take_if(|it| matches!(it, Setback::Tripped));
+        }
+        self.failures.into_iter().for_each(|(_, it)| self.attempts.move_on(it.failure));
+        // A retry with the same key would go home, where that key is known.
+        let key = self.attempts.effect().key();
+        let is_retried = key.is_some() && key.as_deref() == Attempt::current().idempotency_key();
+        match is_retried && Some(member) == self.home {
+            true => self.attempts.hand_back(last),
+            false => self.attempts.give_up(last),
+        }
     }
 }

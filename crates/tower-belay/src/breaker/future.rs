@@ -2,72 +2,82 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
-use tower::BoxError;
+use tower::{BoxError, Service};
 
-use super::permit::{Permit, Refused};
-use crate::Failure;
-use crate::context::{Listener, Party};
-use crate::sending::POLLED_AFTER_END;
-use crate::watch::Watch;
+use crate::call::{Deferred, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Watch};
+use crate::failure::Failure;
+use crate::health::{BreakerHandle, Permit};
 
 pin_project! {
     /// The future of [`Breaker`](super::Breaker).
-    pub struct ResponseFuture<F> {
+    pub struct ResponseFuture<S, Req, F> {
         #[pin]
-        state: State<F>,
+        call: Deferred<S, Req, F>,
+        stage: Stage,
     }
 }
 
-opaque_debug!(ResponseFuture<F>);
+opaque_debug!(ResponseFuture<S, Req, F>);
 
-// Reports wait for the first poll: below a `Buffer`, the caller's context is not seen before it.
-pin_project! {
-    #[project = StateProjection]
-    enum State<F> {
-        Admitted { #[pin] future: F, permit: Option<Permit>, watch: Option<Watch>, listener: Listener },
-        Unready { attempt: Option<(Permit, Failure)> },
-        Refused { refused: Refused },
+// The decision waits for the first poll: below a `Buffer`, the caller's context is not seen before it.
+enum Stage {
+    Arriving(BreakerHandle, Readiness),
+    Admitted(Permit, Watch, Listener),
+    Ended,
+}
+
+impl<S, Req, F> ResponseFuture<S, Req, F> {
+    #[inline]
+    pub(super) fn new(
+        service: S,
+        request: Req,
+        breaker: BreakerHandle,
+        readiness: Readiness,
+    ) -> Self {
+        Self { call: Deferred::new(service, request), stage: Stage::Arriving(breaker, readiness) }
     }
 }
 
-impl<F> ResponseFuture<F> {
-    pub(super) fn admitted(future: F, permit: Permit) -> Self {
-        let (permit, listener) = (Some(permit), Listener::new());
-        Self { state: State::Admitted { future, permit, watch: None, listener } }
-    }
-
-    pub(super) fn unready(permit: Permit, failure: Failure) -> Self {
-        Self { state: State::Unready { attempt: Some((permit, failure)) } }
-    }
-
-    pub(super) fn refused(refused: Refused) -> Self {
-        Self { state: State::Refused { refused } }
+impl Stage {
+    #[inline]
+    fn admit<S, Req>(&mut self, service: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Failure>>
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+    {
+        let Self::Arriving(breaker, readiness) = self else { panic!("{POLLED_AFTER_END}") };
+        breaker.check()?;
+        let readiness = ready!(readiness.wait(service, Roles::ALL, cx));
+        let Self::Arriving(breaker, _) = std::mem::replace(self, Self::Ended) else {
+            unreachable!()
+        };
+        let permit = breaker.admit()?;
+        let watch = permit.watch();
+        if let Err(failure) = readiness {
+            return Poll::Ready(Err(permit.fail(failure, &watch)));
+        }
+        *self = Self::Admitted(permit, watch, Listener::new());
+        Poll::Ready(Ok(()))
     }
 }
 
-impl<F, Res, E> Future for ResponseFuture<F>
+impl<S, Req, F> Future for ResponseFuture<S, Req, F>
 where
-    F: Future<Output = Result<Res, E>>,
-    E: Into<BoxError>,
+    S: Service<Req, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<S::Response, S::Error>>,
 {
-    type Output = Result<Res, Failure>;
+    type Output = Result<S::Response, Failure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let (future, permit, watch, listener) = match self.project().state.project() {
-            StateProjection::Admitted { future, permit, watch, listener } => {
-                (future, permit, watch, listener)
-            }
-            StateProjection::Unready { attempt } => {
-                let (permit, failure) = attempt.take().expect(POLLED_AFTER_END);
-                let watch = permit.watch();
-                return Poll::Ready(Err(permit.fail(failure, &watch)));
-            }
-            StateProjection::Refused { refused } => return Poll::Ready(Err(refused.turn_away())),
-        };
-        let watch = watch.get_or_insert_with(|| permit.as_ref().expect(POLLED_AFTER_END).watch());
+        let this = self.project();
+        let future = ready!(this.call.start(|service, _| this.stage.admit(service, cx)))?;
+        let Stage::Admitted(_, watch, listener) = this.stage else { panic!("{POLLED_AFTER_END}") };
         let result = ready!(listener.listen(|| watch.enter(|| future.poll(cx))));
-        let (mut permit, watch) = (permit.take().expect(POLLED_AFTER_END), std::mem::take(watch));
-        Poll::Ready(match (result, listener.take_stream(&[Party::Breaker])) {
+        let stream = listener.take_stream(&[Party::Breaker]);
+        let Stage::Admitted(mut permit, watch, _) = std::mem::replace(this.stage, Stage::Ended)
+        else {
+            unreachable!()
+        };
+        Poll::Ready(match (result, stream) {
             (Err(error), _) => Err(permit.fail(Failure::from_error(error), &watch)),
             (Ok(response), Some(stream)) => {
                 permit.start_streaming();

@@ -1,9 +1,8 @@
 use std::sync::Arc;
 
-use super::handle::Shared;
-use super::{BreakerHandle, BreakerPolicy};
-use crate::Events;
-use crate::keyed::{KeyFn, Keyed, NO_CAPACITY};
+use crate::call::Events;
+use crate::health::{BreakerHandle, BreakerPolicy};
+use crate::keyed::{KeyFn, NO_CAPACITY};
 
 /// Applies [`Breaker`](super::Breaker). See the [module documentation](super).
 ///
@@ -24,13 +23,13 @@ impl<Req> BreakerLayer<Req> {
     /// Replaces the default policy.
     #[must_use]
     pub fn policy(self, policy: BreakerPolicy) -> Self {
-        self.edit(|shared| shared.policy = policy)
+        Self { handle: self.handle.with_policy(policy), ..self }
     }
 
     /// Says where to report.
     #[must_use]
     pub fn events(self, events: Events) -> Self {
-        self.edit(|shared| shared.events = events.backend(shared.name.clone()))
+        Self { handle: self.handle.with_events(events), ..self }
     }
 
     /// Keeps a breaker for each key, such as a host, route or tenant. Keys appear in events.
@@ -49,27 +48,20 @@ impl<Req> BreakerLayer<Req> {
         self.keyed_by(capacity, Arc::new(key))
     }
 
+    pub(crate) fn keyed_by(self, capacity: usize, key: KeyFn<Req>) -> Self {
+        assert!(capacity > 0, "{NO_CAPACITY}");
+        Self { handle: self.handle.with_keys(capacity), key: Some(key) }
+    }
+
+    /// Goes on with `earlier`'s state and pause, under this layer's settings, as after a reload.
+    /// Call it after [`keyed`](Self::keyed).
+    #[must_use]
+    pub fn continuing(self, earlier: &BreakerHandle) -> Self {
+        Self { handle: self.handle.continuing(earlier), ..self }
+    }
+
     /// A handle for operators. Take it once the layer is configured.
     pub fn handle(&self) -> BreakerHandle {
         self.handle.clone()
-    }
-
-    pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
-        assert!(capacity > 0, "{NO_CAPACITY}");
-        self.key = Some(key);
-        self.edit(|shared| shared.keyed = Some(Arc::new(Keyed::new(capacity))))
-    }
-
-    pub(crate) fn continuing(self, earlier: &BreakerHandle) -> Self {
-        self.edit(|shared| {
-            shared.circuit = earlier.shared.circuit.clone();
-            shared.keyed =
-                shared.keyed.take().map(|own| earlier.shared.keyed.clone().unwrap_or(own));
-        })
-    }
-
-    fn edit(mut self, change: impl FnOnce(&mut Shared)) -> Self {
-        change(Arc::make_mut(&mut self.handle.shared));
-        self
     }
 }

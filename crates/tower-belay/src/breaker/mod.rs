@@ -54,82 +54,57 @@
 //! If the line is so long that calls give up, the newest go first. If the backend throttles some
 //! calls however slowly they come, a hint holds back only the call that got it.
 //!
-//! - **Readiness** is the inner service's, except that a breaker that would turn the call away is
+//! - **Readiness** is the inner service's, except that a breaker that is open, probing or paused is
 //!   always ready. An error from the inner `poll_ready` counts as a failed attempt.
-//! - **Cloning** is needed of neither the service nor the request.
+//! - **Cloning** is needed of the service. The decision waits for the first poll, where the caller's
+//!   backup is visible even below a `Buffer`.
 //! - **Cancellation** frees a probe's slot.
 //! - **Cost** on success, while closed, is a few atomic operations, and for an adaptive breaker two
 //!   clock reads. A keyed breaker also builds the key and looks it up under a lock.
 
-mod circuit;
-mod evidence;
 mod future;
-mod handle;
-mod hold;
-mod last_resort;
 mod layer;
-mod machine;
-mod news;
-mod permit;
-mod policy;
-#[cfg(test)]
-mod tests;
-mod throttle;
 
 use std::task::{Context, Poll};
 
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-pub use self::handle::{BreakerHandle, State};
-pub(crate) use self::hold::Hold;
-pub(crate) use self::last_resort::WAIT_FOR_PROBE;
 pub use self::layer::BreakerLayer;
-use self::machine::Refusal;
-pub use self::news::News;
-use self::permit::Refused;
-pub use self::policy::{BreakerPolicy, BreakerPolicyBuilder, Verdict};
-use crate::sending::poll_ready_into;
-use crate::{Failure, sync};
+use crate::call::{Readiness, Roles, take_ready};
+use crate::failure::Failure;
+pub use crate::health::{BreakerHandle, BreakerPolicy, BreakerPolicyBuilder, News, State, Verdict};
 
 /// Guards the inner service with a circuit breaker.
 pub struct Breaker<S, Req> {
     inner: S,
     layer: BreakerLayer<Req>,
-    /// Set when `poll_ready` did not ask the inner service, so the next call must not reach it.
-    refusal: Option<Refusal>,
-    unready: Option<Failure>,
+    readiness: Readiness,
 }
 
-service_impls!(BreakerLayer => Breaker<S, Req> { refusal, unready });
+service_impls!(BreakerLayer => Breaker<S, Req> { readiness });
 
 impl<S, Req> Service<Req> for Breaker<S, Req>
 where
-    S: Service<Req, Error: Into<BoxError>>,
+    S: Service<Req, Error: Into<BoxError>> + Clone,
 {
     type Response = S::Response;
     type Error = Failure;
-    type Future = ResponseFuture<S::Future>;
+    type Future = ResponseFuture<S, Req, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        self.refusal = self.layer.handle.refusal();
-        match self.refusal {
-            Some(_) => Poll::Ready(Ok(())),
-            None => poll_ready_into(&mut self.inner, &mut self.unready, cx),
-        }
+        let poll_ready = || match self.layer.handle.admits_freely() {
+            true => self.readiness.refresh(&mut self.inner, cx),
+            // The call may well be turned away, so its future waits only if it is not.
+            false => Poll::Ready(()),
+        };
+        Roles::BREAKER.poll_ready(poll_ready).0.map(Ok)
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
         let BreakerLayer { handle, key } = &self.layer;
-        let permit = match (self.refusal.take(), key) {
-            (Some(refusal), _) => Err(Refused { breaker: handle.clone(), refusal }),
-            (None, Some(key)) => handle.key(&key(&request)).admit(),
-            (None, None) => handle.clone().admit(),
-        };
-        match (permit, self.unready.take()) {
-            (Err(refused), _) => ResponseFuture::refused(refused),
-            (Ok(permit), Some(failure)) => ResponseFuture::unready(permit, failure),
-            (Ok(permit), None) => ResponseFuture::admitted(self.inner.call(request), permit),
-        }
+        let breaker = key.as_ref().map_or_else(|| handle.clone(), |key| handle.key(&key(&request)));
+        let readiness = std::mem::take(&mut self.readiness);
+        ResponseFuture::new(take_ready(&mut self.inner), request, breaker, readiness)
     }
 }

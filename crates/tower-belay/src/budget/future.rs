@@ -5,24 +5,20 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
-use super::{Config, Funding, Payers};
-use crate::context::{Ending, Listener, Party, ResponseNote};
-use crate::event::What;
-use crate::sending::{Deferred, POLLED_AFTER_END};
-use crate::{Delivery, Events, Failure, Limit};
+use super::Config;
+use crate::call::event::What;
+use crate::call::{Deferred, Ending, Listener, POLLED_AFTER_END, Party, Payers, ResponseNote};
+use crate::failure::{Delivery, Failure, Limit};
 
-static UNSET: Config = Config {
-    funding: Funding { budget: None, optional: false },
-    only_sent: false,
-    events: Events::new(),
-};
+const NO_METER: &str = "this run limits tokens or money, but no `Meter` has charged it; \
+    `BudgetLayer` counts only calls, so give each model a `SpendLayer` or `Stack::meter`";
 
 pin_project! {
     /// The future of [`Budgeted`](super::Budgeted).
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
         call: Deferred<S, Req, F>,
-        config: Option<Arc<Config>>,
+        config: Arc<Config>,
         call_in_progress: Option<Call>,
         listener: Listener,
     }
@@ -65,7 +61,7 @@ impl Drop for Call {
 opaque_debug!(ResponseFuture<S, Req, F>);
 
 impl<S, Req, F> ResponseFuture<S, Req, F> {
-    pub(super) fn new(service: S, request: Req, config: Option<Arc<Config>>) -> Self {
+    pub(super) fn new(service: S, request: Req, config: Arc<Config>) -> Self {
         let (call, listener) = (Deferred::new(service, request), Listener::new());
         Self { call, config, call_in_progress: None, listener }
     }
@@ -80,8 +76,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let config = this.config.as_deref().unwrap_or(&UNSET);
-        let admit = |_: &Req| {
+        let config = &**this.config;
+        let admit = |_: &mut S, _: &Req| {
             let payers = config.funding.payers(None)?;
             ready!(payers.begin_call(cx.waker()))?;
             let call = this.call_in_progress.insert(Call { payers, reserved: true });
@@ -96,7 +92,15 @@ where
         let result = ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error);
 
         let mut call = this.call_in_progress.take().expect(POLLED_AFTER_END);
-        call.settle(!matches!(&result, Err(failure) if failure.delivery() == Delivery::NotSent));
+        call.settle(!matches!(&result, Err(it) if it.facts().likely_delivery == Delivery::NotSent));
+        // A quota on one backend's use says nothing of the rest of the run.
+        if result.is_ok()
+            && !config.only_sent
+            && config.of_meter.is_due()
+            && call.payers.awaits_meter()
+        {
+            config.events.warn(&config.of_meter, NO_METER);
+        }
         match (&result, this.listener.take()) {
             (Err(failure), _) => call.end(Ending::Failed(failure)),
             (Ok(_), Some(ResponseNote::Defaulted)) => call.payers.end_call(false),

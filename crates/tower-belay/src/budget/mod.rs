@@ -30,17 +30,6 @@
 //! - **Cost** is a few atomic operations, and a clock read if the budget has a deadline.
 
 mod future;
-mod handle;
-mod in_flight;
-mod keyed;
-mod ledger;
-mod limits;
-mod payers;
-mod periodic;
-mod pool;
-mod repeats;
-#[cfg(test)]
-mod tests;
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -48,20 +37,15 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-pub use self::handle::Budget;
-pub(crate) use self::in_flight::Amounts;
-pub use self::keyed::KeyedBudgets;
-pub use self::limits::{Limit, Limits};
-pub(crate) use self::payers::{Funding, Payers};
-pub use self::pool::{Claim, Pool};
-use crate::sending::take_ready;
-use crate::{Events, Failure, sync};
+pub use crate::call::{Budget, Claim, KeyedBudgets, Limits, Pool};
+use crate::call::{Events, Funding, WarnOnce, take_ready};
+use crate::failure::Failure;
+pub use crate::failure::Limit;
 
 /// Applies [`Budgeted`]. See the [module documentation](self).
 #[derive(Clone, Debug, Default)]
 pub struct BudgetLayer {
-    /// `None` until something is set, so that the usual layer costs nothing to clone.
-    config: Option<Arc<Config>>,
+    config: Arc<Config>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,6 +53,7 @@ struct Config {
     funding: Funding,
     only_sent: bool,
     events: Events,
+    of_meter: WarnOnce,
 }
 
 impl BudgetLayer {
@@ -80,14 +65,14 @@ impl BudgetLayer {
     /// Counts against `budget` too. Calls then need no run.
     #[must_use]
     pub fn budget(mut self, budget: &Budget) -> Self {
-        Arc::make_mut(self.config.get_or_insert_default()).funding.budget = Some(budget.clone());
+        Arc::make_mut(&mut self.config).funding.budget = Some(budget.clone());
         self
     }
 
     /// Lets a call with no run through uncounted, instead of refusing it.
     #[must_use]
     pub fn optional(mut self) -> Self {
-        Arc::make_mut(self.config.get_or_insert_default()).funding.optional = true;
+        Arc::make_mut(&mut self.config).funding.optional = true;
         self
     }
 
@@ -97,14 +82,14 @@ impl BudgetLayer {
     /// agent that keeps calling a dead tool.
     #[must_use]
     pub fn only_sent(mut self) -> Self {
-        Arc::make_mut(self.config.get_or_insert_default()).only_sent = true;
+        Arc::make_mut(&mut self.config).only_sent = true;
         self
     }
 
     /// Says where to report.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        Arc::make_mut(self.config.get_or_insert_default()).events = events;
+        Arc::make_mut(&mut self.config).events = events;
         self
     }
 }

@@ -3,9 +3,9 @@ use std::sync::Arc;
 
 use tower::BoxError;
 
-use crate::Failure;
-use crate::failure::causes;
-use crate::spend::UsageFn;
+use super::order::{MISORDERED, OrderCheck};
+use crate::call::{Terms, UsageFn};
+use crate::failure::{Failure, causes};
 
 /// A chain of rules. The first to return a failure decides; a rule abstains with `None`.
 ///
@@ -22,10 +22,11 @@ struct Rules<Res> {
     errors: Vec<Rule<dyn Error>>,
     responses: Vec<Rule<Res>>,
     usage: Option<UsageFn<Res>>,
+    order: OrderCheck,
 }
 
 unbounded_impls!(Classifier<Res> { rules });
-unbounded_impls!(Rules<Res> { errors, responses, usage });
+unbounded_impls!(Rules<Res> { errors, responses, usage, order });
 
 impl<Res> Default for Classifier<Res> {
     fn default() -> Self {
@@ -43,7 +44,8 @@ impl<Res> Classifier<Res> {
     ///
     /// `#[error(transparent)]` takes the wrapped error out of that chain, so give the rule the outer
     /// type. So does a bare `?` into `anyhow::Error`; after `.context(..)` it is there. A `Failure`,
-    /// and I/O and reqwest errors, need no rule however they are wrapped.
+    /// and I/O and reqwest errors, get a kind however they are wrapped. A rule for one of those errors
+    /// is your word on how far the request got, which lets a `Once` request be sent again.
     #[must_use]
     pub fn error<E, V>(mut self, rule: impl Fn(&E) -> Option<V> + Send + Sync + 'static) -> Self
     where
@@ -76,8 +78,7 @@ impl<Res> Classifier<Res> {
         self
     }
 
-    /// A rejected response goes no further, so its usage must be read here.
-    pub(crate) fn reading_usage(mut self, usage: Option<UsageFn<Res>>) -> Self {
+    pub(super) fn reading_usage(mut self, usage: Option<UsageFn<Res>>) -> Self {
         if self.rules.is_some() {
             self.rules_mut().usage = usage;
         }
@@ -100,13 +101,36 @@ impl<Res> Classifier<Res> {
             .filter(|_| failure.facts().guessed)
             .and_then(|source| self.rules.as_ref()?.errors.iter().find_map(|rule| rule(source)));
         match verdict {
+            Some(verdict) if failure.was_judged() => {
+                // A retry around it can still act on the kind.
+                self.rules
+                    .iter()
+                    .filter(|_| !Terms::current().is_retried)
+                    .for_each(|it| it.order.warn());
+                failure.reclassified(verdict).edit(|facts| facts.misordered = Some(MISORDERED))
+            }
             Some(verdict) => failure.reclassified(verdict),
             None => failure,
         }
     }
 
+    #[inline]
+    pub(super) fn check_order<R>(&self, poll_ready: impl FnOnce() -> R) -> R {
+        match &self.rules {
+            Some(rules) => rules.order.check(!rules.errors.is_empty(), poll_ready),
+            None => poll_ready(),
+        }
+    }
+
     fn rules_mut(&mut self) -> &mut Rules<Res> {
-        let empty = || Arc::new(Rules { errors: Vec::new(), responses: Vec::new(), usage: None });
+        let empty = || {
+            Arc::new(Rules {
+                errors: Vec::new(),
+                responses: Vec::new(),
+                usage: None,
+                order: OrderCheck::default(),
+            })
+        };
         Arc::make_mut(self.rules.get_or_insert_with(empty))
     }
 }

@@ -1,7 +1,8 @@
 //! Gives errors a [`Kind`](crate::Kind), and catches successes that are really failures.
 //!
 //! Every other layer decides from the kind. Without this layer, I/O, timeout and reqwest errors are
-//! still recognised, and the rest are `Unknown`: not retried, but passed to a fallback.
+//! still recognised, and the rest are `Unknown`: not retried, but passed to a fallback. It goes
+//! innermost, and logs one warning if it finds a retry, a breaker or a fallback inside it instead.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -31,6 +32,7 @@
 //! - **Cost** on success is one call to each response rule.
 
 mod classifier;
+mod order;
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -39,7 +41,9 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 pub use self::classifier::Classifier;
-use crate::{Delivery, Failure};
+pub use self::order::OrderCheck;
+use crate::call::Meter;
+use crate::failure::{Delivery, Failure};
 
 /// Applies [`Classify`]. See the [module documentation](self).
 pub struct ClassifyLayer<Res> {
@@ -52,6 +56,13 @@ impl<Res> ClassifyLayer<Res> {
     /// Classifies with `classifier`, and with the built-in rules where it abstains.
     pub fn new(classifier: impl Into<Classifier<Res>>) -> Self {
         Self { classifier: classifier.into() }
+    }
+
+    /// Reads the usage of a response that a rule rejects, which goes no further, so that a
+    /// [`SpendLayer`](crate::SpendLayer) charges what it used and not its estimate.
+    #[must_use]
+    pub fn meter<Req>(self, meter: &Meter<Req, Res>) -> Self {
+        Self { classifier: self.classifier.reading_usage(meter.usage.clone()) }
     }
 }
 
@@ -74,7 +85,7 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
         let classifier = &self.layer.classifier;
         let unready = |error| classifier.judge_error(error).with_delivery(Delivery::NotSent);
-        self.inner.poll_ready(cx).map_err(unready)
+        classifier.check_order(|| self.inner.poll_ready(cx)).map_err(unready)
     }
 
     fn call(&mut self, request: Req) -> Self::Future {

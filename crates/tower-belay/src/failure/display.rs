@@ -23,7 +23,24 @@ impl Failure {
                 texts.push(text);
             }
         }
-        texts
+        self.facts().context.iter().cloned().chain(texts).collect()
+    }
+
+    /// Keeps what `wrappers`, the errors around it, have to add.
+    pub(super) fn within<'a>(
+        self,
+        wrappers: impl Iterator<Item = &'a (dyn Error + 'static)>,
+    ) -> Self {
+        let own = self.to_string();
+        let said = wrappers.map(|wrapper| {
+            without_url_secrets(wrapper.to_string().replace(&own, "").trim_matches([':', ' ']))
+        });
+        let said: Vec<_> = said.filter(|text| !text.is_empty()).collect();
+        if said.is_empty() {
+            self
+        } else {
+            self.edit(|facts| drop(facts.context.splice(..0, said)))
+        }
     }
 }
 

@@ -3,33 +3,46 @@
 //! `anyhow`, `eyre` and `#[error(transparent)]` leave the error that they wrap out of the chain of
 //! sources, so no downcast reaches it. They do still ask it to print itself.
 
+use std::cell::RefCell;
 use std::error::Error;
 use std::fmt::{self, Write};
 
+use super::recognise::of_status;
 use super::{Delivery, Failure, Kind};
-use crate::context::ambient;
 
 /// Enough for the wrappers, a long URL and the field after it.
 const LONGEST_SHAPE: usize = 16 << 10;
 
-/// The failures that have printed themselves, while someone is listening.
-pub(crate) type Printed = Option<Vec<Failure>>;
+thread_local! {
+    /// The failures that have printed themselves, while someone is listening.
+    static PRINTED: RefCell<Option<Vec<Failure>>> = const { RefCell::new(None) };
+}
 
 impl Failure {
     pub(super) fn note_printing(&self) {
-        ambient::with(|it| &it.printed, |all| all.iter_mut().for_each(|it| it.push(self.clone())));
+        _ = PRINTED
+            .try_with(|all| all.borrow_mut().iter_mut().for_each(|it| it.push(self.clone())));
     }
 }
 
 /// A [`Failure`] that `error` prints. Of several, the one that got furthest.
 pub(super) fn failure_in(error: &(dyn Error + 'static)) -> Option<Failure> {
-    let mut printed = Some(Vec::new());
-    ambient::lend(|it| &it.printed, &mut printed, || error.to_string());
-    printed?.into_iter().rev().max_by_key(|it| (it.is_in_doubt(), it.delivery()))
+    struct Listening(Option<Vec<Failure>>);
+
+    impl Drop for Listening {
+        fn drop(&mut self) {
+            PRINTED.set(self.0.take());
+        }
+    }
+
+    let _outer = Listening(PRINTED.try_with(|all| all.replace(Some(Vec::new()))).ok()?);
+    error.to_string();
+    PRINTED.take()?.into_iter().rev().max_by_key(|it| (it.is_in_doubt(), it.delivery()))
 }
 
 /// What `{:#?}` prints, without white space, and from where the wrappers' names end.
 ///
+/// No crate promises to keep that text, so this is the last resort, and only ever a guess.
 /// A message is printed in quotes, so text from a backend can never be taken for a type.
 pub(super) struct Shape(String);
 
@@ -63,7 +76,7 @@ impl Shape {
         rest?.split(',').next()
     }
 
-    /// The errors of tokio's timer and of reqwest, which this crate knows without depending on it.
+    /// The errors of tokio's timer, reqwest and hyper.
     pub(super) fn recognise(&self) -> Option<Failure> {
         if let Some(status) = self.after("reqwest::Error{kind:Status(") {
             return Some(of_status(status.get(..3)?.parse().ok()?));
@@ -77,20 +90,5 @@ impl Shape {
             () if is("Elapsed((),") || self.0 == "TimedOut" => Some(Kind::Timeout.into()),
             () => None,
         }
-    }
-}
-
-fn of_status(status: u16) -> Failure {
-    match status {
-        401 => Kind::Auth.into(),
-        402 => Kind::QuotaExhausted.into(),
-        403 => Failure::new(Kind::Auth).only_this_request(),
-        404 | 410 => Failure::new(Kind::NotFound).only_this_request(),
-        408 | 504 | 522 | 524 => Kind::Timeout.into(),
-        413 => Kind::ContextOverflow.into(),
-        429 => Kind::RateLimited.into(),
-        503 | 529 => Kind::Overloaded.into(),
-        ..=499 | 501 | 505 => Kind::InvalidRequest.into(),
-        _ => Kind::ServerError.into(),
     }
 }

@@ -3,17 +3,19 @@ use super::{Delivery, Failure};
 const MOST_KEPT: usize = 8;
 
 /// The failures that a call has moved on from, and the facts that outlive them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct History {
     failures: Vec<Failure>,
     attempts: u32,
-    furthest: Option<Delivery>,
+    /// How far the call may have got, and how far it probably did.
+    furthest: (Option<Delivery>, Option<Delivery>),
 }
 
 impl History {
     pub(crate) fn push(&mut self, failure: Failure) {
         self.attempts = self.attempts.saturating_add(failure.attempts());
-        self.furthest = self.furthest.max(Some(failure.delivery()));
+        let ((most, likely), facts) = (self.furthest, failure.facts());
+        self.furthest = (most.max(Some(facts.delivery)), likely.max(Some(facts.likely_delivery)));
         keep(&mut self.failures, failure);
     }
 
@@ -32,22 +34,12 @@ impl History {
         self.failures
     }
 
-    /// How far the call has got.
-    pub(crate) fn delivery(&self) -> Delivery {
-        self.furthest.unwrap_or(Delivery::NotSent)
-    }
-
-    /// How far the call has got, counting `latest`.
-    pub(crate) fn delivery_with(&self, latest: &Failure) -> Delivery {
-        self.delivery().max(latest.delivery())
-    }
-
     /// Folds this history into the failure that ends the call.
-    pub(crate) fn end_with(&mut self, last: Failure) -> Failure {
-        let delivery = self.delivery_with(&last);
-        let Self { mut failures, attempts, .. } = std::mem::take(self);
+    pub(crate) fn end_with(self, last: Failure) -> Failure {
+        let Self { mut failures, attempts, furthest: (most, likely) } = self;
         last.edit(|facts| {
-            facts.delivery = delivery;
+            facts.delivery = most.into_iter().fold(facts.delivery, Ord::max);
+            facts.likely_delivery = likely.into_iter().fold(facts.likely_delivery, Ord::max);
             facts.attempts = facts.attempts.saturating_add(attempts);
             facts.earlier.drain(..).for_each(|failure| keep(&mut failures, failure));
             facts.earlier = failures;

@@ -1,10 +1,14 @@
+//! What went wrong, as plain data. It is safe to clone, cache and return later.
+
 mod display;
 mod hidden;
 mod history;
 mod kind;
+mod limit;
 mod recognise;
 #[cfg(feature = "serde")]
 mod stored;
+mod usage;
 
 use std::borrow::Cow;
 use std::error::Error;
@@ -13,12 +17,11 @@ use std::time::Duration;
 
 use tower::BoxError;
 
-pub(crate) use self::hidden::Printed;
 pub(crate) use self::history::History;
 pub use self::kind::{Category, Delivery, Kind, Kinds, Stop};
+pub use self::limit::Limit;
 pub(crate) use self::recognise::causes;
-use crate::breaker::Hold;
-use crate::{Limit, Usage};
+pub use self::usage::{Price, Usage};
 
 /// The error of every layer: what went wrong, how far the request got, and why trying stopped.
 ///
@@ -43,6 +46,10 @@ pub struct Failure(Arc<Facts>);
 pub(crate) struct Facts {
     kind: Kind,
     delivery: Delivery,
+    /// How far the request probably got. That is enough for a bill, and not for repeating an effect.
+    pub(crate) likely_delivery: Delivery,
+    /// What the errors that wrapped it said, outermost first.
+    context: Vec<String>,
     message: Option<Cow<'static, str>>,
     source: Option<Arc<dyn Error + Send + Sync>>,
     retry_after: Option<Duration>,
@@ -56,40 +63,18 @@ pub(crate) struct Facts {
     pub(crate) only_this_request: bool,
     pub(crate) after_output: bool,
     pub(crate) doubt_reported: bool,
-    /// For a spend layer: only the reservations of calls in flight are in the way.
-    pub(crate) awaits_settlement: bool,
+    /// Only the reservations of calls in flight are in the way.
+    pub(crate) is_held_by_others: bool,
     /// What to change in the stack, where a layer has seen that it is in the wrong order.
     pub(crate) misordered: Option<&'static str>,
     /// The program is at fault and no backend is, so a stand-in would only hide the mistake.
     pub(crate) misconfigured: bool,
-    /// A retry layer has let it through for want of a kind.
-    pub(crate) passed_retry: bool,
     /// The kind came from the built-in rules, so a classifier may still overrule it.
     pub(crate) guessed: bool,
-    pub(crate) assessment: Option<Assessment>,
-    /// For the nearest retry: how to wait for the breaker that refused the call.
-    pub(crate) hold: Option<Hold>,
-    /// For the nearest fallback: the backend gave up only because a backup was waiting.
-    pub(crate) yielded: bool,
-    /// How long the call has waited between attempts.
-    pub(crate) waited_millis: u32,
-}
-
-/// What the nearest breaker made of a failure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Assessment {
-    Excused,
-    Blamed,
-    /// Blamed, and the breaker would now refuse the call.
-    Tripped,
-    /// Throttled by a backend that is serving others, so the call itself is not at fault.
-    Crowded,
-    /// Throttled with a hint that did not pause the backend, so nothing paces the retries.
-    Unpaced,
-    /// Never sent, because a retry hint has paused the backend.
-    Paused,
-    /// Never sent, because it would have broken a limit on the backend's load.
-    HeldBack,
+    /// A retry has judged it by that kind.
+    pub(crate) passed_retry: bool,
+    /// Whether a breaker has held it against its backend, if one has seen it.
+    pub(crate) blamed: Option<bool>,
 }
 
 impl Failure {
@@ -98,6 +83,8 @@ impl Failure {
         Self(Arc::new(Facts {
             kind,
             delivery: kind.assumed_delivery(),
+            likely_delivery: kind.assumed_delivery(),
+            context: Vec::new(),
             message: None,
             source: None,
             retry_after: None,
@@ -110,16 +97,13 @@ impl Failure {
             opened_by: None,
             only_this_request: false,
             after_output: false,
-            awaits_settlement: false,
+            is_held_by_others: false,
             doubt_reported: false,
             misordered: None,
             misconfigured: false,
             passed_retry: false,
             guessed: false,
-            assessment: None,
-            hold: None,
-            yielded: false,
-            waited_millis: 0,
+            blamed: None,
         }))
     }
 
@@ -138,7 +122,7 @@ impl Failure {
     /// Says how far the request got.
     #[must_use]
     pub fn with_delivery(self, delivery: Delivery) -> Self {
-        self.edit(|facts| facts.delivery = delivery)
+        self.edit(|facts| (facts.delivery, facts.likely_delivery) = (delivery, delivery))
     }
 
     /// Records the least that the backend wants us to wait.
@@ -170,7 +154,14 @@ impl Failure {
     /// ended in an error reply.
     #[must_use]
     pub fn after_output(self) -> Self {
-        self.edit(|facts| (facts.after_output, facts.delivery) = (true, Delivery::PossiblyExecuted))
+        self.with_delivery(Delivery::PossiblyExecuted).edit(|facts| facts.after_output = true)
+    }
+
+    /// Says that a [`Pool`](crate::budget::Pool) refuses only because of what calls in flight have
+    /// reserved. An attempt waits out no other refusal by a budget.
+    #[must_use]
+    pub fn until_others_settle(self) -> Self {
+        self.with_retry_after(Duration::from_secs(1)).edit(|facts| facts.is_held_by_others = true)
     }
 
     /// What went wrong.
@@ -183,7 +174,8 @@ impl Failure {
         self.0.kind.category()
     }
 
-    /// The furthest that any attempt got.
+    /// The furthest that any attempt may have got. An error that was only recognised, and not
+    /// classified, is always possibly executed.
     pub fn delivery(&self) -> Delivery {
         self.0.delivery
     }
@@ -248,8 +240,20 @@ impl Failure {
         Self::new(Kind::BudgetExhausted).with_message(why).edit(|facts| facts.misconfigured = true)
     }
 
-    pub(crate) fn was_held_back(&self) -> bool {
-        self.0.assessment == Some(Assessment::HeldBack)
+    pub(crate) fn in_doubt(self) -> Self {
+        self.edit(|it| {
+            (it.delivery, it.stop) = (Delivery::PossiblyExecuted, Some(Stop::OutcomeUnknown))
+        })
+    }
+
+    /// For a refusal of our own, which used no attempt.
+    pub(crate) fn unattempted(self) -> Self {
+        self.edit(|facts| facts.attempts = 0)
+    }
+
+    /// Whether a layer has decided what to do about it, before any classifier gave it its kind.
+    pub(crate) fn was_judged(&self) -> bool {
+        self.0.passed_retry || self.0.blamed.is_some()
     }
 
     pub(crate) fn facts(&self) -> &Facts {
@@ -266,15 +270,17 @@ impl Failure {
         self.edit(|facts| _ = facts.backend.get_or_insert_with(|| backend.clone()))
     }
 
-    /// Takes a classifier's word over a guess, and keeps the error that it was about.
+    /// Takes a classifier's word over a guess, and keeps what is known of the call.
     pub(crate) fn reclassified(self, verdict: Failure) -> Self {
-        verdict.edit(|facts| {
-            facts.source = self.0.source.clone();
-            facts.backend = self.0.backend.clone();
-            facts.misordered = (self.0.passed_retry || self.0.assessment.is_some()).then_some(
-                "classified too late to help: put `ClassifyLayer` innermost, or use `Stack`",
-            );
-        })
+        let verdict = verdict.edit(|facts| {
+            (facts.source, facts.backend) = (self.0.source.clone(), self.0.backend.clone());
+            (facts.earlier, facts.attempts) = (self.0.earlier.clone(), self.0.attempts);
+            (facts.stop, facts.doubt_reported) =
+                (self.0.stop.or(facts.stop), self.0.doubt_reported);
+            facts.delivery =
+                facts.earlier.iter().map(Self::delivery).fold(facts.delivery, Ord::max);
+        });
+        if self.is_in_doubt() { verdict.in_doubt() } else { verdict }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Turns any error into a [`Failure`], by its type and never by its message.
+//! Turns any error into a [`Failure`], by its type where that can be reached, and never by its message.
 
 use std::error::Error;
 use std::io::{self, ErrorKind::*};
@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind::*};
 use tower::BoxError;
 
 use super::hidden::{Shape, failure_in};
-use super::{Delivery, Failure, Kind};
+use super::{Delivery, Facts, Failure, Kind};
 
 /// Guards against an error that is its own source.
 const DEEPEST_CAUSE: usize = 32;
@@ -45,7 +45,40 @@ fn recognise(error: &(dyn Error + 'static)) -> Option<Failure> {
     if error.is::<tower::load_shed::error::Overloaded>() {
         return Some(Failure::new(Kind::Overloaded).with_delivery(Delivery::NotSent));
     }
+    #[cfg(feature = "reqwest")]
+    if let Some(error) = error.downcast_ref::<reqwest::Error>() {
+        let timed_out =
+            || (error.is_timeout() && !error.is_connect()).then(|| Kind::Timeout.into());
+        return error.status().map(|status| of_status(status.as_u16())).or_else(timed_out);
+    }
+    #[cfg(feature = "hyper")]
+    if error.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect) {
+        return of_io(ConnectionRefused);
+    }
+    #[cfg(feature = "hyper")]
+    if let Some(error) = error.downcast_ref::<hyper::Error>() {
+        let is_cut = error.is_incomplete_message() || error.is_closed() || error.is_canceled();
+        return is_cut
+            .then_some(ConnectionReset)
+            .or(error.is_timeout().then_some(TimedOut))
+            .and_then(of_io);
+    }
     of_io(error.downcast_ref::<io::Error>()?.kind())
+}
+
+pub(super) fn of_status(status: u16) -> Failure {
+    match status {
+        401 => Kind::Auth.into(),
+        402 => Kind::QuotaExhausted.into(),
+        403 => Failure::new(Kind::Auth).only_this_request(),
+        404 | 410 => Failure::new(Kind::NotFound).only_this_request(),
+        408 | 504 | 522 | 524 => Kind::Timeout.into(),
+        413 => Kind::ContextOverflow.into(),
+        429 => Kind::RateLimited.into(),
+        503 | 529 => Kind::Overloaded.into(),
+        ..=499 | 501 | 505 => Kind::InvalidRequest.into(),
+        _ => Kind::ServerError.into(),
+    }
 }
 
 fn recognise_hidden(error: &(dyn Error + 'static)) -> Option<Failure> {
@@ -76,20 +109,27 @@ impl Failure {
     }
 }
 
-/// Recovers a `Failure` from anywhere in the chain of sources. Failing that, recognises I/O,
-/// timeout and reqwest errors, and calls the rest [`Kind::Unknown`]. It sees through `anyhow`,
-/// `eyre` and `#[error(transparent)]`.
+/// Recovers a `Failure` from anywhere in the chain of sources, with what the errors around it said.
+/// It sees through `anyhow`, `eyre` and `#[error(transparent)]`.
+///
+/// Failing that, it guesses the kind of I/O, timeout, reqwest and hyper errors, and calls the rest
+/// [`Kind::Unknown`]. The code that returned such an error may have followed a redirect or done two
+/// things, so a guess is always [`Delivery::PossiblyExecuted`].
 impl From<BoxError> for Failure {
     fn from(error: BoxError) -> Self {
-        if let Some(failure) = causes(&*error).find_map(|cause| cause.downcast_ref::<Failure>()) {
-            return failure.clone();
-        }
-        if let Some(failure) = causes(&*error).find_map(failure_in) {
-            return failure;
+        let chain = || causes(&*error).enumerate();
+        let plain =
+            chain().find_map(|(depth, it)| Some((depth, it.downcast_ref::<Self>()?.clone())));
+        let hidden = || chain().find_map(|(depth, it)| Some((depth + 1, failure_in(it)?)));
+        match plain.or_else(hidden) {
+            Some((0, failure)) => return failure,
+            Some((depth, failure)) => return failure.within(causes(&*error).take(depth)),
+            None => {}
         }
         let known = |cause| recognise(cause).or_else(|| recognise_hidden(cause));
         let failure = causes(&*error).find_map(known).unwrap_or_else(|| Kind::Unknown.into());
-        failure.with_source(error).edit(|facts| facts.guessed = true)
+        let guess = |it: &mut Facts| (it.guessed, it.delivery) = (true, Delivery::PossiblyExecuted);
+        failure.with_source(error).edit(guess)
     }
 }
 

@@ -1,12 +1,10 @@
 //! A failure as data. Its source becomes text.
 
-use std::error::Error;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Delivery, Failure, Kind, Stop};
-use crate::Limit;
+use super::{Delivery, Failure, Kind, Limit, Stop};
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -31,7 +29,7 @@ impl Serialize for Failure {
             attempts: self.attempts(),
             backend: self.backend().map(Into::into),
             message: self.message().map(Into::into),
-            cause: self.source().map(|_| self.cause_texts().join(": ")),
+            cause: Some(self.cause_texts().join(": ")).filter(|it| !it.is_empty()),
             stop: self.stop(),
             limit: self.limit(),
             opened_by: self.opened_by(),
@@ -47,7 +45,7 @@ impl<'de> Deserialize<'de> for Failure {
         let stored = Stored::deserialize(deserializer)?;
         let failure = stored.cause.into_iter().fold(Self::new(stored.kind), Self::with_source);
         Ok(failure.edit(|facts| {
-            facts.delivery = stored.delivery;
+            (facts.delivery, facts.likely_delivery) = (stored.delivery, stored.delivery);
             facts.attempts = stored.attempts;
             facts.backend = stored.backend.map(Into::into);
             facts.message = stored.message.map(Into::into);

@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use super::layer::Chain;
-use super::{Backend, Outcome, Provenance, Quality, Role};
-use crate::context::ResponseNote;
-use crate::event::What;
-use crate::failure::History;
-use crate::watch::Watch;
-use crate::{Category, Delivery, Effect, Failure, Kind, Kinds, Limit, Stop};
+use super::{Backend, Outcome, Provenance, Role};
+use crate::call::event::What;
+use crate::call::{Attempts, Effect, Quality, ResponseNote, Watch};
+use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Limit, Stop};
 
 impl<Req: Clone, Res> Chain<Req, Res> {
     /// Why the backend at `position` cannot serve `request`, if it cannot.
@@ -16,12 +14,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
     pub(super) fn skips(&self, position: usize, request: &Req) -> Option<Failure> {
         let backend = self.backend(position);
         let reason = self.skips.iter().find_map(|reason| reason(request, backend))?;
-        Some(
-            reason
-                .at(&backend.name)
-                .with_delivery(Delivery::NotSent)
-                .edit(|facts| facts.attempts = 0),
-        )
+        Some(reason.at(&backend.name).with_delivery(Delivery::NotSent).unattempted())
     }
 
     /// The next backend that can serve `request`.
@@ -46,27 +39,17 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         position: usize,
         request: &Req,
         value: Res,
-        history: History,
+        passed_over: Vec<Failure>,
     ) -> Outcome<Res> {
         let &Backend { ref name, quality, .. } = self.backend(position);
         if let (Some(memory), Quality::Full) = (&self.memory, quality) {
             memory.keep(request, &value);
         }
         let role = if position == 0 { Role::Primary } else { Role::Backup };
-        let passed_over = history.into_failures();
         Outcome::new(
             value,
             Provenance { source: name.clone(), role, quality, age: None, passed_over },
         )
-    }
-
-    /// Names the backend, and says if the request must go to no other.
-    pub(super) fn label(&self, position: usize, request: &Req, failure: Failure) -> Failure {
-        let failure = failure.at(&self.backend(position).name);
-        match self.effect.get(request).allows_other_backend(failure.delivery()) {
-            true => failure,
-            false => failure.with_stop(Stop::OutcomeUnknown),
-        }
     }
 
     /// Whether a backup, the cache or the default may answer after `failure`.
@@ -79,20 +62,23 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         &self,
         request: &Req,
         failure: Failure,
-        mut history: History,
+        attempts: &mut Attempts,
     ) -> Result<Outcome<Res>, Failure> {
-        let was_denied = history.failures().iter().chain([&failure]).any(is_denial);
-        let stand_in =
-            self.falls_back_after(&failure).then(|| self.stand_in(request, &failure, was_denied));
-        let Some((value, age)) = stand_in.flatten() else {
-            return Err(self.events.report_doubt(unanswered(failure, &mut history)));
+        let was_denied = attempts.history().failures().iter().chain([&failure]).any(is_denial);
+        // An earlier "done" must not answer a request that has a side effect of its own.
+        let may_recall = !was_denied && *attempts.effect() == Effect::Repeatable;
+        let may_stand_in = self.falls_back_after(&failure) && !attempts.is_exposed();
+        let Some((value, age)) =
+            may_stand_in.then(|| self.stand_in(request, &failure, may_recall)).flatten()
+        else {
+            return Err(unanswered(failure, attempts));
         };
         let (source, role, quality) = match age {
             Some(_) => ("cache".into(), Role::Backup, Quality::Degraded),
             None => ("default".into(), Role::Default, Quality::Minimal),
         };
-        history.push(failure);
-        let passed_over = history.into_failures();
+        attempts.move_on(failure);
+        let passed_over = attempts.take_history();
         Ok(Outcome::new(value, Provenance { source, role, quality, age, passed_over }))
     }
 
@@ -101,16 +87,10 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         &self,
         request: &Req,
         failure: &Failure,
-        was_denied: bool,
+        may_recall: bool,
     ) -> Option<(Res, Option<Duration>)> {
-        let may_recall = !failure.kind().ends_the_run()
-            && !was_denied
-            && failure.stop() != Some(Stop::NotReplayable);
-        // An earlier "done" must not answer a request that has a side effect of its own.
-        let memory = self
-            .memory
-            .as_ref()
-            .filter(|_| may_recall && self.effect.get(request) == Effect::Repeatable);
+        let is_final = failure.kind().ends_the_run() || failure.stop() == Some(Stop::NotReplayable);
+        let memory = self.memory.as_ref().filter(|_| may_recall && !is_final);
         if let Some((value, age)) = memory.and_then(|memory| memory.recall(request)) {
             return Some((value, Some(age)));
         }
@@ -131,7 +111,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             Role::Backup => What::Rescued,
             Role::Default => What::Defaulted,
         };
-        watch.answered(provenance);
+        watch.answered(provenance.source(), provenance.quality);
         if let (Role::Default, Some(failure)) = (provenance.role, provenance.passed_over.last()) {
             watch.failed(failure);
         }
@@ -161,11 +141,13 @@ pub(super) fn may_be_sent_after(failure: &Failure) -> bool {
     may_be_replaced(failure) && run_goes_on && failure.stop() != Some(Stop::NotReplayable)
 }
 
-fn unanswered(last: Failure, history: &mut History) -> Failure {
+fn unanswered(last: Failure, attempts: &mut Attempts) -> Failure {
+    let is_final = last.is_in_doubt() || attempts.is_exposed();
+    let history = attempts.history();
     // An outer retry would run the whole chain again, including backends that have retried.
     let retried_below = history.failures().iter().any(|failure| failure.stop().is_some());
     // What a backup cannot take, a backend that was only throttled may well take later.
-    let is_refused = last.category() == Category::Request && !last.is_in_doubt();
+    let is_refused = last.category() == Category::Request && !is_final;
     let throttle = is_refused.then(|| history.take(|it| it.kind() == Kind::RateLimited)).flatten();
     let last = match throttle {
         Some(throttle) => {
@@ -174,8 +156,6 @@ fn unanswered(last: Failure, history: &mut History) -> Failure {
         }
         None => last,
     };
-    history.end_with(last).edit(|facts| {
-        facts.stop = facts.stop.or(retried_below.then_some(Stop::AttemptsUsed));
-        facts.yielded = false;
-    })
+    let stop = last.stop().or(retried_below.then_some(Stop::AttemptsUsed));
+    attempts.give_up(last.edit(|facts| facts.stop = stop).into())
 }

@@ -5,7 +5,8 @@ use tower::{BoxError, Service};
 use super::backend::Backup;
 use super::hedge::Hedging;
 use super::{Backend, Hedge, Memory};
-use crate::{Category, EffectOf, Events, Failure, Kind, Kinds};
+use crate::call::{EffectOf, Events};
+use crate::failure::{Category, Failure, Kind, Kinds};
 
 /// Applies [`Fallback`](super::Fallback). See the [module documentation](super).
 pub struct FallbackLayer<Req, Res> {

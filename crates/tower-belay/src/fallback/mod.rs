@@ -47,7 +47,7 @@ mod hedge;
 mod layer;
 mod memory;
 mod outcome;
-mod race;
+mod stopwatch;
 mod walk;
 
 use std::task::{Context, Poll};
@@ -59,8 +59,10 @@ pub use self::future::ResponseFuture;
 pub use self::hedge::Hedge;
 pub use self::layer::FallbackLayer;
 pub use self::memory::Memory;
-pub use self::outcome::{Outcome, Provenance, Quality, Role};
-use crate::Failure;
+pub use self::outcome::{Outcome, Provenance, Role};
+pub use crate::call::Quality;
+use crate::call::Roles;
+use crate::failure::Failure;
 
 /// Answers from the inner service, or else from its backups.
 pub struct Fallback<S, Req, Res> {
@@ -80,7 +82,7 @@ where
     type Future = ResponseFuture<S, Req, Res, S::Future>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        Poll::Ready(Ok(()))
+        Roles::REPEATER.poll_ready(|| Poll::Ready(Ok(()))).0
     }
 
     fn call(&mut self, request: Req) -> Self::Future {

@@ -1,19 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Failure;
-
-named_enum! {
-    /// How good a backend's answers are, best first.
-    Quality {
-        /// As good as the primary's.
-        Full = "full",
-        /// Usable, but weaker or older.
-        Degraded = "degraded",
-        /// The least that keeps the caller going. A default is always this.
-        Minimal = "minimal",
-    }
-}
+use crate::call::Quality;
+use crate::failure::Failure;
 
 named_enum! {
     /// The place in the chain that an answer came from.
@@ -46,7 +35,6 @@ impl Provenance {
 
     /// Names the part of that backend that answered, such as the member of a pool.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_source(self, source: impl Into<Arc<str>>) -> Self {
         Self { source: source.into(), ..self }
     }

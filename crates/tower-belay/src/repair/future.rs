@@ -6,11 +6,9 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
-use crate::context::{AttemptContext, Counter};
-use crate::event::What;
-use crate::failure::History;
-use crate::sending::Sending;
-use crate::{Category, Failure, Stop};
+use crate::call::event::What;
+use crate::call::{Attempts, Effect, Failed, Readiness, Terms, Turn};
+use crate::failure::{Category, Failure, Stop};
 
 pin_project! {
     /// The future of [`Repair`](super::Repair).
@@ -26,43 +24,47 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, Req, F> {
         Passing { #[pin] future: F },
-        Repairing { #[pin] sending: Sending<Req, F>, service: S, rounds: Rounds<Req> },
+        Repairing { #[pin] turn: Turn<S, Req, F>, rounds: Rounds<Req> },
     }
 }
 
 struct Rounds<Req> {
     config: Arc<Config<Req>>,
     original: Req,
-    history: History,
-    used: u32,
-    /// The retries of the rounds that are over, and of all of them.
-    retries_spent: u32,
-    retries: Counter,
-    waited_millis: u32,
+    attempts: Attempts,
+    /// The rounds after the first, or `None` before the first poll.
+    used: Option<u32>,
 }
 
 impl<Req> Rounds<Req> {
+    /// Every round is the same call to the layers below, with the retries that are left.
+    fn terms(&self) -> Terms {
+        let outer = Terms::current();
+        let retries_spent = outer.retries_spent.saturating_add(self.attempts.tally().retries);
+        Terms { retries_spent, ..outer }
+    }
+
     /// The next request, or the failure that ends the call.
-    fn next(&mut self, failure: Failure) -> Result<Req, Failure> {
+    fn next(&mut self, mut failed: Failed) -> Result<Req, Failure> {
         use Stop::{NotReplayable, OutcomeUnknown, RepairsUsed};
+        let (failure, used) = (&failed.failure, self.used.unwrap_or(0));
         let barred = matches!(failure.stop(), Some(RepairsUsed | OutcomeUnknown | NotReplayable));
-        if barred || failure.category() != Category::Format {
-            return Err(self.history.end_with(failure));
+        // A rewritten request is a new one, even to a backend that knows its key.
+        if barred || failure.category() != Category::Format || self.attempts.is_exposed() {
+            return Err(self.attempts.give_up(failed));
         }
-        if self.used >= self.config.rounds {
-            return Err(self.history.end_with(failure).with_stop(RepairsUsed));
+        if used >= self.config.rounds {
+            failed.failure = failed.failure.with_stop(RepairsUsed);
+            return Err(self.attempts.give_up(failed));
         }
-        let Some(request) = (self.config.rewrite)(&self.original, &failure) else {
-            return Err(self.history.end_with(failure));
+        let Some(request) = (self.config.rewrite)(&self.original, failure) else {
+            return Err(self.attempts.give_up(failed));
         };
-        self.used += 1;
-        self.waited_millis = failure.facts().waited_millis;
-        self.retries_spent = self.retries.get().unsigned_abs();
+        self.used = Some(used + 1);
         self.config.events.emit(What::Repairing, |event| {
-            event.failure = Some(&failure);
-            event.attempt = Some(self.used);
+            (event.failure, event.attempt) = (Some(failure), self.used);
         });
-        self.history.push(failure);
+        self.attempts.move_on(failed.failure);
         Ok(request)
     }
 }
@@ -73,18 +75,15 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     }
 
     pub(super) fn repairing(service: S, original: Req, config: Arc<Config<Req>>) -> Self {
-        let sending = Sending::to_ready(original.clone());
-        let history = History::default();
-        let rounds = Rounds {
-            config,
-            original,
-            history,
-            used: 0,
-            retries_spent: 0,
-            retries: Counter::ZERO,
-            waited_millis: 0,
-        };
-        Self { state: State::Repairing { sending, service, rounds } }
+        let turn = Turn::new(service, original.clone(), Readiness::Ready);
+        let effect = config.effect.as_ref().map_or(Effect::Repeatable, |it| it.get(&original));
+        let attempts = Attempts::new(effect, &config.events);
+        Self {
+            state: State::Repairing {
+                turn,
+                rounds: Rounds { config, original, attempts, used: None },
+            },
+        }
     }
 }
 
@@ -96,20 +95,25 @@ where
     type Output = Result<S::Response, Failure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().state.project() {
-            StateProjection::Passing { future } => future.poll(cx).map_err(Failure::from_error),
-            StateProjection::Repairing { mut sending, service, rounds } => loop {
-                let mut round =
-                    AttemptContext { driven: true, in_repair: true, ..AttemptContext::current() };
-                round.retries_spent = round.retries_spent.saturating_add(rounds.retries_spent);
-                round.waited_millis = round.waited_millis.max(rounds.waited_millis);
-                round.follows_failure |= rounds.used > 0;
-                let poll = || round.enter(|| sending.as_mut().poll(service, cx));
-                match ready!(rounds.retries.count_retries(poll)) {
-                    Ok(response) => return Poll::Ready(Ok(response)),
-                    Err(failure) => sending.set(Sending::when_ready(rounds.next(failure)?)),
-                }
-            },
+        let (mut turn, rounds) = match self.project().state.project() {
+            StateProjection::Passing { future } => {
+                return future.poll(cx).map_err(Failure::from_error);
+            }
+            StateProjection::Repairing { turn, rounds } => (turn, rounds),
+        };
+        if rounds.used.is_none() {
+            rounds.used = Some(0);
+            if rounds.config.effect.is_none() {
+                rounds.attempts.inherit_effect::<Req>();
+            }
+            turn.as_mut().plan(0, rounds.terms(), None);
+        }
+        loop {
+            match ready!(turn.as_mut().poll(&mut rounds.attempts, cx)) {
+                Ok(response) => return Poll::Ready(Ok(response)),
+                Err(failed) => turn.as_mut().renew(rounds.next(failed)?),
+            }
+            turn.as_mut().plan(0, rounds.terms(), None);
         }
     }
 }

@@ -29,8 +29,8 @@
 //! ```
 //!
 //! Rounds share the attempts of a [retry](crate::retry) below, so two rounds over three attempts
-//! make at most five requests, not nine. A failure that is [in doubt](Failure::is_in_doubt) is
-//! never repaired.
+//! make at most five requests, not nine. A call is never repaired once a side effect in it may
+//! have happened, whether the layer that declared the effect is inside this one or around it.
 //!
 //! - **Readiness** is the inner service's.
 //! - **Cloning** is needed of the request and the service.
@@ -45,8 +45,8 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-use crate::sending::take_ready;
-use crate::{Events, Failure};
+use crate::call::{EffectOf, Events, Roles, take_ready};
+use crate::failure::Failure;
 
 /// Applies [`Repair`]. See the [module documentation](self).
 pub struct RepairLayer<Req> {
@@ -57,11 +57,12 @@ pub struct RepairLayer<Req> {
 struct Config<Req> {
     rewrite: Arc<dyn Fn(&Req, &Failure) -> Option<Req> + Send + Sync>,
     rounds: u32,
+    effect: Option<EffectOf<Req>>,
     events: Events,
 }
 
 unbounded_impls!(RepairLayer<Req> { config });
-unbounded_impls!(Config<Req> { rewrite, rounds, events });
+unbounded_impls!(Config<Req> { rewrite, rounds, effect, events });
 
 impl<Req> RepairLayer<Req> {
     /// `rewrite` gets the original request and the complaint. It returns `None` to give up.
@@ -69,7 +70,8 @@ impl<Req> RepairLayer<Req> {
     where
         Req: Clone,
     {
-        let config = Config { rewrite: Arc::new(rewrite), rounds: 2, events: Events::new() };
+        let config =
+            Config { rewrite: Arc::new(rewrite), rounds: 2, effect: None, events: Events::new() };
         Self { config: Some(Arc::new(config)) }
     }
 
@@ -77,6 +79,13 @@ impl<Req> RepairLayer<Req> {
     #[must_use]
     pub fn rounds(self, rounds: u32) -> Self {
         self.edit(|config| config.rounds = rounds)
+    }
+
+    /// Says what repeating a request means, for a repair that has no retry, fallback or stack beside
+    /// it to say so. A request that may have had its effect is not asked again.
+    #[must_use]
+    pub fn effect(self, effect: impl Into<EffectOf<Req>>) -> Self {
+        self.edit(|config| config.effect = Some(effect.into()))
     }
 
     /// Says where to report.
@@ -115,7 +124,7 @@ where
     type Future = ResponseFuture<S, Req, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        self.inner.poll_ready(cx).map_err(Failure::unready)
+        Roles::REPEATER.poll_ready(|| self.inner.poll_ready(cx)).0.map_err(Failure::unready)
     }
 
     fn call(&mut self, request: Req) -> Self::Future {

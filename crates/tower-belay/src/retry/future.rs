@@ -3,106 +3,63 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tower::{BoxError, Service};
 
 use super::allowance::Allowance;
 use super::layer::Config;
-use super::progress::{Progress, Situation, Wait};
-use crate::context::{AttemptContext, Effects};
-use crate::event::What;
-use crate::sending::Sending;
-use crate::watch::Watch;
-use crate::{Delivery, Effect, Failure};
+use super::progress::{Progress, Situation};
+use crate::call::event::What;
+use crate::call::{Attempts, Readiness, Run, Terms, Turn, Watch};
+use crate::failure::{Failure, Limit};
 
 pin_project! {
     /// The future of [`Retry`](super::Retry).
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
-        state: State<Req, F>,
-        service: S,
+        turn: Turn<S, Req, F>,
+        attempts: Attempts,
         request: Req,
-        effect: Effect,
         config: Arc<Config<Req>>,
         keyed_allowance: Option<Arc<Allowance>>,
         progress: Option<Box<Progress>>,
         // Present where this layer, and not a fallback, reports the call.
         watch: Option<Watch>,
-        effects: Effects,
         polled: bool,
         has_earned: bool,
-        has_ended: bool,
-    }
-
-    impl<S, Req, F> PinnedDrop for ResponseFuture<S, Req, F> {
-        fn drop(this: Pin<&mut Self>) {
-            let mut this = this.project();
-            if !*this.has_ended && *this.effect == Effect::Once {
-                let in_flight = matches!(*this.state, State::Trying { sending: Sending::Sent { .. } });
-                let unsent = Sending::Unsent { request: None, service_is_ready: false };
-                this.config.events.cancelled(in_flight, || this.state.set(State::Trying { sending: unsent }));
-            }
-        }
     }
 }
 
 opaque_debug!(ResponseFuture<S, Req, F>);
 
-pin_project! {
-    #[project = StateProjection]
-    enum State<Req, F> {
-        Trying { #[pin] sending: Sending<Req, F> },
-        Unready { failure: Failure },
-        // Boxed, as only a failure leads here, and its size would be every call's to move.
-        Waiting { wait: Wait },
-    }
-}
-
-#[inline]
-fn attempt(progress: Option<&Progress>, effect: &Effect) -> AttemptContext {
-    let outer = AttemptContext::current();
-    let attempt = AttemptContext {
-        has_backup: outer.backup_takes_refusals(),
-        may_spill: outer.in_fallback && outer.may_spill,
-        is_hedge: outer.in_fallback && outer.is_hedge,
-        ..outer.nested()
-    };
-    progress.map_or(attempt, |progress| progress.describe(attempt, effect))
-}
-
-#[inline]
-fn within<R>(watch: Option<&Watch>, work: impl FnOnce() -> R) -> R {
-    watch.unwrap_or(&Watch::default()).enter(work)
-}
-
 impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
     #[inline]
-    pub(super) fn start(
+    pub(super) fn new(
         service: S,
         request: Req,
+        readiness: Readiness,
         config: Arc<Config<Req>>,
-        unready: Option<Failure>,
     ) -> Self {
-        let effect = config.effect.get(&request);
-        let keyed_allowance = config.keyed_allowance(&request);
-        let state = match unready {
-            Some(failure) => State::Unready { failure },
-            None => State::Trying { sending: Sending::to_ready(request.clone()) },
-        };
         Self {
-            state,
-            service,
+            turn: Turn::new(service, request.clone(), readiness),
+            attempts: Attempts::new(config.effect.get(&request), &config.events),
+            keyed_allowance: config.keyed_allowance(&request),
             request,
-            effect,
             config,
-            keyed_allowance,
             progress: None,
             watch: None,
-            effects: Effects::new(),
             polled: false,
             has_earned: false,
-            has_ended: false,
         }
     }
+}
+
+/// The terms of a first attempt. What was known of a backup has been used here, and goes no further
+/// than the layers that can refuse the attempt.
+#[inline]
+fn terms(outer: Terms) -> Terms {
+    let Terms { alternative, is_rival, .. } = outer;
+    Terms { alternative, is_rival, is_retried: true, ..outer.afresh() }
 }
 
 impl<S, Req, F> Future for ResponseFuture<S, Req, F>
@@ -115,64 +72,53 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let allowance = this.keyed_allowance.as_ref().unwrap_or(&this.config.allowance);
+        let config = &**this.config;
+        let allowance = this.keyed_allowance.as_ref().unwrap_or(&config.allowance);
         // A call earns its share of retries as it starts, so that slow answers do not hold it back,
         // or if there is no room for it then, as its first attempt ends.
         let mut earn = || {
-            let share = this.config.policy.share;
+            let share = config.policy.share;
             *this.has_earned = *this.has_earned || share.is_none_or(|it| allowance.earn(it));
         };
+        let mut is_too_late = false;
         if !std::mem::replace(this.polled, true) {
             earn();
-            if this.config.in_standard_stack && !AttemptContext::current().in_fallback {
-                *this.watch = Some(Watch::call(&this.config.events, || None));
+            let outer = Terms::inherited();
+            if config.reports_calls && !outer.is_reported {
+                *this.watch = Some(Watch::call(&config.events, || None));
             }
+            this.turn.as_mut().plan(0, terms(outer), None);
+            is_too_late = Run::current_deadline().is_some_and(|end| end <= Instant::now());
         }
         let attempts = || loop {
-            let result = match this.state.as_mut().project() {
-                StateProjection::Trying { sending } => {
-                    let attempt = attempt(this.progress.as_deref(), this.effect);
-                    ready!(attempt.enter_with(this.effect.key(), || sending.poll(this.service, cx)))
-                }
-                StateProjection::Unready { failure } => Err(failure.clone()),
-                StateProjection::Waiting { wait } => {
-                    ready!(wait.as_mut().poll(cx));
-                    this.progress.iter_mut().for_each(|progress| progress.stop_waiting());
-                    let sending = Sending::when_ready(this.request.clone());
-                    this.state.set(State::Trying { sending });
-                    continue;
-                }
-            };
+            if is_too_late {
+                let refusal = config.events.label(Limit::Time.reached());
+                config.events.emit(What::BudgetRefused, |event| event.failure = Some(&refusal));
+                return Poll::Ready(Err(refusal));
+            }
+            if let Some(progress) = this.progress.as_mut().filter(|it| it.is_waiting()) {
+                ready!(progress.poll_wait(cx));
+                this.turn.as_mut().renew(this.request.clone());
+                this.turn.as_mut().plan(0, progress.describe(terms(Terms::inherited())), None);
+            }
+            let result = ready!(this.turn.as_mut().poll(this.attempts, cx));
             if this.progress.is_none() {
                 earn();
             }
-            let failure = match result {
+            let failed = match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
-                Err(failure) => Effects::account_for(failure, this.effect),
+                Err(failed) => failed,
             };
-            let situation = Situation::now(this.config, allowance, this.effect);
-            let progress = this.progress.get_or_insert_with(|| Progress::new(&situation));
-            let wait = progress.next(failure, &situation)?;
-            // A breaker that turned the call away leaves the instance ready, holding its permits.
-            *this.service = this.service.clone();
-            this.state.set(State::Waiting { wait });
+            this.turn.as_mut().rest();
+            let mut situation = Situation::now(config, allowance, this.attempts);
+            this.progress
+                .get_or_insert_with(|| Progress::new(&situation))
+                .next(failed, &mut situation)?;
         };
-        let poll: Poll<Self::Output> = this.effects.watch(|| within(this.watch.as_ref(), attempts));
-        this.effects.report(
-            *this.effect == Effect::Once
-                && match &poll {
-                    Poll::Pending => matches!(*this.state, State::Trying { .. }),
-                    Poll::Ready(Ok(_)) => true,
-                    Poll::Ready(Err(failure)) => failure.delivery() == Delivery::PossiblyExecuted,
-                },
-        );
-        let result = ready!(poll);
-        *this.has_ended = true;
+        let result = ready!(this.watch.as_ref().unwrap_or(&Watch::default()).enter(attempts));
         match (&*this.watch, &result) {
-            (Some(watch), Ok(_)) => {
-                this.config.events.emit(What::Answered, |event| watch.end(event));
-            }
-            (Some(watch), Err(failure)) => this.config.events.unanswered(failure, watch),
+            (Some(watch), Ok(_)) => config.events.emit(What::Answered, |event| watch.end(event)),
+            (Some(watch), Err(failure)) => config.events.unanswered(failure, watch),
             (None, _) => {}
         }
         Poll::Ready(result)

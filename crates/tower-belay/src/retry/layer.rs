@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
+use super::RetryPolicy;
 use super::allowance::Allowance;
 use super::backoff::Dice;
+use crate::call::{EffectOf, Events};
 use crate::keyed::{KeyFn, Keyed, NO_CAPACITY, Worth};
-use crate::{EffectOf, Events, RetryPolicy};
 
 /// Applies [`Retry`](super::Retry). See the [module documentation](super).
 ///
@@ -17,13 +18,14 @@ pub(super) struct Config<Req> {
     pub(super) policy: RetryPolicy,
     pub(super) dice: Dice,
     pub(super) events: Events,
-    pub(super) in_standard_stack: bool,
+    pub(super) leaves_timeouts: bool,
+    pub(super) reports_calls: bool,
     pub(super) allowance: Arc<Allowance>,
     keyed: Option<(KeyFn<Req>, Arc<Keyed<Allowance>>)>,
 }
 
 unbounded_impls!(RetryLayer<Req> { config });
-unbounded_impls!(Config<Req> { effect, policy, dice, events, in_standard_stack, allowance, keyed });
+unbounded_impls!(Config<Req> { effect, policy, dice, events, leaves_timeouts, reports_calls, allowance, keyed });
 
 impl<Req> RetryLayer<Req> {
     /// Retries with the default policy, as far as `effect` makes it safe.
@@ -38,7 +40,8 @@ impl<Req> RetryLayer<Req> {
             policy: RetryPolicy::default(),
             dice: Dice::default(),
             events: Events::new(),
-            in_standard_stack: false,
+            leaves_timeouts: false,
+            reports_calls: false,
             allowance: Arc::default(),
             keyed: None,
         };
@@ -80,10 +83,19 @@ impl<Req> RetryLayer<Req> {
         self
     }
 
-    /// Leaves a backend that timed out alone when a fallback has another to try, and reports the
-    /// call when there is no fallback to.
-    pub(crate) fn in_standard_stack(mut self) -> Self {
-        Arc::make_mut(&mut self.config).in_standard_stack = true;
+    /// Does not try a backend that timed out again while a fallback has another to try. A
+    /// [`Stack`](crate::Stack) sets this.
+    #[must_use]
+    pub fn leave_timeouts_to_backup(mut self) -> Self {
+        Arc::make_mut(&mut self.config).leaves_timeouts = true;
+        self
+    }
+
+    /// Gives each call a span, and reports it as answered or unanswered, unless a fallback around it
+    /// does. A [`Stack`](crate::Stack) sets this.
+    #[must_use]
+    pub fn report_calls(mut self) -> Self {
+        Arc::make_mut(&mut self.config).reports_calls = true;
         self
     }
 }

@@ -43,18 +43,17 @@ pub use self::backoff::{Backoff, Jitter};
 pub use self::future::ResponseFuture;
 pub use self::layer::RetryLayer;
 pub use self::policy::{RetryPolicy, RetryPolicyBuilder};
-use crate::Failure;
-use crate::context::AttemptContext;
-use crate::sending::{poll_ready_into, take_ready};
+use crate::call::{Readiness, Roles, take_ready};
+use crate::failure::Failure;
 
 /// Retries the inner service.
 pub struct Retry<S, Req> {
     inner: S,
     layer: RetryLayer<Req>,
-    unready: Option<Failure>,
+    readiness: Readiness,
 }
 
-service_impls!(RetryLayer => Retry<S, Req> { unready } where S: Service<Req>);
+service_impls!(RetryLayer => Retry<S, Req> { readiness } where S: Service<Req>);
 
 impl<S, Req> Service<Req> for Retry<S, Req>
 where
@@ -66,17 +65,13 @@ where
     type Future = ResponseFuture<S, Req, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        let mut poll_ready = || poll_ready_into(&mut self.inner, &mut self.unready, cx);
-        // In a nested stack, what is known of a backup is about the outer one.
-        let outer = AttemptContext::current();
-        match outer.has_backup && !outer.backup_takes_refusals() {
-            true => AttemptContext { has_backup: false, ..outer }.enter(poll_ready),
-            false => poll_ready(),
-        }
+        let poll_ready = || self.readiness.refresh(&mut self.inner, cx);
+        (Roles::REPEATER | Roles::RETRY).poll_ready(poll_ready).0.map(Ok)
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        let service = take_ready(&mut self.inner);
-        ResponseFuture::start(service, request, self.layer.config.clone(), self.unready.take())
+        let (service, readiness) =
+            (take_ready(&mut self.inner), std::mem::take(&mut self.readiness));
+        ResponseFuture::new(service, request, readiness, self.layer.config.clone())
     }
 }

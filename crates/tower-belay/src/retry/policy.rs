@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use super::Backoff;
 use super::allowance::Share;
-use crate::setting::require;
-use crate::{Category, InvalidSetting, Kind, Kinds};
+use crate::failure::{Category, Kind, Kinds};
+use crate::setting::{InvalidSetting, require};
 
 /// Which failures to retry, how often, and how long to wait.
 ///

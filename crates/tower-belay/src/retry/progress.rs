@@ -1,25 +1,22 @@
 //! One call's way through its attempts: after each failure, wait or give up.
 
-use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::RetryPolicy;
 use super::allowance::Allowance;
+use super::backoff::Dice;
 use super::layer::Config;
-use crate::breaker::{BreakerHandle, Hold, WAIT_FOR_PROBE};
-use crate::context::{AttemptContext, Counter};
-use crate::event::What;
-use crate::failure::{Assessment, History};
-use crate::util::{after, to_millis};
-use crate::{Effect, Events, Failure, Kind, RetryPolicy, Stop};
-
-pub(super) type Wait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+use crate::call::event::What;
+use crate::call::{Attempts, Events, Failed, Line, OwnTime, Remark, Setback, Tally, Terms, Wait};
+use crate::failure::{Failure, Kind, Stop};
+use crate::util::after;
 
 /// Made at the first failure, so that a call that succeeds carries only an empty pointer.
 #[derive(Default)]
 pub(super) struct Progress {
-    history: History,
     /// Attempts that have failed.
     used: u32,
     /// Of those, the ones that were throttled while the backend served others. They are not counted.
@@ -27,7 +24,7 @@ pub(super) struct Progress {
     previous_backoff: Duration,
     /// The whole call's, on any backend.
     waited: Duration,
-    waiting_since: Option<Instant>,
+    waiting: Option<(Wait, Instant, OwnTime)>,
     /// The breaker has refused the call since its last attempt.
     is_held: bool,
     /// When the call stops waiting for its turn at a paused backend.
@@ -37,12 +34,12 @@ pub(super) struct Progress {
 /// Everything outside the call that bears on the decision.
 pub(super) struct Situation<'a> {
     policy: &'a RetryPolicy,
-    dice: &'a super::backoff::Dice,
+    dice: &'a Dice,
     events: &'a Events,
     allowance: &'a Allowance,
-    effect: &'a Effect,
-    in_standard_stack: bool,
-    outer: AttemptContext,
+    attempts: &'a mut Attempts,
+    leaves_timeouts: bool,
+    outer: Terms,
     now: Instant,
     time_left: Duration,
 }
@@ -51,16 +48,16 @@ impl<'a> Situation<'a> {
     pub(super) fn now<Req>(
         config: &'a Config<Req>,
         allowance: &'a Allowance,
-        effect: &'a Effect,
+        attempts: &'a mut Attempts,
     ) -> Self {
-        let (outer, now) = (AttemptContext::current(), Instant::now());
+        let (outer, now) = (Terms::inherited(), Instant::now());
         Self {
             policy: &config.policy,
             dice: &config.dice,
             events: &config.events,
             allowance,
-            effect,
-            in_standard_stack: config.in_standard_stack,
+            attempts,
+            leaves_timeouts: config.leaves_timeouts,
             outer,
             now,
             time_left: outer.deadline().map_or(Duration::MAX, |deadline| deadline - now),
@@ -89,75 +86,80 @@ impl Progress {
     }
 
     /// Adds what the layers below need to know about the next attempt.
-    pub(super) fn describe(&self, attempt: AttemptContext, effect: &Effect) -> AttemptContext {
-        let may_move = effect.allows_other_backend(self.history.delivery());
-        AttemptContext {
-            previous: self.used,
-            follows_failure: true,
-            was_held: self.is_held,
-            has_backup: attempt.has_backup && may_move,
-            may_spill: attempt.may_spill && may_move,
-            ..attempt
+    pub(super) fn describe(&self, terms: Terms) -> Terms {
+        Terms { previous: self.used, was_held: self.is_held, ..terms }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some((wait, since, _)) = &mut self.waiting {
+            ready!(wait.as_mut().poll(cx));
+            let waited = since.elapsed();
+            Tally { waited, ..Tally::default() }.add();
+            (self.waited, self.waiting) = (self.waited + waited, None);
+        }
+        Poll::Ready(())
+    }
+
+    /// Starts the wait before the next attempt, or gives the failure that ends the call.
+    pub(super) fn next(&mut self, failed: Failed, at: &mut Situation) -> Result<(), Failure> {
+        let wait = match self.wait_out_refusal(&failed, at) {
+            Ok(Some(wait)) => wait,
+            Ok(None) => self.back_off(failed, at)?,
+            Err(stop) => return Err(self.end(failed, Some(stop), at)),
+        };
+        self.waiting = Some((wait, at.now, OwnTime::begin()));
+        Ok(())
+    }
+
+    /// Nothing was sent while the breaker holds a call, so no attempt is used.
+    fn wait_out_refusal(&mut self, failed: &Failed, at: &Situation) -> Result<Option<Wait>, Stop> {
+        let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
+        let setback = failed.remark.setback.as_ref().filter(|_| may_go_on);
+        self.is_held = matches!(setback, Some(Setback::Paused(_) | Setback::Dead(_)));
+        match setback {
+            _ if self.is_held && at.outer.is_rival => Err(Stop::BackupWaiting),
+            Some(Setback::Paused(line)) => {
+                self.wait_in_line(&**line, &failed.failure, at).map(Some)
+            }
+            Some(Setback::Dead(longest)) => Ok(self.wait_for_probe(*longest, at)),
+            _ => Ok(None),
         }
     }
 
-    pub(super) fn stop_waiting(&mut self) {
-        self.waited += self.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
-    }
-
-    /// The wait before the next attempt, or the failure that ends the call.
-    pub(super) fn next(&mut self, failure: Failure, at: &Situation) -> Result<Wait, Failure> {
-        self.waiting_since = Some(at.now);
-        if at.outer.in_fallback && at.outer.is_hedge && failure.facts().hold.is_some() {
-            return Err(self.end(failure, Some(Stop::BackupWaiting), at));
-        }
-        let hold = failure.facts().hold.clone().filter(|_| failure.stop().is_none());
-        self.is_held = hold.is_some();
-        // Nothing was sent while the breaker holds a call, so no attempt is used.
-        match hold {
-            Some(Hold::InLine(breaker)) => {
-                let wait = self.wait_in_line(breaker, &failure, at);
-                return wait.map_err(|stop| self.end(failure, Some(stop), at));
-            }
-            Some(Hold::UntilProbe) if let Some(wait) = self.wait_for_probe(at) => return Ok(wait),
-            _ => self.leaves_line_at = None,
-        }
-        if failure.attempts() > 0 || at.policy.attempts(failure.kind()) > 1 {
-            self.used += 1;
-        }
-        let most_excused = at.policy.attempts(failure.kind()).saturating_mul(2);
-        self.excused += u32::from(
-            failure.facts().assessment == Some(Assessment::Crowded) && self.excused < most_excused,
-        );
-        match self.plan(&failure, at) {
-            Ok(wait) => {
-                at.events.emit(What::Retrying, |event| {
-                    event.failure = Some(&failure);
-                    event.attempt = Some(self.used);
-                    event.wait = Some(wait);
-                });
-                crate::context::ambient::with(|it| &it.has_retried, |it| *it = true);
-                if at.outer.in_repair {
-                    Counter::note_retry();
-                }
-                self.previous_backoff = wait;
-                self.history.push(failure);
-                Ok(Box::pin(sleep(wait)))
-            }
-            Err(stop) => Err(self.end(failure, stop, at)),
-        }
+    fn back_off(&mut self, failed: Failed, at: &mut Situation) -> Result<Wait, Failure> {
+        let (failure, attempts) = (&failed.failure, at.policy.attempts(failed.failure.kind()));
+        self.leaves_line_at = None;
+        self.used += u32::from(failure.attempts() > 0 || attempts > 1);
+        let is_crowded = matches!(failed.remark.setback, Some(Setback::Crowded));
+        self.excused += u32::from(is_crowded && self.excused < attempts.saturating_mul(2));
+        let wait = match self.plan(&failed, at) {
+            Ok(wait) => wait,
+            Err(stop) => return Err(self.end(failed, stop, at)),
+        };
+        at.events.emit(What::Retrying, |event| {
+            (event.failure, event.attempt, event.wait) =
+                (Some(failure), Some(self.used), Some(wait));
+        });
+        Tally { retries: 1, ..Tally::default() }.add();
+        self.previous_backoff = wait;
+        at.attempts.move_on(failed.failure);
+        Ok(Box::pin(sleep(wait)))
     }
 
     /// How much longer the call may wait, if a backup would take over after `failure`.
     fn patience_with_backup(&self, failure: &Failure, at: &Situation) -> Option<Duration> {
-        let could_answer = at.outer.backup_takes.contains(failure.kind())
-            && at.effect.allows_other_backend(self.history.delivery_with(failure));
-        could_answer.then(|| at.policy.max_wait_with_backup.saturating_sub(self.waited))
+        let takes =
+            at.outer.alternative.patience(failure.kind()).filter(|_| !at.attempts.is_exposed());
+        takes.map(|_| at.policy.max_wait_with_backup.saturating_sub(self.waited))
     }
 
     fn wait_in_line(
         &mut self,
-        breaker: BreakerHandle,
+        line: &dyn Line,
         paused: &Failure,
         at: &Situation,
     ) -> Result<Wait, Stop> {
@@ -171,7 +173,7 @@ impl Progress {
         let patience = pause.saturating_add(beyond_pause).min(with_backup.unwrap_or(Duration::MAX));
         let leaves_at = *self.leaves_line_at.get_or_insert(after(at.now, patience));
         match with_backup {
-            _ if after(at.now, pause) < leaves_at => Ok(Box::pin(breaker.wait_in_line(leaves_at))),
+            _ if after(at.now, pause) < leaves_at => Ok(line.wait(leaves_at)),
             Some(_) => Err(Stop::BackupWaiting),
             None if at.slack_after(pause) < max_wait => Err(Stop::Deadline),
             None => Err(Stop::WaitTooLong),
@@ -179,27 +181,29 @@ impl Progress {
     }
 
     /// Looks again a few times, in case a probe has found the backend well or a probe is due.
-    fn wait_for_probe(&self, at: &Situation) -> Option<Wait> {
-        let step = (WAIT_FOR_PROBE / 4).min(WAIT_FOR_PROBE.saturating_sub(self.waited));
+    fn wait_for_probe(&self, longest: Duration, at: &Situation) -> Option<Wait> {
+        let step = (longest / 4).min(longest.saturating_sub(self.waited));
         (!step.is_zero() && step < at.time_left / 2).then(|| Box::pin(sleep(step)) as Wait)
     }
 
-    fn plan(&self, failure: &Failure, at: &Situation) -> Result<Duration, Option<Stop>> {
-        let (kind, assessment) = (failure.kind(), failure.facts().assessment);
-        let attempts = at.policy.attempts(kind);
-        let delivery = self.history.delivery_with(failure);
+    fn plan(
+        &self,
+        Failed { failure, remark }: &Failed,
+        at: &Situation,
+    ) -> Result<Duration, Option<Stop>> {
+        let (kind, attempts) = (failure.kind(), at.policy.attempts(failure.kind()));
         // A stop from below means that a layer nearer the fault has done the retrying.
-        if attempts == 1 || failure.stop().is_some() || !at.effect.allows_same_backend(delivery) {
+        if attempts == 1 || failure.stop().is_some() || !at.attempts.may_send_to(0) {
             return Err(failure.stop());
         }
         if (self.used - self.excused).saturating_add(at.outer.retries_spent) >= attempts {
             return Err(Some(Stop::AttemptsUsed));
         }
-        if assessment == Some(Assessment::Tripped) {
+        if matches!(remark.setback, Some(Setback::Tripped)) {
             return Err(Some(Stop::CircuitOpen));
         }
         let with_backup = self.patience_with_backup(failure, at);
-        if kind == Kind::Timeout && at.in_standard_stack && with_backup.is_some() {
+        if kind == Kind::Timeout && at.leaves_timeouts && with_backup.is_some() {
             return Err(Some(Stop::BackupWaiting));
         }
 
@@ -218,41 +222,41 @@ impl Progress {
         if wait > patience {
             return Err(Some(Stop::BackupWaiting));
         }
-        // A throttle with a hint is an invitation to return, and the pause already paces those.
-        let invited =
-            kind == Kind::RateLimited && hint.is_some() && assessment != Some(Assessment::Unpaced);
+        // A hinted rate limit does not use the allowance, as the pause already paces those retries.
+        let is_paced = !matches!(remark.setback, Some(Setback::Unpaced));
+        let is_free = kind == Kind::RateLimited && hint.is_some() && is_paced;
         match at.policy.share {
-            Some(share) if !invited && !at.allowance.try_spend(share, at.now) => {
+            Some(share) if !is_free && !at.allowance.try_spend(share, at.now) => {
                 Err(Some(Stop::AllowanceSpent))
             }
             _ => Ok(wait),
         }
     }
 
-    fn end(&mut self, mut failure: Failure, mut stop: Option<Stop>, at: &Situation) -> Failure {
+    fn end(&self, failed: Failed, mut stop: Option<Stop>, at: &mut Situation) -> Failure {
+        let Failed { mut failure, remark: Remark { setback, mut gave_way } } = failed;
         // The backend's own error says more than the refusal of the breaker that it led to.
         if failure.kind() == Kind::CircuitOpen
-            && let Some(cause) = self.history.take(|_| true)
+            && let Some(cause) = at.attempts.history().take(|_| true)
         {
             (failure, stop) = (cause, Some(Stop::CircuitOpen));
         }
-        let failure = self.history.end_with(failure).edit(|facts| {
-            facts.passed_retry = true;
-            facts.hold = None;
-            facts.waited_millis = to_millis(self.waited);
-        });
-        if !at.effect.allows_other_backend(failure.delivery()) {
+        if at.attempts.is_exposed() {
             stop = Some(Stop::OutcomeUnknown);
         }
-        let Some(stop) = stop.filter(|stop| failure.stop() != Some(*stop)) else {
-            return at.events.report_doubt(failure);
-        };
-        let yielded = stop == Stop::BackupWaiting && failure.kind() != Kind::Timeout;
-        let failure = failure.with_stop(stop).edit(|facts| facts.yielded = yielded);
-        at.events.emit(What::GaveUp, |event| {
-            event.failure = Some(&failure);
-            event.attempt = Some(self.used);
-        });
-        at.events.report_doubt(failure)
+        let new_stop = stop.filter(|stop| failure.stop() != Some(*stop));
+        if let Some(stop) = new_stop {
+            gave_way = stop == Stop::BackupWaiting && failure.kind() != Kind::Timeout;
+            failure = failure.with_stop(stop);
+        }
+        let remark = Remark { setback: setback.filter(|it| matches!(it, Setback::Full)), gave_way };
+        let failure = failure.edit(|facts| facts.passed_retry = true);
+        let failure = at.attempts.give_up(Failed { failure, remark });
+        if new_stop.is_some() {
+            at.events.emit(What::GaveUp, |event| {
+                (event.failure, event.attempt) = (Some(&failure), Some(self.used));
+            });
+        }
+        failure
     }
 }

@@ -5,21 +5,19 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
-use super::Config;
-use super::admission::Admission;
-use super::nesting::Held;
-use crate::Failure;
-use crate::context::{Ending, Listener, Party};
-use crate::event::What;
-use crate::sending::Deferred;
+use super::waiting::Waiting;
+use super::{Config, NO_METER};
+use crate::call::event::What;
+use crate::call::{Deferred, Ending, Held, Listener, Party, Payers};
+use crate::failure::Failure;
 
 pin_project! {
     /// The future of [`Spend`](super::Spend).
     pub struct ResponseFuture<S, Req, Res, F> {
         #[pin]
         call: Deferred<S, Req, F>,
-        config: Arc<Config<Req, Res>>,
-        admission: Admission,
+        config: Option<Arc<Config<Req, Res>>>,
+        waiting: Waiting,
         held: Option<Held>,
         listener: Listener,
     }
@@ -29,8 +27,17 @@ opaque_debug!(ResponseFuture<S, Req, Res, F>);
 
 impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn new(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
-        let (call, listener) = (Deferred::new(service, request), Listener::new());
-        Self { call, config, admission: Admission::default(), held: None, listener }
+        Self::with(Deferred::new(service, request), Some(config))
+    }
+
+    #[inline]
+    pub(super) fn passing(future: F) -> Self {
+        Self::with(Deferred::Started { future }, None)
+    }
+
+    #[inline]
+    fn with(call: Deferred<S, Req, F>, config: Option<Arc<Config<Req, Res>>>) -> Self {
+        Self { call, config, waiting: Waiting::default(), held: None, listener: Listener::new() }
     }
 }
 
@@ -43,21 +50,36 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Config { meter, events, below_breaker } = &**this.config;
-        let admit = |request: &Req| {
-            let admitted = this.admission.poll(request, this.config, cx);
-            admitted.map_ok(|reservation| *this.held = reservation.map(Held::new))
+        let metered = this.config.as_deref().and_then(|it| Some((it, it.meter.as_ref()?)));
+        let Some((config, meter)) = metered else {
+            let future = ready!(this.call.start(|_, _| Poll::Ready(Ok(()))))?;
+            let response = ready!(future.poll(cx)).map_err(Failure::from_error)?;
+            let config = this.config.as_ref().filter(|it| it.of_runs.is_due());
+            if let Some(config) = config.filter(|_| Payers::of_run().awaits_meter()) {
+                config.events.warn(&config.of_runs, NO_METER);
+            }
+            return Poll::Ready(Ok(response));
+        };
+        let admit = |_: &mut S, request: &Req| {
+            let reservation = ready!(this.waiting.poll(request, meter, &config.events, cx))?;
+            if meter.funding.budget.is_none() {
+                config.note_run(reservation.payers().is_in_run());
+            }
+            *this.held = Some(Held::new(reservation));
+            Poll::Ready(Ok(()))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
-            events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+            config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
-        let Some(held) = this.held else { return future.poll(cx).map_err(Failure::from_error) };
+        let held = this.held.as_mut().expect("a call that has started holds its reservation");
 
         let result = ready!(held.lend(|| this.listener.listen(|| future.poll(cx))));
         let result = result.map_err(Failure::from_error);
         let Some(mut reservation) = held.take() else { return Poll::Ready(result) };
+        let usage = result.as_ref().ok().and_then(|response| meter.usage.as_ref()?(response));
+        // A response that says what it used is not the stream that a nested stack has returned.
         let nested: &[_] =
-            if *below_breaker { &[Party::Spend, Party::Breaker] } else { &[Party::Spend] };
+            if usage.is_some() { &[Party::Spend, Party::Breaker] } else { &[Party::Spend] };
         Poll::Ready(match (result, this.listener.take_stream(nested)) {
             (Err(failure), _) => {
                 reservation.settle(Ending::Failed(&failure));
@@ -69,7 +91,6 @@ where
                 Ok(response)
             }
             (Ok(response), None) => {
-                let usage = meter.usage.as_ref().and_then(|usage| usage(&response));
                 reservation.settle(Ending::Succeeded(usage));
                 Ok(response)
             }

@@ -43,57 +43,84 @@
 //! - **Cancellation** before the first poll holds nothing. After it, see the table.
 //! - **Cost** is a few atomic operations, and a clock read if the budget has a deadline.
 
-mod admission;
 mod future;
-mod meter;
-mod nesting;
-mod reservation;
+mod waiting;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-pub use self::meter::Meter;
-pub(crate) use self::meter::UsageFn;
-pub(crate) use self::nesting::Outer;
-pub use self::reservation::Charge;
-use crate::sending::take_ready;
-use crate::{Events, Failure};
+pub use crate::call::{Charge, Meter};
+use crate::call::{Events, Roles, WarnOnce, take_ready};
+use crate::failure::Failure;
+
+const MISORDERED: &str = "`SpendLayer` is outside a layer that repeats calls, so repeats are not \
+    paid for; put it inside retry, repair, fallback and the breaker, or use `Stack`";
+const NO_METER: &str = "this run limits tokens or money, but this model's stack has no `Meter`, so \
+    nothing is counted; give it one with `Stack::meter`";
+const PARTLY_IN_RUNS: &str = "this metered client is used both inside and outside runs, and calls \
+    outside count against no budget; if they are spawned, use `Run::carry`";
 
 /// Applies [`Spend`]. See the [module documentation](self).
 pub struct SpendLayer<Req, Res> {
-    config: Arc<Config<Req, Res>>,
+    /// `None` in a standard stack that has nothing to pay for.
+    config: Option<Arc<Config<Req, Res>>>,
 }
 
 struct Config<Req, Res> {
-    meter: Meter<Req, Res>,
-    /// Shared with reservations, which can outlive the request and response types in a stream.
-    events: Arc<Events>,
-    /// In the standard stack, a stream that has passed a breaker is a nested stack's.
-    below_breaker: bool,
+    /// `None` for a model that was given no meter.
+    meter: Option<Meter<Req, Res>>,
+    events: Events,
+    /// One bit each for a call that was seen inside a run, and outside any.
+    seen: Arc<AtomicU8>,
+    of_order: WarnOnce,
+    of_runs: WarnOnce,
 }
 
 unbounded_impls! { SpendLayer<Req, Res> { config } }
-unbounded_impls!(Config<Req, Res> { meter, events, below_breaker });
+unbounded_impls!(Config<Req, Res> { meter, events, seen, of_order, of_runs });
 
 impl<Req, Res> SpendLayer<Req, Res> {
     /// Charges each attempt as `meter` measures it.
     pub fn new(meter: Meter<Req, Res>) -> Self {
-        Self { config: Arc::new(Config { meter, events: Arc::default(), below_breaker: false }) }
-    }
-
-    pub(crate) fn in_standard_stack(mut self) -> Self {
-        Arc::make_mut(&mut self.config).below_breaker = true;
-        self
+        Self::with(Some(meter))
     }
 
     /// Says where to report.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        Arc::make_mut(&mut self.config).events = Arc::new(events);
+        self.config.iter_mut().for_each(|config| Arc::make_mut(config).events = events.clone());
         self
+    }
+
+    /// Charges nothing, at no cost.
+    pub(crate) fn absent() -> Self {
+        Self { config: None }
+    }
+
+    /// Charges nothing, and warns if a run's limit is left without a meter.
+    pub(crate) fn missing() -> Self {
+        Self::with(None)
+    }
+
+    fn with(meter: Option<Meter<Req, Res>>) -> Self {
+        let (of_order, of_runs) = Default::default();
+        let config =
+            Config { meter, events: Events::new(), seen: Arc::default(), of_order, of_runs };
+        Self { config: Some(Arc::new(config)) }
+    }
+}
+
+impl<Req, Res> Config<Req, Res> {
+    #[inline]
+    fn note_run(&self, is_inside: bool) {
+        let bit = 1 << u8::from(is_inside);
+        if self.seen.load(Relaxed) & bit == 0 && self.seen.fetch_or(bit, Relaxed) != 0 {
+            self.events.warn(&self.of_runs, PARTLY_IN_RUNS);
+        }
     }
 }
 
@@ -114,10 +141,22 @@ where
     type Future = ResponseFuture<S, Req, Res, S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        self.inner.poll_ready(cx).map_err(Failure::unready)
+        let Some(config) = self.layer.config.as_ref().filter(|it| it.meter.is_some()) else {
+            return self.inner.poll_ready(cx).map_err(Failure::unready);
+        };
+        let (poll, outside, inside) = Roles::METER.poll_ready(|| self.inner.poll_ready(cx));
+        if inside.has(Roles::REPEATER) && !inside.has(Roles::METER) && !outside.has(Roles::RETRY) {
+            config.events.warn(&config.of_order, MISORDERED);
+        }
+        poll.map_err(Failure::unready)
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::new(take_ready(&mut self.inner), request, self.layer.config.clone())
+        match &self.layer.config {
+            Some(config) => {
+                ResponseFuture::new(take_ready(&mut self.inner), request, config.clone())
+            }
+            None => ResponseFuture::passing(self.inner.call(request)),
+        }
     }
 }

@@ -4,18 +4,15 @@ use std::task::{Context, Poll};
 
 use tower::{BoxError, Layer, Service};
 
-use crate::admission::{Admission, AdmissionHandle};
-use crate::balance::Balance;
-use crate::breaker::{Breaker, BreakerHandle};
-use crate::classify::Classify;
-use crate::repair::Repair;
-use crate::retry::Retry;
-use crate::spend::Spend;
-use crate::timeout::Timeout;
-use crate::{
-    AdmissionLayer, BalanceLayer, BreakerLayer, ClassifyLayer, Failure, RepairLayer, RetryLayer,
-    SpendLayer, TimeoutLayer,
-};
+use crate::admission::{Admission, AdmissionHandle, AdmissionLayer};
+use crate::balance::{Balance, BalanceLayer};
+use crate::breaker::{Breaker, BreakerHandle, BreakerLayer};
+use crate::classify::{Classify, ClassifyLayer};
+use crate::failure::Failure;
+use crate::repair::{Repair, RepairLayer};
+use crate::retry::{Retry, RetryLayer};
+use crate::spend::{Spend, SpendLayer};
+use crate::timeout::{Timeout, TimeoutLayer};
 
 /// What each attempt on a backend passes through.
 type Attempts<S, Req, Res> =

@@ -40,20 +40,27 @@
 //!
 //! Unlike a retry layer alone, it does not try a backend that timed out again while a backup waits.
 
+mod closure;
 mod layer;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::layer::{PoolLayer, Pooled, Protected, StackLayer};
-use crate::admission::{AdmissionHandle, LearnFn, RateLimit, RunFn};
-use crate::breaker::{BreakerHandle, Verdict};
-use crate::keyed::{KeyFn, NO_CAPACITY};
-use crate::{
-    AdmissionLayer, AdmissionPolicy, BalanceLayer, BreakerLayer, BreakerPolicy, Category,
-    Classifier, ClassifyLayer, EffectOf, Events, Meter, RepairLayer, RetryLayer, RetryPolicy,
-    SpendLayer, TimeoutLayer,
+use crate::admission::{
+    AdmissionHandle, AdmissionLayer, AdmissionPolicy, LearnFn, RateLimit, RunFn,
 };
+use crate::balance::BalanceLayer;
+use crate::breaker::{BreakerHandle, BreakerLayer, Verdict};
+use crate::call::{EffectOf, Events, Meter};
+use crate::classify::{Classifier, ClassifyLayer};
+use crate::failure::Category;
+use crate::health::BreakerPolicy;
+use crate::keyed::{KeyFn, NO_CAPACITY};
+use crate::repair::RepairLayer;
+use crate::retry::{RetryLayer, RetryPolicy};
+use crate::spend::SpendLayer;
+use crate::timeout::TimeoutLayer;
 
 /// Settings for the standard stack. See the [module documentation](self).
 pub struct Stack<Req, Res> {
@@ -66,15 +73,18 @@ pub struct Stack<Req, Res> {
     breaker: BreakerPolicy,
     dedicated: bool,
     keyed: Option<(usize, KeyFn<Req>)>,
-    meter: Meter<Req, Res>,
+    meter: Option<Meter<Req, Res>>,
+    is_model: bool,
     timeout: Duration,
+    /// A timeout that the user has not chosen pauses for the stacks inside it.
+    has_default_timeout: bool,
     classifier: Classifier<Res>,
     events: Events,
     earlier: Option<(BreakerHandle, Option<AdmissionHandle>)>,
 }
 
 unbounded_impls!(Stack<Req, Res> {
-    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, timeout, classifier, events, earlier
+    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, is_model, timeout, has_default_timeout, classifier, events, earlier
 });
 
 impl<Req, Res> Stack<Req, Res> {
@@ -93,8 +103,10 @@ impl<Req, Res> Stack<Req, Res> {
             breaker: BreakerPolicy::adaptive(),
             dedicated: false,
             keyed: None,
-            meter: Meter::idle(),
+            meter: None,
+            is_model: false,
             timeout: Duration::from_secs(30),
+            has_default_timeout: true,
             classifier: Classifier::new(),
             events: Events::new(),
             earlier: None,
@@ -104,7 +116,7 @@ impl<Req, Res> Stack<Req, Res> {
     /// For a quick tool: 10 s for an attempt. Beside a backup, 3 failed calls in a row open the
     /// breaker. Its cooldown grows to 60 s.
     pub fn search(effect: impl Into<EffectOf<Req>>) -> Self {
-        let mut stack = Self::new(effect).timeout(Duration::from_secs(10));
+        let mut stack = Self { timeout: Duration::from_secs(10), ..Self::new(effect) };
         stack.breaker.failures_in_a_row = 3;
         stack.breaker.cooldown = Duration::from_secs(60);
         stack
@@ -113,7 +125,7 @@ impl<Req, Res> Stack<Req, Res> {
     /// For a model: 120 s for an attempt. Beside a backup, 5 failed calls in a row open the
     /// breaker. Its cooldown grows to 30 s.
     pub fn llm(effect: impl Into<EffectOf<Req>>) -> Self {
-        Self::new(effect).timeout(Duration::from_secs(120))
+        Self { timeout: Duration::from_secs(120), is_model: true, ..Self::new(effect) }
     }
 
     /// Replaces what repeating a request means.
@@ -128,10 +140,11 @@ impl<Req, Res> Stack<Req, Res> {
         Self { classifier: self.classifier.or(classifier), ..self }
     }
 
-    /// Sets the time for one attempt.
+    /// Sets the time for one attempt. Unlike a preset's, it also runs while a stack inside the
+    /// backend is at work.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout, has_default_timeout: false, ..self }
     }
 
     /// Replaces the retry policy.
@@ -201,7 +214,7 @@ impl<Req, Res> Stack<Req, Res> {
     /// Charges each attempt to the current run. Without this, the stack needs no run.
     #[must_use]
     pub fn meter(self, meter: Meter<Req, Res>) -> Self {
-        Self { meter, ..self }
+        Self { meter: Some(meter), ..self }
     }
 
     /// Asks again after unusable output.
@@ -229,8 +242,34 @@ impl<Req, Res> Stack<Req, Res> {
         Req: Clone,
     {
         let name = name.into();
-        let events = self.events.clone().backend(name.clone());
+        let (events, breaker) =
+            (self.events.clone().backend(name.clone()), self.breaker_for(name.clone()));
+        let retry = RetryLayer::new(self.effect.clone())
+            .policy(self.retry.clone())
+            .events(events.clone())
+            .leave_timeouts_to_backup()
+            .report_calls();
+        let spend = match (&self.meter, self.is_model) {
+            (Some(meter), _) => SpendLayer::new(meter.clone()),
+            (None, true) => SpendLayer::missing(),
+            (None, false) => SpendLayer::absent(),
+        };
+        let timeout = TimeoutLayer::new(self.timeout);
+        StackLayer {
+            repair: self.repair.clone().effect(self.effect.clone()).events(events.clone()),
+            retry: self.keyed.iter().fold(retry, |it, (most, key)| it.keyed_by(*most, key.clone())),
+            admission: self.admission_for(name, breaker.handle()),
+            breaker,
+            spend: spend.events(events),
+            timeout: if self.has_default_timeout { timeout.pause_for_inner() } else { timeout },
+            classify: self
+                .meter
+                .iter()
+                .fold(ClassifyLayer::new(self.classifier.clone()), ClassifyLayer::meter),
+        }
+    }
 
+    fn breaker_for(&self, name: Arc<str>) -> BreakerLayer<Req> {
         let mut policy = self.breaker.clone();
         // A slow probe is not a lost one while its timeout runs. No timeout at all is no guide.
         let slowest_probe = self.timeout.min(Duration::from_secs(10 * 60));
@@ -238,41 +277,23 @@ impl<Req, Res> Stack<Req, Res> {
         if self.dedicated {
             policy = policy.by_default(Category::Fatal, Verdict::OpenNow);
         }
-        let mut breaker = BreakerLayer::new(name.clone()).policy(policy).events(events.clone());
-        let mut retry = RetryLayer::new(self.effect.clone())
-            .policy(self.retry.clone())
-            .events(events.clone())
-            .in_standard_stack();
-        if let Some((capacity, key)) = &self.keyed {
-            breaker = breaker.keyed_by(*capacity, key.clone());
-            retry = retry.keyed_by(*capacity, key.clone());
-        }
-        if let Some((earlier, _)) = &self.earlier {
-            breaker = breaker.continuing(earlier);
-        }
+        let layer = BreakerLayer::new(name).policy(policy).events(self.events.clone());
+        let layer =
+            self.keyed.iter().fold(layer, |it, (most, key)| it.keyed_by(*most, key.clone()));
+        self.earlier.iter().fold(layer, |it, (earlier, _)| it.continuing(earlier))
+    }
 
-        let limits =
-            self.admission.or(self.learn_limits.as_ref().map(|_| AdmissionPolicy::default()));
-        let admission = limits.map_or_else(AdmissionLayer::absent, |limits| {
-            let layer =
-                AdmissionLayer::new(name, limits).meter(self.meter.clone()).events(events.clone());
-            let earlier = self.earlier.iter().filter_map(|(_, it)| it.as_ref());
-            earlier.fold(layer, AdmissionLayer::continuing).in_standard_stack(
-                breaker.handle(),
-                self.learn_limits.clone(),
-                self.fair_by.clone(),
-            )
-        });
-        let classifier = self.classifier.clone().reading_usage(self.meter.usage.clone());
-        StackLayer {
-            repair: self.repair.clone().events(events.clone()),
-            retry,
-            admission,
-            breaker,
-            spend: SpendLayer::new(self.meter.clone()).events(events).in_standard_stack(),
-            timeout: TimeoutLayer::new(self.timeout),
-            classify: ClassifyLayer::new(classifier),
-        }
+    fn admission_for(&self, name: Arc<str>, breaker: BreakerHandle) -> AdmissionLayer<Req, Res> {
+        let learnt = self.learn_limits.as_ref().map(|_| AdmissionPolicy::default());
+        let Some(limits) = self.admission.or(learnt) else { return AdmissionLayer::absent() };
+        let layer = AdmissionLayer::new(name, limits).breaker(breaker).events(self.events.clone());
+        let layer = self.meter.iter().cloned().fold(layer, AdmissionLayer::meter);
+        let layer = self
+            .earlier
+            .iter()
+            .filter_map(|(_, it)| it.as_ref())
+            .fold(layer, AdmissionLayer::continuing);
+        layer.sharing(self.learn_limits.clone(), self.fair_by.clone())
     }
 
     /// The layer for a [pool](crate::balance) of equal backends. The pool retries and repairs as

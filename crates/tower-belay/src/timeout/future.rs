@@ -1,13 +1,18 @@
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tower::BoxError;
 
+use super::TimeoutLayer;
 use super::timer::Timer;
-use crate::context::{Cutoff, Dropping, Exemptions};
-use crate::{Failure, Kind};
+use crate::call::{Clock, Cutoff, Dropping};
+use crate::failure::{Failure, Kind};
+
+/// A timeout that was paused with no time left looks again this often.
+const SHORTEST_RECHECK: Duration = Duration::from_millis(100);
 
 pin_project! {
     /// The future of [`Timeout`](super::Timeout).
@@ -22,27 +27,119 @@ opaque_debug!(ResponseFuture<F>);
 pin_project! {
     #[project = StateProjection]
     enum State<F> {
-        Running {
-            #[pin] future: F,
-            #[pin] timer: Option<Timer>,
-            limit: Duration,
-            waited: Duration,
-            exemptions: Exemptions,
-            // Exempt work has outlasted the timer, which starts again when that work ends.
-            overrun: bool,
-        },
+        Running { #[pin] running: Running<F> },
         Expired { failure: Failure },
     }
 }
 
+pin_project! {
+    #[project = RunningProjection]
+    struct Running<F> {
+        #[pin]
+        future: F,
+        #[pin]
+        timer: Option<Timer>,
+        // What is left of the limit after the wait for readiness.
+        limit: Duration,
+        waited_millis: u32,
+        pauses: bool,
+        // Exempt work has outlasted the timer, which starts again when that work ends.
+        overrun: bool,
+        clock: Clock,
+    }
+}
+
 impl<F> ResponseFuture<F> {
-    pub(super) fn running(future: F, limit: Duration, waited: Duration) -> Self {
-        let (exemptions, overrun) = (Exemptions::new(), false);
-        Self { state: State::Running { future, timer: None, limit, waited, exemptions, overrun } }
+    #[inline]
+    pub(super) fn running(future: F, layer: &TimeoutLayer, waited: Duration) -> Self {
+        let running = Running {
+            future,
+            timer: None,
+            limit: if layer.limit == Duration::MAX {
+                layer.limit
+            } else {
+                layer.limit.saturating_sub(waited)
+            },
+            waited_millis: crate::util::to_millis(waited),
+            pauses: layer.pauses,
+            overrun: false,
+            clock: Clock::new(),
+        };
+        Self { state: State::Running { running } }
     }
 
     pub(super) fn expired(failure: Failure) -> Self {
         Self { state: State::Expired { failure } }
+    }
+}
+
+impl<F: Future> RunningProjection<'_, F> {
+    /// The inner future's output, or the failure of its time running out.
+    #[inline]
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<F::Output, Failure>> {
+        if let Poll::Ready(output) = self.poll_inner(cx) {
+            return Poll::Ready(Ok(output));
+        }
+        if self.timer.is_none() {
+            self.timer.set(Some(Timer::start(*self.limit, self.waited())));
+        }
+        loop {
+            let timer = self.timer.as_mut().as_pin_mut().expect("it has been started");
+            // An inner future that uses up tokio's budget on every poll must still time out.
+            let failure = ready!(pin!(tokio::task::unconstrained(timer)).poll(cx));
+            match self.extend(cx) {
+                Ok(true) => {}
+                Ok(false) => return Poll::Ready(Err(failure)),
+                Err(output) => return Poll::Ready(Ok(output)),
+            }
+        }
+    }
+
+    #[inline]
+    fn poll_inner(&mut self, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let end = self
+            .timer
+            .as_ref()
+            .get_ref()
+            .as_ref()
+            .map_or(Cutoff::In(*self.limit), |it| Cutoff::At(it.end()));
+        let mut poll = || self.future.as_mut().poll(cx);
+        match (*self.limit, *self.pauses) {
+            // What keeps its own time inside is then the business of a timeout further out.
+            (Duration::MAX, _) => poll(),
+            (_, true) => self.clock.lend(end, poll),
+            (_, false) => end.enter(|| self.clock.lend(Cutoff::Never, poll)),
+        }
+    }
+
+    /// Gives the timer more time if work inside keeps its own, and says whether it did. To find out,
+    /// it may have to poll the inner future, which may then finish.
+    #[cold]
+    fn extend(&mut self, cx: &Context<'_>) -> Result<bool, F::Output> {
+        let (now, mut timer) =
+            (Instant::now(), self.timer.as_mut().as_pin_mut().expect("it has fired"));
+        let (paused, is_paused) = self.clock.take_pause(now);
+        let least = if is_paused { SHORTEST_RECHECK } else { Duration::ZERO };
+        let more = paused.saturating_sub(now - timer.end()).max(least);
+        if !more.is_zero() {
+            return Ok(timer.as_mut().extend(now, more));
+        }
+        if self.clock.has_exempt_work() {
+            *self.overrun = true;
+            match self.clock.look_for_other_work(cx, |cx| self.future.as_mut().poll(cx)) {
+                (Poll::Ready(output), _) => return Err(output),
+                (Poll::Pending, has_other_work) => {
+                    return Ok(!has_other_work && timer.extend(now, *self.limit));
+                }
+            }
+        }
+        let ended = self.clock.exempt_work_ended().filter(|_| std::mem::take(self.overrun));
+        let more = ended.map_or(Duration::ZERO, |ended| self.limit.saturating_sub(now - ended));
+        Ok(!more.is_zero() && timer.extend(now, more))
+    }
+
+    fn waited(&self) -> Duration {
+        Duration::from_millis((*self.waited_millis).into())
     }
 }
 
@@ -55,49 +152,25 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
-        let (mut future, mut timer, limit, waited, exemptions, overrun) =
-            match state.as_mut().project() {
-                StateProjection::Expired { failure } => return Poll::Ready(Err(failure.clone())),
-                StateProjection::Running { future, timer, limit, waited, exemptions, overrun } => {
-                    (future, timer, *limit, *waited, exemptions, overrun)
-                }
-            };
-        let cutoff = match &*timer {
-            Some(timer) => Cutoff::At(timer.end()),
-            None => Cutoff::In(limit.saturating_sub(waited)),
+        let mut running = match state.as_mut().project() {
+            StateProjection::Expired { failure } => return Poll::Ready(Err(failure.clone())),
+            StateProjection::Running { running } => running.project(),
         };
-        let mut poll = cutoff.enter(|| exemptions.listen(|| future.as_mut().poll(cx)));
-        let mut failure = loop {
-            if poll.is_ready() {
-                return poll.map_err(Failure::from_error);
+        let mut failure = match ready!(running.poll(cx)) {
+            Ok(result) => {
+                running.timer.set(None);
+                return Poll::Ready(result.map_err(Failure::from_error));
             }
-            if timer.is_none() || (std::mem::take(overrun) && !exemptions.any()) {
-                timer.set(Some(Timer::start(limit, waited)));
-            }
-            // An inner future that uses up tokio's budget on every poll must still time out.
-            let expiry = |timer| std::pin::pin!(tokio::task::unconstrained(timer)).poll(cx);
-            let failure = ready!(timer.as_mut().as_pin_mut().map_or(Poll::Pending, expiry));
-            if !exemptions.any() {
-                break failure;
-            }
-            *overrun = true;
-            match exemptions.look_for_other_work(cx, |cx| future.as_mut().poll(cx)) {
-                (Poll::Pending, true) => break failure,
-                (Poll::Pending, false) if exemptions.any() => return Poll::Pending,
-                (again, _) => poll = again,
-            }
+            Err(failure) => failure,
         };
-        if waited > limit / 2 {
+        if running.waited() > *running.limit {
             // Most of its time went in our own queue.
             failure = failure.only_this_request();
         }
-
-        timer.set(None);
-        let dropped =
-            Dropping::PLAIN.during(|| state.set(State::Expired { failure: failure.clone() }));
-        let is_outside_breaker = dropped.had_breaker && !dropped.had_timeout;
-        let advice = "the breaker never hears of this: put `TimeoutLayer` inside `BreakerLayer`, or use `Stack`";
-        let misordered = (is_outside_breaker && failure.kind() == Kind::Timeout).then_some(advice);
-        Poll::Ready(Err(failure.edit(|facts| facts.misordered = misordered)))
+        running.timer.set(None);
+        let why =
+            if failure.kind() == Kind::Timeout { Dropping::TIMED_OUT } else { Dropping::default() };
+        let dropped = why.during(|| state.set(State::Expired { failure: failure.clone() }));
+        Poll::Ready(Err(dropped.explain(failure)))
     }
 }

@@ -37,20 +37,34 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 use self::timer::Timer;
-use crate::context::AttemptContext;
-pub use crate::context::{exempt, expiring_at};
-use crate::{Delivery, Failure, Kind};
+use crate::call::Terms;
+pub use crate::call::{OwnTime, exempt, expiring_at};
+use crate::failure::{Delivery, Failure, Kind};
 
 /// Applies [`Timeout`]. See the [module documentation](self).
 #[derive(Clone, Debug)]
 pub struct TimeoutLayer {
     limit: Duration,
+    pauses: bool,
 }
 
 impl TimeoutLayer {
     /// Gives each attempt `limit`. With `Duration::MAX`, only the deadline applies.
     pub fn new(limit: Duration) -> Self {
-        Self { limit }
+        Self { limit, pauses: false }
+    }
+
+    /// Stops the clock while a stack inside the backend keeps its own time: during that stack's
+    /// attempts, backoffs and queues. A [`Stack`](crate::Stack)'s default timeout does this, so that
+    /// a tool's 30 s do not cut off the model call inside it.
+    #[must_use]
+    pub fn pause_for_inner(self) -> Self {
+        Self { pauses: true, ..self }
+    }
+
+    /// Bounds a future that comes from no service.
+    pub fn bound<F>(&self, future: F) -> ResponseFuture<F> {
+        ResponseFuture::running(future, self, Duration::ZERO)
     }
 }
 
@@ -85,7 +99,7 @@ where
             match &self.readiness {
                 Readiness::Immediate | Readiness::After(_) => {}
                 // Any other caller may have given up and come back, so its wait says nothing.
-                Readiness::Waiting(timer) if AttemptContext::current().driven => {
+                Readiness::Waiting(timer) if Terms::are_set() => {
                     self.readiness = Readiness::After(timer.elapsed());
                 }
                 _ => self.readiness = Readiness::Immediate,
@@ -114,7 +128,7 @@ where
         if self.layer.limit.is_zero() {
             return ResponseFuture::expired(no_time());
         }
-        ResponseFuture::running(self.inner.call(request), self.layer.limit, waited)
+        ResponseFuture::running(self.inner.call(request), &self.layer, waited)
     }
 }
 

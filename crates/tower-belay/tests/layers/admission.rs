@@ -208,3 +208,17 @@ async fn a_remainder_that_is_rounded_down_does_not_raise_a_learnt_rate() {
     join_all((0..200).map(|_| service.clone().oneshot(0))).await;
     assert_eq!((bucket.lock().unwrap().2, started.elapsed().as_secs() < 45), (0, true));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_that_ends_on_the_way_to_the_breaker_lets_nobody_past_the_limit() {
+    let (backend, stack) = (taking(10, 0), limited(|it| it.max_concurrent(1)).named("a"));
+    let breaker = stack.breaker();
+    // The limit's own service is polled ready after admission has looked, and before the breaker has.
+    let service = stack.layer(backend.clone());
+    let first = tokio::spawn(call(&service));
+    sleep(secs(1)).await;
+    breaker.pause_for(secs(1));
+    let waiting: Vec<_> = (0..5).map(|_| tokio::spawn(call(&service))).collect();
+    join_all(waiting.into_iter().chain([first])).await;
+    assert_eq!(seconds(&backend), [0, 10, 20, 30, 40, 50]);
+}

@@ -141,3 +141,16 @@ async fn a_backend_that_is_too_dear_gives_way_to_a_free_one() {
     assert_eq!(run.scope(call(&service)).await.unwrap().provenance.source(), "free");
     assert_eq!(run.scope(failure_of(&service)).await.limit(), Some(Limit::Tokens));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_buffer_does_not_hide_the_backup_from_an_adaptive_breaker() {
+    let policy = BreakerPolicy::builder().adaptive().build().unwrap();
+    let (primary, breaker) =
+        (failing(Kind::ServerError), tower_belay::BreakerLayer::new("a").policy(policy));
+    let buffered = tower::buffer::Buffer::new(breaker.layer(primary.clone()), 8);
+    let service = FallbackLayer::new(Effect::Repeatable, "a").then("b", healthy()).layer(buffered);
+    for _ in 0..20 {
+        call(&service).await.unwrap();
+    }
+    assert_eq!(primary.calls(), 5);
+}

@@ -31,14 +31,14 @@ fn a_failure_is_a_pointer_and_comes_back_from_any_depth_of_boxing() {
 #[test]
 fn errors_are_recognised_by_type_and_never_by_their_words() {
     let refused = io::Error::from(io::ErrorKind::ConnectionRefused);
-    for (error, kind, delivery) in [
-        (wrapped(refused), Kind::Unreachable, Delivery::NotSent),
-        (wrapped(tower::timeout::error::Elapsed::new()), Kind::Timeout, Delivery::PossiblyExecuted),
-        (wrapped(tower::load_shed::error::Overloaded::new()), Kind::Overloaded, Delivery::NotSent),
-        (wrapped("429 rate limit, timed out"), Kind::Unknown, Delivery::PossiblyExecuted),
+    for (error, kind) in [
+        (wrapped(refused), Kind::Unreachable),
+        (wrapped(tower::timeout::error::Elapsed::new()), Kind::Timeout),
+        (wrapped(tower::load_shed::error::Overloaded::new()), Kind::Overloaded),
+        (wrapped("429 rate limit, timed out"), Kind::Unknown),
     ] {
         let failure = Failure::from(error);
-        assert_eq!((failure.kind(), failure.delivery()), (kind, delivery));
+        assert_eq!((failure.kind(), failure.delivery()), (kind, Delivery::PossiblyExecuted));
         assert!(failure.source().unwrap().is::<Wrapper>());
         assert!(!failure.to_string().contains("while searching"));
         assert!(format!("{failure:#}").contains("while searching"));
@@ -70,4 +70,17 @@ async fn a_rule_on_a_transparent_wrapper_brings_back_the_failure_that_it_hides()
     let rule = Classifier::new().error(|outer: &Transparent| Some(outer.0.clone()));
     let failure = failure_of(&ClassifyLayer::new(rule).layer(backend)).await;
     assert_eq!((failure.kind(), failure.retry_after()), (Kind::RateLimited, Some(secs(3))));
+}
+
+#[test]
+fn the_context_around_a_failure_is_kept_among_its_causes() {
+    let wrapped = anyhow::Error::new(throttle(secs(3)))
+        .context("charging https://bank/pay?key=k")
+        .context("order 7");
+    let failure = Failure::from(BoxError::from(wrapped));
+    assert_eq!(failure.to_string(), "rate limited; try again in 3s");
+    assert_eq!(
+        format!("{failure:#}"),
+        "rate limited: order 7: charging https://bank/pay?…; try again in 3s"
+    );
 }

@@ -49,7 +49,10 @@ fn an_io_error_is_recognised_in_every_wrapper() {
         &|| io::Error::new(io::ErrorKind::ConnectionRefused, "no"),
     ];
     for failure in refusals.into_iter().flat_map(wrappings).map(Failure::from) {
-        assert_eq!((failure.kind(), failure.delivery()), (Kind::Unreachable, Delivery::NotSent));
+        assert_eq!(
+            (failure.kind(), failure.delivery()),
+            (Kind::Unreachable, Delivery::PossiblyExecuted)
+        );
     }
 }
 

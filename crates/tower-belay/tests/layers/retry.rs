@@ -110,10 +110,16 @@ async fn an_outage_adds_about_a_fifth_to_traffic_and_a_quiet_tool_still_retries(
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_may_have_run_is_not_repeated_but_a_refused_connection_is() {
+async fn a_side_effect_is_sent_again_only_on_first_hand_evidence() {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset};
-    for (error, calls, in_doubt) in [(ConnectionReset, 1, true), (ConnectionRefused, 3, false)] {
-        let backend = failing(io::Error::from(error));
+    let unsent = Failure::new(Kind::Unreachable).with_delivery(Delivery::NotSent);
+    let guessed = |kind| Failure::from(io::Error::from(kind));
+    for (failure, calls, in_doubt) in [
+        (guessed(ConnectionReset), 1, true),
+        (guessed(ConnectionRefused), 1, true),
+        (unsent, 3, false),
+    ] {
+        let backend = failing(failure);
         let failure = failure_of(&RetryLayer::new(Effect::Once).layer(backend.clone())).await;
         assert_eq!((backend.calls(), failure.is_in_doubt()), (calls, in_doubt));
     }
@@ -171,4 +177,15 @@ fn nonsense_settings_are_refused_by_name() {
     ] {
         assert_eq!(builder.build().unwrap_err().setting(), setting);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seed_gives_the_same_waits_each_time() {
+    let waits = async |seed| {
+        let backend = failing(Kind::Overloaded);
+        failure_of(&retrying(&backend, RetryPolicy::builder().attempts(6).seed(seed))).await;
+        backend.times()
+    };
+    assert_eq!(waits(7).await, waits(7).await);
+    assert_ne!(waits(7).await, waits(8).await);
 }

@@ -3,6 +3,7 @@ use tower::{Layer, ServiceBuilder};
 use tower_belay::breaker::State;
 use tower_belay::{BreakerPolicy, Delivery, Effect, FallbackLayer, Run, Stack, TimeoutLayer};
 
+use crate::admission::{limited, taking};
 use crate::*;
 
 #[tokio::test(start_paused = true)]
@@ -73,5 +74,62 @@ async fn an_exemption_covers_its_own_work_and_not_a_sibling() {
         let (start, result) =
             (Instant::now(), call(&TimeoutLayer::new(secs(10)).layer(backend)).await);
         assert_eq!((result.is_ok(), start.elapsed()), (answers, secs(took)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_exemption_works_in_a_join_of_any_size() {
+    for size in [1, 30, 31, 200] {
+        let backend = tower::service_fn(move |_| async move {
+            let work = |_| tower_belay::timeout::exempt(tokio::time::sleep(secs(100)));
+            Ok::<_, Failure>(futures_util::future::join_all((0..size).map(work)).await.len())
+        });
+        assert_eq!(call(&TimeoutLayer::new(secs(10)).layer(backend)).await.unwrap(), size);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_default_timeout_waits_for_an_inner_stack_and_a_chosen_one_does_not() {
+    let tool = Stack::new(Effect::Repeatable);
+    for (tool, answers, calls) in [(tool.clone(), true, 1), (tool.timeout(secs(30)), false, 3)] {
+        let (backend, backup) = (taking(45, 1), healthy());
+        let model = Stack::llm(Effect::Repeatable).named("model").layer(backend.clone());
+        let model = FallbackLayer::new(Effect::Repeatable, "model")
+            .then("backup", backup.clone())
+            .layer(model);
+        let model = if answers {
+            model
+        } else {
+            FallbackLayer::new(Effect::Repeatable, "model").layer(model.into_inner())
+        };
+        assert_eq!(tool.named("tool").call(|| call(&model)).await.is_ok(), answers);
+        assert_eq!((backend.calls(), backup.calls()), (calls, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_default_timeout_waits_through_queues_and_backoffs_in_any_task() {
+    let backend = Script::new([Step::fail(throttle(secs(50))), Step::ok(1).after(secs(20))]);
+    let model = limited(|it| it.max_concurrent(20)).named("model").layer(backend);
+    let ask = |_| tokio::spawn(Run::carry(call(&model)));
+    let tool = || async { futures_util::future::try_join_all((0..40).map(ask)).await };
+    let answers = Stack::search(Effect::Once).named("tool").call(tool).await.unwrap();
+    assert!(answers.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_default_timeout_counts_the_backends_own_time_and_never_moves_the_deadline() {
+    for (deadline, kind, took) in [(600, Kind::Timeout, 75), (40, Kind::DeadlineExceeded, 40)] {
+        let model = Stack::llm(Effect::Repeatable).named("model").layer(taking(45, 1));
+        let handler = || async {
+            tokio::time::sleep(secs(20)).await;
+            call(&model).await?;
+            std::future::pending::<Result<(), Failure>>().await
+        };
+        let (run, start) =
+            (Run::builder().max_time(secs(deadline)).build().unwrap(), Instant::now());
+        let failure =
+            run.scope(Stack::new(Effect::Once).named("tool").call(handler)).await.unwrap_err();
+        assert_eq!((failure.kind(), start.elapsed()), (kind, secs(took)));
     }
 }

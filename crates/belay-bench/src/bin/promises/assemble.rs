@@ -1,6 +1,7 @@
 //! Builds a program's services from the library's public layers, with the probes between them.
 
-use tower::{BoxError, Layer as _, Service, ServiceExt};
+use tower::{BoxError, Layer as _, Service, ServiceBuilder, ServiceExt};
+use tower_belay::breaker::BreakerPolicyBuilder;
 use tower_belay::{
     AdmissionLayer, AdmissionPolicy, BalanceLayer, BreakerLayer, BreakerPolicy, BudgetLayer,
     Classifier, ClassifyLayer, Effect, EffectOf, FallbackLayer, Hedge, Kind, Meter, Outcome,
@@ -10,12 +11,14 @@ use tower_belay::{
 use crate::backend::{Backend, Call, MOST_TOKENS};
 use crate::checks::{self, Repeater};
 use crate::foreign;
+use crate::own_layer::SecondChanceLayer;
 use crate::program::{
     self, AdmissionSettings, BreakerSettings, Chain, Class, Fault, Faults, Layer, Node, Pace,
     StackSettings,
 };
 use crate::world::{Boxed, Request, Response, World, millis};
 
+const STANDARD_BREAKER: BreakerSettings = BreakerSettings { adaptive: true, failures_in_a_row: 5 };
 /// A call that is throttled while its backend serves others gets this many times its attempts.
 const WHEN_CROWDED: u32 = 3;
 const ROUNDS: u32 = 3;
@@ -27,6 +30,8 @@ pub(crate) struct Assembler<'a> {
     pub(crate) world: &'a World,
     pub(crate) seed: u64,
     pub(crate) class: Class,
+    /// Builds each standard stack from its layers.
+    pub(crate) by_hand: bool,
 }
 
 impl Assembler<'_> {
@@ -105,8 +110,19 @@ impl Assembler<'_> {
             }
             Layer::Stack(settings) => {
                 let inner = checks::bound(inner, 0, 3 * WHEN_CROWDED * ROUNDS, false, world);
-                let (stack, inner) = self.member(&self.stack(settings), settings, inner);
-                self.witness(boxed(stack.layer(inner)), node)
+                let stack = match self.by_hand {
+                    true => self.stack_by_hand(settings, inner),
+                    false => {
+                        let (stack, inner) = self.member(&self.stack(settings), settings, inner);
+                        boxed(stack.layer(inner))
+                    }
+                };
+                self.witness(stack, node)
+            }
+            Layer::SecondChance => {
+                let layer = SecondChanceLayer::new(self.effect(), events);
+                world.state().second_chances.push(layer.clone());
+                self.witness(boxed(layer.layer(checks::bound(inner, 0, 2, true, world))), node)
             }
             Layer::Foreign(layer) => foreign::wrap(layer, inner, world),
         }
@@ -143,6 +159,35 @@ impl Assembler<'_> {
         stack = settings.metered.then(meter).into_iter().fold(stack, Stack::meter);
         stack = settings.repairs.then(repair).into_iter().fold(stack, Stack::repair);
         stack.events(self.world.events())
+    }
+
+    /// What [`stack`](Self::stack) makes, from public layers alone.
+    fn stack_by_hand(self, settings: StackSettings, inner: Boxed) -> Boxed {
+        let name = self.name();
+        let events = self.world.events().backend(&*name);
+        let limit = millis(settings.timeout.unwrap_or(30_000));
+        let timeout = TimeoutLayer::new(limit);
+        let policy = breaker_builder(settings.breaker.unwrap_or(STANDARD_BREAKER));
+        let policy = policy.probe_timeout(limit.max(millis(30_000))).build().expect(VALID);
+        let breaker = BreakerLayer::new(&*name).policy(policy).events(events.clone());
+        let meter = settings.metered.then(meter);
+        let admission = settings.admission.map(|limits| {
+            let layer = AdmissionLayer::new(&*name, admission(limits)).breaker(breaker.handle());
+            self.world.state().gates.push(layer.handle());
+            meter.clone().into_iter().fold(layer, AdmissionLayer::meter).events(events.clone())
+        });
+        let retry = RetryLayer::new(self.effect()).policy(self.retry(3)).events(events.clone());
+        let stack = ServiceBuilder::new()
+            .option_layer(
+                settings.repairs.then(|| repair().effect(self.effect()).events(events.clone())),
+            )
+            .layer(retry.leave_timeouts_to_backup().report_calls())
+            .option_layer(admission)
+            .layer(breaker)
+            .option_layer(meter.clone().map(|meter| SpendLayer::new(meter).events(events)))
+            .layer(if settings.timeout.is_some() { timeout } else { timeout.pause_for_inner() })
+            .layer(meter.iter().fold(ClassifyLayer::new(classifier()), ClassifyLayer::meter));
+        boxed(stack.service(self.inside_stack(settings, inner)))
     }
 
     fn member(
@@ -241,8 +286,12 @@ fn repair() -> RepairLayer<Request> {
 }
 
 fn breaker(settings: BreakerSettings) -> BreakerPolicy {
+    breaker_builder(settings).build().expect(VALID)
+}
+
+fn breaker_builder(settings: BreakerSettings) -> BreakerPolicyBuilder {
     let policy = BreakerPolicy::builder().failures_in_a_row(settings.failures_in_a_row);
-    if settings.adaptive { policy.adaptive() } else { policy }.build().expect(VALID)
+    if settings.adaptive { policy.adaptive() } else { policy }
 }
 
 fn admission(settings: AdmissionSettings) -> AdmissionPolicy {

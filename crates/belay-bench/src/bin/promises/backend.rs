@@ -75,7 +75,8 @@ impl Backend {
         has_replied.store(true, Relaxed);
         match result {
             Ok(()) => {
-                let (stream, is_malformed) = (streams.then(Settlement::defer), turn % 7 == 6);
+                let (stream, is_malformed) =
+                    ((*streams && !is_healed).then(Settlement::defer), turn % 7 == 6);
                 Ok(Response {
                     stream,
                     tokens,
@@ -109,7 +110,10 @@ impl Backend {
         let key =
             if step.class == Class::RandomlyKeyed { self.world.new_id() << 32 } else { effect };
         let mut request = Request { effect, key, is_metered: false, ..outer.clone() };
-        let account = step.run.map(|limits| self.world.open_account(limits, None));
+        let account = step
+            .run
+            .filter(|_| !self.world.state().is_healed)
+            .map(|limits| self.world.open_account(limits, None));
         request.runs.extend(account.clone());
         let call = step.service.clone().oneshot(request);
         let result = match account {

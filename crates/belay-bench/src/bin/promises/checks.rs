@@ -57,6 +57,10 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
         request.is_metered = false;
         let (call, world) = (inner.call(request), world.clone());
         Box::pin(async move {
+            let _cancelled = OnDrop(|| {
+                let is_harmless = layer.is_harmless || witness.seen().was_told.is_some();
+                world.state().all_is_certain &= is_harmless;
+            });
             let result = call.await.map_err(Failure::from);
             let is_told = match &result {
                 Ok(response) => !response.is_default,
@@ -88,10 +92,14 @@ const UNUSED: &str = "a call failed beside a healthy backend that it could have 
 fn may_end_beside_a_healthy_backend(failure: &Failure, layer: Repeater, world: &World) -> bool {
     let would_move_on = matches!(failure.category(), Category::Transient | Category::Fatal)
         || failure.kind() == Kind::CircuitOpen;
+    // A chain that a bad request has ended reports an earlier throttle, if there was one.
+    let is_bad = failure.earlier().iter().any(|it| it.kind() == Kind::InvalidRequest);
     let timed_out =
         [failure].into_iter().chain(failure.earlier()).any(|it| it.kind() == Kind::Timeout);
     let may_be_in_doubt = !layer.is_harmless && (timed_out || !world.state().all_is_certain);
-    !would_move_on || (may_be_in_doubt && failure.delivery() == Delivery::PossiblyExecuted)
+    !would_move_on
+        || is_bad
+        || (may_be_in_doubt && failure.delivery() == Delivery::PossiblyExecuted)
 }
 
 /// Goes around each backend of a layer that can repeat a call.
@@ -207,6 +215,8 @@ pub(crate) fn at_rest(world: &World) {
             "a call was made, and not counted",
         );
     }
+    let is_open = world.state().second_chances.iter().any(|layer| layer.open() > 0);
+    world.require(!is_open, "a layer never heard that a response had ended");
     for gate in gates {
         world.require(gate.in_flight() + gate.queued() == 0, "a permit did not come back");
     }

@@ -112,8 +112,9 @@ impl Draw {
     }
 
     fn declaring_layer(&mut self) -> Layer {
-        match self.random.random_range(0..6) {
+        match self.random.random_range(0..7) {
             0..3 => Layer::Stack(self.stack()),
+            3 => Layer::SecondChance,
             _ => Layer::Retry { attempts: self.one_of([2, 3]) },
         }
     }

@@ -7,6 +7,8 @@ mod backend;
 mod checks;
 mod draw;
 mod foreign;
+#[path = "../../../../../examples/own_layer/layer.rs"]
+mod own_layer;
 mod program;
 mod simulate;
 mod world;

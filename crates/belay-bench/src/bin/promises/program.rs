@@ -85,10 +85,14 @@ pub(crate) enum Layer {
     Spend,
     Breaker(BreakerSettings),
     Admission(AdmissionSettings),
-    Retry { attempts: u32 },
+    Retry {
+        attempts: u32,
+    },
     Repair,
     Budget,
     Stack(StackSettings),
+    /// The example of another author's layer.
+    SecondChance,
     Foreign(Foreign),
 }
 

@@ -1,6 +1,7 @@
 //! Runs a program's callers, and then checks what is left.
 
 use std::future::poll_fn;
+use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
@@ -26,19 +27,27 @@ pub(crate) struct Broken {
 }
 
 pub(crate) fn check(program: &Program) -> Result<(), Broken> {
-    run(program).map(drop)
+    let (trace, by_hand) = (run(program, false)?, run(program, true)?);
+    let Some(at) = (0..=trace.len()).find(|at| trace.get(*at) != by_hand.get(*at)) else {
+        return Ok(());
+    };
+    let (expected, got) = (trace.get(at), by_hand.get(at));
+    Err(Broken {
+        promise: format!("a stack built by hand gave {got:?}, and `Stack` gave {expected:?}"),
+        trace,
+    })
 }
 
 /// What happened, line by line.
-fn run(program: &Program) -> Result<Vec<String>, Broken> {
+fn run(program: &Program, by_hand: bool) -> Result<Vec<String>, Broken> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_time().start_paused(true).build().expect("a runtime");
     let world = runtime.block_on(async { World::new() });
-    let ran = catch_unwind(AssertUnwindSafe(|| runtime.block_on(play(program, &world))));
+    let ran = catch_unwind(AssertUnwindSafe(|| runtime.block_on(play(program, by_hand, &world))));
     let mut state = world.state();
-    let trace = std::mem::take(&mut state.trace);
+    let trace = take(&mut state.trace);
     // These hold the world, through their listeners.
-    let held = (std::mem::take(&mut state.gates), std::mem::take(&mut state.accounts));
+    let held = (take(&mut state.gates), take(&mut state.accounts), take(&mut state.second_chances));
     let broken = state.broken.take().or(ran.is_err().then(|| "something panicked".to_owned()));
     drop((state, held));
     match broken {
@@ -47,8 +56,8 @@ fn run(program: &Program) -> Result<Vec<String>, Broken> {
     }
 }
 
-async fn play(program: &Program, world: &World) {
-    let assembler = Assembler { world, seed: program.seed, class: program.service.class };
+async fn play(program: &Program, by_hand: bool, world: &World) {
+    let assembler = Assembler { world, seed: program.seed, class: program.service.class, by_hand };
     let service = assembler.node(&program.service.root);
     let tenant = world.open_account(program.tenant, None);
     let callers = program.callers.iter().map(|it| call_as(it, &tenant, &service, world));

@@ -14,6 +14,7 @@ use tower_belay::event::What;
 use tower_belay::{Events, Run, Settlement};
 
 use crate::checks::Witness;
+use crate::own_layer::SecondChanceLayer;
 use crate::program::Limits;
 
 /// More than any program needs, at one instant of the paused clock.
@@ -70,6 +71,7 @@ pub(crate) struct State {
     pub(crate) accounts: Vec<Arc<Account>>,
     pub(crate) gates: Vec<AdmissionHandle>,
     pub(crate) witnesses: Vec<Arc<Witness>>,
+    pub(crate) second_chances: Vec<SecondChanceLayer<Request>>,
 }
 
 impl World {
@@ -87,6 +89,7 @@ impl World {
             accounts: Vec::new(),
             gates: Vec::new(),
             witnesses: Vec::new(),
+            second_chances: Vec::new(),
         })))
     }
 
@@ -127,6 +130,11 @@ impl World {
     pub(crate) fn events(&self) -> Events {
         let world = self.clone();
         Events::new().listen(move |event| {
+            if event.what() == What::Warning {
+                return;
+            }
+            // Two attempts may now have the same keyed request in flight.
+            world.state().all_is_certain &= event.what() != What::Hedged;
             world.state().doubts += u32::from(event.what() == What::InDoubt);
             let (backend, kind) = (event.backend().unwrap_or("-"), event.kind());
             world.log(format_args!("{} {backend} {kind:?} {:?}", event.what(), event.attempt()));

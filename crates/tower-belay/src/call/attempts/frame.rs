@@ -1,0 +1,109 @@
+//! What the layers inside an attempt can see of it, and write to it.
+
+use std::sync::{Arc, Mutex};
+
+use super::guard::Keys;
+use super::remark::{Remarks, Tally};
+use crate::call::context::{Terms, ambient};
+use crate::util::lock;
+
+/// An attempt that is being polled. The thread keeps a stack of them, outermost first.
+pub(in crate::call) struct Frame {
+    pub(in crate::call) terms: Terms,
+    pub(in crate::call) key: Option<Arc<str>>,
+    /// The request's type, if it was declared to have an effect.
+    pub(super) effect_of: Option<&'static str>,
+    /// Attempts at one call are numbered from 1.
+    pub(super) attempt: u32,
+    /// Which of the call's backends it goes to.
+    pub(super) backend: u32,
+    /// Effects inside it are nothing to the attempts around it.
+    pub(super) hides_effects: bool,
+    pub(super) record: SharedRecord,
+}
+
+/// What has happened inside one call, over all its attempts.
+#[derive(Default)]
+pub(super) struct Record {
+    /// The `Once` requests that are in flight, in doubt or done.
+    pub(super) once: u32,
+    /// The attempt that made them.
+    pub(super) owner: u32,
+    pub(super) rare: Option<Box<Rare>>,
+}
+
+/// Only for keyed requests, and after a failure.
+#[derive(Default)]
+pub(super) struct Rare {
+    pub(super) keys: Keys,
+    pub(super) remarks: Remarks,
+    pub(super) tally: Tally,
+}
+
+/// It is allocated only if it has to reach another task.
+pub(super) enum SharedRecord {
+    Here(Record),
+    Carried(Arc<Mutex<Record>>),
+}
+
+impl Default for SharedRecord {
+    #[inline]
+    fn default() -> Self {
+        Self::Here(Record::default())
+    }
+}
+
+impl SharedRecord {
+    #[inline]
+    pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Record) -> R) -> R {
+        match self {
+            Self::Here(record) => edit(record),
+            Self::Carried(record) => edit(&mut lock(record)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn read<R>(&self, read: impl FnOnce(&Record) -> R) -> R {
+        match self {
+            Self::Here(record) => read(record),
+            Self::Carried(record) => read(&lock(record)),
+        }
+    }
+
+    /// Makes it the record of the innermost attempt while `work` runs, and takes it back even after
+    /// a panic.
+    #[inline]
+    pub(super) fn enter<R>(
+        &mut self,
+        frame: impl FnOnce(Self) -> Frame,
+        work: impl FnOnce() -> R,
+    ) -> R {
+        struct Entered<'a>(&'a mut SharedRecord);
+
+        impl Drop for Entered<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                if let Some(frame) = ambient::frames(Vec::pop) {
+                    *self.0 = frame.record;
+                }
+            }
+        }
+
+        let frame = frame(std::mem::take(self));
+        ambient::frames(|frames| frames.push(frame));
+        let _entered = Entered(self);
+        work()
+    }
+}
+
+impl Frame {
+    /// The same attempt, for another task.
+    pub(in crate::call) fn share(&mut self) -> Self {
+        let shared = match std::mem::take(&mut self.record) {
+            SharedRecord::Here(record) => Arc::new(Mutex::new(record)),
+            SharedRecord::Carried(shared) => shared,
+        };
+        self.record = SharedRecord::Carried(shared.clone());
+        Self { key: self.key.clone(), record: SharedRecord::Carried(shared), ..*self }
+    }
+}

@@ -1,0 +1,341 @@
+//! The one driver for sending a request again.
+//!
+//! Retry, repair, fallback and balance decide whether and where. This owns the numbering, the
+//! history, the check on side effects, the race with a rival, and the rule that a loop yields.
+
+mod frame;
+mod guard;
+mod race;
+mod remark;
+mod turn;
+
+use std::future::poll_fn;
+use std::pin::pin;
+
+use tower::{BoxError, Service};
+
+pub(super) use self::frame::Frame;
+use self::frame::{Record, SharedRecord};
+pub use self::guard::deduplicated;
+pub(crate) use self::race::{Ended, Race};
+pub(crate) use self::remark::{Line, Remark, Setback, Tally, Wait};
+pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn};
+use super::context::{Alternative, Dropping, Exposure, Terms, ambient};
+use super::sending::{Readiness, has_it_first_hand};
+use crate::call::{Effect, Events};
+use crate::failure::{Delivery, Failure, History, Kind, Stop};
+use crate::util::to_millis;
+
+/// The attempts at one call, for a layer of your own that sends a request more than once.
+///
+/// This crate's layers repeat calls through it too. It never repeats a side effect, whether that is
+/// the request's own or one that a handler has had on the way.
+///
+/// ```
+/// use tower::service_fn;
+/// use tower_belay::{Attempts, Effect, Events, Failure, Kind};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() {
+/// let bank = service_fn(async |_cents: u32| Err::<(), _>(Failure::new(Kind::Timeout)));
+///
+/// let mut attempts = Attempts::new(Effect::Once, &Events::new());
+/// let mut result = attempts.send(bank, 500).await;
+/// if result.is_err() && attempts.may_repeat() {
+///     result = attempts.send(bank, 500).await;
+/// }
+/// let failure = result.unwrap_err();
+/// assert!(failure.is_in_doubt() && failure.attempts() == 1);
+/// # }
+/// ```
+pub struct Attempts {
+    effect: Effect,
+    events: Events,
+    record: SharedRecord,
+    started: u32,
+    running: u32,
+    /// The backend on which the request may have had its effect, or may be having it.
+    exposed_at: Option<u32>,
+    /// The request may have run, in an attempt that is over.
+    has_run: bool,
+    is_first_hand: bool,
+    /// The effect is that of the attempt around this call, which also guards it.
+    is_inherited: bool,
+    past: Option<Box<Past>>,
+}
+
+opaque_debug!(Attempts);
+
+/// Made at the first failure, so that a call that succeeds carries only an empty pointer.
+#[derive(Default)]
+struct Past {
+    history: History,
+    /// What [`Attempts::send`] last failed with.
+    latest: Option<Failure>,
+    /// The request may have had its effect, and neither the caller nor a listener has been told.
+    owes_report: bool,
+}
+
+/// An attempt's failure, and what the layers inside said about it.
+pub(crate) struct Failed {
+    pub(crate) failure: Failure,
+    pub(crate) remark: Remark,
+}
+
+impl From<Failure> for Failed {
+    fn from(failure: Failure) -> Self {
+        Self { failure, remark: Remark::default() }
+    }
+}
+
+impl Attempts {
+    /// Make one for each call, in your `Service::call`. A request that is left in doubt is reported
+    /// to `events`.
+    #[inline]
+    pub fn new(effect: Effect, events: &Events) -> Self {
+        Self {
+            effect,
+            events: events.clone(),
+            record: SharedRecord::default(),
+            started: 0,
+            running: 0,
+            exposed_at: None,
+            has_run: false,
+            is_first_hand: has_it_first_hand(),
+            is_inherited: false,
+            past: None,
+        }
+    }
+
+    /// Waits until `service` is ready, and makes one attempt. Give it the same backend each time.
+    ///
+    /// A failure covers all the attempts so far, and can go to your caller as it is. If another
+    /// attempt could repeat an effect, nothing is sent, and the last failure comes back.
+    pub async fn send<S, Req>(&mut self, service: S, request: Req) -> Result<S::Response, Failure>
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+    {
+        if let Some(failure) = self.past.as_mut().and_then(|past| past.latest.take()) {
+            if !self.may_send_to(0) {
+                return Err(self.conclude(failure));
+            }
+            self.move_on(failure);
+        }
+        let outer = Terms::inherited();
+        let terms = Terms {
+            alternative: outer.alternative,
+            previous: self.started,
+            follows_failure: outer.follows_failure || self.started > 0,
+            is_retried: true,
+            ..outer.afresh()
+        };
+        let mut turn = pin!(Turn::new(service, request, Readiness::Unknown));
+        turn.as_mut().plan(0, terms, None);
+        let result = poll_fn(|cx| turn.as_mut().poll(self, cx)).await;
+        result.map_err(|failed| self.conclude(failed.failure))
+    }
+
+    /// Whether another attempt is safe, and no layer nearer the fault has given up on the call.
+    pub fn may_repeat(&self) -> bool {
+        let latest = self.past.as_ref().and_then(|past| past.latest.as_ref());
+        self.may_send_to(0) && latest.is_none_or(|failure| failure.stop().is_none())
+    }
+
+    /// The failure that the call ends with, if `latest` is its last.
+    fn conclude(&mut self, latest: Failure) -> Failure {
+        let past = self.past.get_or_insert_default();
+        let failure = past.history.clone().end_with(latest.clone());
+        past.latest = Some(latest);
+        match failure.stop() {
+            _ if self.is_exposed() => failure.in_doubt(),
+            None if self.started > 1 => failure.with_stop(Stop::AttemptsUsed),
+            _ => failure,
+        }
+    }
+
+    /// For a layer that has not been told what repeating means. If the attempt around it is at the
+    /// same request, and not at a handler that makes its own, that attempt's effect holds here too.
+    pub(crate) fn inherit_effect<Req>(&mut self) {
+        let inherited = ambient::frames(|frames| {
+            let (frame, request_type) = frames.last().and_then(|it| Some((it, it.effect_of?)))?;
+            let is_same_request =
+                self.is_first_hand || request_type == std::any::type_name::<Req>();
+            is_same_request.then(|| frame.key.clone().map_or(Effect::Once, Effect::Keyed))
+        });
+        self.is_inherited = inherited.is_some();
+        self.effect = inherited.unwrap_or(Effect::Repeatable);
+    }
+
+    #[inline]
+    pub(crate) fn effect(&self) -> &Effect {
+        &self.effect
+    }
+
+    /// Whether the request, or one made inside it, may have had an effect or be having one.
+    #[inline]
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.exposed_at.is_some() || self.record.read(Record::actor).is_some()
+    }
+
+    /// The rule on side effects.
+    pub(crate) fn may_send_to(&self, backend: usize) -> bool {
+        let has_once = self.effect == Effect::Once || self.record.read(|record| record.once > 0);
+        let is_same_backend = self.exposed_at == Some(backend as u32) && self.running == 0;
+        !self.is_exposed() || (is_same_backend && !has_once)
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        self.record.read(|record| record.rare.as_ref().map(|it| it.tally).unwrap_or_default())
+    }
+
+    pub(crate) fn history(&mut self) -> &mut History {
+        &mut self.past.get_or_insert_default().history
+    }
+
+    /// Takes note of a failure that does not end the call.
+    pub(crate) fn move_on(&mut self, failure: Failure) {
+        self.history().push(failure);
+    }
+
+    /// The failures that an answer has passed over.
+    #[inline]
+    pub(crate) fn take_history(&mut self) -> Vec<Failure> {
+        self.past.take().map_or_else(Vec::new, |past| past.history.into_failures())
+    }
+
+    /// Ends the call with `last` and all that came before it, in doubt if anything may have run.
+    pub(crate) fn give_up(&mut self, last: Failed) -> Failure {
+        let Failed { mut failure, remark } = last;
+        if self.record.read(Record::actor).is_some() || (self.has_run && !self.is_inherited) {
+            failure = failure.in_doubt();
+        }
+        self.hand_back(Failed { failure, remark })
+    }
+
+    /// The same, where the layer above has the same key, and may still send the request again.
+    pub(crate) fn hand_back(&mut self, Failed { failure, remark }: Failed) -> Failure {
+        let failure = self.past.take().unwrap_or_default().history.end_with(failure);
+        remark.leave(&failure);
+        self.events.report_doubt(failure)
+    }
+
+    /// Checks an attempt against the rule on side effects, completes its terms, and numbers it.
+    #[inline]
+    fn begin(&mut self, backend: u32, terms: &mut Terms) -> Result<u32, Failed> {
+        if self.started > 0 {
+            self.begin_again(backend, terms)?;
+        }
+        if self.effect.has_effect() {
+            self.has_run |= !self.is_inherited && guard::claim(&self.effect, backend)?;
+            if self.has_run {
+                terms.alternative = Alternative::NONE;
+            }
+            self.exposed_at = Some(backend);
+        }
+        (self.started, self.running) = (self.started.saturating_add(1), self.running + 1);
+        Ok(self.started)
+    }
+
+    #[cold]
+    fn begin_again(&mut self, backend: u32, terms: &mut Terms) -> Result<(), Failure> {
+        if !self.may_send_to(backend as usize) {
+            return Err(guard::refusal("an earlier attempt may have had its effect"));
+        }
+        if self.is_exposed() {
+            terms.alternative = Alternative::NONE;
+        }
+        terms.follows_failure = true;
+        terms.waited_millis = terms.waited_millis.saturating_add(to_millis(self.tally().waited));
+        Ok(())
+    }
+
+    #[inline]
+    fn end<Res>(
+        &mut self,
+        attempt: u32,
+        backend: u32,
+        result: Result<Res, Failure>,
+    ) -> Result<Res, Failed> {
+        self.running -= 1;
+        match result {
+            Err(failure) => Err(self.failed(attempt, backend, failure)),
+            // An answer must not cancel a rival in the middle of its effects.
+            Ok(_) if self.running > 0 && self.acts_elsewhere(attempt) => {
+                let lost = guard::refusal("another attempt has begun its effects");
+                Err(self.failed(attempt, backend, lost))
+            }
+            Ok(response) => {
+                self.has_run = self.effect.has_effect();
+                self.past.iter_mut().for_each(|past| past.owes_report = false);
+                Ok(response)
+            }
+        }
+    }
+
+    fn acts_elsewhere(&self, attempt: u32) -> bool {
+        self.record.read(Record::actor).is_some_and(|actor| actor != attempt)
+    }
+
+    #[cold]
+    fn failed(&mut self, attempt: u32, backend: u32, mut failure: Failure) -> Failed {
+        let take =
+            |record: &mut Record| Some(record.rare.as_mut()?.remarks.take(attempt, &failure));
+        let mut remark = self.record.edit(take).unwrap_or_default();
+        let has_acted = self.record.read(Record::actor) == Some(attempt);
+        if self.effect.has_effect() {
+            self.has_run |= has_acted || failure.delivery() == Delivery::PossiblyExecuted;
+            if !self.has_run && !self.is_inherited {
+                guard::release(&self.effect, backend);
+            }
+            self.exposed_at = self.has_run.then_some(backend);
+            self.past.get_or_insert_default().owes_report = self.has_run && !self.is_inherited;
+        }
+        if has_acted {
+            self.exposed_at = Some(backend);
+        } else if self.running > 0 && self.acts_elsewhere(attempt) {
+            remark.gave_way = true;
+        }
+        if has_acted || (self.has_run && failure.delivery() != Delivery::PossiblyExecuted) {
+            failure = failure.with_delivery(Delivery::PossiblyExecuted);
+        }
+        Failed { failure, remark }
+    }
+
+    /// For a call that is dropped between its attempts. One in flight speaks for itself.
+    #[cold]
+    fn abandoned(&mut self, past: Past) {
+        let exposure = match past.latest {
+            Some(latest) if self.is_exposed() => {
+                self.events.report_doubt(latest.in_doubt());
+                return;
+            }
+            _ if past.owes_report => report_cancelled(&self.events),
+            _ if self.is_first_hand && self.effect.has_effect() && !self.is_exposed() => {
+                Exposure::Unsent
+            }
+            _ => return,
+        };
+        Dropping::note(|it| it.exposure = it.exposure.max(exposure));
+    }
+}
+
+impl Drop for Attempts {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(past) = self.past.take() {
+            self.abandoned(*past);
+        }
+        if self.running > 0
+            && self.record.read(|record| record.once > 0)
+            && !self.effect.has_effect()
+        {
+            Dropping::note(|it| it.had_effect = true);
+        }
+    }
+}
+
+fn report_cancelled(events: &Events) -> Exposure {
+    let failure = Failure::new(Kind::Unknown).with_message("it was cancelled in flight");
+    events.report_doubt(events.label(failure.in_doubt()));
+    if events.has_listeners() { Exposure::Reported } else { Exposure::Unreported }
+}

@@ -1,0 +1,106 @@
+//! What the layers inside an attempt say about its failure, to the layer that made the attempt.
+//!
+//! None of this is on the [`Failure`], which may be cached, and returned to another call.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::call::context::ambient;
+use crate::failure::{Failure, Kind};
+
+pub(crate) type Wait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+
+/// The calls that wait for a backend.
+pub(crate) trait Line: Send + Sync {
+    /// Finishes when it is this call's turn to be sent, or else at `leaves_at`.
+    fn wait(&self, leaves_at: Instant) -> Wait;
+}
+
+/// Why an attempt was refused, or what its failure means for the next.
+#[derive(Clone)]
+pub(crate) enum Setback {
+    /// Never sent, because the backend has asked for a pause.
+    Paused(Arc<dyn Line>),
+    /// Never sent, because the backend is dead. A probe may find it well within this time.
+    Dead(Duration),
+    /// Never sent, because it would have broken a limit on the backend's load.
+    Full,
+    /// The breaker would now refuse the call.
+    Tripped,
+    /// Throttled by a backend that is serving others, so the call itself is not at fault.
+    Crowded,
+    /// Throttled with a hint that did not pause the backend, so nothing paces the retries.
+    Unpaced,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Remark {
+    pub(crate) setback: Option<Setback>,
+    /// The backend was left only because the call had somewhere else to go.
+    pub(crate) gave_way: bool,
+}
+
+impl Remark {
+    /// Changes what the nearest attempt will hear, if it fails with `failure`.
+    pub(crate) fn edit(failure: &Failure, change: impl FnOnce(&mut Self)) {
+        ambient::frames(|frames| {
+            let Some(frame) = frames.last_mut() else { return };
+            frame.record.edit(|record| {
+                let remarks = &mut record.rare.get_or_insert_default().remarks;
+                let mut remark = remarks.take(frame.attempt, failure);
+                change(&mut remark);
+                remarks.0.push((frame.attempt, subject(failure), remark));
+            });
+        });
+    }
+
+    pub(crate) fn leave(self, failure: &Failure) {
+        Self::edit(failure, |remark| *remark = self);
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        matches!(self.setback, Some(Setback::Full))
+    }
+}
+
+/// By attempt.
+#[derive(Default)]
+pub(super) struct Remarks(Vec<(u32, (Kind, u32), Remark)>);
+
+impl Remarks {
+    pub(super) fn take(&mut self, attempt: u32, failure: &Failure) -> Remark {
+        let at = self.0.iter().position(|(of, ..)| *of == attempt);
+        let found = at.map(|at| self.0.swap_remove(at));
+        found.filter(|(_, about, _)| *about == subject(failure)).map(|it| it.2).unwrap_or_default()
+    }
+}
+
+/// Tells a failure from another that a handler returns in its place, however it is wrapped.
+fn subject(failure: &Failure) -> (Kind, u32) {
+    (failure.kind(), failure.attempts())
+}
+
+/// What the retries inside a call have used, on whichever backends.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub(crate) retries: u32,
+    pub(crate) waited: Duration,
+}
+
+impl Tally {
+    /// Tells every layer that shares the call with the retry that is being polled.
+    pub(crate) fn add(self) {
+        ambient::frames(|frames| {
+            for frame in frames.iter_mut().rev().take_while(|frame| !frame.terms.is_retried) {
+                frame.record.edit(|record| {
+                    let tally = &mut record.rare.get_or_insert_default().tally;
+                    tally.retries = tally.retries.saturating_add(self.retries);
+                    tally.waited = tally.waited.saturating_add(self.waited);
+                });
+            }
+        });
+    }
+}

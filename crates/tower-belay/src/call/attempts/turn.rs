@@ -1,0 +1,243 @@
+//! One attempt, from its start to its result.
+
+use std::any::type_name;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep, sleep_until};
+use tower::{BoxError, Service};
+
+use super::frame::Frame;
+use super::{Attempts, Failed};
+use crate::call::Events;
+use crate::call::context::{Dropping, Exposure, OwnTime, Terms};
+use crate::call::order::Roles;
+use crate::call::sending::{Readiness, Sending};
+use crate::failure::{Delivery, Failure, Kind};
+use crate::util::{after, earliest};
+
+/// A call lets other tasks run before every such attempt, in case all of them fail at once.
+const ATTEMPTS_IN_A_POLL: u32 = 8;
+
+pin_project! {
+    /// A request and the service that it goes to. Only [`Attempts`] can drive it.
+    pub(crate) struct Turn<S, Req, F> {
+        #[pin]
+        sending: Sending<Req, F>,
+        service: S,
+        plan: Plan,
+        // Present while a request with an effect is out.
+        watched: Option<Watched>,
+    }
+
+    impl<S, Req, F> PinnedDrop for Turn<S, Req, F> {
+        fn drop(this: Pin<&mut Self>) {
+            if this.watched.is_some() {
+                this.cancel();
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Plan {
+    terms: Terms,
+    backend: u32,
+    /// 0 until it has begun.
+    number: u32,
+    limit: Option<Box<TimeLimit>>,
+}
+
+struct TimeLimit {
+    allowed: Duration,
+    timer: Pin<Box<Sleep>>,
+    _own_time: OwnTime,
+}
+
+struct Watched {
+    events: Events,
+    is_once: bool,
+    is_first_hand: bool,
+}
+
+impl Watched {
+    /// `drop_inside` drops the layers that may know more about the request.
+    #[cold]
+    fn cancelled(self, is_sent: bool, drop_inside: impl FnOnce()) {
+        let beside = Dropping::note(|it| std::mem::take(&mut it.exposure));
+        drop_inside();
+        let exposure = match Dropping::note(|it| it.exposure) {
+            Exposure::Reported => Exposure::Reported,
+            inside if inside == Exposure::Unsent || !is_sent => Exposure::Unsent,
+            _ => super::report_cancelled(&self.events),
+        };
+        Dropping::note(|it| {
+            it.had_effect |= self.is_once && exposure != Exposure::Unsent;
+            let says_nothing = exposure == Exposure::Unsent && !self.is_first_hand;
+            it.exposure = if says_nothing { beside } else { beside.max(exposure) };
+        });
+    }
+}
+
+impl<S, Req, F> Turn<S, Req, F> {
+    #[inline]
+    pub(crate) fn new(service: S, request: Req, readiness: Readiness) -> Self {
+        Self {
+            sending: Sending::new(request, readiness),
+            service,
+            plan: Plan::default(),
+            watched: None,
+        }
+    }
+
+    /// Says where it goes, and on what terms. That has to wait for a poll, which sees the context.
+    #[inline]
+    pub(crate) fn plan(
+        self: Pin<&mut Self>,
+        backend: usize,
+        mut terms: Terms,
+        limit: Option<Duration>,
+    ) {
+        let limit = limit.map(|allowed| {
+            let end = after(Instant::now(), allowed);
+            terms.time_limit = earliest(terms.time_limit, Some(end));
+            Box::new(TimeLimit {
+                allowed,
+                timer: Box::pin(sleep_until(end)),
+                _own_time: OwnTime::begin(),
+            })
+        });
+        *self.project().plan = Plan { terms, backend: backend as u32, number: 0, limit };
+    }
+
+    pub(crate) fn service(&self) -> &S {
+        &self.service
+    }
+
+    /// Gives up whatever the service is holding for a call that is over.
+    pub(crate) fn rest(self: Pin<&mut Self>)
+    where
+        S: Clone,
+    {
+        let mut this = self.project();
+        this.sending.set(Sending::OVER);
+        *this.service = this.service.clone();
+    }
+
+    /// Makes it a new attempt on the same service, which has yet to be planned.
+    pub(crate) fn renew(self: Pin<&mut Self>, request: Req) {
+        self.project().sending.set(Sending::new(request, Readiness::Unknown));
+    }
+
+    /// Cancels it, as if it were dropped.
+    pub(crate) fn cancel(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        let is_sent = this.sending.is_sent();
+        let mut drop_inside = || this.sending.set(Sending::OVER);
+        match this.watched.take() {
+            Some(watched) => watched.cancelled(is_sent, drop_inside),
+            None => drop_inside(),
+        }
+    }
+}
+
+impl<S, Req, F> Turn<S, Req, F>
+where
+    S: Service<Req, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<S::Response, S::Error>>,
+{
+    #[inline]
+    pub(crate) fn poll(
+        self: Pin<&mut Self>,
+        attempts: &mut Attempts,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<S::Response, Failed>> {
+        let mut this = self.project();
+        let plan = this.plan;
+        if plan.number == 0 {
+            plan.number = attempts.begin(plan.backend, &mut plan.terms)?;
+            *this.watched =
+                (attempts.effect.has_effect() && !attempts.is_inherited).then(|| Watched {
+                    events: attempts.events.clone(),
+                    is_once: attempts.effect.key().is_none(),
+                    is_first_hand: attempts.is_first_hand,
+                });
+            if plan.number.is_multiple_of(ATTEMPTS_IN_A_POLL) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        let Plan { terms, backend, number: attempt, .. } = *plan;
+        let (key, effect_of) =
+            (attempts.effect.key(), attempts.effect.has_effect().then(type_name::<Req>));
+        let frame = |record| Frame {
+            terms,
+            key,
+            effect_of,
+            attempt,
+            backend,
+            hides_effects: false,
+            record,
+        };
+        let outside = if terms.is_retried { Roles::ALL } else { Roles::REPEATER };
+        let is_own = effect_of.is_some() && (attempts.is_first_hand || !attempts.is_inherited);
+        let send = || this.sending.as_mut().poll(this.service, outside, is_own, cx);
+        // The backend goes first, so that its own timeout reports the expiry to its breaker.
+        let result = match (attempts.record.enter(frame, send), &mut plan.limit) {
+            (Poll::Ready(result), _) => result,
+            (Poll::Pending, None) => return Poll::Pending,
+            (Poll::Pending, Some(limit)) => {
+                ready!(pin!(tokio::task::unconstrained(&mut limit.timer)).poll(cx));
+                Err(limit.expire(this.sending.as_mut()))
+            }
+        };
+        (*this.watched, plan.limit) = (None, None);
+        Poll::Ready(attempts.end(attempt, backend, result))
+    }
+}
+
+impl TimeLimit {
+    #[cold]
+    fn expire<Req, F>(&self, mut sending: Pin<&mut Sending<Req, F>>) -> Failure {
+        let delivery =
+            if sending.is_sent() { Delivery::PossiblyExecuted } else { Delivery::NotSent };
+        let failure =
+            Failure::new(Kind::Timeout).with_message(format!("no answer in {:?}", self.allowed));
+        Dropping::default()
+            .during(|| sending.set(Sending::OVER))
+            .explain(failure.with_delivery(delivery))
+    }
+}
+
+/// A turn with its service's type erased.
+pub(crate) type BoxTurn<Res> = Pin<Box<dyn AnyTurn<Res> + Send>>;
+
+pub(crate) trait AnyTurn<Res> {
+    fn plan(self: Pin<&mut Self>, backend: usize, terms: Terms, limit: Option<Duration>);
+
+    fn poll(
+        self: Pin<&mut Self>,
+        attempts: &mut Attempts,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Res, Failed>>;
+}
+
+impl<S, Req, F> AnyTurn<S::Response> for Turn<S, Req, F>
+where
+    S: Service<Req, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<S::Response, S::Error>>,
+{
+    fn plan(self: Pin<&mut Self>, backend: usize, terms: Terms, limit: Option<Duration>) {
+        Turn::plan(self, backend, terms, limit);
+    }
+
+    fn poll(
+        self: Pin<&mut Self>,
+        attempts: &mut Attempts,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<S::Response, Failed>> {
+        Turn::poll(self, attempts, cx)
+    }
+}

@@ -1,0 +1,139 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::ambient;
+use crate::call::Run;
+use crate::failure::{Kind, Kinds};
+use crate::util::earliest;
+
+/// What the layers above know about the request that a backend is handling.
+///
+/// Read it in the backend's future. A nested stack starts its own numbering and has its own key.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    terms: Terms,
+    key: Option<Arc<str>>,
+}
+
+impl Attempt {
+    /// The attempt being polled. Outside any layer, a first attempt with no key.
+    pub fn current() -> Self {
+        let key = ambient::frames(|frames| frames.last()?.key.clone());
+        Self { terms: Terms::current(), key }
+    }
+
+    /// 1 for the first try on this backend, 2 for the first retry, and so on.
+    pub fn number(&self) -> u32 {
+        self.terms.standing().0
+    }
+
+    /// The key of an [`Effect::Keyed`](crate::Effect::Keyed) request: the same on every attempt.
+    pub fn idempotency_key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// When the caller stops waiting: the run's deadline or this backend's time limit.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.terms.deadline()
+    }
+}
+
+/// Somewhere else for a call to go: which failures it would take, and how long waiting is worth.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Alternative {
+    takes: Kinds,
+    worth_millis: u32,
+}
+
+impl Alternative {
+    pub(crate) const NONE: Self = Self { takes: Kinds::NONE, worth_millis: 0 };
+    /// What a backend that has no room fails with.
+    pub(crate) const NO_ROOM: [Kind; 2] = [Kind::RateLimited, Kind::Overloaded];
+
+    #[inline]
+    pub(crate) fn new(takes: Kinds, worth: Duration) -> Self {
+        Self { takes, worth_millis: crate::util::to_millis(worth) }
+    }
+
+    /// How long to wait before failing with `kind`, or `None` if the call could not move on after it.
+    #[inline]
+    pub(crate) fn patience(self, kind: Kind) -> Option<Duration> {
+        self.takes.contains(kind).then(|| Duration::from_millis(self.worth_millis.into()))
+    }
+
+    /// The same, for a wait in a queue.
+    pub(crate) fn patience_for_room(self) -> Option<Duration> {
+        Self::NO_ROOM.map(|kind| self.patience(kind)).into_iter().min()?
+    }
+
+    /// This one, and `further` once this is used up.
+    pub(crate) fn or(self, further: Self) -> Self {
+        Self { takes: self.takes.with(further.takes), ..self }
+    }
+}
+
+/// What the layer that makes an attempt tells the layers inside it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Terms {
+    /// When this backend's share of the time ends, if a fallback limits it.
+    pub(crate) time_limit: Option<Instant>,
+    pub(crate) alternative: Alternative,
+    /// The attempts on this backend that have failed.
+    pub(crate) previous: u32,
+    /// Retries used by earlier repair rounds, or on an earlier turn of this backend.
+    pub(crate) retries_spent: u32,
+    /// How long the call has waited between attempts, in earlier rounds and on other backends.
+    pub(crate) waited_millis: u32,
+    /// The call has already met a failure, here or on another backend.
+    pub(crate) follows_failure: bool,
+    /// Another attempt at the same call is in flight.
+    pub(crate) is_rival: bool,
+    /// The breaker has refused this call already, and it has been waiting.
+    pub(crate) was_held: bool,
+    /// A layer above reports how the call ends.
+    pub(crate) is_reported: bool,
+    /// A retry has acted on these terms, so a layer inside that repeats is making a call of its own.
+    pub(crate) is_retried: bool,
+}
+
+impl Terms {
+    #[inline]
+    pub(crate) fn current() -> Self {
+        ambient::frames(|frames| frames.last().map(|frame| frame.terms)).unwrap_or_default()
+    }
+
+    /// Whether one of our futures is driving the service that is being polled.
+    #[inline]
+    pub(crate) fn are_set() -> bool {
+        ambient::frames(|frames| !frames.is_empty())
+    }
+
+    /// What a retry or a fallback takes from the layers above it.
+    #[inline]
+    pub(crate) fn inherited() -> Self {
+        let outer = Self::current();
+        if outer.is_retried { outer.afresh() } else { outer }
+    }
+
+    /// Keeps only the time limit, and whether the call has met a failure.
+    #[inline]
+    pub(crate) fn afresh(self) -> Self {
+        Self {
+            time_limit: self.time_limit,
+            follows_failure: self.follows_failure,
+            ..Self::default()
+        }
+    }
+
+    /// The attempt's number, and whether it is the call's first try.
+    pub(crate) fn standing(self) -> (u32, bool) {
+        (self.previous.saturating_add(1), !self.follows_failure)
+    }
+
+    #[inline]
+    pub(crate) fn deadline(self) -> Option<Instant> {
+        earliest(Run::current_deadline(), self.time_limit)
+    }
+}

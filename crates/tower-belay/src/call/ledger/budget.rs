@@ -1,0 +1,276 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::account::{Account, Streak};
+use super::in_flight::InFlight;
+use super::limits::{Limits, Values};
+use super::payers::Payers;
+use super::pool::{Claim, Pool};
+use super::repeats::Repeats;
+use crate::call::event::What;
+use crate::call::{Charge, Events, Run};
+use crate::failure::{Failure, Limit};
+use crate::util::{after, earliest, lock};
+
+/// Limits, and what has been spent against them. Clones share one ledger.
+///
+/// A budget is usually a [`Run`](crate::Run)'s. Build one of its own for a tenant or a service, then
+/// put runs [`within`](Limits::within) it or give it to a layer directly.
+#[derive(Clone)]
+pub struct Budget(pub(super) Arc<Ledger>);
+
+pub(super) struct Ledger {
+    pub(super) calls: Account,
+    pub(super) tokens: Account,
+    pub(super) money: Account,
+    pub(super) reflections: Account,
+    pub(super) failures: Streak,
+    pub(super) repeats: Option<(u64, Mutex<Repeats>)>,
+    /// The tokens that were charged as estimates.
+    pub(super) estimated: Account,
+    pub(super) started: Instant,
+    pool: Option<Arc<dyn Pool>>,
+    /// Every budget that it is within, each once. The first is the parent that was given last.
+    pub(super) ancestors: Vec<Budget>,
+    pub(super) in_flight: InFlight,
+    /// Its limits start again each period, and its pool is what keeps them.
+    is_periodic: bool,
+    is_run: AtomicBool,
+    /// It limits tokens or money, and no meter has reserved either yet.
+    pub(super) awaits_meter: AtomicBool,
+    states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    deadline: Option<Instant>,
+    events: Option<Events>,
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        let total =
+            Charge::total(self.tokens.spent(), self.money.spent(), self.estimated.spent() > 0);
+        self.events
+            .iter()
+            .for_each(|it| it.emit(What::RunEnded, |event| event.charge = Some(total)));
+    }
+}
+
+impl Budget {
+    /// Starts with no limits.
+    pub fn builder() -> Limits<Budget> {
+        Limits::none()
+    }
+
+    pub(super) fn start(limits: &Values) -> Self {
+        let started = Instant::now();
+        let own_deadline = limits.time.map(|time| after(started, time));
+        let mut ancestors: Vec<Self> = Vec::new();
+        for budget in limits.parents.iter().rev().flat_map(Self::lineage) {
+            if !ancestors.iter().any(|known| known.is(budget)) {
+                ancestors.push(budget.clone());
+            }
+        }
+        let is_pooled = |what| limits.pool.as_ref().is_some_and(|pool| pool.limit(what).is_some());
+        let account = |what, limit: Option<u64>| match limit {
+            None if is_pooled(what) => Account::counting(),
+            limit => Account::new(limit),
+        };
+        let is_limited = limits.tokens.or(limits.money).is_some()
+            || is_pooled(Limit::Tokens)
+            || is_pooled(Limit::Money);
+        Self(Arc::new(Ledger {
+            calls: account(Limit::Calls, limits.calls),
+            tokens: account(Limit::Tokens, limits.tokens),
+            money: account(Limit::Money, limits.money),
+            awaits_meter: AtomicBool::new(is_limited),
+            reflections: Account::new(limits.reflections),
+            failures: Streak::new(limits.failures_in_a_row),
+            repeats: limits.repeats.map(|limit| (limit, Mutex::default())),
+            estimated: Account::new(None),
+            started,
+            pool: limits.pool.clone(),
+            events: limits.events.clone(),
+            deadline: ancestors.iter().map(Self::deadline).fold(own_deadline, earliest),
+            ancestors,
+            in_flight: InFlight::default(),
+            states: Mutex::default(),
+            is_run: AtomicBool::new(false),
+            is_periodic: limits.period.is_some(),
+        }))
+    }
+
+    /// This budget, and then every one that it is within, each once.
+    #[inline]
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.0.ancestors)
+    }
+
+    #[inline]
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// A budget with no limits of its own.
+    pub(in crate::call) fn within_all(parents: Vec<Self>) -> Self {
+        Self::start(&Values { parents, ..Values::default() })
+    }
+
+    #[inline]
+    pub(in crate::call) fn is_or_is_within(&self, other: &Self) -> bool {
+        self.lineage().any(|budget| budget.is(other))
+    }
+
+    pub(crate) fn mark_as_run(&self) {
+        self.0.is_run.store(true, Relaxed);
+    }
+
+    /// Tells one job from another while both last. A run within another is part of the same job.
+    pub(crate) fn job(&self) -> u64 {
+        let outermost = self.0.ancestors.iter().rfind(|it| it.0.is_run.load(Relaxed));
+        Arc::as_ptr(&outermost.unwrap_or(self).0).addr() as u64
+    }
+
+    pub(crate) fn state<'a, T: Default + Send + Sync + 'static>(
+        &self,
+        mut around: impl Iterator<Item = &'a Self>,
+    ) -> Arc<T> {
+        let find = |states: &[Arc<dyn Any + Send + Sync>]| {
+            states.iter().find_map(|state| state.clone().downcast().ok())
+        };
+        let own = find(&lock(&self.0.states));
+        if let Some(state) = own.or_else(|| around.find_map(|it| find(&lock(&it.0.states)))) {
+            return state;
+        }
+        let mut own = lock(&self.0.states);
+        find(&own).unwrap_or_else(|| {
+            let state = Arc::<T>::default();
+            own.push(state.clone());
+            state
+        })
+    }
+
+    /// How much has been used. Reservations for attempts in flight are not included.
+    pub fn spent(&self, what: Limit) -> u64 {
+        match what {
+            Limit::FailuresInARow => self.0.failures.length(),
+            Limit::Repeats => self.0.repeats.as_ref().map_or(0, |(_, seen)| lock(seen).most),
+            Limit::Time => millis(self.0.started.elapsed()),
+            _ => match self.0.pool(what) {
+                Some(pool) => pool.spent(what),
+                None => self.0.account(what).map_or(0, Account::spent),
+            },
+        }
+    }
+
+    /// How much of a limit is held for attempts in flight.
+    pub fn reserved(&self, what: Limit) -> u64 {
+        self.0.account(what).map_or(0, Account::reserved)
+    }
+
+    /// This budget's own limit, if it has one.
+    pub fn limit(&self, what: Limit) -> Option<u64> {
+        match what {
+            Limit::FailuresInARow => self.0.failures.limit(),
+            Limit::Repeats => self.0.repeats.as_ref().map(|(limit, _)| *limit),
+            Limit::Time => self.0.deadline.map(|deadline| millis(deadline - self.0.started)),
+            _ => self
+                .0
+                .pool(what)
+                .and_then(|pool| pool.limit(what))
+                .or(self.0.account(what)?.limit()),
+        }
+    }
+
+    /// The part of the spent tokens that is an estimate, because the backend never reported them.
+    pub fn estimated_tokens(&self) -> u64 {
+        self.0.estimated.spent()
+    }
+
+    /// The budget that this one is [within](Limits::within). Of several, the one given last.
+    pub fn parent(&self) -> Option<&Budget> {
+        self.0.ancestors.first()
+    }
+
+    /// When time runs out, for this budget or any that it is within.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.deadline
+    }
+
+    /// Counts one round of an agent reconsidering its own work, or refuses it.
+    pub fn reflect(&self) -> Result<(), Failure> {
+        match Payers::only(&self.with_runs_around()).spend_one(Limit::Reflections, Waker::noop()) {
+            Poll::Ready(result) => result,
+            Poll::Pending => {
+                unreachable!("only pools keep a claim waiting, and none has reflections")
+            }
+        }
+    }
+
+    /// Takes note of a hash of one call and its result, for [`Limits::max_repeats`].
+    pub fn observe(&self, fingerprint: u64) {
+        Payers::only(&self.with_runs_around()).observe(fingerprint);
+    }
+
+    /// Itself, and if it is the current run's, the runs that it has been entered in.
+    fn with_runs_around(&self) -> Self {
+        let run = Run::current().filter(|run| run.budget().is(self));
+        run.and_then(|_| Run::with_payer(|payer| Some(payer.clone())))
+            .unwrap_or_else(|| self.clone())
+    }
+
+    /// Counts calls, tokens, money or reflections that an earlier process spent on the same job.
+    /// Budgets that this one is within are left alone: they were charged at the time. In a
+    /// [periodic](Limits::every) budget, it counts in the current period.
+    pub fn restore(&self, what: Limit, spent: u64) {
+        if matches!(what, Limit::Tokens | Limit::Money) && spent > 0 {
+            self.0.awaits_meter.store(false, Relaxed);
+        }
+        self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
+        // A pool that is kept elsewhere has not forgotten.
+        if let Some(pool) = self.0.pool(what).filter(|_| self.0.is_periodic) {
+            pool.settle(Claim { what, amount: 0 }, spent);
+        }
+    }
+}
+
+impl Ledger {
+    #[inline]
+    pub(super) fn pool(&self, what: Limit) -> Option<&dyn Pool> {
+        self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.counts(what))
+    }
+
+    #[inline]
+    pub(super) fn account(&self, what: Limit) -> Option<&Account> {
+        match what {
+            Limit::Calls => Some(&self.calls),
+            Limit::Tokens => Some(&self.tokens),
+            Limit::Money => Some(&self.money),
+            Limit::Reflections => Some(&self.reflections),
+            Limit::FailuresInARow | Limit::Repeats | Limit::Time => None,
+        }
+    }
+}
+
+fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut budget = f.debug_struct("Budget");
+        for &what in Limit::ALL {
+            match self.limit(what) {
+                Some(limit) => {
+                    budget.field(what.as_str(), &format_args!("{}/{limit}", self.spent(what)))
+                }
+                None => budget.field(what.as_str(), &self.spent(what)),
+            };
+        }
+        budget.finish()
+    }
+}

@@ -1,0 +1,21 @@
+//! Budgets: their limits, and what has been reserved and spent against them.
+
+mod account;
+mod budget;
+mod in_flight;
+mod keyed;
+mod limits;
+mod payers;
+mod periodic;
+mod pool;
+mod repeats;
+#[cfg(test)]
+mod tests;
+
+pub use self::budget::Budget;
+pub(crate) use self::in_flight::Amounts;
+pub use self::keyed::KeyedBudgets;
+pub use self::limits::Limits;
+pub(crate) use self::payers::{Funding, Payers};
+pub use self::pool::{Claim, Pool};
+use crate::sync;

@@ -1,0 +1,259 @@
+//! The budgets that one call answers to, acted on together.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, Waker};
+
+use tokio::time::Instant;
+
+use super::account::Account;
+use super::budget::Ledger;
+use super::in_flight::InFlight;
+use super::repeats::Repeats;
+use super::{Amounts, Budget, Claim};
+use crate::call::Run;
+use crate::failure::{Failure, Limit};
+use crate::util::{earliest, lock};
+
+/// Where a layer finds its budgets.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Funding {
+    pub(crate) budget: Option<Budget>,
+    pub(crate) optional: bool,
+}
+
+impl Funding {
+    /// Must run where the caller polls: that is the only place where the run is sure to be seen.
+    /// `outer` are those of a meter that this one pays for too.
+    #[inline]
+    pub(crate) fn payers(&self, outer: Option<Payers>) -> Result<Payers, Failure> {
+        let own = match outer {
+            None => self.budget.clone(),
+            Some(Payers { run, own }) => {
+                let parents = [run, own, self.budget.clone()].into_iter().flatten().collect();
+                Some(Budget::within_all(parents)).filter(|it| !it.0.ancestors.is_empty())
+            }
+        };
+        let payers = Payers { own, ..Payers::of_run() };
+        if payers.is_empty() && !self.optional {
+            return Err(Failure::unmeterable(
+                "this call is metered, but no run is in scope; wrap it in `run.scope(..)`, \
+                 or in `Run::carry(..)` if it was spawned",
+            ));
+        }
+        let deadline_of = |budget: &Option<Budget>| budget.as_ref().and_then(Budget::deadline);
+        match earliest(deadline_of(&payers.run), deadline_of(&payers.own)) {
+            Some(deadline) if deadline <= Instant::now() => Err(Limit::Time.reached()),
+            _ => Ok(payers),
+        }
+    }
+}
+
+/// The run's budget, the layer's own, and every budget that they are within.
+#[derive(Clone)]
+pub(crate) struct Payers {
+    run: Option<Budget>,
+    own: Option<Budget>,
+}
+
+impl Payers {
+    #[inline]
+    pub(crate) fn of_run() -> Self {
+        Self { run: Run::with_payer(|payer| Some(payer.clone())), own: None }
+    }
+
+    pub(super) fn only(budget: &Budget) -> Self {
+        Self { run: None, own: Some(budget.clone()) }
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.run.is_none() && self.own.is_none()
+    }
+
+    /// Each budget once, though the two lineages may meet.
+    #[inline]
+    fn budgets(&self) -> impl Iterator<Item = &Budget> {
+        fn nth(root: Option<&Budget>, index: usize) -> Option<&Budget> {
+            index.checked_sub(1).map_or(root, |index| root?.0.ancestors.get(index))
+        }
+        // This is on every call's path, and chained iterators are measurably slower.
+        let (run, own, mut in_run, mut in_own) = (self.run.as_ref(), self.own.as_ref(), 0, 0);
+        std::iter::from_fn(move || {
+            if let Some(budget) = nth(run, in_run) {
+                in_run += 1;
+                return Some(budget);
+            }
+            loop {
+                let budget = nth(own, in_own)?;
+                in_own += 1;
+                if !run.is_some_and(|run| run.is_or_is_within(budget)) {
+                    return Some(budget);
+                }
+            }
+        })
+    }
+
+    #[inline]
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        self.budgets().map(|budget| &*budget.0)
+    }
+
+    /// Whether `needed` would fit, if no other call had anything reserved.
+    pub(crate) fn could_afford(&self, needed: Amounts) -> bool {
+        let fits = |budget: &Budget, what, amount: u64| {
+            amount == 0
+                || budget
+                    .limit(what)
+                    .is_none_or(|limit| budget.spent(what).saturating_add(amount) <= limit)
+        };
+        self.budgets().all(|it| {
+            fits(it, Limit::Tokens, needed.tokens) && fits(it, Limit::Money, needed.money)
+        })
+    }
+
+    pub(crate) fn wake_at_next_settlement(&self, waker: &Waker) {
+        self.limited().for_each(|in_flight| in_flight.wait(waker));
+    }
+
+    #[inline]
+    pub(crate) fn wake_waiters(&self) {
+        self.ledgers().for_each(|ledger| ledger.in_flight.wake());
+    }
+
+    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts) {
+        self.limited().for_each(|in_flight| in_flight.add_stream(id, reserved));
+    }
+
+    pub(crate) fn remove_stream(&self, id: u64) {
+        self.limited().for_each(|in_flight| in_flight.remove_stream(id));
+    }
+
+    /// The most that the current task's streams have reserved in any one budget.
+    pub(crate) fn own_streams(&self) -> Amounts {
+        let each = self.limited().map(InFlight::own_streams);
+        each.max_by_key(|it| (it.tokens, it.money)).unwrap_or_default()
+    }
+
+    /// Of the budgets that an attempt can find full.
+    fn limited(&self) -> impl Iterator<Item = &InFlight> {
+        let limits = |it: &&Budget| it.limit(Limit::Tokens).or(it.limit(Limit::Money)).is_some();
+        self.budgets().filter(limits).map(|budget| &budget.0.in_flight)
+    }
+
+    pub(crate) fn limits(&self, what: Limit) -> bool {
+        self.budgets().any(|budget| budget.limit(what).is_some())
+    }
+
+    #[inline]
+    pub(crate) fn is_in_run(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// Whether a limit on tokens or money has never met a meter.
+    #[inline]
+    pub(crate) fn awaits_meter(&self) -> bool {
+        self.ledgers().any(|ledger| ledger.awaits_meter.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn meet_meter(&self) {
+        let unmet = self.ledgers().map(|ledger| &ledger.awaits_meter).filter(|it| it.load(Relaxed));
+        unmet.for_each(|awaits| awaits.store(false, Relaxed));
+    }
+
+    /// Reserves `amount` in every budget, or in none.
+    #[inline]
+    pub(crate) fn reserve(
+        &self,
+        what: Limit,
+        amount: u64,
+        waker: &Waker,
+    ) -> Poll<Result<(), Failure>> {
+        for (taken, ledger) in self.ledgers().enumerate() {
+            let reserved = ledger.reserve(Claim { what, amount }, waker);
+            if !matches!(reserved, Poll::Ready(Ok(()))) {
+                self.ledgers().take(taken).for_each(|it| it.settle(Claim { what, amount }, 0));
+                return reserved;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    pub(crate) fn settle(&self, what: Limit, amount: u64, used: u64) {
+        for ledger in self.ledgers() {
+            ledger.settle(Claim { what, amount }, used);
+        }
+    }
+
+    pub(crate) fn mark_estimated(&self, tokens: u64) {
+        self.ledgers().for_each(|ledger| ledger.estimated.settle(0, tokens));
+    }
+
+    #[inline]
+    pub(super) fn spend_one(&self, what: Limit, waker: &Waker) -> Poll<Result<(), Failure>> {
+        self.reserve(what, 1, waker).map_ok(|()| self.settle(what, 1, 1))
+    }
+
+    /// Reserves one call, unless the run has to stop.
+    #[inline]
+    pub(crate) fn begin_call(&self, waker: &Waker) -> Poll<Result<(), Failure>> {
+        if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
+            let message = format!("{} calls in a row have failed", ledger.failures.length());
+            return Poll::Ready(Err(Limit::FailuresInARow.reached().with_message(message)));
+        }
+        if self.repeats().any(|(limit, seen)| lock(seen).most >= *limit) {
+            let message = "the same call keeps giving the same result";
+            return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
+        }
+        self.reserve(Limit::Calls, 1, waker)
+    }
+
+    pub(super) fn observe(&self, fingerprint: u64) {
+        self.repeats().for_each(|(_, seen)| lock(seen).record(fingerprint));
+    }
+
+    fn repeats(&self) -> impl Iterator<Item = &(u64, Mutex<Repeats>)> {
+        self.ledgers().filter_map(|ledger| ledger.repeats.as_ref())
+    }
+
+    #[inline]
+    pub(crate) fn end_call(&self, succeeded: bool) {
+        self.ledgers().for_each(|ledger| ledger.failures.record(succeeded));
+    }
+}
+
+impl Ledger {
+    #[inline]
+    fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
+        let Some(account) = self.account(claim.what) else { return Poll::Ready(Ok(())) };
+        if !account.reserve(claim.amount) {
+            return Poll::Ready(Err(refusal(account, claim)));
+        }
+        let pooled =
+            self.pool(claim.what).map_or(Poll::Ready(Ok(())), |pool| pool.reserve(claim, waker));
+        if !matches!(pooled, Poll::Ready(Ok(()))) {
+            account.settle(claim.amount, 0);
+        }
+        pooled
+    }
+
+    #[inline]
+    fn settle(&self, claim: Claim, used: u64) {
+        self.account(claim.what).into_iter().for_each(|account| account.settle(claim.amount, used));
+        self.pool(claim.what).into_iter().for_each(|pool| pool.settle(claim, used));
+    }
+}
+
+#[cold]
+pub(super) fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure {
+    let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
+    let mut message = format!("{what}: {spent} of {limit} spent");
+    if let reserved @ 1.. = full.reserved() {
+        message += &format!(", {reserved} held by calls in flight");
+    }
+    let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
+    let may_fit_later = spent.saturating_add(amount) <= limit;
+    if may_fit_later { refusal.until_others_settle() } else { refusal }
+}

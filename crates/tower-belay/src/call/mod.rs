@@ -1,0 +1,39 @@
+//! What every layer knows about a call: its run, its attempts, and where to report.
+
+mod attempts;
+mod context;
+mod effect;
+pub mod event;
+mod ledger;
+mod order;
+mod quality;
+mod run;
+mod sending;
+mod settlement;
+mod spending;
+mod watch;
+
+pub(crate) use self::attempts::{
+    AnyTurn, BoxTurn, Ended, Failed, Line, Race, Remark, Setback, Tally, Turn, Wait,
+};
+pub use self::attempts::{Attempts, deduplicated};
+pub(crate) use self::context::{
+    Alternative, Clock, Cutoff, Dropping, Listener, ResponseNote, Terms,
+};
+pub use self::context::{Attempt, OwnTime, exempt, expiring_at};
+pub use self::effect::{Effect, EffectOf};
+pub use self::event::Events;
+pub(crate) use self::event::WarnOnce;
+pub(crate) use self::ledger::{Amounts, Funding, Payers};
+pub use self::ledger::{Budget, Claim, KeyedBudgets, Limits, Pool};
+pub(crate) use self::order::Roles;
+pub use self::quality::Quality;
+pub use self::run::{Run, Scope};
+pub(crate) use self::sending::{
+    Deferred, POLLED_AFTER_END, Readiness, has_it_first_hand, take_ready,
+};
+pub use self::settlement::{Ending, Settlement};
+pub(crate) use self::settlement::{Party, Unsettled};
+pub use self::spending::{Charge, Meter};
+pub(crate) use self::spending::{Held, Order, Outer, Reservation, UsageFn};
+pub(crate) use self::watch::Watch;

@@ -1,0 +1,166 @@
+//! One request to an inner service, from waiting for readiness to the result.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::{BoxError, Service};
+
+use super::context::ambient;
+use super::order::Roles;
+use crate::failure::Failure;
+
+pub(crate) const POLLED_AFTER_END: &str = "future polled after it completed";
+
+/// What one instance of a service has said to `poll_ready`.
+#[derive(Default)]
+pub(crate) enum Readiness {
+    #[default]
+    Unknown,
+    Ready,
+    /// Kept for the next call, where it can be retried or counted.
+    Failed(Failure),
+}
+
+impl Readiness {
+    /// Asks `service`, unless it has failed.
+    #[inline]
+    pub(crate) fn refresh<S, Req>(&mut self, service: &mut S, cx: &mut Context<'_>) -> Poll<()>
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+    {
+        if !matches!(self, Self::Failed(_)) {
+            *self = match ready!(service.poll_ready(cx)) {
+                Ok(()) => Self::Ready,
+                Err(error) => Self::Failed(Failure::unready(error)),
+            };
+        }
+        Poll::Ready(())
+    }
+
+    /// For a future, which cannot see what is stacked around its layer, and so assumes `outside`.
+    #[inline]
+    pub(crate) fn wait<S, Req>(
+        &mut self,
+        service: &mut S,
+        outside: Roles,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Failure>>
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+    {
+        if matches!(self, Self::Unknown) {
+            ready!(outside.poll_ready(|| self.refresh(service, cx)).0);
+        }
+        Poll::Ready(match self {
+            Self::Failed(failure) => Err(failure.clone()),
+            _ => Ok(()),
+        })
+    }
+}
+
+pin_project! {
+    /// The call waits for the first poll, because below a `Buffer` that is the first place where the
+    /// caller's context can be seen.
+    #[project = SendingProjection]
+    pub(super) enum Sending<Req, F> {
+        Unsent { request: Option<Req>, readiness: Readiness },
+        Sent { #[pin] future: F },
+    }
+}
+
+impl<Req, F> Sending<Req, F> {
+    pub(super) const OVER: Self = Self::Unsent { request: None, readiness: Readiness::Unknown };
+
+    #[inline]
+    pub(super) fn new(request: Req, readiness: Readiness) -> Self {
+        Self::Unsent { request: Some(request), readiness }
+    }
+
+    pub(super) fn is_sent(&self) -> bool {
+        matches!(self, Self::Sent { .. })
+    }
+
+    /// `service` must be the same instance each time: it is the one that gets polled ready.
+    #[inline]
+    pub(super) fn poll<S>(
+        mut self: Pin<&mut Self>,
+        service: &mut S,
+        outside: Roles,
+        has_effect: bool,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<S::Response, Failure>>
+    where
+        S: Service<Req, Future = F, Error: Into<BoxError>>,
+        F: Future<Output = Result<S::Response, S::Error>>,
+    {
+        loop {
+            match self.as_mut().project() {
+                SendingProjection::Sent { future } => {
+                    return future.poll(cx).map_err(Failure::from_error);
+                }
+                SendingProjection::Unsent { request, readiness } => {
+                    ready!(readiness.wait(service, outside, cx))?;
+                    let request = request.take().expect(POLLED_AFTER_END);
+                    let future =
+                        ambient::show(|it| &it.is_calling, has_effect, || service.call(request));
+                    self.set(Self::Sent { future });
+                }
+            }
+        }
+    }
+}
+
+/// For `Service::call`: whether an attempt is handing over its own request, which has an effect. If
+/// not, a handler may have had that effect before it made this call.
+#[inline]
+pub(crate) fn has_it_first_hand() -> bool {
+    ambient::get(|it| &it.is_calling)
+}
+
+/// Takes the instance that was polled ready, and leaves a clone in its place.
+#[inline]
+pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {
+    let clone = service.clone();
+    std::mem::replace(service, clone)
+}
+
+pin_project! {
+    /// Like [`Sending`], for a layer that has no use for the service after the call.
+    #[project = DeferredProjection]
+    pub(crate) enum Deferred<S, Req, F> {
+        Held { call: Option<(S, Req)>, is_first_hand: bool },
+        Started { #[pin] future: F },
+    }
+}
+
+impl<S, Req, F> Deferred<S, Req, F> {
+    #[inline]
+    pub(crate) fn new(service: S, request: Req) -> Self {
+        Self::Held { call: Some((service, request)), is_first_hand: has_it_first_hand() }
+    }
+
+    /// The inner future. The first time, the call is made only if `admit` agrees.
+    #[inline]
+    pub(crate) fn start(
+        mut self: Pin<&mut Self>,
+        admit: impl FnOnce(&mut S, &Req) -> Poll<Result<(), Failure>>,
+    ) -> Poll<Result<Pin<&mut F>, Failure>>
+    where
+        S: Service<Req, Future = F>,
+    {
+        if let DeferredProjection::Held { call, is_first_hand } = self.as_mut().project() {
+            let (service, request) = call.as_mut().expect(POLLED_AFTER_END);
+            let admitted = ready!(admit(service, request));
+            let (mut service, request) = call.take().expect(POLLED_AFTER_END);
+            admitted?;
+            let future =
+                ambient::show(|it| &it.is_calling, *is_first_hand, || service.call(request));
+            self.set(Self::Started { future });
+        }
+        match self.project() {
+            DeferredProjection::Started { future } => Poll::Ready(Ok(future)),
+            DeferredProjection::Held { .. } => unreachable!("the call was started just above"),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs inside runs.
+
+use tokio::time::{Instant, sleep};
+use tower::Layer;
+use tower_belay::{Budget, Effect, Limit, Meter, Run, Stack, Usage};
+
+use crate::admission::taking;
+use crate::*;
+
+fn model(backend: Numbers) -> tower_belay::stack::Protected<Numbers, u32, u32> {
+    let meter = Meter::tokens(|_| Usage::new(100, 0), |_| Some(Usage::new(100, 0)));
+    Stack::llm(Effect::Repeatable).meter(meter).named("model").layer(backend)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_run_counts_against_the_outer_however_it_is_entered() {
+    for is_spawned in [false, true] {
+        let (model, tenant) = (model(healthy()), Run::builder().max_tokens(200).build().unwrap());
+        let agent = Run::agent().build().unwrap();
+        let handler = async {
+            let work = agent.scope(async move { arriving_in_turn(&model).await });
+            if is_spawned { tokio::spawn(work).await.unwrap() } else { work.await }
+        };
+        assert_eq!(tenant.scope(handler).await, 2);
+        assert_eq!([&tenant, &agent].map(|run| run.budget().spent(Limit::Tokens)), [200, 200]);
+    }
+}
+
+/// How many of six calls are answered.
+async fn arriving_in_turn<S: Service<u32> + Clone>(model: &S) -> usize {
+    let mut answered = 0;
+    for _ in 0..6 {
+        answered += usize::from(call(model).await.is_ok());
+    }
+    answered
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_is_entered_twice_or_is_within_the_outer_pays_once() {
+    let outer = Run::builder().build().unwrap();
+    let inner = Run::builder().within(outer.budget()).build().unwrap();
+    outer.scope(inner.scope(outer.scope(inner.scope(call(&model(healthy())))))).await.unwrap();
+    assert_eq!([&outer, &inner].map(|run| run.budget().spent(Limit::Tokens)), [100, 100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_run_counts_only_against_the_tenant_that_it_is_in_at_the_time() {
+    let (shared, model) = (Run::builder().build().unwrap(), model(healthy()));
+    let tenants = [(); 2].map(|()| Run::builder().build().unwrap());
+    for tenant in &tenants {
+        tenant.scope(shared.scope(call(&model))).await.unwrap();
+    }
+    assert_eq!(tenants.map(|run| run.budget().spent(Limit::Tokens)), [100, 100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_outer_deadline_and_reflections_hold_unless_the_work_steps_outside() {
+    let outer = Run::builder().max_time(secs(5)).max_reflections(1).build().unwrap();
+    let (inner, model, start) =
+        (Run::builder().build().unwrap(), model(taking(9, 1)), Instant::now());
+    let reflect = || inner.budget().reflect().is_ok();
+    assert_eq!(outer.scope(inner.scope(async { [reflect(), reflect()] })).await, [true, false]);
+
+    let failure = outer.scope(inner.scope(failure_of(&model))).await;
+    assert_eq!((failure.kind(), start.elapsed()), (Kind::DeadlineExceeded, secs(5)));
+    outer.scope(Run::outside(async { inner.scope(call(&model)).await })).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_periodic_budget_shows_what_is_reserved() {
+    let daily = Budget::builder().max_tokens(1_000).every(secs(86_400)).build().unwrap();
+    let run = Run::builder().within(&daily).build().unwrap();
+    let call = tokio::spawn(run.scope(call(&model(taking(9, 1)))));
+    sleep(secs(1)).await;
+    assert_eq!(daily.reserved(Limit::Tokens), 100);
+    call.await.unwrap().unwrap();
+    assert_eq!((daily.reserved(Limit::Tokens), daily.spent(Limit::Tokens)), (0, 100));
+}
