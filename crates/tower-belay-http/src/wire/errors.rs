@@ -7,7 +7,6 @@ use tower_belay::{Delivery, Failure, Kind};
 
 /// Marks a response that the transport reached by following a redirect.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
 pub(crate) struct Redirected;
 
 pub(crate) fn failure(error: impl Into<BoxError>) -> Failure {

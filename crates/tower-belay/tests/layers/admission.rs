@@ -211,14 +211,20 @@ async fn a_remainder_that_is_rounded_down_does_not_raise_a_learnt_rate() {
 
 #[tokio::test(start_paused = true)]
 async fn a_pause_that_ends_on_the_way_to_the_breaker_lets_nobody_past_the_limit() {
-    let (backend, stack) = (taking(10, 0), limited(|it| it.max_concurrent(1)).named("a"));
-    let breaker = stack.breaker();
-    // The limit's own service is polled ready after admission has looked, and before the breaker has.
-    let service = stack.layer(backend.clone());
-    let first = tokio::spawn(call(&service));
+    let (backend, breaker) = (taking(10, 0), tower_belay::BreakerLayer::new("a"));
+    let guarded = breaker.layer(backend.clone());
+    let slow_way = service_fn(move |number| {
+        let call = guarded.clone().oneshot(number);
+        async { (sleep(secs(2)).await, call.await).1 }
+    });
+    let limits = AdmissionPolicy::builder().max_concurrent(1).build().unwrap();
+    let service = AdmissionLayer::new("a", limits).breaker(breaker.handle()).layer(slow_way);
+    tokio::spawn(call(&service));
+    sleep(secs(3)).await;
+
+    breaker.handle().pause_for(secs(1));
+    assert_eq!(failure_of(&service).await.kind(), Kind::RateLimited);
     sleep(secs(1)).await;
-    breaker.pause_for(secs(1));
-    let waiting: Vec<_> = (0..5).map(|_| tokio::spawn(call(&service))).collect();
-    join_all(waiting.into_iter().chain([first])).await;
-    assert_eq!(seconds(&backend), [0, 10, 20, 30, 40, 50]);
+    call(&service).await.unwrap();
+    assert_eq!(seconds(&backend), [2, 14]);
 }

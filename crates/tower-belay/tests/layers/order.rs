@@ -37,7 +37,7 @@ async fn warnings(run: &Run, service: &Boxed) -> Vec<String> {
     let mut log = String::new();
     file.rewind().unwrap();
     file.read_to_string(&mut log).unwrap();
-    log.lines().filter(|line| line.contains("WARN tower_belay: warning")).map(Into::into).collect()
+    log.lines().filter(|line| line.contains("tower_belay: warning")).map(Into::into).collect()
 }
 
 fn unlimited() -> Run {
