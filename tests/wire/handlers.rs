@@ -8,7 +8,7 @@ use http_body_util::StreamBody;
 use tokio::time::sleep;
 use tower::{ServiceExt, service_fn};
 use tower_belay::budget::KeyedBudgets;
-use tower_belay::{Budget, Effect, Limit, Meter, Run, Stack, Usage};
+use tower_belay::{Budget, Effect, Kind, Limit, Meter, Run, Stack, Usage};
 use tower_belay_http::{Error, Replay, ServerLayer};
 use tower_belay_test::{Script, Step};
 
@@ -78,5 +78,28 @@ async fn a_handlers_default_time_does_not_run_during_its_model_call() {
             status(app.layer(ServerLayer::new("api").timeout(Duration::from_secs(30)))).await,
             504
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_does_not_repeat_a_put_whose_handler_has_paid() {
+    for later in [Kind::ServerError, Kind::Timeout, Kind::RateLimited] {
+        let bank = Script::new([Step::ok(())]);
+        let pay = Stack::new(Effect::Once).named("bank").layer(bank.clone());
+        let handler = async move || {
+            pay.oneshot(()).await.and(Err::<(), _>(later.into())).map_err(Error::from)
+        };
+        let server = Router::new().route("/", routing::put(handler)).layer(ServerLayer::new("api"));
+        // Only the headers cross a wire.
+        let server =
+            ServiceExt::<Request<Replay>>::map_response(server, |mut response: Response<_>| {
+                response.extensions_mut().clear();
+                response
+            });
+        let client = ClientLayer::new(web()).then(web(), server.clone()).layer(server);
+
+        let failure =
+            client.send(Request::put("/").body(Body::default()).unwrap()).await.unwrap_err();
+        assert_eq!((bank.calls(), failure.is_in_doubt()), (1, true), "{later}");
     }
 }

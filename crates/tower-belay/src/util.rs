@@ -15,7 +15,10 @@ pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
 /// The earlier of two optional deadlines.
 #[inline]
 pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
-    a.into_iter().chain(b).min()
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
+    }
 }
 
 /// Our locks guard state that is valid between any two statements, so poisoning means nothing.

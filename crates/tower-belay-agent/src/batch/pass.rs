@@ -10,7 +10,8 @@ use tower_belay::{Delivery, Effect, Failure, Kind};
 
 use super::waiting::{History, Setback};
 use crate::checkpoint::{
-    Checkpoint, CheckpointError, Ending, Lookup, fingerprint, in_doubt_if_once,
+    Checkpoint, CheckpointError, Ending, Lookup, fingerprint, in_doubt_after_effects,
+    in_doubt_if_once,
 };
 use crate::status::{causes, will_pass};
 use crate::util::without_panic;
@@ -52,7 +53,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
             in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
         };
         let Some(checkpoint) = checkpoint else {
-            self.ending = Some(work.await);
+            self.ending = Some(in_doubt_after_effects(work).await);
             return (self, Pass::Worked);
         };
         let ending = match self.look_up(checkpoint).await {

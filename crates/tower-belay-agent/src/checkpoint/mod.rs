@@ -59,7 +59,9 @@ pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect,
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 use self::step::unsuitable;
-pub(crate) use self::step::{Ending, Lookup, Step, fingerprint, in_doubt_if_once};
+pub(crate) use self::step::{
+    Ending, Lookup, Step, fingerprint, in_doubt_after_effects, in_doubt_if_once,
+};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
 use crate::util::opaque_debug;
 

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tower_belay::{
-    Delivery, Effect, Events, Failure, Kind, Outcome, Role, Run, Stop, deduplicated,
+    Attempts, Delivery, Effect, Events, Failure, Kind, Outcome, Role, Run, Stop, deduplicated,
 };
 
 use super::journal::check_name;
@@ -175,8 +175,10 @@ impl Step<'_> {
             let limits = Run::builder().within(outer.budget());
             reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone())).build().ok()
         });
-        let (work, done) =
-            (KEY.scope(self.record.key.clone(), deduplicated(work)), CancellationToken::new());
+        let (work, done) = (
+            KEY.scope(self.record.key.clone(), deduplicated(in_doubt_after_effects(work))),
+            CancellationToken::new(),
+        );
         let work = async {
             let _done = done.drop_guard_ref();
             match &own {
@@ -247,6 +249,21 @@ pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, C
     Ok(digest(
         &canonical(input).map_err(|error| unsuitable(format!("an input is not JSON: {error}")))?,
     ))
+}
+
+/// Work that ends with no answer would be done again, so it is in doubt if it has had an effect on the way.
+pub(crate) async fn in_doubt_after_effects<T>(work: impl Future<Output = Ending<T>>) -> Ending<T> {
+    let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+    let ending = attempts.run(work).await;
+    let hides_effect =
+        ending.is_ok() && !Status::of(&ending).is_answered() && !attempts.may_repeat();
+    match causes(&ending).pop().filter(|_| hides_effect) {
+        Some(failure) => Err(failure
+            .clone()
+            .with_delivery(Delivery::PossiblyExecuted)
+            .with_stop(Stop::OutcomeUnknown)),
+        None => ending,
+    }
 }
 
 /// A default must not hide that a *once* step may have run, either.

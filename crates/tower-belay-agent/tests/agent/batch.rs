@@ -215,3 +215,28 @@ async fn a_panics_text_is_reported_without_the_key_in_its_url() {
     let cause = report.items[0].cause().unwrap();
     assert!(cause.contains("http://host/page") && !cause.contains("marker"), "{cause}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_item_is_not_tried_again_after_an_effect_inside_it() {
+    use tower::{Layer, ServiceExt};
+    use tower_belay::{Delivery, FallbackLayer, Stack};
+    use tower_belay_test::{Script, Step};
+
+    let unsent = Failure::new(Kind::Unreachable).with_delivery(Delivery::NotSent);
+    for (effect, has_default) in
+        [(Effect::Once, false), (Effect::Repeatable, false), (Effect::Repeatable, true)]
+    {
+        let bank = Script::new([Step::ok(())]);
+        let pay = Stack::new(Effect::Once).named("bank").layer(bank.clone());
+        let mail = FallbackLayer::new(Effect::Repeatable, "mail");
+        let mail = if has_default { mail.or_default(|(), _| ()) } else { mail };
+        let mail = mail.layer(Script::new([Step::fail(unsent.clone())]));
+        let work = async |()| pay.clone().oneshot(()).await.and(mail.clone().oneshot(()).await);
+
+        let report = Batch::new(effect)
+            .run(futures_util::stream::iter([("order", ())]), work)
+            .await
+            .unwrap();
+        assert_eq!((bank.calls(), report.count(Status::InDoubt)), (1, 1));
+    }
+}

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use tower_belay::{Category, Delivery, Failure, Kind, Stop};
 
-use super::error::IN_DOUBT;
+use super::error::{IN_DOUBT, in_doubt};
 use super::providers::STATUSES;
 use super::{Dialect, Scope, echo, hint};
 use crate::wire::json::Json;
@@ -149,8 +149,7 @@ impl<'a> Complaint<'a> {
             let wait = hint::find(self, kind).or(rule.and_then(|rule| rule.wait));
             failure = wait.into_iter().fold(failure, Failure::with_retry_after);
         }
-        let doubted = self.headers.contains_key(IN_DOUBT).then_some(Delivery::PossiblyExecuted);
-        let delivery = doubted.or(rule.and_then(|rule| rule.delivery)).or(match self.status {
+        let delivery = rule.and_then(|rule| rule.delivery).or(match self.status {
             // Gateways also send a bare 503 when their upstream dies in the middle of a request.
             Some(503) if !dialect.0.is_model && failure.retry_after().is_none() => {
                 Some(Delivery::PossiblyExecuted)
@@ -161,6 +160,9 @@ impl<'a> Complaint<'a> {
         failure = delivery.into_iter().fold(failure, Failure::with_delivery);
         if should_retry == Some(false) && !is_late && kind.category() == Category::Transient {
             failure = failure.with_stop(Stop::ServerDeclined);
+        }
+        if self.headers.contains_key(IN_DOUBT) {
+            failure = in_doubt(failure);
         }
 
         let message = self.message.as_ref().or(self.codes.first());

@@ -15,6 +15,11 @@ use super::Reply;
 /// Says that a request may have taken effect, whatever its status suggests.
 pub(crate) const IN_DOUBT: &str = "x-belay-in-doubt";
 
+/// For a failure that came with that header. No layer sends its request again, to any backend.
+pub(super) fn in_doubt(failure: Failure) -> Failure {
+    failure.with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
+}
+
 /// A [`Failure`] that a handler can return, so that `?` works on a protected call.
 ///
 /// It converts to an axum response and to a `tonic::Status`. The status describes *this* server: a
@@ -105,7 +110,7 @@ impl Error {
     }
 
     /// Whether a request that may have run failed in a way that reads as "safe to send again", as
-    /// when a handler acts and then meets an open breaker.
+    /// when a handler acts and then meets an open breaker, or has an effect that its method denies.
     pub(crate) fn hides_doubt(&self) -> bool {
         let reads_as_safe = match self.0.kind() {
             // Nobody sends one of these again.
@@ -114,7 +119,7 @@ impl Error {
             Kind::Overloaded => self.0.retry_after().is_some(),
             kind => Failure::new(kind).delivery() != Delivery::PossiblyExecuted,
         };
-        reads_as_safe && self.0.is_in_doubt()
+        (reads_as_safe || self.0.follows_effect()) && self.0.is_in_doubt()
     }
 
     /// Callers read a hint as "this was not executed", so a failure in doubt gets none.

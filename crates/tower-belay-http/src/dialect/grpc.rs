@@ -9,7 +9,7 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 use tower_belay::{Category, Delivery, Failure, Kind, Stop};
 
-use super::error::IN_DOUBT;
+use super::error::{IN_DOUBT, in_doubt};
 use super::{Error, Reply, shorten};
 use crate::wire::secrets::Secrets;
 
@@ -66,8 +66,10 @@ pub(crate) fn judge(status: &Status, secrets: &Secrets) -> Failure {
             failure = failure.with_stop(Stop::ServerDeclined);
         }
     }
+    if status.metadata().contains_key(IN_DOUBT) {
+        return in_doubt(failure);
+    }
     let may_have_run = match status.code() {
-        _ if status.metadata().contains_key(IN_DOUBT) => true,
         // This is also what a server says when it loses a call halfway through.
         Code::Unavailable => failure.retry_after().is_none(),
         // And this, when it runs out of room halfway through or the response is too large.

@@ -205,7 +205,7 @@ impl Exchange {
         if limit == Duration::MAX {
             return work.await;
         }
-        let _own_time = OwnTime::begin();
+        let _own_time = self.started.checked_add(limit).map(OwnTime::until);
         timeout(limit.saturating_sub(self.started.elapsed()), work).await.unwrap_or_else(|_| {
             Err(Failure::new(Kind::Timeout).with_message(format!("no content in {limit:?}")))
         })

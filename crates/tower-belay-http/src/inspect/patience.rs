@@ -79,7 +79,8 @@ impl Patience {
             return Poll::Pending;
         };
         if now < end && self.poll_until(end, cx).is_pending() {
-            self.own_time = (self.is_live && no_content.or(silent).is_some()).then(OwnTime::begin);
+            self.own_time =
+                (self.is_live && no_content.or(silent).is_some()).then(|| OwnTime::until(end));
             return Poll::Pending;
         }
         let timeout = |what: &str, limit| {

@@ -8,10 +8,13 @@ use tower::{BoxError, Service};
 use super::Config;
 use super::permit::{Permit, Waiting};
 use crate::call::{
-    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, has_it_first_hand,
+    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Terms, has_it_first_hand,
 };
 use crate::failure::Failure;
 use crate::health::BreakerHandle;
+
+const MISORDERED: &str = "`AdmissionLayer` is outside a retry, so retries are not paced; put it \
+    between the retry and the breaker, or use `Stack`";
 
 pin_project! {
     /// The future of [`Admission`](super::Admission).
@@ -92,7 +95,7 @@ where
     #[inline(never)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Config { handle, meter, learn, run_of, breaker, events } = &**this.config;
+        let Config { handle, meter, learn, run_of, breaker, events, of_order } = &**this.config;
         let admit = |service: &mut S, request: &Req| {
             if this.permit.is_none() && this.waiting.is_none() {
                 breaker.as_ref().map_or(Ok(()), BreakerHandle::check)?;
@@ -110,7 +113,12 @@ where
                 *this.waiting = None;
                 *this.permit = Some(permit?);
             }
-            this.readiness.wait(service, Roles::ALL, cx)
+            let (poll, _, inside) =
+                Roles::NONE.poll_ready(|| this.readiness.wait(service, Roles::ALL, cx));
+            if inside.has(Roles::RETRY) && !Terms::current().is_retried {
+                events.warn(of_order, MISORDERED);
+            }
+            poll
         };
         let result = match ready!(this.call.start(admit)) {
             Ok(future) => {

@@ -60,7 +60,7 @@ pub use self::future::ResponseFuture;
 pub use self::handle::AdmissionHandle;
 pub use self::policy::{AdmissionPolicy, AdmissionPolicyBuilder};
 pub use self::rate::{Counted, RateLimit};
-use crate::call::{Events, Meter};
+use crate::call::{Events, Meter, WarnOnce};
 use crate::failure::Failure;
 use crate::health::BreakerHandle;
 
@@ -81,17 +81,26 @@ struct Config<Req, Res> {
     run_of: Option<RunFn<Req>>,
     breaker: Option<BreakerHandle>,
     events: Events,
+    of_order: WarnOnce,
 }
 
 unbounded_impls! { AdmissionLayer<Req, Res> { config } }
-unbounded_impls!(Config<Req, Res> { handle, meter, learn, run_of, breaker, events });
+unbounded_impls!(Config<Req, Res> { handle, meter, learn, run_of, breaker, events, of_order });
 
 impl<Req, Res> AdmissionLayer<Req, Res> {
     /// Limits for the backend called `name`.
     pub fn new(name: impl Into<Arc<str>>, policy: AdmissionPolicy) -> Self {
         let handle = AdmissionHandle::new(name.into(), policy);
         let (meter, events) = (Meter::idle(), Events::new().backend(handle.name.clone()));
-        let config = Config { handle, meter, learn: None, run_of: None, breaker: None, events };
+        let config = Config {
+            handle,
+            meter,
+            learn: None,
+            run_of: None,
+            breaker: None,
+            events,
+            of_order: WarnOnce::default(),
+        };
         Self { config: Some(Arc::new(config)) }
     }
 

@@ -66,7 +66,7 @@ impl AdmissionHandle {
                     stop,
                     timer,
                     is_first_hand: false,
-                    _own_time: OwnTime::begin(),
+                    _own_time: OwnTime::until(leaves_at),
                 }))
             }
         }

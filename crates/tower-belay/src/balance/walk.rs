@@ -121,9 +121,10 @@ impl Walk {
     /// Says whether the call moves on to a member that it has not yet asked.
     fn failed(&mut self, member: usize, failed: Failed) -> bool {
         let failure = &failed.failure;
-        self.is_final = !about_a_member().contains(failure.kind())
-            || self.attempts.is_exposed()
-            || matches!(failure.stop(), Some(Stop::OutcomeUnknown | Stop::NotReplayable));
+        let is_barred = matches!(failure.stop(), Some(Stop::OutcomeUnknown | Stop::NotReplayable));
+        let may_move = about_a_member().contains(failure.kind()) && !is_barred;
+        self.is_final =
+            self.attempts.is_exposed() || !(may_move || failed.remark.key_is_elsewhere());
         if let Some(at) = self.failures.iter().position(|(earlier, _)| *earlier == member) {
             let (_, earlier) = self.failures.remove(at);
             if earlier.failure.attempts() > 0 {

@@ -61,6 +61,7 @@ impl Drop for Call {
 opaque_debug!(ResponseFuture<S, Req, F>);
 
 impl<S, Req, F> ResponseFuture<S, Req, F> {
+    #[inline]
     pub(super) fn new(service: S, request: Req, config: Arc<Config>) -> Self {
         let (call, listener) = (Deferred::new(service, request), Listener::new());
         Self { call, config, call_in_progress: None, listener }
@@ -99,7 +100,8 @@ where
             && config.of_meter.is_due()
             && call.payers.awaits_meter()
         {
-            config.events.warn(&config.of_meter, NO_METER);
+            let (events, once) = (config.events.clone(), config.of_meter.clone());
+            call.payers.warn_if_unmetered(move || events.warn(&once, NO_METER));
         }
         match (&result, this.listener.take()) {
             (Err(failure), _) => call.end(Ending::Failed(failure)),

@@ -53,7 +53,7 @@ struct Config {
     funding: Funding,
     only_sent: bool,
     events: Events,
-    of_meter: WarnOnce,
+    of_meter: Arc<WarnOnce>,
 }
 
 impl BudgetLayer {

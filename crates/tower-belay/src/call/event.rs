@@ -164,6 +164,10 @@ impl Events {
         self.sink().backend.iter().fold(failure, Failure::at)
     }
 
+    pub(crate) fn backend_name(&self) -> Option<&str> {
+        self.sink().backend.as_deref()
+    }
+
     pub(crate) fn tool_name(&self) -> Option<&str> {
         self.sink().tool.as_deref()
     }

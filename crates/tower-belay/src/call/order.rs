@@ -32,6 +32,16 @@ impl Roles {
         (result, outside, inside)
     }
 
+    /// Runs a `poll_ready` as if these roles were outside it.
+    #[inline]
+    pub(super) fn assume<R>(self, inner: impl FnOnce() -> R) -> R {
+        let (outside, met) = ambient::get(|it| &it.order);
+        ambient::set(|it| &it.order, (self, met));
+        let result = inner();
+        ambient::set(|it| &it.order, (outside, ambient::get(|it| &it.order).1));
+        result
+    }
+
     #[inline]
     pub(crate) fn has(self, role: Self) -> bool {
         self.0 & role.0 != 0

@@ -50,7 +50,7 @@ impl Readiness {
         S: Service<Req, Error: Into<BoxError>>,
     {
         if matches!(self, Self::Unknown) {
-            ready!(outside.poll_ready(|| self.refresh(service, cx)).0);
+            ready!(outside.assume(|| self.refresh(service, cx)));
         }
         Poll::Ready(match self {
             Self::Failed(failure) => Err(failure.clone()),
@@ -102,9 +102,8 @@ impl<Req, F> Sending<Req, F> {
                 SendingProjection::Unsent { request, readiness } => {
                     ready!(readiness.wait(service, outside, cx))?;
                     let request = request.take().expect(POLLED_AFTER_END);
-                    let future =
-                        ambient::show(|it| &it.is_calling, has_effect, || service.call(request));
-                    self.set(Self::Sent { future });
+                    let _handing_over = HandingOver::begin(has_effect);
+                    self.set(Self::Sent { future: service.call(request) });
                 }
             }
         }
@@ -116,6 +115,43 @@ impl<Req, F> Sending<Req, F> {
 #[inline]
 pub(crate) fn has_it_first_hand() -> bool {
     ambient::get(|it| &it.is_calling)
+}
+
+/// Makes that true while it lives. It is no closure, which would copy the future that the call returns.
+struct HandingOver;
+
+impl HandingOver {
+    #[inline]
+    fn begin(is_first_hand: bool) -> Option<Self> {
+        is_first_hand.then(|| {
+            ambient::set(|it| &it.is_calling, true);
+            Self
+        })
+    }
+}
+
+impl Drop for HandingOver {
+    #[inline]
+    fn drop(&mut self) {
+        ambient::set(|it| &it.is_calling, false);
+    }
+}
+
+/// A service whose requests are futures.
+pub(super) struct Awaiting;
+
+impl<F: Future<Output = Result<T, Failure>>, T> Service<F> for Awaiting {
+    type Response = T;
+    type Error = Failure;
+    type Future = F;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, future: F) -> F {
+        future
+    }
 }
 
 /// Takes the instance that was polled ready, and leaves a clone in its place.
@@ -154,9 +190,8 @@ impl<S, Req, F> Deferred<S, Req, F> {
             let admitted = ready!(admit(service, request));
             let (mut service, request) = call.take().expect(POLLED_AFTER_END);
             admitted?;
-            let future =
-                ambient::show(|it| &it.is_calling, *is_first_hand, || service.call(request));
-            self.set(Self::Started { future });
+            let _handing_over = HandingOver::begin(*is_first_hand);
+            self.set(Self::Started { future: service.call(request) });
         }
         match self.project() {
             DeferredProjection::Started { future } => Poll::Ready(Ok(future)),

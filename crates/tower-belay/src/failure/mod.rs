@@ -62,6 +62,7 @@ pub(crate) struct Facts {
     pub(crate) opened_by: Option<Kind>,
     pub(crate) only_this_request: bool,
     pub(crate) after_output: bool,
+    follows_effect: bool,
     pub(crate) doubt_reported: bool,
     /// Only the reservations of calls in flight are in the way.
     pub(crate) is_held_by_others: bool,
@@ -98,6 +99,7 @@ impl Failure {
             only_this_request: false,
             after_output: false,
             is_held_by_others: false,
+            follows_effect: false,
             doubt_reported: false,
             misordered: None,
             misconfigured: false,
@@ -210,6 +212,12 @@ impl Failure {
         self.0.stop == Some(Stop::OutcomeUnknown)
     }
 
+    /// Whether it is in doubt because of a side effect that a handler had inside the call. That holds
+    /// whatever the call's own [`Effect`](crate::Effect) is, so nobody further out may repeat it.
+    pub fn follows_effect(&self) -> bool {
+        self.0.follows_effect
+    }
+
     /// The tokens that the last attempt is known to have used.
     pub fn usage(&self) -> Option<Usage> {
         self.0.usage
@@ -244,6 +252,10 @@ impl Failure {
         self.edit(|it| {
             (it.delivery, it.stop) = (Delivery::PossiblyExecuted, Some(Stop::OutcomeUnknown))
         })
+    }
+
+    pub(crate) fn after_effect(self) -> Self {
+        self.in_doubt().edit(|facts| facts.follows_effect = true)
     }
 
     /// For a refusal of our own, which used no attempt.

@@ -41,9 +41,9 @@ impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
     #[inline]
     pub(super) fn new(primary: S, request: Req, chain: Arc<Chain<Req, Res>>) -> Self {
         Self {
+            attempts: Attempts::new(chain.effect.get(&request), &chain.events),
             primary: Turn::new(primary, request.clone(), Readiness::Unknown),
             walk: None,
-            attempts: Attempts::new(chain.effect.get(&request), &chain.events),
             alarm: None,
             alarm_set_for: 0,
             stopwatch: None,
@@ -172,7 +172,10 @@ where
         if std::mem::replace(self.alarm_set_for, reached as u32 + 1) != reached as u32 + 1 {
             let last_chance = self.last_chance_for_backup();
             let too_slow = self.stopwatch.as_mut().and_then(|it| it.started(reached, last_chance));
-            self.alarm.set(earliest(too_slow, last_chance).map(sleep_until));
+            match earliest(too_slow, last_chance) {
+                Some(at) => self.alarm.set(Some(sleep_until(at))),
+                None => self.alarm.set(None),
+            }
         }
         ready!(self.alarm.as_mut().as_pin_mut().map_or(Poll::Pending, |alarm| alarm.poll(cx)));
         if self.attempts.is_exposed() { Poll::Pending } else { Poll::Ready(()) }
@@ -191,9 +194,8 @@ where
     /// When the next backup has to start, or it would have no time to answer.
     #[inline]
     fn last_chance_for_backup(&self) -> Option<Instant> {
-        let may_race = !self.attempts.effect().has_effect() && self.has_backup();
-        let end =
-            may_race.then(|| earliest(Terms::current().deadline(), Cutoff::of_any_timeout()))??;
+        let end = earliest(Terms::current_deadline(), Cutoff::of_any_timeout());
+        let end = end.filter(|_| !self.attempts.effect().has_effect() && self.has_backup())?;
         Some(end - (end - Instant::now()) / 2)
     }
 

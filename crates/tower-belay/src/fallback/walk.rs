@@ -140,13 +140,14 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         call: &mut Call<Req, Res>,
     ) -> Step {
         self.primary_is_running &= position != 0 || is_twin;
+        let key_is_elsewhere = failed.remark.key_is_elsewhere() && !call.attempts.is_exposed();
         if !is_twin {
             let failure = failed.failure.at(&call.chain.backend(position).name);
             self.record(position, Failed { failure, ..failed }, call.attempts);
         }
         let Some(failure) = self.latest.clone() else { return Step::Wait };
         let may_send = may_be_sent_after(&failure) && !call.attempts.is_exposed();
-        let goes_on = may_send && call.chain.falls_back_after(&failure);
+        let goes_on = key_is_elsewhere || (may_send && call.chain.falls_back_after(&failure));
 
         let last_is_running = self.running().any(|it| it == self.reached && it != 0);
         if goes_on

@@ -229,7 +229,7 @@ impl Permit {
         }
         let Dropping { outrun, timed_out, had_timeout, .. } = Dropping::note(|it| *it);
         if timed_out && !had_timeout {
-            Dropping::note(|it| it.misordered = Some(MISORDERED));
+            Dropping::note(|it| it.misordered = Some(&MISORDERED));
             self.breaker.shared.events.warn(&self.breaker.shared.of_order, MISORDERED);
         }
         let hung = Failure::new(Kind::Timeout).at(&self.breaker.shared.name);

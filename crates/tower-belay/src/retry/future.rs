@@ -40,10 +40,12 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
         readiness: Readiness,
         config: Arc<Config<Req>>,
     ) -> Self {
+        // Whatever can panic comes first, so that the large turn is built where it stays.
+        let (first, keyed_allowance) = (request.clone(), config.keyed_allowance(&request));
         Self {
-            turn: Turn::new(service, request.clone(), readiness),
             attempts: Attempts::new(config.effect.get(&request), &config.events),
-            keyed_allowance: config.keyed_allowance(&request),
+            turn: Turn::new(service, first, readiness),
+            keyed_allowance,
             request,
             config,
             progress: None,

@@ -14,6 +14,9 @@ use crate::call::{Attempts, Events, Failed, Line, OwnTime, Remark, Setback, Tall
 use crate::failure::{Failure, Kind, Stop};
 use crate::util::after;
 
+/// A wait, and when it ends at the latest.
+type Timed = (Wait, Instant);
+
 /// Made at the first failure, so that a call that succeeds carries only an empty pointer.
 #[derive(Default)]
 pub(super) struct Progress {
@@ -64,6 +67,10 @@ impl<'a> Situation<'a> {
         }
     }
 
+    fn sleep(&self, wait: Duration) -> Timed {
+        (Box::pin(sleep(wait)), after(self.now, wait))
+    }
+
     /// Whether a hint can be obeyed at all.
     fn afford(&self, hint: Duration) -> Result<(), Stop> {
         match hint {
@@ -106,17 +113,17 @@ impl Progress {
 
     /// Starts the wait before the next attempt, or gives the failure that ends the call.
     pub(super) fn next(&mut self, failed: Failed, at: &mut Situation) -> Result<(), Failure> {
-        let wait = match self.wait_out_refusal(&failed, at) {
+        let (wait, ends) = match self.wait_out_refusal(&failed, at) {
             Ok(Some(wait)) => wait,
             Ok(None) => self.back_off(failed, at)?,
             Err(stop) => return Err(self.end(failed, Some(stop), at)),
         };
-        self.waiting = Some((wait, at.now, OwnTime::begin()));
+        self.waiting = Some((wait, at.now, OwnTime::until(ends)));
         Ok(())
     }
 
     /// Nothing was sent while the breaker holds a call, so no attempt is used.
-    fn wait_out_refusal(&mut self, failed: &Failed, at: &Situation) -> Result<Option<Wait>, Stop> {
+    fn wait_out_refusal(&mut self, failed: &Failed, at: &Situation) -> Result<Option<Timed>, Stop> {
         let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
         let setback = failed.remark.setback.as_ref().filter(|_| may_go_on);
         self.is_held = matches!(setback, Some(Setback::Paused(_) | Setback::Dead(_)));
@@ -130,7 +137,7 @@ impl Progress {
         }
     }
 
-    fn back_off(&mut self, failed: Failed, at: &mut Situation) -> Result<Wait, Failure> {
+    fn back_off(&mut self, failed: Failed, at: &mut Situation) -> Result<Timed, Failure> {
         let (failure, attempts) = (&failed.failure, at.policy.attempts(failed.failure.kind()));
         self.leaves_line_at = None;
         self.used += u32::from(failure.attempts() > 0 || attempts > 1);
@@ -147,7 +154,7 @@ impl Progress {
         Tally { retries: 1, ..Tally::default() }.add();
         self.previous_backoff = wait;
         at.attempts.move_on(failed.failure);
-        Ok(Box::pin(sleep(wait)))
+        Ok(at.sleep(wait))
     }
 
     /// How much longer the call may wait, if a backup would take over after `failure`.
@@ -162,7 +169,7 @@ impl Progress {
         line: &dyn Line,
         paused: &Failure,
         at: &Situation,
-    ) -> Result<Wait, Stop> {
+    ) -> Result<Timed, Stop> {
         let (pause, max_wait) = (paused.retry_after().unwrap_or_default(), at.policy.max_wait);
         at.afford(pause)?;
         let with_backup = self.patience_with_backup(paused, at);
@@ -173,7 +180,7 @@ impl Progress {
         let patience = pause.saturating_add(beyond_pause).min(with_backup.unwrap_or(Duration::MAX));
         let leaves_at = *self.leaves_line_at.get_or_insert(after(at.now, patience));
         match with_backup {
-            _ if after(at.now, pause) < leaves_at => Ok(line.wait(leaves_at)),
+            _ if after(at.now, pause) < leaves_at => Ok((line.wait(leaves_at), leaves_at)),
             Some(_) => Err(Stop::BackupWaiting),
             None if at.slack_after(pause) < max_wait => Err(Stop::Deadline),
             None => Err(Stop::WaitTooLong),
@@ -181,9 +188,9 @@ impl Progress {
     }
 
     /// Looks again a few times, in case a probe has found the backend well or a probe is due.
-    fn wait_for_probe(&self, longest: Duration, at: &Situation) -> Option<Wait> {
+    fn wait_for_probe(&self, longest: Duration, at: &Situation) -> Option<Timed> {
         let step = (longest / 4).min(longest.saturating_sub(self.waited));
-        (!step.is_zero() && step < at.time_left / 2).then(|| Box::pin(sleep(step)) as Wait)
+        (!step.is_zero() && step < at.time_left / 2).then(|| at.sleep(step))
     }
 
     fn plan(

@@ -84,7 +84,7 @@ impl Waiting {
                 began: now,
                 own_streams: payers.own_streams(),
                 timer: Box::pin(sleep_until(now)),
-                _own_time: OwnTime::begin(),
+                _own_time: OwnTime::until(after(now, max_wait)),
             })
         });
         // A cheaper backup may be free to answer.

@@ -51,16 +51,13 @@ pin_project! {
 
 impl<F> ResponseFuture<F> {
     #[inline]
-    pub(super) fn running(future: F, layer: &TimeoutLayer, waited: Duration) -> Self {
+    pub(super) fn running(future: F, layer: &TimeoutLayer, waited: Option<Duration>) -> Self {
+        let waited = waited.filter(|_| layer.limit != Duration::MAX);
         let running = Running {
             future,
             timer: None,
-            limit: if layer.limit == Duration::MAX {
-                layer.limit
-            } else {
-                layer.limit.saturating_sub(waited)
-            },
-            waited_millis: crate::util::to_millis(waited),
+            limit: waited.map_or(layer.limit, |waited| layer.limit.saturating_sub(waited)),
+            waited_millis: waited.map_or(0, crate::util::to_millis),
             pauses: layer.pauses,
             overrun: false,
             clock: Clock::new(),
@@ -81,15 +78,15 @@ impl<F: Future> RunningProjection<'_, F> {
             return Poll::Ready(Ok(output));
         }
         if self.timer.is_none() {
-            self.timer.set(Some(Timer::start(*self.limit, self.waited())));
+            self.timer.set(Some(Timer::start(*self.limit)));
         }
         loop {
-            let timer = self.timer.as_mut().as_pin_mut().expect("it has been started");
+            let mut timer = self.timer.as_mut().as_pin_mut().expect("it has been started");
             // An inner future that uses up tokio's budget on every poll must still time out.
-            let failure = ready!(pin!(tokio::task::unconstrained(timer)).poll(cx));
+            ready!(pin!(tokio::task::unconstrained(timer.as_mut())).poll(cx));
             match self.extend(cx) {
                 Ok(true) => {}
-                Ok(false) => return Poll::Ready(Err(failure)),
+                Ok(false) => return Poll::Ready(Err(self.failure())),
                 Err(output) => return Poll::Ready(Ok(output)),
             }
         }
@@ -126,7 +123,8 @@ impl<F: Future> RunningProjection<'_, F> {
         }
         if self.clock.has_exempt_work() {
             *self.overrun = true;
-            match self.clock.look_for_other_work(cx, |cx| self.future.as_mut().poll(cx)) {
+            let soft_end = if *self.pauses { Cutoff::In(*self.limit) } else { Cutoff::Never };
+            match self.clock.look_for_other_work(soft_end, cx, |cx| self.future.as_mut().poll(cx)) {
                 (Poll::Ready(output), _) => return Err(output),
                 (Poll::Pending, has_other_work) => {
                     return Ok(!has_other_work && timer.extend(now, *self.limit));
@@ -138,8 +136,13 @@ impl<F: Future> RunningProjection<'_, F> {
         Ok(!more.is_zero() && timer.extend(now, more))
     }
 
-    fn waited(&self) -> Duration {
-        Duration::from_millis((*self.waited_millis).into())
+    #[cold]
+    fn failure(&self) -> Failure {
+        let timer = self.timer.as_ref().get_ref().as_ref().expect("it has fired");
+        let waited = Duration::from_millis((*self.waited_millis).into());
+        let failure = timer.failure(*self.limit, waited);
+        // Most of its time may have gone in our own queue.
+        if waited > *self.limit { failure.only_this_request() } else { failure }
     }
 }
 
@@ -156,17 +159,13 @@ where
             StateProjection::Expired { failure } => return Poll::Ready(Err(failure.clone())),
             StateProjection::Running { running } => running.project(),
         };
-        let mut failure = match ready!(running.poll(cx)) {
+        let failure = match ready!(running.poll(cx)) {
             Ok(result) => {
                 running.timer.set(None);
                 return Poll::Ready(result.map_err(Failure::from_error));
             }
             Err(failure) => failure,
         };
-        if running.waited() > *running.limit {
-            // Most of its time went in our own queue.
-            failure = failure.only_this_request();
-        }
         running.timer.set(None);
         let why =
             if failure.kind() == Kind::Timeout { Dropping::TIMED_OUT } else { Dropping::default() };

@@ -64,7 +64,7 @@ impl TimeoutLayer {
 
     /// Bounds a future that comes from no service.
     pub fn bound<F>(&self, future: F) -> ResponseFuture<F> {
-        ResponseFuture::running(future, self, Duration::ZERO)
+        ResponseFuture::running(future, self, None)
     }
 }
 
@@ -107,11 +107,13 @@ where
             return Poll::Ready(result.map_err(Failure::unready));
         }
         if matches!(self.readiness, Readiness::Immediate | Readiness::After(_)) {
-            let timer = Timer::start(self.layer.limit, Duration::ZERO);
+            let timer = Timer::start(self.layer.limit);
             self.readiness = Readiness::Waiting(Box::pin(timer));
         }
         if let Readiness::Waiting(timer) = &mut self.readiness {
-            let failure = ready!(timer.as_mut().poll(cx))
+            ready!(timer.as_mut().poll(cx));
+            let failure = timer
+                .failure(self.layer.limit, Duration::ZERO)
                 .with_message("the service never became ready")
                 .with_delivery(Delivery::NotSent);
             self.readiness = Readiness::Expired(failure);
@@ -122,8 +124,8 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let waited = match std::mem::take(&mut self.readiness) {
             Readiness::Expired(failure) => return ResponseFuture::expired(failure),
-            Readiness::After(waited) => waited,
-            Readiness::Immediate | Readiness::Waiting(_) => Duration::ZERO,
+            Readiness::After(waited) => Some(waited),
+            Readiness::Immediate | Readiness::Waiting(_) => None,
         };
         if self.layer.limit.is_zero() {
             return ResponseFuture::expired(no_time());

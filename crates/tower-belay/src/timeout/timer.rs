@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
@@ -10,41 +10,35 @@ use crate::failure::{Delivery, Failure, Kind, Limit};
 use crate::util::after;
 
 pin_project! {
-    /// Resolves to the failure of an attempt whose time is up.
+    /// Resolves when an attempt's time is up, or its deadline.
     pub(super) struct Timer {
         #[pin]
         sleep: Sleep,
-        // The attempt's whole allowance, after shortening.
-        allowed: Duration,
-        run_ends_first: bool,
-        own_time: Option<OwnTime>,
+        started: Instant,
+        own_time: OwnTime,
     }
 
     impl PinnedDrop for Timer {
         fn drop(_this: Pin<&mut Self>) {
-            Dropping::note(|it| it.had_timeout = true);
+            Dropping::note_timeout();
         }
     }
 }
 
 impl Timer {
     #[inline]
-    pub(super) fn start(limit: Duration, already_waited: Duration) -> Self {
-        let now = Instant::now();
-        let (end, run_ends_first) = end_after(now, limit);
-        Self {
-            sleep: sleep_until(end),
-            allowed: (end - now) + already_waited,
-            run_ends_first,
-            own_time: (limit != Duration::MAX).then(OwnTime::begin),
-        }
+    pub(super) fn start(limit: Duration) -> Self {
+        let started = Instant::now();
+        let end = end_after(started, limit);
+        let own_time = if limit == Duration::MAX { OwnTime::NONE } else { OwnTime::until(end) };
+        Self { sleep: sleep_until(end), started, own_time }
     }
 
     /// Sets it again for `more` from now, and says whether the deadline leaves any room for that.
     pub(super) fn extend(self: Pin<&mut Self>, now: Instant, more: Duration) -> bool {
-        let (this, (end, run_ends_first)) = (self.project(), end_after(now, more));
+        let (this, end) = (self.project(), end_after(now, more));
         this.sleep.reset(end);
-        *this.run_ends_first = run_ends_first;
+        *this.own_time = OwnTime::until(end);
         now < end
     }
 
@@ -54,29 +48,32 @@ impl Timer {
     }
 
     pub(super) fn elapsed(&self) -> Duration {
-        self.allowed.saturating_sub(self.sleep.deadline() - Instant::now())
+        self.started.elapsed()
+    }
+
+    /// The failure of an attempt that had `limit`, after it had `waited` to be sent.
+    #[cold]
+    pub(super) fn failure(&self, limit: Duration, waited: Duration) -> Failure {
+        let allowed = (self.end() - self.started).min(limit) + waited;
+        let failure = match Run::current_deadline() == Some(self.end()) {
+            true => Limit::Time.reached().edit(|facts| facts.attempts = 1),
+            false => Failure::new(Kind::Timeout).with_message(format!("no answer in {allowed:?}")),
+        };
+        failure.with_delivery(Delivery::PossiblyExecuted)
     }
 }
 
-/// When `limit` or the deadline is over, and whether that is the run's.
+/// When `limit` or the deadline is over.
 #[inline]
-fn end_after(now: Instant, limit: Duration) -> (Instant, bool) {
-    let (own_end, of_run) = (after(now, limit), Run::current_deadline());
-    let end = [of_run, Terms::current().time_limit].into_iter().flatten().fold(own_end, Ord::min);
-    (end, of_run == Some(end))
+fn end_after(now: Instant, limit: Duration) -> Instant {
+    Terms::current_deadline().map_or_else(|| after(now, limit), |end| end.min(after(now, limit)))
 }
 
 impl Future for Timer {
-    type Output = Failure;
+    type Output = ();
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Failure> {
-        let this = self.project();
-        ready!(this.sleep.poll(cx));
-        let failure = if *this.run_ends_first {
-            Limit::Time.reached().edit(|facts| facts.attempts = 1)
-        } else {
-            Failure::new(Kind::Timeout).with_message(format!("no answer in {:?}", this.allowed))
-        };
-        Poll::Ready(failure.with_delivery(Delivery::PossiblyExecuted))
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.project().sleep.poll(cx)
     }
 }

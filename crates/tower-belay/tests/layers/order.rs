@@ -104,12 +104,16 @@ async fn in_any_order_the_five_layers_retry_or_warn_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_meter_outside_a_retry_and_a_timeout_outside_a_breaker_are_named() {
+async fn a_meter_or_a_limit_outside_a_retry_and_a_timeout_outside_a_breaker_are_named() {
     let unpaid =
         boxed((SpendLayer::new(meter()), RetryLayer::new(Effect::Repeatable)).layer(healthy()));
+    let limit = tower_belay::AdmissionLayer::new("a", Default::default());
+    let unpaced = boxed((limit, RetryLayer::new(Effect::Repeatable)).layer(healthy()));
     let hangs: Numbers = Script::new([Step::hang()]);
     let unheard = boxed((TimeoutLayer::new(secs(1)), BreakerLayer::new("a")).layer(hangs));
-    for (service, words) in [(unpaid, "not paid for"), (unheard, "never hears")] {
+    for (service, words) in
+        [(unpaid, "not paid for"), (unpaced, "not paced"), (unheard, "never hears")]
+    {
         let warnings = warnings(&unlimited(), &service).await;
         assert!(matches!(&warnings[..], [only] if only.contains(words)), "{warnings:?}");
     }
@@ -149,6 +153,22 @@ async fn a_model_that_is_used_both_inside_and_outside_runs_is_named() {
             true => unlimited().scope(call(&model)).await.unwrap(),
             false => call(&model).await.unwrap(),
         };
+        assert_eq!(log.count(What::Warning), warned);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tool_may_come_before_the_model_but_a_run_that_ends_unmetered_is_named() {
+    let log = Log::default();
+    let tool = BudgetLayer::new().events(log.events()).layer(healthy());
+    let model = SpendLayer::new(meter()).layer(healthy());
+    for (asks_model, warned) in [(true, 0), (false, 1), (false, 1)] {
+        let run = Run::agent().build().unwrap();
+        run.scope(call(&tool)).await.unwrap();
+        if asks_model {
+            run.scope(call(&model)).await.unwrap();
+        }
+        drop(run);
         assert_eq!(log.count(What::Warning), warned);
     }
 }

@@ -100,14 +100,51 @@ async fn a_repeated_handler_may_send_its_key_again_but_no_new_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_that_has_run_on_a_backup_is_not_sent_to_the_primary() {
+async fn a_key_goes_back_to_the_backend_that_it_has_run_on_and_to_no_other() {
     let (primary, backup) = (Script::new([Step::fail(Kind::Overloaded), Step::ok(1)]), healthy());
-    let bank = FallbackLayer::new(Effect::keyed("k"), "a")
+    let chain = FallbackLayer::new(Effect::keyed("k"), "a")
         .then("b", backup.clone())
         .layer(primary.clone());
-    let handler = || async { call(&bank).await.and(Err::<(), _>(Kind::Overloaded.into())) };
-    let failure = Stack::new(Effect::Repeatable).named("checkout").call(handler).await.unwrap_err();
-    assert_eq!((primary.calls(), backup.calls(), failure.is_in_doubt()), (1, 1, true));
+    let (checkout, mail) = (Stack::new(Effect::Repeatable).named("checkout"), fails_once());
+    checkout.call(|| async { call(&chain).await.and(call(&mail).await) }).await.unwrap();
+    assert_eq!((primary.calls(), backup.calls()), (1, 2));
+
+    let (regions, mail) = ([healthy(), healthy()], fails_once());
+    let handler = || async {
+        let region = mail.calls();
+        call(
+            &Stack::new(Effect::keyed("k"))
+                .named(region.to_string())
+                .layer(regions[region].clone()),
+        )
+        .await?;
+        call(&mail).await
+    };
+    assert!(checkout.call(handler).await.unwrap_err().is_in_doubt());
+    assert_eq!(regions.map(|it| it.calls()), [1, 0]);
+}
+
+fn fails_once() -> Numbers {
+    Script::new([Step::fail(Kind::Overloaded), Step::ok(1)])
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_handler_may_send_its_keys_in_another_order() {
+    let bank =
+        Stack::new(|key: &u32| Effect::keyed(key.to_string())).named("bank").layer(healthy());
+    let lookups = [taking(1, 0), fails_once()];
+    let branch = async |key: u32| {
+        call(&lookups[key as usize]).await?;
+        bank.clone().oneshot(key).await
+    };
+    let handler = || async {
+        Ok::<_, Failure>(
+            <[_; 2]>::from(tokio::join!(branch(0), branch(1)))
+                .into_iter()
+                .sum::<Result<u32, _>>()?,
+        )
+    };
+    assert_eq!(Stack::new(Effect::Repeatable).named("checkout").call(handler).await.unwrap(), 2);
 }
 
 #[tokio::test(start_paused = true)]

@@ -133,3 +133,16 @@ async fn a_default_timeout_counts_the_backends_own_time_and_never_moves_the_dead
         assert_eq!((failure.kind(), start.elapsed()), (kind, secs(took)));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_kept_but_not_polled_pauses_a_default_timeout_only_for_its_own_limit() {
+    let (model, start) =
+        (Stack::llm(Effect::Repeatable).named("model").layer(taking(45, 1)), Instant::now());
+    let handler = || async {
+        let mut kept = std::pin::pin!(call(&model));
+        assert!(futures_util::FutureExt::now_or_never(&mut kept).is_none());
+        std::future::pending::<Result<(), Failure>>().await
+    };
+    Stack::new(Effect::Once).named("tool").call(handler).await.unwrap_err();
+    assert_eq!(start.elapsed(), secs(120 + 30));
+}

@@ -72,7 +72,7 @@ impl SharedRecord {
 
     /// Makes it the record of the innermost attempt while `work` runs, and takes it back even after
     /// a panic.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<R>(
         &mut self,
         frame: impl FnOnce(Self) -> Frame,
@@ -81,16 +81,21 @@ impl SharedRecord {
         struct Entered<'a>(&'a mut SharedRecord);
 
         impl Drop for Entered<'_> {
-            #[inline]
+            #[inline(always)]
             fn drop(&mut self) {
-                if let Some(frame) = ambient::frames(Vec::pop) {
-                    *self.0 = frame.record;
-                }
+                ambient::frames(|frames| {
+                    if let Some(frame) = frames.pop() {
+                        // What was left in its place owns nothing.
+                        std::mem::forget(std::mem::replace(self.0, frame.record));
+                    }
+                });
             }
         }
 
-        let frame = frame(std::mem::take(self));
-        ambient::frames(|frames| frames.push(frame));
+        // Unlike `push`, this makes room first, so the frame is built where it will stay.
+        ambient::frames(|frames| {
+            frames.extend(std::iter::once_with(|| frame(std::mem::take(self))))
+        });
         let _entered = Entered(self);
         work()
     }

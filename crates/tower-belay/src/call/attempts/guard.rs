@@ -23,27 +23,64 @@ pub(super) struct Keys {
     /// The latest attempt to have sent any.
     attempt: u32,
     /// How many times it has sent each.
-    sent: HashMap<u64, u32>,
-    not_yet_resent: HashSet<u64>,
+    sent: HashMap<Keyed, u32>,
+    not_yet_resent: HashSet<Keyed>,
+}
+
+/// Hashes of a request's key, and of the way to its backend from the call that remembers it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Keyed {
+    key: u64,
+    route: u64,
+}
+
+/// Why a request must not be sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Barred {
+    /// Another attempt has had effects, or is having them.
+    ByAnother,
+    /// Its key may have run on another backend.
+    Elsewhere,
+    /// Its key is new, and may stand for a request that has not yet been sent again.
+    ForNow,
+}
+
+impl Barred {
+    #[cold]
+    pub(super) fn failure(self) -> Failure {
+        let failure = Failure::new(Kind::InvalidRequest).with_message(match self {
+            Self::ByAnother => "not sent, as another attempt at the call may have had this effect",
+            Self::Elsewhere => "not sent, as its key may have run on another backend",
+            Self::ForNow => {
+                "not sent, as an earlier attempt may have had this effect under another key"
+            }
+        });
+        failure.with_delivery(Delivery::NotSent).with_stop(Stop::NotReplayable).unattempted()
+    }
 }
 
 impl Keys {
-    /// Whether the request may have run before, or `None` if it must not be sent.
-    fn claim(&mut self, attempt: u32, request: u64) -> Option<bool> {
+    /// Whether the request may have run before.
+    fn claim(&mut self, attempt: u32, request: Keyed) -> Result<bool, Barred> {
         let is_repeat = self.sent.contains_key(&request) || self.not_yet_resent.contains(&request);
         let is_up_to_date = attempt == self.attempt && self.not_yet_resent.is_empty();
         if !(self.is_empty() || is_up_to_date || (is_repeat && attempt >= self.attempt)) {
-            return None;
+            let mut known = self.sent.keys().chain(&self.not_yet_resent);
+            return Err(match () {
+                () if attempt < self.attempt => Barred::ByAnother,
+                () if known.any(|it| it.key == request.key) => Barred::Elsewhere,
+                () => Barred::ForNow,
+            });
         }
         if std::mem::replace(&mut self.attempt, attempt) != attempt {
             self.not_yet_resent.extend(self.sent.drain().map(|(request, _)| request));
         }
         *self.sent.entry(request).or_default() +=
             1 + u32::from(self.not_yet_resent.remove(&request));
-        Some(is_repeat)
+        Ok(is_repeat)
     }
 
-    fn release(&mut self, request: u64) {
+    fn release(&mut self, request: Keyed) {
         match self.sent.get_mut(&request) {
             Some(1) => _ = self.sent.remove(&request),
             Some(times) => *times -= 1,
@@ -64,19 +101,19 @@ impl Record {
         if self.once > 0 { Some(self.owner) } else { keyed().map(|keys| keys.attempt) }
     }
 
-    fn claim(&mut self, attempt: u32, keyed: Option<u64>) -> Option<bool> {
+    fn claim(&mut self, attempt: u32, keyed: Option<Keyed>) -> Result<bool, Barred> {
         // A rival, or a task that an earlier attempt left behind, has got there first.
         if self.once > 0 && self.owner != attempt {
-            return None;
+            return Err(Barred::ByAnother);
         }
         if let Some(request) = keyed {
             return self.rare.get_or_insert_default().keys.claim(attempt, request);
         }
         (self.once, self.owner) = (self.once + 1, attempt);
-        Some(false)
+        Ok(false)
     }
 
-    fn release(&mut self, keyed: Option<u64>) {
+    fn release(&mut self, keyed: Option<Keyed>) {
         match (keyed, &mut self.rare) {
             (None, _) => self.once = self.once.saturating_sub(1),
             (Some(request), Some(rare)) => rare.keys.release(request),
@@ -85,53 +122,52 @@ impl Record {
     }
 }
 
-/// The attempts around a request, nearest first, each with what it knows a keyed request by.
-fn enclosing<'a>(
-    frames: &'a mut [Frame],
-    effect: &Effect,
-    backend: u32,
-) -> impl Iterator<Item = (&'a mut Frame, Option<u64>)> {
-    let hasher = BuildHasherDefault::<DefaultHasher>::new();
-    let keyed = effect.key().map(|key| hasher.hash_one((key, backend)));
-    let outermost = frames.iter().rposition(|frame| frame.hides_effects).unwrap_or(0);
-    frames[outermost..].iter_mut().rev().scan(keyed, move |keyed, frame| {
-        *keyed = keyed.map(|inner| hasher.hash_one((inner, frame.backend)));
-        Some((frame, *keyed))
-    })
+/// A request with an effect, on its way to one backend.
+#[derive(Clone, Copy)]
+pub(super) struct Claim<'a> {
+    pub(super) effect: &'a Effect,
+    pub(super) name: Option<&'a str>,
+    pub(super) backend: u32,
 }
 
-/// Claims a request in every attempt around it, or in none. Says whether it may have run before.
-pub(super) fn claim(effect: &Effect, backend: u32) -> Result<bool, Failure> {
-    let claimed = ambient::frames(|frames| {
-        let mut is_repeat = false;
-        let refused = enclosing(frames, effect, backend).position(|(frame, keyed)| {
-            let claimed = frame.record.edit(|record| record.claim(frame.attempt, keyed));
-            claimed.map(|before| is_repeat |= before).is_none()
+impl Claim<'_> {
+    /// Claims it in every attempt around it, or in none. Says whether it may have run before.
+    pub(super) fn take(self) -> Result<bool, Barred> {
+        let mut claimed = Ok(false);
+        ambient::frames(|frames| {
+            let refused = self.enclosing(frames).position(|(frame, keyed)| {
+                let here = frame.record.edit(|record| record.claim(frame.attempt, keyed));
+                claimed = here.map(|is_repeat| is_repeat || claimed == Ok(true));
+                here.is_err()
+            });
+            for (frame, keyed) in self.enclosing(frames).take(refused.unwrap_or(0)) {
+                frame.record.edit(|record| record.release(keyed));
+            }
         });
-        for (frame, keyed) in enclosing(frames, effect, backend).take(refused.unwrap_or(0)) {
-            frame.record.edit(|record| record.release(keyed));
-        }
-        refused.is_none().then_some(is_repeat)
-    });
-    claimed.ok_or_else(|| {
-        refusal(
-            "another attempt at the call around it may have had this effect, or used another key",
-        )
-    })
-}
+        claimed
+    }
 
-pub(super) fn release(effect: &Effect, backend: u32) {
-    ambient::frames(|frames| {
-        for (frame, keyed) in enclosing(frames, effect, backend) {
-            frame.record.edit(|record| record.release(keyed));
-        }
-    });
-}
+    pub(super) fn release(self) {
+        ambient::frames(|frames| {
+            for (frame, keyed) in self.enclosing(frames) {
+                frame.record.edit(|record| record.release(keyed));
+            }
+        });
+    }
 
-#[cold]
-pub(super) fn refusal(why: &'static str) -> Failure {
-    let failure = Failure::new(Kind::InvalidRequest).with_message(why);
-    failure.with_delivery(Delivery::NotSent).with_stop(Stop::NotReplayable).unattempted()
+    /// The attempts around it, nearest first, each with what it knows a keyed request by.
+    fn enclosing(self, frames: &mut [Frame]) -> impl Iterator<Item = (&mut Frame, Option<Keyed>)> {
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let keyed = self.effect.key().map(|key| Keyed {
+            key: hasher.hash_one(key),
+            route: hasher.hash_one((self.name, self.backend)),
+        });
+        let outermost = frames.iter().rposition(|frame| frame.hides_effects).unwrap_or(0);
+        frames[outermost..].iter_mut().rev().scan(keyed, move |keyed, frame| {
+            keyed.iter_mut().for_each(|it| it.route = hasher.hash_one((it.route, frame.backend)));
+            Some((frame, *keyed))
+        })
+    }
 }
 
 /// For work whose result you store, so that the layers outside may repeat the call around it.
@@ -157,7 +193,7 @@ pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> 
     };
     let result = poll_fn(|cx| record.enter(frame, || work.as_mut().poll(cx))).await;
     result.map_err(|failure| match record.read(Record::actor) {
-        Some(_) => failure.in_doubt(),
+        Some(_) => failure.after_effect(),
         None => failure,
     })
 }

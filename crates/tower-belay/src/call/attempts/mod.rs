@@ -17,11 +17,12 @@ use tower::{BoxError, Service};
 pub(super) use self::frame::Frame;
 use self::frame::{Record, SharedRecord};
 pub use self::guard::deduplicated;
+use self::guard::{Barred, Claim};
 pub(crate) use self::race::{Ended, Race};
 pub(crate) use self::remark::{Line, Remark, Setback, Tally, Wait};
 pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn};
 use super::context::{Alternative, Dropping, Exposure, Terms, ambient};
-use super::sending::{Readiness, has_it_first_hand};
+use super::sending::{Awaiting, Readiness, has_it_first_hand};
 use crate::call::{Effect, Events};
 use crate::failure::{Delivery, Failure, History, Kind, Stop};
 use crate::util::to_millis;
@@ -135,6 +136,15 @@ impl Attempts {
         result.map_err(|failed| self.conclude(failed.failure))
     }
 
+    /// Like [`send`](Self::send), for an attempt that is a future and has no service. `attempt` must
+    /// do nothing until it is polled, as an `async` block does.
+    pub async fn run<T>(
+        &mut self,
+        attempt: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        self.send(Awaiting, attempt).await
+    }
+
     /// Whether another attempt is safe, and no layer nearer the fault has given up on the call.
     pub fn may_repeat(&self) -> bool {
         let latest = self.past.as_ref().and_then(|past| past.latest.as_ref());
@@ -147,7 +157,7 @@ impl Attempts {
         let failure = past.history.clone().end_with(latest.clone());
         past.latest = Some(latest);
         match failure.stop() {
-            _ if self.is_exposed() => failure.in_doubt(),
+            _ if self.is_exposed() => self.mark_doubt(failure).in_doubt(),
             None if self.started > 1 => failure.with_stop(Stop::AttemptsUsed),
             _ => failure,
         }
@@ -205,11 +215,16 @@ impl Attempts {
 
     /// Ends the call with `last` and all that came before it, in doubt if anything may have run.
     pub(crate) fn give_up(&mut self, last: Failed) -> Failure {
-        let Failed { mut failure, remark } = last;
-        if self.record.read(Record::actor).is_some() || (self.has_run && !self.is_inherited) {
-            failure = failure.in_doubt();
+        let failure = self.mark_doubt(last.failure);
+        self.hand_back(Failed { failure, ..last })
+    }
+
+    fn mark_doubt(&self, failure: Failure) -> Failure {
+        match self.record.read(Record::actor) {
+            Some(_) => failure.after_effect(),
+            None if self.has_run && !self.is_inherited => failure.in_doubt(),
+            None => failure,
         }
-        self.hand_back(Failed { failure, remark })
     }
 
     /// The same, where the layer above has the same key, and may still send the request again.
@@ -221,31 +236,31 @@ impl Attempts {
 
     /// Checks an attempt against the rule on side effects, completes its terms, and numbers it.
     #[inline]
-    fn begin(&mut self, backend: u32, terms: &mut Terms) -> Result<u32, Failed> {
-        if self.started > 0 {
-            self.begin_again(backend, terms)?;
-        }
-        if self.effect.has_effect() {
-            self.has_run |= !self.is_inherited && guard::claim(&self.effect, backend)?;
-            if self.has_run {
-                terms.alternative = Alternative::NONE;
-            }
-            self.exposed_at = Some(backend);
+    fn begin(&mut self, backend: u32, terms: &mut Terms) -> Result<u32, Barred> {
+        if self.started > 0 || self.effect.has_effect() {
+            self.check(backend, terms)?;
         }
         (self.started, self.running) = (self.started.saturating_add(1), self.running + 1);
         Ok(self.started)
     }
 
-    #[cold]
-    fn begin_again(&mut self, backend: u32, terms: &mut Terms) -> Result<(), Failure> {
-        if !self.may_send_to(backend as usize) {
-            return Err(guard::refusal("an earlier attempt may have had its effect"));
+    fn check(&mut self, backend: u32, terms: &mut Terms) -> Result<(), Barred> {
+        if self.started > 0 && !self.may_send_to(backend as usize) {
+            return Err(Barred::ByAnother);
         }
-        if self.is_exposed() {
+        let mut must_stay = self.started > 0 && self.is_exposed();
+        if self.effect.has_effect() {
+            self.has_run |= !self.is_inherited && self.claim(backend).take()?;
+            (self.exposed_at, must_stay) = (Some(backend), must_stay || self.has_run);
+        }
+        if must_stay {
             terms.alternative = Alternative::NONE;
         }
-        terms.follows_failure = true;
-        terms.waited_millis = terms.waited_millis.saturating_add(to_millis(self.tally().waited));
+        if self.started > 0 {
+            terms.follows_failure = true;
+            terms.waited_millis =
+                terms.waited_millis.saturating_add(to_millis(self.tally().waited));
+        }
         Ok(())
     }
 
@@ -261,8 +276,7 @@ impl Attempts {
             Err(failure) => Err(self.failed(attempt, backend, failure)),
             // An answer must not cancel a rival in the middle of its effects.
             Ok(_) if self.running > 0 && self.acts_elsewhere(attempt) => {
-                let lost = guard::refusal("another attempt has begun its effects");
-                Err(self.failed(attempt, backend, lost))
+                Err(self.failed(attempt, backend, Barred::ByAnother.failure()))
             }
             Ok(response) => {
                 self.has_run = self.effect.has_effect();
@@ -270,6 +284,10 @@ impl Attempts {
                 Ok(response)
             }
         }
+    }
+
+    fn claim(&self, backend: u32) -> Claim<'_> {
+        Claim { effect: &self.effect, name: self.events.backend_name(), backend }
     }
 
     fn acts_elsewhere(&self, attempt: u32) -> bool {
@@ -285,7 +303,7 @@ impl Attempts {
         if self.effect.has_effect() {
             self.has_run |= has_acted || failure.delivery() == Delivery::PossiblyExecuted;
             if !self.has_run && !self.is_inherited {
-                guard::release(&self.effect, backend);
+                self.claim(backend).release();
             }
             self.exposed_at = self.has_run.then_some(backend);
             self.past.get_or_insert_default().owes_report = self.has_run && !self.is_inherited;

@@ -28,6 +28,8 @@ pub(crate) enum Setback {
     Dead(Duration),
     /// Never sent, because it would have broken a limit on the backend's load.
     Full,
+    /// Never sent, because its key belongs to another backend.
+    KeyIsElsewhere,
     /// The breaker would now refuse the call.
     Tripped,
     /// Throttled by a backend that is serving others, so the call itself is not at fault.
@@ -59,6 +61,10 @@ impl Remark {
 
     pub(crate) fn leave(self, failure: &Failure) {
         Self::edit(failure, |remark| *remark = self);
+    }
+
+    pub(crate) fn key_is_elsewhere(&self) -> bool {
+        matches!(self.setback, Some(Setback::KeyIsElsewhere))
     }
 
     pub(crate) fn is_full(&self) -> bool {

@@ -10,7 +10,8 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use super::frame::Frame;
-use super::{Attempts, Failed};
+use super::guard::Barred;
+use super::{Attempts, Failed, Remark, Setback};
 use crate::call::Events;
 use crate::call::context::{Dropping, Exposure, OwnTime, Terms};
 use crate::call::order::Roles;
@@ -20,6 +21,7 @@ use crate::util::{after, earliest};
 
 /// A call lets other tasks run before every such attempt, in case all of them fail at once.
 const ATTEMPTS_IN_A_POLL: u32 = 8;
+const WAIT_FOR_OLD_KEYS: Duration = Duration::from_secs(5);
 
 pin_project! {
     /// A request and the service that it goes to. Only [`Attempts`] can drive it.
@@ -48,6 +50,36 @@ struct Plan {
     /// 0 until it has begun.
     number: u32,
     limit: Option<Box<TimeLimit>>,
+    /// For a new key: when it stops waiting for the old ones, and when it looks again.
+    held: Option<Box<(Instant, Pin<Box<Sleep>>)>>,
+}
+
+impl Plan {
+    fn limit_to(&mut self, allowed: Duration) {
+        let end = after(Instant::now(), allowed);
+        let (timer, _own_time) = (Box::pin(sleep_until(end)), OwnTime::until(end));
+        self.terms.time_limit = earliest(self.terms.time_limit, Some(end));
+        self.limit = Some(Box::new(TimeLimit { allowed, timer, _own_time }));
+    }
+
+    /// Ready when it is time to ask again. A repeated handler may send its keys in another order.
+    #[cold]
+    fn wait_out(&mut self, barred: Barred, cx: &mut Context<'_>) -> Poll<Result<(), Failed>> {
+        let now = Instant::now();
+        let (until, timer) = &mut **self
+            .held
+            .get_or_insert_with(|| Box::new((now + WAIT_FOR_OLD_KEYS, Box::pin(sleep_until(now)))));
+        if barred != Barred::ForNow || now >= *until {
+            (self.held, self.limit) = (None, None);
+            let setback = (barred == Barred::Elsewhere).then_some(Setback::KeyIsElsewhere);
+            return Poll::Ready(Err(Failed {
+                failure: barred.failure(),
+                remark: Remark { setback, gave_way: false },
+            }));
+        }
+        timer.as_mut().reset(now + WAIT_FOR_OLD_KEYS / 100);
+        timer.as_mut().poll(cx).map(Ok)
+    }
 }
 
 struct TimeLimit {
@@ -97,19 +129,14 @@ impl<S, Req, F> Turn<S, Req, F> {
     pub(crate) fn plan(
         self: Pin<&mut Self>,
         backend: usize,
-        mut terms: Terms,
+        terms: Terms,
         limit: Option<Duration>,
     ) {
-        let limit = limit.map(|allowed| {
-            let end = after(Instant::now(), allowed);
-            terms.time_limit = earliest(terms.time_limit, Some(end));
-            Box::new(TimeLimit {
-                allowed,
-                timer: Box::pin(sleep_until(end)),
-                _own_time: OwnTime::begin(),
-            })
-        });
-        *self.project().plan = Plan { terms, backend: backend as u32, number: 0, limit };
+        let plan = self.project().plan;
+        (plan.terms, plan.backend, plan.number) = (terms, backend as u32, 0);
+        if let Some(allowed) = limit {
+            plan.limit_to(allowed);
+        }
     }
 
     pub(crate) fn service(&self) -> &S {
@@ -157,7 +184,12 @@ where
         let mut this = self.project();
         let plan = this.plan;
         if plan.number == 0 {
-            plan.number = attempts.begin(plan.backend, &mut plan.terms)?;
+            plan.number = loop {
+                match attempts.begin(plan.backend, &mut plan.terms) {
+                    Ok(number) => break number,
+                    Err(barred) => ready!(plan.wait_out(barred, cx))?,
+                }
+            };
             *this.watched =
                 (attempts.effect.has_effect() && !attempts.is_inherited).then(|| Watched {
                     events: attempts.events.clone(),
@@ -169,20 +201,18 @@ where
                 return Poll::Pending;
             }
         }
-        let Plan { terms, backend, number: attempt, .. } = *plan;
-        let (key, effect_of) =
-            (attempts.effect.key(), attempts.effect.has_effect().then(type_name::<Req>));
+        let (attempt, backend, effect) = (plan.number, plan.backend, &attempts.effect);
         let frame = |record| Frame {
-            terms,
-            key,
-            effect_of,
+            terms: plan.terms,
+            key: effect.key(),
+            effect_of: effect.has_effect().then(type_name::<Req>),
             attempt,
             backend,
             hides_effects: false,
             record,
         };
-        let outside = if terms.is_retried { Roles::ALL } else { Roles::REPEATER };
-        let is_own = effect_of.is_some() && (attempts.is_first_hand || !attempts.is_inherited);
+        let outside = if plan.terms.is_retried { Roles::ALL } else { Roles::REPEATER };
+        let is_own = effect.has_effect() && (attempts.is_first_hand || !attempts.is_inherited);
         let send = || this.sending.as_mut().poll(this.service, outside, is_own, cx);
         // The backend goes first, so that its own timeout reports the expiry to its breaker.
         let result = match (attempts.record.enter(frame, send), &mut plan.limit) {
@@ -193,7 +223,9 @@ where
                 Err(limit.expire(this.sending.as_mut()))
             }
         };
-        (*this.watched, plan.limit) = (None, None);
+        if this.watched.is_some() || plan.limit.is_some() {
+            (*this.watched, plan.limit, plan.held) = (None, None, None);
+        }
         Poll::Ready(attempts.end(attempt, backend, result))
     }
 }

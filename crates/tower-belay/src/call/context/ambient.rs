@@ -8,7 +8,8 @@
 use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Mutex};
 
-use super::{Clock, Cutoff, Dropping, ResponseNote};
+use super::clock::Inside;
+use super::{Cutoff, Dropping, ResponseNote};
 use crate::call::attempts::Frame;
 use crate::call::order::Roles;
 use crate::call::spending::Outer;
@@ -17,7 +18,8 @@ pub(crate) struct Ambient {
     /// The attempts that are being polled, outermost first.
     frames: RefCell<Vec<Frame>>,
     pub(super) cutoff: Cell<Cutoff>,
-    pub(super) clock: Cell<Clock>,
+    pub(super) soft_end: Cell<Cutoff>,
+    pub(super) clock: Cell<Slot<Inside>>,
     pub(super) note: Cell<Slot<Option<ResponseNote>>>,
     pub(super) dropping: Cell<Dropping>,
     pub(in crate::call) spend: Cell<Outer>,
@@ -31,7 +33,8 @@ thread_local! {
         Ambient {
             frames: RefCell::new(Vec::new()),
             cutoff: Cell::new(Cutoff::Never),
-            clock: Cell::new(Clock::NONE),
+            soft_end: Cell::new(Cutoff::Never),
+            clock: Cell::new(Slot::Unowned),
             note: Cell::new(Slot::Unowned),
             dropping: Cell::new(Dropping::PLAIN),
             spend: Cell::new(Outer::NONE),
@@ -42,7 +45,7 @@ thread_local! {
 }
 
 /// Reads or changes the stack of attempts. `work` must not poll anything.
-#[inline]
+#[inline(always)]
 pub(in crate::call) fn frames<R: Default>(work: impl FnOnce(&mut Vec<Frame>) -> R) -> R {
     AMBIENT.try_with(|it| work(&mut it.frames.borrow_mut())).unwrap_or_default()
 }
@@ -53,7 +56,7 @@ pub(crate) trait Field<T>: Fn(&Ambient) -> &Cell<T> + Copy {}
 impl<T, F: Fn(&Ambient) -> &Cell<T> + Copy> Field<T> for F {}
 
 /// Puts `value` in `field` while `work` runs, and takes it back even after a panic.
-#[inline]
+#[inline(always)]
 pub(crate) fn lend<T: Default, R>(
     field: impl Field<T>,
     value: &mut T,
@@ -62,7 +65,7 @@ pub(crate) fn lend<T: Default, R>(
     struct Loan<'a, T: Default, F: Field<T>>(F, &'a mut T);
 
     impl<T: Default, F: Field<T>> Loan<'_, T, F> {
-        #[inline]
+        #[inline(always)]
         fn swap(&mut self) {
             // The record is gone only while the thread exits.
             _ = AMBIENT.try_with(|it| *self.1 = self.0(it).replace(std::mem::take(self.1)));
@@ -70,7 +73,7 @@ pub(crate) fn lend<T: Default, R>(
     }
 
     impl<T: Default, F: Field<T>> Drop for Loan<'_, T, F> {
-        #[inline]
+        #[inline(always)]
         fn drop(&mut self) {
             self.swap();
         }
@@ -82,12 +85,12 @@ pub(crate) fn lend<T: Default, R>(
 }
 
 /// Like [`lend`], for a value that is only read. It spares every layer two copies.
-#[inline]
+#[inline(always)]
 pub(crate) fn show<T: Copy, R>(field: impl Field<T>, value: T, work: impl FnOnce() -> R) -> R {
     struct Restore<T: Copy, F: Field<T>>(F, T);
 
     impl<T: Copy, F: Field<T>> Drop for Restore<T, F> {
-        #[inline]
+        #[inline(always)]
         fn drop(&mut self) {
             _ = AMBIENT.try_with(|it| self.0(it).set(self.1));
         }
@@ -97,18 +100,18 @@ pub(crate) fn show<T: Copy, R>(field: impl Field<T>, value: T, work: impl FnOnce
     work()
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn get<T: Copy + Default>(field: impl Field<T>) -> T {
     AMBIENT.try_with(|it| field(it).get()).unwrap_or_default()
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn set<T>(field: impl Field<T>, value: T) {
     _ = AMBIENT.try_with(|it| field(it).set(value));
 }
 
 /// Reads or changes what has been lent to `field`.
-#[inline]
+#[inline(always)]
 pub(crate) fn with<T: Default, R>(field: impl Field<T>, work: impl FnOnce(&mut T) -> R) -> R {
     let mut value = AMBIENT.try_with(|it| field(it).take()).unwrap_or_default();
     let result = work(&mut value);
@@ -143,7 +146,7 @@ impl<T: Default> Slot<T> {
         }
     }
 
-    pub(super) fn share(&mut self) -> Self {
+    fn share(&mut self) -> Self {
         self.open().map_or(Self::Unowned, Self::Shared)
     }
 }
@@ -152,7 +155,8 @@ impl<T: Default> Slot<T> {
 pub(in crate::call) struct Carried {
     frames: Vec<Frame>,
     cutoff: Cutoff,
-    clock: Clock,
+    soft_end: Cutoff,
+    clock: Slot<Inside>,
     note: Slot<Option<ResponseNote>>,
     spend: Outer,
 }
@@ -162,7 +166,8 @@ impl Carried {
         Self {
             frames: frames(|frames| frames.iter_mut().map(Frame::share).collect()),
             cutoff: get(|it| &it.cutoff).fixed(),
-            clock: with(|it| &it.clock, Clock::share),
+            soft_end: get(|it| &it.soft_end).fixed(),
+            clock: with(|it| &it.clock, Slot::share),
             note: with(|it| &it.note, Slot::share),
             spend: with(
                 |it| &it.spend,
@@ -180,12 +185,12 @@ impl Carried {
             }
         }
 
-        let Self { frames: own, cutoff, clock, note, spend } = self;
+        let Self { frames: own, cutoff, soft_end, clock, note, spend } = self;
         frames(|frames| std::mem::swap(frames, own));
         let _swapped = Swapped(own);
         let work = || lend(|it| &it.spend, spend, work);
         let work = || lend(|it| &it.clock, clock, work);
         let work = || lend(|it| &it.note, note, work);
-        show(|it| &it.cutoff, *cutoff, work)
+        show(|it| &it.cutoff, *cutoff, || show(|it| &it.soft_end, *soft_end, work))
     }
 }

@@ -13,22 +13,30 @@ use super::ambient::{self, Slot};
 use crate::util::lock;
 
 /// A timeout's view of the work inside it that keeps its own time.
-#[derive(Default)]
-pub(crate) struct Clock {
-    inside: Slot<Inside>,
-    /// When a timeout that pauses for such work ends, as things stand. Any other has `Never`.
-    soft_end: Cutoff,
-}
+pub(crate) struct Clock(Slot<Inside>);
 
 #[derive(Default)]
-struct Inside {
+pub(super) struct Inside {
     timekeepers: u32,
-    paused_since: Option<Instant>,
+    /// Since when there have been any, and when the last of their waits must be over.
+    pause: Option<(Instant, Instant)>,
     /// The pauses that the timeout has not yet made up for.
     paused: Duration,
     exempt: u32,
     exempt_ended: Option<Instant>,
     look: Option<Look>,
+}
+
+impl Inside {
+    fn is_paused(&self, now: Instant) -> bool {
+        self.pause.is_some_and(|(_, until)| now < until)
+    }
+
+    fn count_pause(&mut self, now: Instant) {
+        if let Some((since, until)) = &mut self.pause {
+            self.paused += now.min(*until) - std::mem::replace(since, now);
+        }
+    }
 }
 
 /// One poll in which a timeout looks for work that is not exempt.
@@ -39,38 +47,37 @@ struct Look {
 }
 
 impl Clock {
-    pub(super) const NONE: Self = Self { inside: Slot::Unowned, soft_end: Cutoff::Never };
-
     #[inline]
     pub(crate) fn new() -> Self {
-        Self { inside: Slot::Unused, soft_end: Cutoff::Never }
+        Self(Slot::Unused)
     }
 
+    /// `soft_end` is when a timeout that can pause ends, as things stand. Any other has `Never`.
     #[inline]
     pub(crate) fn lend<R>(&mut self, soft_end: Cutoff, poll: impl FnOnce() -> R) -> R {
-        self.soft_end = soft_end;
-        ambient::lend(|it| &it.clock, self, poll)
-    }
-
-    pub(super) fn share(&mut self) -> Self {
-        Self { inside: self.inside.share(), soft_end: self.soft_end.fixed() }
+        ambient::show(
+            |it| &it.soft_end,
+            soft_end,
+            || ambient::lend(|it| &it.clock, &mut self.0, poll),
+        )
     }
 
     /// When the nearest timeout will drop the call, if it can pause and has not.
     #[inline]
     pub(super) fn soft_end() -> Option<Instant> {
-        ambient::with(
-            |it| &it.clock,
-            |clock| clock.soft_end.instant().filter(|_| clock.read(|it| it.timekeepers == 0)),
-        )
+        let is_paused = |slot: &mut Slot<Inside>| {
+            slot.used().is_some_and(|it| lock(it).is_paused(Instant::now()))
+        };
+        ambient::get(|it| &it.soft_end)
+            .instant()
+            .filter(|_| !ambient::with(|it| &it.clock, is_paused))
     }
 
     /// Takes the time spent paused since it was last asked, and says whether that goes on.
     pub(crate) fn take_pause(&self, now: Instant) -> (Duration, bool) {
         self.read(|inside| {
-            let current =
-                inside.paused_since.as_mut().map(|since| now - std::mem::replace(since, now));
-            (std::mem::take(&mut inside.paused) + current.unwrap_or_default(), current.is_some())
+            inside.count_pause(now);
+            (std::mem::take(&mut inside.paused), inside.is_paused(now))
         })
     }
 
@@ -89,6 +96,7 @@ impl Clock {
     /// wakers of its own, and exempt work behind one cannot be told from the rest.
     pub(crate) fn look_for_other_work<T>(
         &mut self,
+        soft_end: Cutoff,
         cx: &Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> (Poll<T>, bool) {
@@ -96,7 +104,7 @@ impl Clock {
         let watched = Waker::from(count.clone());
         let look = Look { watched: watched.clone(), real: cx.waker().clone(), exempt_met: 0 };
         self.read(|inside| inside.look = Some(look));
-        let poll = self.lend(self.soft_end, || poll(&mut Context::from_waker(&watched)));
+        let poll = self.lend(soft_end, || poll(&mut Context::from_waker(&watched)));
         let met_all =
             self.read(|it| it.look.take().is_some_and(|look| look.exempt_met == it.exempt));
         drop(watched);
@@ -104,7 +112,7 @@ impl Clock {
     }
 
     fn read<R>(&self, read: impl FnOnce(&mut Inside) -> R) -> R {
-        match self.inside.used() {
+        match self.0.used() {
             Some(inside) => read(&mut lock(inside)),
             None => read(&mut Inside::default()),
         }
@@ -122,24 +130,26 @@ impl Wake for Watched {
 
 /// Stops the nearest [default timeout](crate::TimeoutLayer::pause_for_inner) for as long as it lives.
 ///
-/// Hold one during a wait that has a limit of its own. This crate's layers do so themselves.
+/// Hold one during a wait that has a limit of its own. This crate's layers do so themselves. The pause
+/// ends at that limit anyway, in case the wait's future is kept but no longer polled.
 #[must_use = "the timeout runs again when this is dropped"]
 pub struct OwnTime(Option<Arc<Mutex<Inside>>>);
 
 opaque_debug!(OwnTime);
 
 impl OwnTime {
-    /// Call it in a future that the timeout is polling.
+    pub(crate) const NONE: Self = Self(None);
+
+    /// For a wait that is over by `end`. Call it in a future that the timeout is polling.
     #[inline]
-    pub fn begin() -> Self {
-        let open = |clock: &mut Clock| match clock.soft_end {
-            Cutoff::Never => None,
-            _ => clock.inside.open(),
-        };
-        let inside = ambient::with(|it| &it.clock, open);
+    pub fn until(end: Instant) -> Self {
+        let can_pause = !matches!(ambient::get(|it| &it.soft_end), Cutoff::Never);
+        let inside = can_pause.then(|| ambient::with(|it| &it.clock, Slot::open)).flatten();
         if let Some(mut inside) = inside.as_deref().map(lock) {
             inside.timekeepers += 1;
-            inside.paused_since.get_or_insert_with(Instant::now);
+            let now = Instant::now();
+            inside.count_pause(now);
+            inside.pause = Some((now, inside.pause.map_or(end, |(_, until)| until.max(end))));
         }
         Self(inside)
     }
@@ -151,8 +161,8 @@ impl Drop for OwnTime {
         let Some(mut inside) = self.0.as_deref().map(lock) else { return };
         inside.timekeepers -= 1;
         if inside.timekeepers == 0 {
-            let paused = inside.paused_since.take().map(|since| since.elapsed());
-            inside.paused += paused.unwrap_or_default();
+            inside.count_pause(Instant::now());
+            inside.pause = None;
         }
     }
 }
@@ -165,7 +175,7 @@ impl Drop for OwnTime {
 /// cannot be told apart, as in a `FuturesUnordered`, the time starts again when `work` has ended.
 pub async fn exempt<F: Future>(work: F) -> F::Output {
     let mut work = pin!(work);
-    let Some(inside) = ambient::with(|it| &it.clock, |it| it.inside.open()) else {
+    let Some(inside) = ambient::with(|it| &it.clock, Slot::open) else {
         return work.await;
     };
     lock(&inside).exempt += 1;

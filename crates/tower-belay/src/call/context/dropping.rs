@@ -12,7 +12,7 @@ pub(crate) struct Dropping {
     pub(crate) timed_out: bool,
     pub(crate) had_timeout: bool,
     /// What to change, if a layer has seen that it is in the wrong place.
-    pub(crate) misordered: Option<&'static str>,
+    pub(crate) misordered: Option<&'static &'static str>,
     /// A `Once` request may have taken effect.
     pub(crate) had_effect: bool,
     pub(in crate::call) exposure: Exposure,
@@ -50,7 +50,18 @@ impl Dropping {
     /// For the destructor of a future.
     #[inline]
     pub(crate) fn note<R>(note: impl FnOnce(&mut Self) -> R) -> R {
-        ambient::with(|it| &it.dropping, note)
+        let mut dropping = ambient::get(|it| &it.dropping);
+        let result = note(&mut dropping);
+        ambient::set(|it| &it.dropping, dropping);
+        result
+    }
+
+    /// For the destructor of a timer, which every call runs.
+    #[inline]
+    pub(crate) fn note_timeout() {
+        if ambient::get(|it| &it.dropping).timed_out {
+            Self::note(|it| it.had_timeout = true);
+        }
     }
 
     /// For the destructor of a queue's place, whose request is the one that the attempt above sent.
@@ -63,7 +74,7 @@ impl Dropping {
         let failure = if self.had_effect { failure.in_doubt() } else { failure };
         failure.edit(|facts| {
             facts.doubt_reported = self.exposure == Exposure::Reported;
-            facts.misordered = self.misordered;
+            facts.misordered = self.misordered.copied();
         })
     }
 }

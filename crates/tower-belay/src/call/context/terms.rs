@@ -104,6 +104,12 @@ impl Terms {
         ambient::frames(|frames| frames.last().map(|frame| frame.terms)).unwrap_or_default()
     }
 
+    /// The current attempt's [`deadline`](Self::deadline), without a copy of its terms.
+    #[inline]
+    pub(crate) fn current_deadline() -> Option<Instant> {
+        earliest(Run::current_deadline(), ambient::frames(|frames| frames.last()?.terms.time_limit))
+    }
+
     /// Whether one of our futures is driving the service that is being polled.
     #[inline]
     pub(crate) fn are_set() -> bool {

@@ -1,7 +1,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -44,6 +44,8 @@ pub(super) struct Ledger {
     is_run: AtomicBool,
     /// It limits tokens or money, and no meter has reserved either yet.
     pub(super) awaits_meter: AtomicBool,
+    /// What to do if none ever does.
+    pub(super) if_unmetered: OnceLock<Box<dyn Fn() + Send + Sync>>,
     states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     deadline: Option<Instant>,
     events: Option<Events>,
@@ -51,6 +53,7 @@ pub(super) struct Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
+        self.if_unmetered.get().filter(|_| self.awaits_meter.load(Relaxed)).inspect(|warn| warn());
         let total =
             Charge::total(self.tokens.spent(), self.money.spent(), self.estimated.spent() > 0);
         self.events
@@ -87,6 +90,7 @@ impl Budget {
             tokens: account(Limit::Tokens, limits.tokens),
             money: account(Limit::Money, limits.money),
             awaits_meter: AtomicBool::new(is_limited),
+            if_unmetered: OnceLock::new(),
             reflections: Account::new(limits.reflections),
             failures: Streak::new(limits.failures_in_a_row),
             repeats: limits.repeats.map(|limit| (limit, Mutex::default())),

@@ -1,6 +1,5 @@
 //! The budgets that one call answers to, acted on together.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 
@@ -9,11 +8,12 @@ use tokio::time::Instant;
 use super::account::Account;
 use super::budget::Ledger;
 use super::in_flight::InFlight;
-use super::repeats::Repeats;
 use super::{Amounts, Budget, Claim};
 use crate::call::Run;
 use crate::failure::{Failure, Limit};
 use crate::util::{earliest, lock};
+
+const CALLS_BEFORE_A_MODEL: u64 = 3;
 
 /// Where a layer finds its budgets.
 #[derive(Clone, Debug, Default)]
@@ -156,6 +156,18 @@ impl Payers {
         self.ledgers().any(|ledger| ledger.awaits_meter.load(Relaxed))
     }
 
+    /// Calls `warn` if such a limit is still without one after a few calls, or at its end. An agent
+    /// may well call a tool or two before its model.
+    #[cold]
+    pub(crate) fn warn_if_unmetered(&self, warn: impl Fn() + Clone + Send + Sync + 'static) {
+        for ledger in self.ledgers().filter(|ledger| ledger.awaits_meter.load(Relaxed)) {
+            match ledger.calls.spent() >= CALLS_BEFORE_A_MODEL {
+                true => warn(),
+                false => _ = ledger.if_unmetered.get_or_init(|| Box::new(warn.clone())),
+            }
+        }
+    }
+
     #[inline]
     pub(crate) fn meet_meter(&self) {
         let unmet = self.ledgers().map(|ledger| &ledger.awaits_meter).filter(|it| it.load(Relaxed));
@@ -199,23 +211,22 @@ impl Payers {
     /// Reserves one call, unless the run has to stop.
     #[inline]
     pub(crate) fn begin_call(&self, waker: &Waker) -> Poll<Result<(), Failure>> {
-        if let Some(ledger) = self.ledgers().find(|ledger| ledger.failures.is_at_limit()) {
-            let message = format!("{} calls in a row have failed", ledger.failures.length());
-            return Poll::Ready(Err(Limit::FailuresInARow.reached().with_message(message)));
-        }
-        if self.repeats().any(|(limit, seen)| lock(seen).most >= *limit) {
-            let message = "the same call keeps giving the same result";
-            return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
+        for ledger in self.ledgers() {
+            if ledger.failures.is_at_limit() {
+                let message = format!("{} calls in a row have failed", ledger.failures.length());
+                return Poll::Ready(Err(Limit::FailuresInARow.reached().with_message(message)));
+            }
+            if ledger.repeats.as_ref().is_some_and(|(limit, seen)| lock(seen).most >= *limit) {
+                let message = "the same call keeps giving the same result";
+                return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
+            }
         }
         self.reserve(Limit::Calls, 1, waker)
     }
 
     pub(super) fn observe(&self, fingerprint: u64) {
-        self.repeats().for_each(|(_, seen)| lock(seen).record(fingerprint));
-    }
-
-    fn repeats(&self) -> impl Iterator<Item = &(u64, Mutex<Repeats>)> {
-        self.ledgers().filter_map(|ledger| ledger.repeats.as_ref())
+        let counting = self.ledgers().filter_map(|ledger| ledger.repeats.as_ref());
+        counting.for_each(|(_, seen)| lock(seen).record(fingerprint));
     }
 
     #[inline]
