@@ -53,7 +53,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
             in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
         };
         let Some(checkpoint) = checkpoint else {
-            self.ending = Some(in_doubt_after_effects(work).await);
+            self.ending = Some(in_doubt_after_effects(Box::pin(work)).await);
             return (self, Pass::Worked);
         };
         let ending = match self.look_up(checkpoint).await {

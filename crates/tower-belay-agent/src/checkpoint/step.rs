@@ -1,5 +1,6 @@
 //! One step: look it up, record the intent, do the work, record the result.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -176,7 +177,10 @@ impl Step<'_> {
             reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone())).build().ok()
         });
         let (work, done) = (
-            KEY.scope(self.record.key.clone(), deduplicated(in_doubt_after_effects(work))),
+            KEY.scope(
+                self.record.key.clone(),
+                deduplicated(in_doubt_after_effects(Box::pin(work))),
+            ),
             CancellationToken::new(),
         );
         let work = async {
@@ -252,7 +256,10 @@ pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, C
 }
 
 /// Work that ends with no answer would be done again, so it is in doubt if it has had an effect on the way.
-pub(crate) async fn in_doubt_after_effects<T>(work: impl Future<Output = Ending<T>>) -> Ending<T> {
+/// It comes boxed, because each `async fn` around a future holds further copies of it.
+pub(crate) async fn in_doubt_after_effects<T>(
+    work: Pin<Box<impl Future<Output = Ending<T>>>>,
+) -> Ending<T> {
     let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
     let ending = attempts.run(work).await;
     let hides_effect =

@@ -237,6 +237,6 @@ async fn an_item_is_not_tried_again_after_an_effect_inside_it() {
             .run(futures_util::stream::iter([("order", ())]), work)
             .await
             .unwrap();
-        assert_eq!((bank.calls(), report.count(Status::InDoubt)), (1, 1));
+        assert_eq!((bank.calls(), report.counts.in_doubt), (1, 1));
     }
 }

@@ -99,6 +99,8 @@ impl Account {
             let amounts = [saved.calls, saved.tokens, saved.money];
             self.sums.iter_mut().zip(amounts).for_each(|(sum, amount)| sum.covered = amount);
         }
+        // Those that still have to wait will say so again.
+        self.sums.iter_mut().for_each(|sum| sum.waiting = 0);
         take(&mut self.waiters)
     }
 }

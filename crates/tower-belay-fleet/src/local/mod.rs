@@ -172,6 +172,10 @@ impl Pool for LocalPool {
     ) -> Poll<Result<(), Failure>> {
         let Some(at) = position(what) else { return Poll::Ready(Ok(())) };
         let (mut account, saving) = (lock(&self.account), self.book.saving.as_ref());
+        // Counting a claim again each time that it is polled would run the file further ahead.
+        if account.waiters.last().is_some_and(|waiter| waiter.will_wake(waker)) {
+            return Poll::Pending;
+        }
         let sum = &mut account.at(now())[at];
         let verdict = sum.reserve(amount, self.limits[at], saving.is_some(), now());
         saving.filter(|_| sum.is_low()).into_iter().for_each(|it| it.writer.unpark());

@@ -36,6 +36,15 @@ impl<S, Req, F> ResponseFuture<S, Req, F> {
     ) -> Self {
         Self { call: Deferred::new(service, request), stage: Stage::Arriving(breaker, readiness) }
     }
+
+    #[inline]
+    pub(super) fn admitted(permit: Permit, call: impl FnOnce() -> F) -> Self {
+        let watch = permit.watch();
+        Self {
+            stage: Stage::Admitted(permit, watch, Listener::new()),
+            call: Deferred::Started { future: call() },
+        }
+    }
 }
 
 impl Stage {

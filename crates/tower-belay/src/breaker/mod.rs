@@ -71,7 +71,7 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use self::layer::BreakerLayer;
-use crate::call::{Readiness, Roles, take_ready};
+use crate::call::{Readiness, Roles, Terms, take_ready};
 use crate::failure::Failure;
 pub use crate::health::{BreakerHandle, BreakerPolicy, BreakerPolicyBuilder, News, State, Verdict};
 
@@ -105,6 +105,13 @@ where
         let BreakerLayer { handle, key } = &self.layer;
         let breaker = key.as_ref().map_or_else(|| handle.clone(), |key| handle.key(&key(&request)));
         let readiness = std::mem::take(&mut self.readiness);
-        ResponseFuture::new(take_ready(&mut self.inner), request, breaker, readiness)
+        // With nothing to decide and the caller's context in sight, the service need not be cloned.
+        let is_plain = matches!(readiness, Readiness::Ready) && Terms::are_set();
+        match is_plain.then(|| breaker.free_ticket()).flatten() {
+            Some(ticket) => {
+                ResponseFuture::admitted(breaker.permit(ticket), || self.inner.call(request))
+            }
+            None => ResponseFuture::new(take_ready(&mut self.inner), request, breaker, readiness),
+        }
     }
 }

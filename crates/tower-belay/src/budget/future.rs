@@ -7,8 +7,17 @@ use tower::{BoxError, Service};
 
 use super::Config;
 use crate::call::event::What;
-use crate::call::{Deferred, Ending, Listener, POLLED_AFTER_END, Party, Payers, ResponseNote};
+use crate::call::{
+    Deferred, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers, ResponseNote,
+    WarnOnce,
+};
 use crate::failure::{Delivery, Failure, Limit};
+
+static UNSET: Config = Config {
+    funding: Funding { budget: None, optional: false },
+    only_sent: false,
+    events: Events::new(),
+};
 
 const NO_METER: &str = "this run limits tokens or money, but no `Meter` has charged it; \
     `BudgetLayer` counts only calls, so give each model a `SpendLayer` or `Stack::meter`";
@@ -18,7 +27,8 @@ pin_project! {
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
         call: Deferred<S, Req, F>,
-        config: Arc<Config>,
+        config: Option<Arc<Config>>,
+        of_meter: Option<Arc<WarnOnce>>,
         call_in_progress: Option<Call>,
         listener: Listener,
     }
@@ -62,9 +72,19 @@ opaque_debug!(ResponseFuture<S, Req, F>);
 
 impl<S, Req, F> ResponseFuture<S, Req, F> {
     #[inline]
-    pub(super) fn new(service: S, request: Req, config: Arc<Config>) -> Self {
-        let (call, listener) = (Deferred::new(service, request), Listener::new());
-        Self { call, config, call_in_progress: None, listener }
+    pub(super) fn new(
+        service: S,
+        request: Req,
+        config: Option<Arc<Config>>,
+        of_meter: Option<Arc<WarnOnce>>,
+    ) -> Self {
+        Self {
+            call: Deferred::new(service, request),
+            config,
+            of_meter,
+            call_in_progress: None,
+            listener: Listener::new(),
+        }
     }
 }
 
@@ -77,7 +97,7 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let config = &**this.config;
+        let config = this.config.as_deref().unwrap_or(&UNSET);
         let admit = |_: &mut S, _: &Req| {
             let payers = config.funding.payers(None)?;
             ready!(payers.begin_call(cx.waker()))?;
@@ -95,12 +115,12 @@ where
         let mut call = this.call_in_progress.take().expect(POLLED_AFTER_END);
         call.settle(!matches!(&result, Err(it) if it.facts().likely_delivery == Delivery::NotSent));
         // A quota on one backend's use says nothing of the rest of the run.
-        if result.is_ok()
+        if let Some(once) = this.of_meter.take()
+            && result.is_ok()
             && !config.only_sent
-            && config.of_meter.is_due()
             && call.payers.awaits_meter()
         {
-            let (events, once) = (config.events.clone(), config.of_meter.clone());
+            let events = config.events.clone();
             call.payers.warn_if_unmetered(move || events.warn(&once, NO_METER));
         }
         match (&result, this.listener.take()) {

@@ -38,14 +38,16 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use crate::call::{Budget, Claim, KeyedBudgets, Limits, Pool};
-use crate::call::{Events, Funding, WarnOnce, take_ready};
+use crate::call::{Events, Funding, Run, WarnOnce, take_ready};
 use crate::failure::Failure;
 pub use crate::failure::Limit;
 
 /// Applies [`Budgeted`]. See the [module documentation](self).
 #[derive(Clone, Debug, Default)]
 pub struct BudgetLayer {
-    config: Arc<Config>,
+    /// `None` until something is set, so that the usual layer costs a call nothing to clone.
+    config: Option<Arc<Config>>,
+    of_meter: Arc<WarnOnce>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -53,7 +55,6 @@ struct Config {
     funding: Funding,
     only_sent: bool,
     events: Events,
-    of_meter: Arc<WarnOnce>,
 }
 
 impl BudgetLayer {
@@ -65,14 +66,14 @@ impl BudgetLayer {
     /// Counts against `budget` too. Calls then need no run.
     #[must_use]
     pub fn budget(mut self, budget: &Budget) -> Self {
-        Arc::make_mut(&mut self.config).funding.budget = Some(budget.clone());
+        Arc::make_mut(self.config.get_or_insert_default()).funding.budget = Some(budget.clone());
         self
     }
 
     /// Lets a call with no run through uncounted, instead of refusing it.
     #[must_use]
     pub fn optional(mut self) -> Self {
-        Arc::make_mut(&mut self.config).funding.optional = true;
+        Arc::make_mut(self.config.get_or_insert_default()).funding.optional = true;
         self
     }
 
@@ -82,14 +83,14 @@ impl BudgetLayer {
     /// agent that keeps calling a dead tool.
     #[must_use]
     pub fn only_sent(mut self) -> Self {
-        Arc::make_mut(&mut self.config).only_sent = true;
+        Arc::make_mut(self.config.get_or_insert_default()).only_sent = true;
         self
     }
 
     /// Says where to report.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        Arc::make_mut(&mut self.config).events = events;
+        Arc::make_mut(self.config.get_or_insert_default()).events = events;
         self
     }
 }
@@ -115,6 +116,9 @@ where
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::new(take_ready(&mut self.inner), request, self.layer.config.clone())
+        let BudgetLayer { config, of_meter } = &self.layer;
+        let may_warn = of_meter.is_due() && (config.is_some() || Run::may_await_meter());
+        let (config, of_meter) = (config.clone(), may_warn.then(|| of_meter.clone()));
+        ResponseFuture::new(take_ready(&mut self.inner), request, config, of_meter)
     }
 }

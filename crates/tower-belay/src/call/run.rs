@@ -125,6 +125,12 @@ impl Run {
         CURRENT.try_with(|run| read(run.as_ref()?.payer())).ok().flatten()
     }
 
+    /// False if the current run is in sight, and has no limit that is still without a meter.
+    #[inline]
+    pub(crate) fn may_await_meter() -> bool {
+        Self::with_payer(|payer| Some(payer.lineage().any(Budget::awaits_meter))).unwrap_or(true)
+    }
+
     /// Calls with no run are one job together.
     pub(crate) fn current_job() -> u64 {
         Self::with_payer(|payer| Some(payer.job())).unwrap_or(0)

@@ -65,11 +65,10 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let watch = this.watch.take().unwrap_or_else(|| this.begin());
-        let poll = watch.enter(|| {
-            let result = ready!(this.poll_chain(cx));
-            this.chain.report(&result, &watch);
-            Poll::Ready(result)
-        });
+        let poll = watch.enter(|| this.poll_chain(cx));
+        if let Poll::Ready(result) = &poll {
+            watch.enter(|| this.chain.report(result, &watch));
+        }
         *this.watch = Some(watch);
         poll
     }
@@ -107,62 +106,72 @@ where
     #[inline]
     fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outcome<Res>, Failure>> {
         loop {
-            let Poll::Ready(Ended { backend, is_twin, result }) = self.poll_turns(cx) else {
-                ready!(self.poll_alarm(cx));
-                self.start_rival();
-                continue;
+            let is_running = self.walk.as_ref().is_none_or(|walk| walk.primary_is_running());
+            let first = if is_running {
+                self.primary.as_mut().poll(self.attempts, cx)
+            } else {
+                Poll::Pending
             };
-            if let Some(stopwatch) = self.stopwatch.as_mut().filter(|_| result.is_ok() || !is_twin)
-            {
-                stopwatch.ended(backend, result.is_ok());
-            }
-            let mut call =
-                Call { chain: self.chain, request: self.request, attempts: self.attempts };
-            let failed = match result {
-                Ok(value) => {
-                    if let Some(walk) = self.walk.take() {
-                        walk.finish(backend, &mut call, || self.primary.as_mut().cancel());
-                    }
-                    *self.stopwatch = None;
-                    let passed_over = self.attempts.take_history();
+            let ended = match (first, self.walk.as_mut()) {
+                (Poll::Ready(Ok(value)), None) if self.stopwatch.is_none() => {
                     return Poll::Ready(Ok(self.chain.answered(
-                        backend,
+                        0,
                         self.request,
                         value,
-                        passed_over,
+                        Vec::new(),
                     )));
                 }
-                Err(failed) => failed,
+                (Poll::Ready(result), _) => {
+                    Poll::Ready(Ended { backend: 0, is_twin: false, result })
+                }
+                (Poll::Pending, Some(walk)) => walk.poll(self.attempts, cx),
+                (Poll::Pending, None) => Poll::Pending,
             };
-            if backend == 0 && !is_twin {
-                self.primary.as_mut().rest();
-            }
-            match self
-                .walk
-                .get_or_insert_with(Walk::new)
-                .failed(backend, is_twin, failed, &mut call)
-            {
-                Step::Wait => {}
-                Step::RestartPrimary(terms) => {
-                    self.primary.as_mut().renew(self.request.clone());
-                    self.plan_primary(terms);
-                }
-                Step::GiveUp(failure) => {
-                    *self.walk = None;
-                    return Poll::Ready(self.chain.give_up(self.request, failure, self.attempts));
+            if let Poll::Ready(ended) = ended {
+                match self.go_on(ended) {
+                    Some(result) => return Poll::Ready(result),
+                    None => continue,
                 }
             }
+            ready!(self.poll_alarm(cx));
+            self.start_rival();
         }
     }
 
-    #[inline]
-    fn poll_turns(&mut self, cx: &mut Context<'_>) -> Poll<Ended<Res>> {
-        if self.walk.as_ref().is_none_or(|walk| walk.primary_is_running())
-            && let Poll::Ready(result) = self.primary.as_mut().poll(self.attempts, cx)
-        {
-            return Poll::Ready(Ended { backend: 0, is_twin: false, result });
+    /// The call's result, if this turn's end is the call's.
+    #[cold]
+    fn go_on(&mut self, ended: Ended<Res>) -> Option<Result<Outcome<Res>, Failure>> {
+        let Ended { backend, is_twin, result } = ended;
+        if let Some(stopwatch) = self.stopwatch.as_mut().filter(|_| result.is_ok() || !is_twin) {
+            stopwatch.ended(backend, result.is_ok());
         }
-        self.walk.as_mut().map_or(Poll::Pending, |walk| walk.poll(self.attempts, cx))
+        let mut call = Call { chain: self.chain, request: self.request, attempts: self.attempts };
+        let failed = match result {
+            Ok(value) => {
+                if let Some(walk) = self.walk.take() {
+                    walk.finish(backend, &mut call, || self.primary.as_mut().cancel());
+                }
+                *self.stopwatch = None;
+                let passed_over = self.attempts.take_history();
+                return Some(Ok(self.chain.answered(backend, self.request, value, passed_over)));
+            }
+            Err(failed) => failed,
+        };
+        if backend == 0 && !is_twin {
+            self.primary.as_mut().rest();
+        }
+        match self.walk.get_or_insert_with(Walk::new).failed(backend, is_twin, failed, &mut call) {
+            Step::Wait => None,
+            Step::RestartPrimary(terms) => {
+                self.primary.as_mut().renew(self.request.clone());
+                self.plan_primary(terms);
+                None
+            }
+            Step::GiveUp(failure) => {
+                *self.walk = None;
+                Some(self.chain.give_up(self.request, failure, self.attempts))
+            }
+        }
     }
 
     /// Ready when a rival is due for the backend that started last.

@@ -79,7 +79,7 @@ pub(super) struct Caller {
 
 /// Permission from the breaker to send one attempt.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(crate) struct Ticket {
     pub(super) number: u64,
     /// The breaker was not closed when it admitted the attempt.
     pub(super) is_probe: bool,

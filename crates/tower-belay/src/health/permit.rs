@@ -57,20 +57,26 @@ impl BreakerHandle {
         refusal.map_or(Ok(()), |refusal| Err(self.turn_away(refusal)))
     }
 
+    /// Admits the call, if that takes no decision.
     #[inline]
+    pub(crate) fn free_ticket(&self) -> Option<Ticket> {
+        let number = self.master().is_none().then(|| self.circuit().admit_freely())??;
+        let (caller, started) = (self.caller(), self.shared.policy.adaptive.then(Instant::now));
+        Some(Ticket { number, is_probe: false, caller, started })
+    }
+
     pub(crate) fn admit(self) -> Result<Permit, Failure> {
         let (caller, policy) = (self.caller(), &self.shared.policy);
-        let ticket = match self.circuit().admit_freely() {
-            Some(number) => {
-                let started = policy.adaptive.then(Instant::now);
-                Ok(Ticket { number, is_probe: false, caller, started })
-            }
-            None => self.change(None, |machine, now| machine.admit(caller, now, policy)),
-        };
-        match ticket {
-            Ok(ticket) => Ok(Permit { breaker: self, ticket, stage: Stage::Sent }),
+        let decide = || self.change(None, |machine, now| machine.admit(caller, now, policy));
+        match self.free_ticket().map_or_else(decide, Ok) {
+            Ok(ticket) => Ok(self.permit(ticket)),
             Err(refusal) => Err(self.turn_away(refusal)),
         }
+    }
+
+    #[inline]
+    pub(crate) fn permit(self, ticket: Ticket) -> Permit {
+        Permit { breaker: self, ticket, stage: Stage::Sent }
     }
 
     /// Reports the refusal, and explains it.

@@ -133,8 +133,6 @@ impl World {
             if event.what() == What::Warning {
                 return;
             }
-            // Two attempts may now have the same keyed request in flight.
-            world.state().all_is_certain &= event.what() != What::Hedged;
             world.state().doubts += u32::from(event.what() == What::InDoubt);
             let (backend, kind) = (event.backend().unwrap_or("-"), event.kind());
             world.log(format_args!("{} {backend} {kind:?} {:?}", event.what(), event.attempt()));

@@ -27,7 +27,7 @@ pub(in crate::call) struct Frame {
 pub(super) struct Record {
     /// The `Once` requests that are in flight, in doubt or done.
     pub(super) once: u32,
-    /// The attempt that made them.
+    /// The attempt that these, and the keyed requests, belong to.
     pub(super) owner: u32,
     pub(super) rare: Option<Box<Rare>>,
 }

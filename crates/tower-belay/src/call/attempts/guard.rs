@@ -11,7 +11,7 @@ use std::pin::pin;
 
 use super::frame::{Frame, Record, SharedRecord};
 use crate::call::Effect;
-use crate::call::context::{Terms, ambient};
+use crate::call::context::ambient;
 use crate::failure::{Delivery, Failure, Kind, Stop};
 
 /// The keyed requests inside a call that may have run, each known by its key and its backends.
@@ -20,9 +20,7 @@ use crate::failure::{Delivery, Failure, Kind, Stop};
 /// them again, it may send no other.
 #[derive(Default)]
 pub(super) struct Keys {
-    /// The latest attempt to have sent any.
-    attempt: u32,
-    /// How many times it has sent each.
+    /// How many times the latest attempt has sent each.
     sent: HashMap<Keyed, u32>,
     not_yet_resent: HashSet<Keyed>,
 }
@@ -61,22 +59,15 @@ impl Barred {
 
 impl Keys {
     /// Whether the request may have run before.
-    fn claim(&mut self, attempt: u32, request: Keyed) -> Result<bool, Barred> {
-        let is_repeat = self.sent.contains_key(&request) || self.not_yet_resent.contains(&request);
-        let is_up_to_date = attempt == self.attempt && self.not_yet_resent.is_empty();
-        if !(self.is_empty() || is_up_to_date || (is_repeat && attempt >= self.attempt)) {
-            let mut known = self.sent.keys().chain(&self.not_yet_resent);
-            return Err(match () {
-                () if attempt < self.attempt => Barred::ByAnother,
-                () if known.any(|it| it.key == request.key) => Barred::Elsewhere,
-                () => Barred::ForNow,
-            });
+    fn claim(&mut self, request: Keyed) -> Result<bool, Barred> {
+        let is_resent = self.not_yet_resent.remove(&request);
+        let is_repeat = is_resent || self.sent.contains_key(&request);
+        if !is_repeat && !self.not_yet_resent.is_empty() {
+            let is_known = self.not_yet_resent.iter().any(|it| it.key == request.key);
+            return Err(if is_known { Barred::Elsewhere } else { Barred::ForNow });
         }
-        if std::mem::replace(&mut self.attempt, attempt) != attempt {
-            self.not_yet_resent.extend(self.sent.drain().map(|(request, _)| request));
-        }
-        *self.sent.entry(request).or_default() +=
-            1 + u32::from(self.not_yet_resent.remove(&request));
+        // What an earlier attempt sent is never taken back.
+        *self.sent.entry(request).or_default() += 1 + u32::from(is_resent);
         Ok(is_repeat)
     }
 
@@ -97,19 +88,28 @@ impl Record {
     /// The attempt whose requests may have had an effect.
     #[inline]
     pub(super) fn actor(&self) -> Option<u32> {
-        let keyed = || self.rare.as_ref().map(|it| &it.keys).filter(|it| !it.is_empty());
-        if self.once > 0 { Some(self.owner) } else { keyed().map(|keys| keys.attempt) }
+        let has_keys = || self.rare.as_ref().is_some_and(|it| !it.keys.is_empty());
+        (self.once > 0 || has_keys()).then_some(self.owner)
+    }
+
+    /// Lets `attempt` send again the keyed requests of the attempts before it.
+    pub(super) fn hand_keys_to(&mut self, attempt: u32) {
+        if let Some(keys) = self.rare.as_mut().map(|it| &mut it.keys).filter(|_| self.once == 0) {
+            keys.not_yet_resent.extend(keys.sent.drain().map(|(request, _)| request));
+            self.owner = attempt;
+        }
     }
 
     fn claim(&mut self, attempt: u32, keyed: Option<Keyed>) -> Result<bool, Barred> {
         // A rival, or a task that an earlier attempt left behind, has got there first.
-        if self.once > 0 && self.owner != attempt {
+        if self.actor().is_some_and(|actor| actor != attempt) {
             return Err(Barred::ByAnother);
         }
+        self.owner = attempt;
         if let Some(request) = keyed {
-            return self.rare.get_or_insert_default().keys.claim(attempt, request);
+            return self.rare.get_or_insert_default().keys.claim(request);
         }
-        (self.once, self.owner) = (self.once + 1, attempt);
+        self.once += 1;
         Ok(false)
     }
 
@@ -177,21 +177,23 @@ impl Claim<'_> {
 /// [in doubt](Failure::is_in_doubt). A checkpoint does this for each step.
 pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     let (mut work, mut record) = (pin!(work), SharedRecord::default());
-    let frame = |record| {
-        let outer =
-            ambient::frames(|frames| frames.last().map(|it| (it.key.clone(), it.effect_of)));
-        let (key, effect_of) = outer.unwrap_or_default();
-        Frame {
-            terms: Terms::current(),
+    let result = poll_fn(|cx| {
+        let outer = ambient::frames(|frames| {
+            frames.last().map(|it| (it.terms, it.key.clone(), it.effect_of))
+        });
+        let (terms, key, effect_of) = outer.unwrap_or_default();
+        let frame = |record| Frame {
+            terms,
             key,
             effect_of,
             attempt: 1,
             backend: 0,
             hides_effects: true,
             record,
-        }
-    };
-    let result = poll_fn(|cx| record.enter(frame, || work.as_mut().poll(cx))).await;
+        };
+        record.enter(frame, || work.as_mut().poll(cx))
+    })
+    .await;
     result.map_err(|failure| match record.read(Record::actor) {
         Some(_) => failure.after_effect(),
         None => failure,

@@ -254,6 +254,8 @@ impl Attempts {
             (self.exposed_at, must_stay) = (Some(backend), must_stay || self.has_run);
         }
         if must_stay {
+            let next = self.started + 1;
+            self.record.edit(|record| record.hand_keys_to(next));
             terms.alternative = Alternative::NONE;
         }
         if self.started > 0 {

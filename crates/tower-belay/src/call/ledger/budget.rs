@@ -128,6 +128,11 @@ impl Budget {
         self.lineage().any(|budget| budget.is(other))
     }
 
+    #[inline]
+    pub(in crate::call) fn awaits_meter(&self) -> bool {
+        self.0.awaits_meter.load(Relaxed)
+    }
+
     pub(crate) fn mark_as_run(&self) {
         self.0.is_run.store(true, Relaxed);
     }

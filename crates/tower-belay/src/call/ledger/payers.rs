@@ -153,7 +153,7 @@ impl Payers {
     /// Whether a limit on tokens or money has never met a meter.
     #[inline]
     pub(crate) fn awaits_meter(&self) -> bool {
-        self.ledgers().any(|ledger| ledger.awaits_meter.load(Relaxed))
+        self.budgets().any(Budget::awaits_meter)
     }
 
     /// Calls `warn` if such a limit is still without one after a few calls, or at its end. An agent
