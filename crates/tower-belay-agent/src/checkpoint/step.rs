@@ -28,7 +28,6 @@ tokio::task_local! {
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
 /// What the checkpoint has to say about a step.
-#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub(crate) enum Lookup<'a, T> {
     /// It has ended, and must not run again.
     Ended(Ending<T>),

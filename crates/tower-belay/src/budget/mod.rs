@@ -2,7 +2,7 @@
 //!
 //! [`BudgetLayer`] goes outermost, so that a call counts once however many attempts and backends it
 //! takes. Tokens and money are paid for each attempt, by the [spend](crate::spend) layer. Both
-//! charge the current [`Run`](crate::Run), and refuse a call that has no budget at all rather than
+//! charge the current [`Run`], and refuse a call that has no budget at all rather than
 //! let it go unmetered.
 //!
 //! ```

@@ -137,23 +137,6 @@ impl Drop for HandingOver {
     }
 }
 
-/// A service whose requests are futures.
-pub(super) struct Awaiting;
-
-impl<F: Future<Output = Result<T, Failure>>, T> Service<F> for Awaiting {
-    type Response = T;
-    type Error = Failure;
-    type Future = F;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, future: F) -> F {
-        future
-    }
-}
-
 /// Takes the instance that was polled ready, and leaves a clone in its place.
 #[inline]
 pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {

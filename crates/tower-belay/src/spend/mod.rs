@@ -92,7 +92,9 @@ impl<Req, Res> SpendLayer<Req, Res> {
     /// Says where to report.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.config.iter_mut().for_each(|config| Arc::make_mut(config).events = events.clone());
+        if let Some(config) = &mut self.config {
+            Arc::make_mut(config).events = events;
+        }
         self
     }
 

@@ -138,11 +138,8 @@ async fn a_repeated_handler_may_send_its_keys_in_another_order() {
         bank.clone().oneshot(key).await
     };
     let handler = || async {
-        Ok::<_, Failure>(
-            <[_; 2]>::from(tokio::join!(branch(0), branch(1)))
-                .into_iter()
-                .sum::<Result<u32, _>>()?,
-        )
+        let (first, second) = tokio::join!(branch(0), branch(1));
+        Ok::<_, Failure>(first? + second?)
     };
     assert_eq!(Stack::new(Effect::Repeatable).named("checkout").call(handler).await.unwrap(), 2);
 }
@@ -241,4 +238,15 @@ async fn another_authors_loop_is_guarded_and_lets_other_tasks_run() {
     let for_ever =
         async { while attempts.send(search.clone(), 0).await.is_err() && search.calls() < 100 {} };
     assert!(futures_util::FutureExt::now_or_never(for_ever).is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_another_author_cuts_off_may_have_run() {
+    for (effect, sent) in [(Effect::Once, 1), (Effect::keyed("k"), 2)] {
+        let bank: Numbers = Script::new([Step::hang(), Step::fail(Kind::Overloaded)]);
+        let mut attempts = Attempts::new(effect, &Events::new());
+        timeout(secs(1), attempts.send(bank.clone(), 0)).await.unwrap_err();
+        assert!(attempts.send(bank.clone(), 0).await.unwrap_err().is_in_doubt());
+        assert_eq!(bank.calls(), sent);
+    }
 }

@@ -52,10 +52,10 @@ impl Backend {
 
         // A handler's scripted fault comes after its effect, whichever fault it is.
         let acts = fault.acts() || !self.steps.is_empty();
-        let tokens = if turn % 2 == 0 { MOST_TOKENS } else { MOST_TOKENS / 3 };
+        let tokens = if turn.is_multiple_of(2) { MOST_TOKENS } else { MOST_TOKENS / 3 };
         if acts && self.class != Class::Repeatable {
             let key = Attempt::current().idempotency_key().map(str::to_owned);
-            checks::effect_runs(world, request, self.class, (id, key));
+            checks::effect_runs(world, request, self.class, &(id, key));
         }
         let is_billed = matches!(fault, Fault::None | Fault::Malformed | Fault::Hangs);
         if is_billed && request.is_metered && self.steps.is_empty() {
@@ -121,10 +121,11 @@ impl Backend {
             None => call.await,
         };
         match result {
-            Ok(response) => Ok(read_to_end(response).await),
-            Err(_) if step.ignores_failure => Ok(()),
-            Err(error) => Err(error),
+            Ok(response) => read_to_end(response).await,
+            Err(_) if step.ignores_failure => {}
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 }
 

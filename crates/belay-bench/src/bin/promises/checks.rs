@@ -167,7 +167,7 @@ pub(crate) fn effect_runs(
     world: &World,
     request: &Request,
     class: Class,
-    at: (u64, Option<String>),
+    at: &(u64, Option<String>),
 ) {
     for witness in &request.witnesses {
         let mut seen = witness.seen();

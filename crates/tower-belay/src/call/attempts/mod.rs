@@ -7,12 +7,8 @@ mod frame;
 mod guard;
 mod race;
 mod remark;
+mod send;
 mod turn;
-
-use std::future::poll_fn;
-use std::pin::pin;
-
-use tower::{BoxError, Service};
 
 pub(super) use self::frame::Frame;
 use self::frame::{Record, SharedRecord};
@@ -22,9 +18,9 @@ pub(crate) use self::race::{Ended, Race};
 pub(crate) use self::remark::{Line, Remark, Setback, Tally, Wait};
 pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn};
 use super::context::{Alternative, Dropping, Exposure, Terms, ambient};
-use super::sending::{Awaiting, Readiness, has_it_first_hand};
+use super::sending::has_it_first_hand;
 use crate::call::{Effect, Events};
-use crate::failure::{Delivery, Failure, History, Kind, Stop};
+use crate::failure::{Delivery, Failure, History, Kind};
 use crate::util::to_millis;
 
 /// The attempts at one call, for a layer of your own that sends a request more than once.
@@ -108,61 +104,6 @@ impl Attempts {
         }
     }
 
-    /// Waits until `service` is ready, and makes one attempt. Give it the same backend each time.
-    ///
-    /// A failure covers all the attempts so far, and can go to your caller as it is. If another
-    /// attempt could repeat an effect, nothing is sent, and the last failure comes back.
-    pub async fn send<S, Req>(&mut self, service: S, request: Req) -> Result<S::Response, Failure>
-    where
-        S: Service<Req, Error: Into<BoxError>>,
-    {
-        if let Some(failure) = self.past.as_mut().and_then(|past| past.latest.take()) {
-            if !self.may_send_to(0) {
-                return Err(self.conclude(failure));
-            }
-            self.move_on(failure);
-        }
-        let outer = Terms::inherited();
-        let terms = Terms {
-            alternative: outer.alternative,
-            previous: self.started,
-            follows_failure: outer.follows_failure || self.started > 0,
-            is_retried: true,
-            ..outer.afresh()
-        };
-        let mut turn = pin!(Turn::new(service, request, Readiness::Unknown));
-        turn.as_mut().plan(0, terms, None);
-        let result = poll_fn(|cx| turn.as_mut().poll(self, cx)).await;
-        result.map_err(|failed| self.conclude(failed.failure))
-    }
-
-    /// Like [`send`](Self::send), for an attempt that is a future and has no service. `attempt` must
-    /// do nothing until it is polled, as an `async` block does.
-    pub async fn run<T>(
-        &mut self,
-        attempt: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        self.send(Awaiting, attempt).await
-    }
-
-    /// Whether another attempt is safe, and no layer nearer the fault has given up on the call.
-    pub fn may_repeat(&self) -> bool {
-        let latest = self.past.as_ref().and_then(|past| past.latest.as_ref());
-        self.may_send_to(0) && latest.is_none_or(|failure| failure.stop().is_none())
-    }
-
-    /// The failure that the call ends with, if `latest` is its last.
-    fn conclude(&mut self, latest: Failure) -> Failure {
-        let past = self.past.get_or_insert_default();
-        let failure = past.history.clone().end_with(latest.clone());
-        past.latest = Some(latest);
-        match failure.stop() {
-            _ if self.is_exposed() => self.mark_doubt(failure).in_doubt(),
-            None if self.started > 1 => failure.with_stop(Stop::AttemptsUsed),
-            _ => failure,
-        }
-    }
-
     /// For a layer that has not been told what repeating means. If the attempt around it is at the
     /// same request, and not at a handler that makes its own, that attempt's effect holds here too.
     pub(crate) fn inherit_effect<Req>(&mut self) {
@@ -190,7 +131,7 @@ impl Attempts {
     /// The rule on side effects.
     pub(crate) fn may_send_to(&self, backend: usize) -> bool {
         let has_once = self.effect == Effect::Once || self.record.read(|record| record.once > 0);
-        let is_same_backend = self.exposed_at == Some(backend as u32) && self.running == 0;
+        let is_same_backend = self.exposed_at == Some(backend as u32);
         !self.is_exposed() || (is_same_backend && !has_once)
     }
 
@@ -326,7 +267,9 @@ impl Attempts {
     fn abandoned(&mut self, past: Past) {
         let exposure = match past.latest {
             Some(latest) if self.is_exposed() => {
-                self.events.report_doubt(latest.in_doubt());
+                if self.may_send_to(0) {
+                    self.events.report_doubt(latest.in_doubt());
+                }
                 return;
             }
             _ if past.owes_report => report_cancelled(&self.events),
