@@ -103,3 +103,19 @@ async fn a_client_does_not_repeat_a_put_whose_handler_has_paid() {
         assert_eq!((bank.calls(), failure.is_in_doubt()), (1, true), "{later}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn nor_one_that_it_answers_with_a_4xx() {
+    for status in [401, 404, 408, 429] {
+        let bank = Script::new([Step::ok(())]);
+        let pay = Stack::new(Effect::Once).named("bank").layer(bank.clone());
+        let handler =
+            async move || (pay.oneshot(()).await, http::StatusCode::from_u16(status).unwrap()).1;
+        let server =
+            Router::new().route("/", routing::post(handler)).layer(ServerLayer::new("api"));
+        let client = ClientLayer::new(web()).then(web(), server.clone()).layer(server);
+
+        let failure = client.send(post("/", "")).await.unwrap_err();
+        assert_eq!((bank.calls(), failure.is_in_doubt()), (1, true), "{status}");
+    }
+}

@@ -20,6 +20,15 @@ pub(super) fn in_doubt(failure: Failure) -> Failure {
     failure.with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
 }
 
+/// For the response of a handler that has had a side effect. Clients take a 4xx for a refusal, and
+/// send most such requests again or to a backup.
+pub(crate) fn forbid_resending<B>(response: &mut Response<B>) {
+    if response.status().is_client_error() && !matches!(response.status().as_u16(), 400 | 422) {
+        response.headers_mut().insert(IN_DOUBT, HeaderValue::from_static("true"));
+        response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+    }
+}
+
 /// A [`Failure`] that a handler can return, so that `?` works on a protected call.
 ///
 /// It converts to an axum response and to a `tonic::Status`. The status describes *this* server: a

@@ -27,6 +27,7 @@ use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop, TimeoutLayer};
 pub(crate) use self::events::AskedForUsage;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
+use crate::dialect::error::forbid_resending;
 use crate::model::{Asked, ModelRequest, asks_for_stream, path};
 use crate::wire::secrets::Secrets;
 use crate::wire::{Body, BufferLimit, Replay, Sends, errors, media};
@@ -138,7 +139,10 @@ async fn attempt(
             () if streams => exchange.until_first_token(head).await,
             () => head.await,
         };
-        let response = response?;
+        let mut response = response?;
+        if exchange.settings.own_handlers && Attempt::current().has_had_effect() {
+            forbid_resending(&mut response);
+        }
         // Whatever the last hop says, the first one has had the request.
         let was_redirected = response.extensions().get::<errors::Redirected>().is_some();
         exchange.read(response, attempts).await.map_err(|failure| match was_redirected {

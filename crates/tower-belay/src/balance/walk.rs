@@ -9,7 +9,9 @@ use tower::{BoxError, Service};
 
 use super::Pool;
 use crate::call::event::What;
-use crate::call::{Alternative, Attempt, Attempts, Failed, Readiness, Setback, Terms, Turn};
+use crate::call::{
+    Alternative, Attempt, Attempts, Failed, Readiness, Setback, Terms, Turn, backend_id,
+};
 use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
 use crate::util::lock;
 
@@ -31,7 +33,7 @@ where
     while let Some((member, terms)) = walk.next() {
         let (name, service) = &pool.members[member];
         let mut turn = pin!(Turn::new(lock(service).clone(), request.clone(), Readiness::Unknown));
-        turn.as_mut().plan(member, terms, None);
+        turn.as_mut().plan(backend_id(member, name), terms, None);
         let Failed { failure, remark } =
             match poll_fn(|cx| turn.as_mut().poll(&mut walk.attempts, cx)).await {
                 Ok(response) => return Ok(response),

@@ -14,7 +14,7 @@ mod spending;
 mod watch;
 
 pub(crate) use self::attempts::{
-    AnyTurn, BoxTurn, Ended, Failed, Line, Race, Remark, Setback, Tally, Turn, Wait,
+    AnyTurn, BoxTurn, Ended, Failed, Line, Race, Remark, Setback, Tally, Turn, Wait, backend_id,
 };
 pub use self::attempts::{Attempts, deduplicated};
 pub(crate) use self::context::{

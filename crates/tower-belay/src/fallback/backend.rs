@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use tower::{BoxError, Service};
 
-use crate::call::{BoxTurn, Quality, Readiness, Turn};
+use crate::call::{BoxTurn, Quality, Readiness, Turn, backend_id};
 use crate::util::lock;
 
 /// A backend's name and terms in a fallback chain. A plain string is a full-quality backend.
@@ -19,12 +19,14 @@ pub struct Backend {
     pub(super) name: Arc<str>,
     pub(super) quality: Quality,
     pub(super) time_limit: Option<Duration>,
+    /// Set when it joins a chain.
+    pub(super) id: u32,
 }
 
 impl Backend {
     /// A backend of full quality, with no time limit.
     pub fn new(name: impl Into<Arc<str>>) -> Self {
-        Self { name: name.into(), quality: Quality::Full, time_limit: None }
+        Self { name: name.into(), quality: Quality::Full, time_limit: None, id: 0 }
     }
 
     /// Labels its answers.
@@ -42,6 +44,10 @@ impl Backend {
     /// The backend's name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(super) fn at(self, position: usize) -> Self {
+        Self { id: backend_id(position, &self.name), ..self }
     }
 }
 

@@ -100,7 +100,7 @@ where
 
     #[inline]
     fn plan_primary(&mut self, terms: Terms) {
-        self.primary.as_mut().plan(0, terms, self.chain.primary.time_limit);
+        self.primary.as_mut().plan(self.chain.primary.id, terms, self.chain.primary.time_limit);
     }
 
     #[inline]

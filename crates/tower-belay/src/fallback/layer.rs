@@ -41,7 +41,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     {
         let chain = Chain {
             effect: effect.into(),
-            primary: primary.into(),
+            primary: primary.into().at(0),
             backups: Vec::new(),
             memory: None,
             default: None,
@@ -64,7 +64,9 @@ impl<Req, Res> FallbackLayer<Req, Res> {
         S: Clone + Send + 'static,
         Req: Send + 'static,
     {
-        self.edit(|chain| chain.backups.push(Backup::new(backend.into(), service)))
+        self.edit(|chain| {
+            chain.backups.push(Backup::new(backend.into().at(chain.backups.len() + 1), service))
+        })
     }
 
     /// Gives full-quality answers to `memory`, and recalls one when no backend answers a repeatable

@@ -128,7 +128,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     pub(super) fn start_twin<Req>(&mut self, mut turn: Pin<Box<T>>, call: &Call<Req, Res>) {
         let terms =
             Terms { is_rival: true, retries_spent: u32::MAX, ..terms(Alternative::NO_ROOM.into()) };
-        turn.as_mut().plan(0, terms, call.chain.primary.time_limit);
+        turn.as_mut().plan(call.chain.primary.id, terms, call.chain.primary.time_limit);
         self.race.add_twin(turn);
     }
 
@@ -216,7 +216,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     fn start<Req: Clone>(&mut self, position: usize, terms: Terms, call: &Call<Req, Res>) {
         let backup = &call.chain.backups[position - 1];
         let mut turn = backup.turn(call.request.clone());
-        turn.as_mut().plan(position, terms, backup.backend.time_limit);
+        turn.as_mut().plan(backup.backend.id, terms, backup.backend.time_limit);
         self.race.add(position, turn);
     }
 }

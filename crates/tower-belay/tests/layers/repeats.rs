@@ -250,3 +250,34 @@ async fn an_attempt_that_another_author_cuts_off_may_have_run() {
         assert_eq!(bank.calls(), sent);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_chains_that_share_a_key_are_not_taken_for_each_other() {
+    for (mailer, is_repeated) in [("mailer", true), ("bank", false)] {
+        let (primary, backup, last) = (fails_once(), healthy(), fails_once());
+        let chain =
+            |name| FallbackLayer::new(Effect::keyed("order"), name).then("backup", backup.clone());
+        let (pay, mail) = (chain("bank").layer(primary.clone()), chain(mailer).layer(healthy()));
+        let handler = || async {
+            call(&pay).await?;
+            call(&mail).await?;
+            call(&last).await
+        };
+        let result = Stack::new(Effect::Repeatable).named("checkout").call(handler).await;
+        assert_eq!((primary.calls(), result.is_ok()), (1, is_repeated));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_who_leaves_a_handler_after_its_effect_leaves_it_in_doubt() {
+    for (effect, after) in
+        [(Effect::Once, Step::hang()), (Effect::keyed("k"), Step::fail(throttle(secs(9))))]
+    {
+        let (log, rest) = (Log::default(), Numbers::new([after]));
+        let pay = Stack::new(effect).events(log.events()).named("bank").layer(healthy());
+        let handler = pay.and_then(move |n| rest.clone().oneshot(n));
+        let checkout = Stack::new(Effect::Repeatable).events(log.events()).named("checkout");
+        timeout(secs(5), call(&checkout.layer(handler))).await.unwrap_err();
+        assert_eq!(log.count(What::InDoubt), 1);
+    }
+}

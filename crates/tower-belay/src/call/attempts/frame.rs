@@ -29,6 +29,8 @@ pub(super) struct Record {
     pub(super) once: u32,
     /// The attempt that these, and the keyed requests, belong to.
     pub(super) owner: u32,
+    /// One of them is over, so it will not speak for itself if the call is dropped.
+    pub(super) has_acted: bool,
     pub(super) rare: Option<Box<Rare>>,
 }
 
@@ -102,6 +104,10 @@ impl SharedRecord {
 }
 
 impl Frame {
+    pub(in crate::call) fn has_had_effect(&self) -> bool {
+        self.record.read(Record::actor).is_some()
+    }
+
     /// The same attempt, for another task.
     pub(in crate::call) fn share(&mut self) -> Self {
         let shared = match std::mem::take(&mut self.record) {

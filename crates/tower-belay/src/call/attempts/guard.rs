@@ -23,6 +23,7 @@ pub(super) struct Keys {
     /// How many times the latest attempt has sent each.
     sent: HashMap<Keyed, u32>,
     not_yet_resent: HashSet<Keyed>,
+    released: HashSet<Keyed>,
 }
 
 /// Hashes of a request's key, and of the way to its backend from the call that remembers it.
@@ -30,6 +31,8 @@ pub(super) struct Keys {
 struct Keyed {
     key: u64,
     route: u64,
+    /// A layer on that way has claimed the same request.
+    is_nested: bool,
 }
 
 /// Why a request must not be sent.
@@ -71,7 +74,15 @@ impl Keys {
         Ok(is_repeat)
     }
 
+    /// Whether it goes where another request with its key was turned down, before that one ran
+    /// elsewhere. In a later attempt, the two could not be told apart.
+    fn is_ambiguous(&self, request: Keyed) -> bool {
+        let is_other = |it: &Keyed| it.key == request.key && *it != request && !it.is_nested;
+        !request.is_nested && self.released.contains(&request) && self.sent.keys().any(is_other)
+    }
+
     fn release(&mut self, request: Keyed) {
+        self.released.insert(request);
         match self.sent.get_mut(&request) {
             Some(1) => _ = self.sent.remove(&request),
             Some(times) => *times -= 1,
@@ -107,7 +118,9 @@ impl Record {
         }
         self.owner = attempt;
         if let Some(request) = keyed {
-            return self.rare.get_or_insert_default().keys.claim(request);
+            let keys = &mut self.rare.get_or_insert_default().keys;
+            self.once += u32::from(keys.is_ambiguous(request));
+            return keys.claim(request);
         }
         self.once += 1;
         Ok(false)
@@ -147,6 +160,14 @@ impl Claim<'_> {
         claimed
     }
 
+    /// For a request that is over, and may have run.
+    pub(super) fn confirm(self) {
+        ambient::frames(|frames| {
+            self.enclosing(frames)
+                .for_each(|(frame, _)| frame.record.edit(|it| it.has_acted = true));
+        });
+    }
+
     pub(super) fn release(self) {
         ambient::frames(|frames| {
             for (frame, keyed) in self.enclosing(frames) {
@@ -161,10 +182,14 @@ impl Claim<'_> {
         let keyed = self.effect.key().map(|key| Keyed {
             key: hasher.hash_one(key),
             route: hasher.hash_one((self.name, self.backend)),
+            is_nested: false,
         });
         let outermost = frames.iter().rposition(|frame| frame.hides_effects).unwrap_or(0);
         frames[outermost..].iter_mut().rev().scan(keyed, move |keyed, frame| {
-            keyed.iter_mut().for_each(|it| it.route = hasher.hash_one((it.route, frame.backend)));
+            if let Some(keyed) = keyed {
+                keyed.route = hasher.hash_one((keyed.route, frame.backend));
+                keyed.is_nested |= frame.key == self.effect.key();
+            }
             Some((frame, *keyed))
         })
     }

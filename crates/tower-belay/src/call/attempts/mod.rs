@@ -16,7 +16,7 @@ pub use self::guard::deduplicated;
 use self::guard::{Barred, Claim};
 pub(crate) use self::race::{Ended, Race};
 pub(crate) use self::remark::{Line, Remark, Setback, Tally, Wait};
-pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn};
+pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn, backend_id};
 use super::context::{Alternative, Dropping, Exposure, Terms, ambient};
 use super::sending::has_it_first_hand;
 use crate::call::{Effect, Events};
@@ -129,9 +129,9 @@ impl Attempts {
     }
 
     /// The rule on side effects.
-    pub(crate) fn may_send_to(&self, backend: usize) -> bool {
+    pub(crate) fn may_send_to(&self, backend: u32) -> bool {
         let has_once = self.effect == Effect::Once || self.record.read(|record| record.once > 0);
-        let is_same_backend = self.exposed_at == Some(backend as u32);
+        let is_same_backend = self.exposed_at == Some(backend);
         !self.is_exposed() || (is_same_backend && !has_once)
     }
 
@@ -186,7 +186,7 @@ impl Attempts {
     }
 
     fn check(&mut self, backend: u32, terms: &mut Terms) -> Result<(), Barred> {
-        if self.started > 0 && !self.may_send_to(backend as usize) {
+        if self.started > 0 && !self.may_send_to(backend) {
             return Err(Barred::ByAnother);
         }
         let mut must_stay = self.started > 0 && self.is_exposed();
@@ -222,7 +222,10 @@ impl Attempts {
                 Err(self.failed(attempt, backend, Barred::ByAnother.failure()))
             }
             Ok(response) => {
-                self.has_run = self.effect.has_effect();
+                if self.effect.has_effect() {
+                    self.has_run = true;
+                    self.confirm(backend);
+                }
                 self.past.iter_mut().for_each(|past| past.owes_report = false);
                 Ok(response)
             }
@@ -231,6 +234,12 @@ impl Attempts {
 
     fn claim(&self, backend: u32) -> Claim<'_> {
         Claim { effect: &self.effect, name: self.events.backend_name(), backend }
+    }
+
+    fn confirm(&self, backend: u32) {
+        if !self.is_inherited {
+            self.claim(backend).confirm();
+        }
     }
 
     fn acts_elsewhere(&self, attempt: u32) -> bool {
@@ -245,14 +254,17 @@ impl Attempts {
         let has_acted = self.record.read(Record::actor) == Some(attempt);
         if self.effect.has_effect() {
             self.has_run |= has_acted || failure.delivery() == Delivery::PossiblyExecuted;
-            if !self.has_run && !self.is_inherited {
+            if self.has_run {
+                self.confirm(backend);
+            } else if !self.is_inherited {
                 self.claim(backend).release();
             }
             self.exposed_at = self.has_run.then_some(backend);
             self.past.get_or_insert_default().owes_report = self.has_run && !self.is_inherited;
         }
         if has_acted {
-            self.exposed_at = Some(backend);
+            (self.exposed_at, self.past.get_or_insert_default().owes_report) =
+                (Some(backend), true);
         } else if self.running > 0 && self.acts_elsewhere(attempt) {
             remark.gave_way = true;
         }

@@ -1,6 +1,7 @@
 //! One attempt, from its start to its result.
 
 use std::any::type_name;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -92,6 +93,7 @@ struct Watched {
     events: Events,
     is_once: bool,
     is_first_hand: bool,
+    follows_effect: bool,
 }
 
 impl Watched {
@@ -102,7 +104,9 @@ impl Watched {
         drop_inside();
         let exposure = match Dropping::note(|it| it.exposure) {
             Exposure::Reported => Exposure::Reported,
-            inside if inside == Exposure::Unsent || !is_sent => Exposure::Unsent,
+            inside if (inside == Exposure::Unsent || !is_sent) && !self.follows_effect => {
+                Exposure::Unsent
+            }
             _ => super::report_cancelled(&self.events),
         };
         Dropping::note(|it| {
@@ -124,16 +128,11 @@ impl<S, Req, F> Turn<S, Req, F> {
         }
     }
 
-    /// Says where it goes, and on what terms. That has to wait for a poll, which sees the context.
+    /// Says where it goes, by [`backend_id`], and on what terms. That has to wait for a poll, which sees the context.
     #[inline]
-    pub(crate) fn plan(
-        self: Pin<&mut Self>,
-        backend: usize,
-        terms: Terms,
-        limit: Option<Duration>,
-    ) {
+    pub(crate) fn plan(self: Pin<&mut Self>, backend: u32, terms: Terms, limit: Option<Duration>) {
         let plan = self.project().plan;
-        (plan.terms, plan.backend, plan.number) = (terms, backend as u32, 0);
+        (plan.terms, plan.backend, plan.number) = (terms, backend, 0);
         if let Some(allowed) = limit {
             plan.limit_to(allowed);
         }
@@ -195,6 +194,7 @@ where
                     events: attempts.events.clone(),
                     is_once: attempts.effect.key().is_none(),
                     is_first_hand: attempts.is_first_hand,
+                    follows_effect: false,
                 });
             if plan.number.is_multiple_of(ATTEMPTS_IN_A_POLL) {
                 cx.waker().wake_by_ref();
@@ -215,7 +215,20 @@ where
         let is_own = effect.has_effect() && (attempts.is_first_hand || !attempts.is_inherited);
         let send = || this.sending.as_mut().poll(this.service, outside, is_own, cx);
         // The backend goes first, so that its own timeout reports the expiry to its breaker.
-        let result = match (attempts.record.enter(frame, send), &mut plan.limit) {
+        let poll = attempts.record.enter(frame, send);
+        if poll.is_pending()
+            && attempts.record.read(|record| record.has_acted && record.owner == attempt)
+        {
+            // A handler that is dropped after its effect leaves its caller in doubt.
+            let watched = || Watched {
+                events: attempts.events.clone(),
+                is_once: false,
+                is_first_hand: false,
+                follows_effect: true,
+            };
+            this.watched.get_or_insert_with(watched).follows_effect = true;
+        }
+        let result = match (poll, &mut plan.limit) {
             (Poll::Ready(result), _) => result,
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(limit)) => {
@@ -243,11 +256,16 @@ impl TimeLimit {
     }
 }
 
+/// Tells one of a call's backends from the others, and from those of other chains and pools.
+pub(crate) fn backend_id(position: usize, name: &str) -> u32 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((position, name)) as u32
+}
+
 /// A turn with its service's type erased.
 pub(crate) type BoxTurn<Res> = Pin<Box<dyn AnyTurn<Res> + Send>>;
 
 pub(crate) trait AnyTurn<Res> {
-    fn plan(self: Pin<&mut Self>, backend: usize, terms: Terms, limit: Option<Duration>);
+    fn plan(self: Pin<&mut Self>, backend: u32, terms: Terms, limit: Option<Duration>);
 
     fn poll(
         self: Pin<&mut Self>,
@@ -261,7 +279,7 @@ where
     S: Service<Req, Future = F, Error: Into<BoxError>>,
     F: Future<Output = Result<S::Response, S::Error>>,
 {
-    fn plan(self: Pin<&mut Self>, backend: usize, terms: Terms, limit: Option<Duration>) {
+    fn plan(self: Pin<&mut Self>, backend: u32, terms: Terms, limit: Option<Duration>) {
         Turn::plan(self, backend, terms, limit);
     }
 

@@ -15,13 +15,17 @@ use crate::util::earliest;
 pub struct Attempt {
     terms: Terms,
     key: Option<Arc<str>>,
+    has_had_effect: bool,
 }
 
 impl Attempt {
     /// The attempt being polled. Outside any layer, a first attempt with no key.
     pub fn current() -> Self {
-        let key = ambient::frames(|frames| frames.last()?.key.clone());
-        Self { terms: Terms::current(), key }
+        let frame = ambient::frames(|all| {
+            all.last().map(|it| (it.terms, it.key.clone(), it.has_had_effect()))
+        });
+        let (terms, key, has_had_effect) = frame.unwrap_or_default();
+        Self { terms, key, has_had_effect }
     }
 
     /// 1 for the first try on this backend, 2 for the first retry, and so on.
@@ -32,6 +36,11 @@ impl Attempt {
     /// The key of an [`Effect::Keyed`](crate::Effect::Keyed) request: the same on every attempt.
     pub fn idempotency_key(&self) -> Option<&str> {
         self.key.as_deref()
+    }
+
+    /// Whether a `Once` or keyed request that the backend has made through a stack may have run.
+    pub fn has_had_effect(&self) -> bool {
+        self.has_had_effect
     }
 
     /// When the caller stops waiting: the run's deadline or this backend's time limit.
