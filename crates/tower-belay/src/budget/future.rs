@@ -1,17 +1,24 @@
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
+use tokio::time::{Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use super::Config;
 use crate::call::event::What;
 use crate::call::{
-    Deferred, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers, ResponseNote,
-    WarnOnce,
+    Deferred, Dropping, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers,
+    ResponseNote, WarnOnce,
 };
 use crate::failure::{Delivery, Failure, Limit};
+use crate::util::after;
+
+/// A timeout inside gets this long to meet the deadline first, because it knows more about the call,
+/// and leaves a fallback its default.
+const GRACE: Duration = Duration::from_millis(10);
 
 static UNSET: Config = Config {
     funding: Funding { budget: None, optional: false },
@@ -27,6 +34,8 @@ pin_project! {
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
         call: Deferred<S, Req, F>,
+        #[pin]
+        deadline: Option<Sleep>,
         config: Option<Arc<Config>>,
         of_meter: Option<Arc<WarnOnce>>,
         call_in_progress: Option<Call>,
@@ -80,6 +89,7 @@ impl<S, Req, F> ResponseFuture<S, Req, F> {
     ) -> Self {
         Self {
             call: Deferred::new(service, request),
+            deadline: None,
             config,
             of_meter,
             call_in_progress: None,
@@ -96,10 +106,10 @@ where
     type Output = Result<S::Response, Failure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let mut this = self.project();
         let config = this.config.as_deref().unwrap_or(&UNSET);
         let admit = |_: &mut S, _: &Req| {
-            let payers = config.funding.payers(None)?;
+            let payers = config.funding.payers_of_calls()?;
             ready!(payers.begin_call(cx.waker()))?;
             let call = this.call_in_progress.insert(Call { payers, reserved: true });
             if !config.only_sent {
@@ -107,10 +117,24 @@ where
             }
             Poll::Ready(Ok(()))
         };
-        let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
+        let future = ready!(this.call.as_mut().start(admit)).inspect_err(|refusal| {
             config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
         })?;
-        let result = ready!(this.listener.listen(|| future.poll(cx))).map_err(Failure::from_error);
+        let is_late = this.deadline.is_some() && has_fired(this.deadline.as_mut(), cx);
+        let result = match config.funding.lend(|| this.listener.listen(|| future.poll(cx))) {
+            Poll::Ready(result) => result.map_err(Failure::from_error),
+            Poll::Pending if is_late => Err(cut_off(this.call)),
+            Poll::Pending => {
+                let end = this.call_in_progress.as_ref().and_then(|call| call.payers.deadline());
+                if let Some(end) = end.filter(|_| this.deadline.is_none()) {
+                    this.deadline.set(Some(sleep_until(after(end, GRACE))));
+                    if has_fired(this.deadline, cx) {
+                        cx.waker().wake_by_ref();
+                    }
+                }
+                return Poll::Pending;
+            }
+        };
 
         let mut call = this.call_in_progress.take().expect(POLLED_AFTER_END);
         call.settle(!matches!(&result, Err(it) if it.facts().likely_delivery == Delivery::NotSent));
@@ -135,4 +159,16 @@ where
         }
         Poll::Ready(result)
     }
+}
+
+/// An inner future that uses up tokio's budget on every poll must still be cut off.
+fn has_fired(timer: Pin<&mut Option<Sleep>>, cx: &mut Context<'_>) -> bool {
+    timer.as_pin_mut().is_some_and(|it| pin!(tokio::task::unconstrained(it)).poll(cx).is_ready())
+}
+
+#[cold]
+fn cut_off<S, Req, F>(call: Pin<&mut Deferred<S, Req, F>>) -> Failure {
+    let failure = Limit::Time.reached().edit(|facts| facts.attempts = 1);
+    let dropped = Dropping::default().during(|| call.cancel());
+    dropped.explain(failure.with_delivery(Delivery::PossiblyExecuted))
 }

@@ -3,7 +3,7 @@
 //! [`BudgetLayer`] goes outermost, so that a call counts once however many attempts and backends it
 //! takes. Tokens and money are paid for each attempt, by the [spend](crate::spend) layer. Both
 //! charge the current [`Run`], and refuse a call that has no budget at all rather than
-//! let it go unmetered.
+//! let it go unmetered. A call that is still running at the deadline is cut off.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -27,7 +27,7 @@
 //!   is not visible to `call` below a `Buffer` or in `run.scope(service.call(..))`.
 //! - **Cancellation** before the first poll costs nothing. After it, the call is counted, as
 //!   neither a success nor a failure.
-//! - **Cost** is a few atomic operations, and a clock read if the budget has a deadline.
+//! - **Cost** is a few atomic operations, and a clock read and a timer if the budget has a deadline.
 
 mod future;
 
@@ -63,7 +63,8 @@ impl BudgetLayer {
         Self::default()
     }
 
-    /// Counts against `budget` too. Calls then need no run.
+    /// Counts against `budget` too, and so does every [`Meter`](crate::Meter) inside this layer.
+    /// Calls then need no run.
     #[must_use]
     pub fn budget(mut self, budget: &Budget) -> Self {
         Arc::make_mut(self.config.get_or_insert_default()).funding.budget = Some(budget.clone());

@@ -159,6 +159,10 @@ impl<S, Req, F> Deferred<S, Req, F> {
         Self::Held { call: Some((service, request)), is_first_hand: has_it_first_hand() }
     }
 
+    pub(crate) fn cancel(mut self: Pin<&mut Self>) {
+        self.set(Self::Held { call: None, is_first_hand: false });
+    }
+
     /// The inner future. The first time, the call is made only if `admit` agrees.
     #[inline]
     pub(crate) fn start(

@@ -63,7 +63,7 @@ where
         let admit = |_: &mut S, request: &Req| {
             let reservation = ready!(this.waiting.poll(request, meter, &config.events, cx))?;
             if meter.funding.budget.is_none() {
-                config.note_run(reservation.payers().is_in_run());
+                config.note_run(!reservation.payers().is_empty());
             }
             *this.held = Some(Held::new(reservation));
             Poll::Ready(Ok(()))

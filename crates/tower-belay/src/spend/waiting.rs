@@ -49,7 +49,7 @@ impl Waiting {
                 return Poll::Pending;
             }
         }
-        let order = Order { payers: meter.funding.payers(outer_payers)?, estimate, price };
+        let order = Order { payers: meter.funding.payers_of_usage(outer_payers)?, estimate, price };
         loop {
             if self.wait.is_some() {
                 order.payers.wake_at_next_settlement(cx.waker());

@@ -39,7 +39,7 @@ fn yields_once(n: u32) -> impl Future<Output = Result<u32, Failure>> {
 
 #[tokio::test(start_paused = true)]
 async fn success_allocates_nothing() {
-    let ready = whole_stack(service_fn(async |n| Ok(n)), 2);
+    let ready = whole_stack(service_fn(|n| std::future::ready(Ok(n))), 2);
     let pending = whole_stack(service_fn(yields_once), 2);
     let run =
         Run::builder().max_calls(9_000).max_tokens(90_000).max_time(secs(60)).build().unwrap();
@@ -61,5 +61,5 @@ async fn success_allocates_nothing() {
 async fn the_future_of_a_stack_with_three_backends_stays_small() {
     let mut service = whole_stack(service_fn(yields_once), 2);
     let size = size_of_val(&service.ready().await.unwrap().call(0));
-    assert!(size <= 1_800, "{size} bytes");
+    assert!(size <= 1_950, "{size} bytes");
 }

@@ -1,8 +1,8 @@
 //! Runs inside runs.
 
 use tokio::time::{Instant, sleep};
-use tower::Layer;
-use tower_belay::{Budget, Effect, Limit, Meter, Run, Stack, Usage};
+use tower::{Layer, service_fn};
+use tower_belay::{Budget, BudgetLayer, Effect, Limit, Meter, RetryLayer, Run, Stack, Usage};
 
 use crate::admission::taking;
 use crate::*;
@@ -75,4 +75,37 @@ async fn a_periodic_budget_shows_what_is_reserved() {
     assert_eq!(daily.reserved(Limit::Tokens), 100);
     call.await.unwrap().unwrap();
     assert_eq!((daily.reserved(Limit::Tokens), daily.spent(Limit::Tokens)), (0, 100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn meters_charge_the_budgets_of_the_layers_around_them() {
+    for (is_spawned, is_in_run) in [(false, false), (false, true), (true, false), (true, true)] {
+        let [outer, inner] = [300, 900].map(|it| Budget::builder().max_tokens(it).build().unwrap());
+        let model = model(healthy());
+        let handler = service_fn(move |_: u32| {
+            let model = model.clone();
+            async move {
+                let work = async move { call(&model).await };
+                if is_spawned { tokio::spawn(Run::carry(work)).await.unwrap() } else { work.await }
+            }
+        });
+        let service = BudgetLayer::new().budget(&inner).layer(handler);
+        let service = BudgetLayer::new().budget(&outer).layer(service);
+        let run = Run::builder().within(&inner).build().unwrap();
+        let calls = arriving_in_turn(&service);
+        assert_eq!(if is_in_run { run.scope(calls).await } else { calls.await }, 3);
+        assert_eq!([&outer, &inner].map(|it| it.spent(Limit::Tokens)), [300, 300]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_layer_cuts_off_at_the_deadline_what_has_no_timeout() {
+    for (effect, is_in_doubt) in [(Effect::Repeatable, false), (Effect::Once, true)] {
+        let hangs = service_fn(|_: u32| std::future::pending::<Result<u32, Failure>>());
+        let service = BudgetLayer::new().layer(RetryLayer::new(effect).layer(hangs));
+        let (run, start) = (Run::builder().max_time(secs(5)).build().unwrap(), Instant::now());
+        let failure = run.scope(call(&service)).await.unwrap_err();
+        assert_eq!((failure.limit(), failure.is_in_doubt()), (Some(Limit::Time), is_in_doubt));
+        assert_eq!(start.elapsed().as_millis(), 5_010);
+    }
 }

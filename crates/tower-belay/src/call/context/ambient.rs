@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::clock::Inside;
 use super::{Cutoff, Dropping, ResponseNote};
+use crate::call::Budget;
 use crate::call::attempts::Frame;
 use crate::call::order::Roles;
 use crate::call::spending::Outer;
@@ -23,6 +24,8 @@ pub(crate) struct Ambient {
     pub(super) note: Cell<Slot<Option<ResponseNote>>>,
     pub(super) dropping: Cell<Dropping>,
     pub(in crate::call) spend: Cell<Outer>,
+    /// What the budget layers outside were given. Meters charge it as well as the run.
+    pub(in crate::call) budget: Cell<Option<Budget>>,
     /// The layers outside the one that is being polled ready, and those met inside it.
     pub(in crate::call) order: Cell<(Roles, Roles)>,
     pub(in crate::call) is_calling: Cell<bool>,
@@ -38,6 +41,7 @@ thread_local! {
             note: Cell::new(Slot::Unowned),
             dropping: Cell::new(Dropping::PLAIN),
             spend: Cell::new(Outer::NONE),
+            budget: Cell::new(None),
             order: Cell::new((Roles::NONE, Roles::NONE)),
             is_calling: Cell::new(false),
         }
@@ -159,6 +163,7 @@ pub(in crate::call) struct Carried {
     clock: Slot<Inside>,
     note: Slot<Option<ResponseNote>>,
     spend: Outer,
+    budget: Option<Budget>,
 }
 
 impl Carried {
@@ -173,6 +178,7 @@ impl Carried {
                 |it| &it.spend,
                 |it| Outer { handover: it.handover.share(), reserved: it.reserved },
             ),
+            budget: with(|it| &it.budget, |it| it.clone()),
         }
     }
 
@@ -185,10 +191,11 @@ impl Carried {
             }
         }
 
-        let Self { frames: own, cutoff, soft_end, clock, note, spend } = self;
+        let Self { frames: own, cutoff, soft_end, clock, note, spend, budget } = self;
         frames(|frames| std::mem::swap(frames, own));
         let _swapped = Swapped(own);
         let work = || lend(|it| &it.spend, spend, work);
+        let work = || lend(|it| &it.budget, budget, work);
         let work = || lend(|it| &it.clock, clock, work);
         let work = || lend(|it| &it.note, note, work);
         show(|it| &it.cutoff, *cutoff, || show(|it| &it.soft_end, *soft_end, work))

@@ -10,6 +10,7 @@ use super::budget::Ledger;
 use super::in_flight::InFlight;
 use super::{Amounts, Budget, Claim};
 use crate::call::Run;
+use crate::call::context::ambient;
 use crate::failure::{Failure, Limit};
 use crate::util::{earliest, lock};
 
@@ -24,16 +25,29 @@ pub(crate) struct Funding {
 
 impl Funding {
     /// Must run where the caller polls: that is the only place where the run is sure to be seen.
-    /// `outer` are those of a meter that this one pays for too.
     #[inline]
-    pub(crate) fn payers(&self, outer: Option<Payers>) -> Result<Payers, Failure> {
-        let own = match outer {
-            None => self.budget.clone(),
-            Some(Payers { run, own }) => {
-                let parents = [run, own, self.budget.clone()].into_iter().flatten().collect();
-                Some(Budget::within_all(parents)).filter(|it| !it.0.ancestors.is_empty())
-            }
-        };
+    pub(crate) fn payers_of_calls(&self) -> Result<Payers, Failure> {
+        self.payers(self.budget.clone())
+    }
+
+    /// The same for a meter. `outer` are those of a meter that this one pays for too.
+    #[inline]
+    pub(crate) fn payers_of_usage(&self, outer: Option<Payers>) -> Result<Payers, Failure> {
+        let Payers { run, own } = outer.unwrap_or(Payers { run: None, own: None });
+        let outer = both(both(run, own), ambient::with(|it| &it.budget, |it| it.clone()));
+        self.payers(both(outer, self.budget.clone()))
+    }
+
+    /// Lets the meters inside `poll` charge this budget too.
+    #[inline]
+    pub(crate) fn lend<R>(&self, poll: impl FnOnce() -> R) -> R {
+        let Some(own) = &self.budget else { return poll() };
+        let outer = ambient::with(|it| &it.budget, |it| it.clone());
+        ambient::lend(|it| &it.budget, &mut both(outer, Some(own.clone())), poll)
+    }
+
+    #[inline]
+    fn payers(&self, own: Option<Budget>) -> Result<Payers, Failure> {
         let payers = Payers { own, ..Payers::of_run() };
         if payers.is_empty() && !self.optional {
             return Err(Failure::unmeterable(
@@ -41,11 +55,21 @@ impl Funding {
                  or in `Run::carry(..)` if it was spawned",
             ));
         }
-        let deadline_of = |budget: &Option<Budget>| budget.as_ref().and_then(Budget::deadline);
-        match earliest(deadline_of(&payers.run), deadline_of(&payers.own)) {
+        match payers.deadline() {
             Some(deadline) if deadline <= Instant::now() => Err(Limit::Time.reached()),
             _ => Ok(payers),
         }
+    }
+}
+
+/// A budget through which both are charged.
+#[inline]
+fn both(first: Option<Budget>, second: Option<Budget>) -> Option<Budget> {
+    match (first, second) {
+        (Some(first), Some(second)) if !first.is_or_is_within(&second) => {
+            Some(Budget::within_all(vec![first, second]))
+        }
+        (first, second) => first.or(second),
     }
 }
 
@@ -146,8 +170,9 @@ impl Payers {
     }
 
     #[inline]
-    pub(crate) fn is_in_run(&self) -> bool {
-        self.run.is_some()
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let of = |budget: &Option<Budget>| budget.as_ref().and_then(Budget::deadline);
+        earliest(of(&self.run), of(&self.own))
     }
 
     /// Whether a limit on tokens or money has never met a meter.
