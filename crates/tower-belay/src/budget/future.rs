@@ -52,6 +52,17 @@ struct Call {
 
 impl Call {
     #[inline]
+    fn begin(config: &Config, cx: &Context<'_>) -> Poll<Result<Self, Failure>> {
+        let payers = config.funding.payers_of_calls()?;
+        ready!(payers.begin_call(cx.waker()))?;
+        let mut call = Self { payers, reserved: true };
+        if !config.only_sent {
+            call.settle(true);
+        }
+        Poll::Ready(Ok(call))
+    }
+
+    #[inline]
     fn settle(&mut self, was_sent: bool) {
         if std::mem::take(&mut self.reserved) {
             self.payers.settle(Limit::Calls, 1, was_sent.into());
@@ -82,13 +93,12 @@ opaque_debug!(ResponseFuture<S, Req, F>);
 impl<S, Req, F> ResponseFuture<S, Req, F> {
     #[inline]
     pub(super) fn new(
-        service: S,
-        request: Req,
+        call: impl FnOnce() -> Deferred<S, Req, F>,
         config: Option<Arc<Config>>,
         of_meter: Option<Arc<WarnOnce>>,
     ) -> Self {
         Self {
-            call: Deferred::new(service, request),
+            call: call(),
             deadline: None,
             config,
             of_meter,
@@ -108,18 +118,14 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let config = this.config.as_deref().unwrap_or(&UNSET);
-        let admit = |_: &mut S, _: &Req| {
-            let payers = config.funding.payers_of_calls()?;
-            ready!(payers.begin_call(cx.waker()))?;
-            let call = this.call_in_progress.insert(Call { payers, reserved: true });
-            if !config.only_sent {
-                call.settle(true);
-            }
-            Poll::Ready(Ok(()))
-        };
-        let future = ready!(this.call.as_mut().start(admit)).inspect_err(|refusal| {
-            config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
-        })?;
+        if this.call_in_progress.is_none() {
+            let call = ready!(Call::begin(config, cx)).inspect_err(|refusal| {
+                this.call.as_mut().cancel();
+                config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+            })?;
+            *this.call_in_progress = Some(call);
+        }
+        let future = ready!(this.call.as_mut().start(|_, _| Poll::Ready(Ok(()))))?;
         let is_late = this.deadline.is_some() && has_fired(this.deadline.as_mut(), cx);
         let result = match config.funding.lend(|| this.listener.listen(|| future.poll(cx))) {
             Poll::Ready(result) => result.map_err(Failure::from_error),

@@ -38,7 +38,7 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use crate::call::{Budget, Claim, KeyedBudgets, Limits, Pool};
-use crate::call::{Events, Funding, Run, WarnOnce, take_ready};
+use crate::call::{Deferred, Events, Funding, Run, WarnOnce, is_lazy, take_ready};
 use crate::failure::Failure;
 pub use crate::failure::Limit;
 
@@ -120,6 +120,14 @@ where
         let BudgetLayer { config, of_meter } = &self.layer;
         let may_warn = of_meter.is_due() && (config.is_some() || Run::may_await_meter());
         let (config, of_meter) = (config.clone(), may_warn.then(|| of_meter.clone()));
-        ResponseFuture::new(take_ready(&mut self.inner), request, config, of_meter)
+        if is_lazy::<S>() {
+            let call = || Deferred::Started { future: self.inner.call(request) };
+            return ResponseFuture::new(call, config, of_meter);
+        }
+        ResponseFuture::new(
+            || Deferred::new(take_ready(&mut self.inner), request),
+            config,
+            of_meter,
+        )
     }
 }

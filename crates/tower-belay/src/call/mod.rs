@@ -30,7 +30,7 @@ pub(crate) use self::order::Roles;
 pub use self::quality::Quality;
 pub use self::run::{Run, Scope};
 pub(crate) use self::sending::{
-    Deferred, POLLED_AFTER_END, Readiness, has_it_first_hand, take_ready,
+    Deferred, POLLED_AFTER_END, Readiness, declare_lazy, has_it_first_hand, is_lazy, take_ready,
 };
 pub use self::settlement::{Ending, Settlement};
 pub(crate) use self::settlement::{Party, Unsettled};

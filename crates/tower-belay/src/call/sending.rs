@@ -1,5 +1,6 @@
 //! One request to an inner service, from waiting for readiness to the result.
 
+use std::any::type_name;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -142,6 +143,19 @@ impl Drop for HandingOver {
 pub(crate) fn take_ready<S: Clone>(service: &mut S) -> S {
     let clone = service.clone();
     std::mem::replace(service, clone)
+}
+
+/// For the `poll_ready` of a service whose `call` starts nothing, and only makes a future.
+#[inline]
+pub(crate) fn declare_lazy<S>() {
+    ambient::set(|it| &it.lazy, type_name::<S>());
+}
+
+/// Whether `S` has said so. A layer directly outside it can then defer a call without cloning the
+/// stack below, which is a tenth of a call's cost. A wrong "no" costs only that clone.
+#[inline]
+pub(crate) fn is_lazy<S>() -> bool {
+    std::ptr::eq(ambient::get(|it| &it.lazy), type_name::<S>())
 }
 
 pin_project! {

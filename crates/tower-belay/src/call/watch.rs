@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
+use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
 
 use super::event::Event;
@@ -65,6 +66,12 @@ impl Watch {
     pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
         let _entered = self.span.as_deref().map(Span::enter);
         work()
+    }
+
+    /// The same, where the work has to borrow the watch's owner.
+    #[inline]
+    pub(crate) fn entered(&self) -> Option<EnteredSpan> {
+        self.span.as_deref().map(|span| span.clone().entered())
     }
 
     /// Fills in what the watch knows about the event that ends it.

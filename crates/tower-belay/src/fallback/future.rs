@@ -64,13 +64,13 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let watch = this.watch.take().unwrap_or_else(|| this.begin());
-        let poll = watch.enter(|| this.poll_chain(cx));
-        if let Poll::Ready(result) = &poll {
-            watch.enter(|| this.chain.report(result, &watch));
+        if this.watch.is_none() {
+            *this.watch = Some(this.begin());
         }
-        *this.watch = Some(watch);
-        poll
+        let _entered = this.watch.as_ref().and_then(Watch::entered);
+        let result = ready!(this.poll_chain(cx));
+        this.watch.iter().for_each(|watch| this.chain.report(&result, watch));
+        Poll::Ready(result)
     }
 }
 

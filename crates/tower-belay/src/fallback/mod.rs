@@ -61,7 +61,7 @@ pub use self::layer::FallbackLayer;
 pub use self::memory::Memory;
 pub use self::outcome::{Outcome, Provenance, Role};
 pub use crate::call::Quality;
-use crate::call::Roles;
+use crate::call::{Roles, declare_lazy};
 use crate::failure::Failure;
 
 /// Answers from the inner service, or else from its backups.
@@ -82,6 +82,7 @@ where
     type Future = ResponseFuture<S, Req, Res, S::Future>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        declare_lazy::<Self>();
         Roles::REPEATER.poll_ready(|| Poll::Ready(Ok(()))).0
     }
 

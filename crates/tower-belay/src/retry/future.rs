@@ -92,11 +92,12 @@ where
             this.turn.as_mut().plan(0, terms(outer), None);
             is_too_late = Run::current_deadline().is_some_and(|end| end <= Instant::now());
         }
-        let attempts = || loop {
+        let _entered = this.watch.as_ref().and_then(Watch::entered);
+        let result = loop {
             if is_too_late {
                 let refusal = config.events.label(Limit::Time.reached());
                 config.events.emit(What::BudgetRefused, |event| event.failure = Some(&refusal));
-                return Poll::Ready(Err(refusal));
+                break Err(refusal);
             }
             if let Some(progress) = this.progress.as_mut().filter(|it| it.is_waiting()) {
                 ready!(progress.poll_wait(cx));
@@ -108,16 +109,16 @@ where
                 earn();
             }
             let failed = match result {
-                Ok(response) => return Poll::Ready(Ok(response)),
+                Ok(response) => break Ok(response),
                 Err(failed) => failed,
             };
             this.turn.as_mut().rest();
             let mut situation = Situation::now(config, allowance, this.attempts);
-            this.progress
-                .get_or_insert_with(|| Progress::new(&situation))
-                .next(failed, &mut situation)?;
+            let progress = this.progress.get_or_insert_with(|| Progress::new(&situation));
+            if let Err(failure) = progress.next(failed, &mut situation) {
+                break Err(failure);
+            }
         };
-        let result = ready!(this.watch.as_ref().unwrap_or(&Watch::default()).enter(attempts));
         match (&*this.watch, &result) {
             (Some(watch), Ok(_)) => config.events.emit(What::Answered, |event| watch.end(event)),
             (Some(watch), Err(failure)) => config.events.unanswered(failure, watch),

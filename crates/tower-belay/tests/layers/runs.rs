@@ -1,8 +1,12 @@
 //! Runs inside runs.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use tokio::time::{Instant, sleep};
 use tower::{Layer, service_fn};
-use tower_belay::{Budget, BudgetLayer, Effect, Limit, Meter, RetryLayer, Run, Stack, Usage};
+use tower_belay::{
+    Budget, BudgetLayer, Effect, FallbackLayer, Limit, Meter, RetryLayer, Run, Stack, Usage,
+};
 
 use crate::admission::taking;
 use crate::*;
@@ -108,4 +112,19 @@ async fn a_budget_layer_cuts_off_at_the_deadline_what_has_no_timeout() {
         assert_eq!((failure.limit(), failure.is_in_doubt()), (Some(Limit::Time), is_in_doubt));
         assert_eq!(start.elapsed().as_millis(), 5_010);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_call_reaches_neither_a_fallback_nor_a_layer_around_it() {
+    let (calls, run) = (AtomicU32::new(0), Run::builder().max_calls(1).build().unwrap());
+    let count = |request: u32| {
+        calls.fetch_add(1, Relaxed);
+        request
+    };
+    let chain = FallbackLayer::new(Effect::Repeatable, "primary");
+    let direct = BudgetLayer::new().layer(chain.layer(healthy().map_request(count)));
+    let wrapped = BudgetLayer::new().layer(chain.layer(healthy()).map_request(count));
+    assert_eq!(run.scope(arriving_in_turn(&direct)).await, 1);
+    assert_eq!(run.scope(arriving_in_turn(&wrapped)).await, 0);
+    assert_eq!(calls.load(Relaxed), 1);
 }

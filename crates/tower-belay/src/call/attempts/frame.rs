@@ -1,5 +1,6 @@
 //! What the layers inside an attempt can see of it, and write to it.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
 use super::guard::Keys;
@@ -7,7 +8,8 @@ use super::remark::{Remarks, Tally};
 use crate::call::context::{Terms, ambient};
 use crate::util::lock;
 
-/// An attempt that is being polled. The thread keeps a stack of them, outermost first.
+/// An attempt that is being polled.
+#[derive(Default)]
 pub(in crate::call) struct Frame {
     pub(in crate::call) terms: Terms,
     pub(in crate::call) key: Option<Arc<str>>,
@@ -20,6 +22,65 @@ pub(in crate::call) struct Frame {
     /// Effects inside it are nothing to the attempts around it.
     pub(super) hides_effects: bool,
     pub(super) record: SharedRecord,
+}
+
+/// The attempts that are being polled, outermost first.
+///
+/// Its places are kept and written over. A frame that is built elsewhere and copied in stalls the
+/// processor, for a twentieth of a call's time.
+#[derive(Default)]
+pub(in crate::call) struct Frames {
+    places: Vec<Frame>,
+    depth: usize,
+}
+
+impl Frames {
+    pub(in crate::call) const NONE: Self = Self { places: Vec::new(), depth: 0 };
+
+    #[inline(always)]
+    fn enter(&mut self, record: &mut SharedRecord) -> &mut Frame {
+        if self.depth == self.places.len() {
+            self.grow();
+        }
+        let frame = &mut self.places[self.depth];
+        self.depth += 1;
+        std::mem::swap(&mut frame.record, record);
+        frame
+    }
+
+    #[inline(always)]
+    fn leave(&mut self, record: &mut SharedRecord) {
+        self.depth -= 1;
+        let frame = &mut self.places[self.depth];
+        std::mem::swap(&mut frame.record, record);
+        (frame.key, frame.effect_of, frame.hides_effects) = (None, None, false);
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.places.push(Frame::default());
+    }
+
+    /// A copy for another task, which writes to the same records.
+    pub(in crate::call) fn share(&mut self) -> Self {
+        Self { places: self.iter_mut().map(Frame::share).collect(), depth: self.depth }
+    }
+}
+
+impl Deref for Frames {
+    type Target = [Frame];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Frame] {
+        &self.places[..self.depth]
+    }
+}
+
+impl DerefMut for Frames {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Frame] {
+        &mut self.places[..self.depth]
+    }
 }
 
 /// What has happened inside one call, over all its attempts.
@@ -77,7 +138,7 @@ impl SharedRecord {
     #[inline(always)]
     pub(super) fn enter<R>(
         &mut self,
-        frame: impl FnOnce(Self) -> Frame,
+        describe: impl FnOnce(&mut Frame),
         work: impl FnOnce() -> R,
     ) -> R {
         struct Entered<'a>(&'a mut SharedRecord);
@@ -85,19 +146,11 @@ impl SharedRecord {
         impl Drop for Entered<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                ambient::frames(|frames| {
-                    if let Some(frame) = frames.pop() {
-                        // What was left in its place owns nothing.
-                        std::mem::forget(std::mem::replace(self.0, frame.record));
-                    }
-                });
+                ambient::frames(|frames| frames.leave(self.0));
             }
         }
 
-        // Unlike `push`, this makes room first, so the frame is built where it will stay.
-        ambient::frames(|frames| {
-            frames.extend(std::iter::once_with(|| frame(std::mem::take(self))))
-        });
+        ambient::frames(|frames| describe(frames.enter(self)));
         let _entered = Entered(self);
         work()
     }
@@ -109,7 +162,7 @@ impl Frame {
     }
 
     /// The same attempt, for another task.
-    pub(in crate::call) fn share(&mut self) -> Self {
+    fn share(&mut self) -> Self {
         let shared = match std::mem::take(&mut self.record) {
             SharedRecord::Here(record) => Arc::new(Mutex::new(record)),
             SharedRecord::Carried(shared) => shared,

@@ -207,14 +207,9 @@ pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> 
             frames.last().map(|it| (it.terms, it.key.clone(), it.effect_of))
         });
         let (terms, key, effect_of) = outer.unwrap_or_default();
-        let frame = |record| Frame {
-            terms,
-            key,
-            effect_of,
-            attempt: 1,
-            backend: 0,
-            hides_effects: true,
-            record,
+        let frame = |frame: &mut Frame| {
+            (frame.terms, frame.key, frame.effect_of) = (terms, key, effect_of);
+            (frame.attempt, frame.backend, frame.hides_effects) = (1, 0, true);
         };
         record.enter(frame, || work.as_mut().poll(cx))
     })

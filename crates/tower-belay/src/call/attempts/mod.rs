@@ -10,7 +10,7 @@ mod remark;
 mod send;
 mod turn;
 
-pub(super) use self::frame::Frame;
+pub(super) use self::frame::Frames;
 use self::frame::{Record, SharedRecord};
 pub use self::guard::deduplicated;
 use self::guard::{Barred, Claim};

@@ -202,14 +202,11 @@ where
             }
         }
         let (attempt, backend, effect) = (plan.number, plan.backend, &attempts.effect);
-        let frame = |record| Frame {
-            terms: plan.terms,
-            key: effect.key(),
-            effect_of: effect.has_effect().then(type_name::<Req>),
-            attempt,
-            backend,
-            hides_effects: false,
-            record,
+        let frame = |frame: &mut Frame| {
+            (frame.terms, frame.attempt, frame.backend) = (plan.terms, attempt, backend);
+            if effect.has_effect() {
+                (frame.key, frame.effect_of) = (effect.key(), Some(type_name::<Req>()));
+            }
         };
         let outside = if plan.terms.is_retried { Roles::ALL } else { Roles::REPEATER };
         let is_own = effect.has_effect() && (attempts.is_first_hand || !attempts.is_inherited);

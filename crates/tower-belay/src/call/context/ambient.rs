@@ -11,13 +11,12 @@ use std::sync::{Arc, Mutex};
 use super::clock::Inside;
 use super::{Cutoff, Dropping, ResponseNote};
 use crate::call::Budget;
-use crate::call::attempts::Frame;
+use crate::call::attempts::Frames;
 use crate::call::order::Roles;
 use crate::call::spending::Outer;
 
 pub(crate) struct Ambient {
-    /// The attempts that are being polled, outermost first.
-    frames: RefCell<Vec<Frame>>,
+    frames: RefCell<Frames>,
     pub(super) cutoff: Cell<Cutoff>,
     pub(super) soft_end: Cell<Cutoff>,
     pub(super) clock: Cell<Slot<Inside>>,
@@ -29,12 +28,14 @@ pub(crate) struct Ambient {
     /// The layers outside the one that is being polled ready, and those met inside it.
     pub(in crate::call) order: Cell<(Roles, Roles)>,
     pub(in crate::call) is_calling: Cell<bool>,
+    /// The name of the last service type that said that its `call` starts nothing.
+    pub(in crate::call) lazy: Cell<&'static str>,
 }
 
 thread_local! {
     static AMBIENT: Ambient = const {
         Ambient {
-            frames: RefCell::new(Vec::new()),
+            frames: RefCell::new(Frames::NONE),
             cutoff: Cell::new(Cutoff::Never),
             soft_end: Cell::new(Cutoff::Never),
             clock: Cell::new(Slot::Unowned),
@@ -44,13 +45,14 @@ thread_local! {
             budget: Cell::new(None),
             order: Cell::new((Roles::NONE, Roles::NONE)),
             is_calling: Cell::new(false),
+            lazy: Cell::new(""),
         }
     };
 }
 
 /// Reads or changes the stack of attempts. `work` must not poll anything.
 #[inline(always)]
-pub(in crate::call) fn frames<R: Default>(work: impl FnOnce(&mut Vec<Frame>) -> R) -> R {
+pub(in crate::call) fn frames<R: Default>(work: impl FnOnce(&mut Frames) -> R) -> R {
     AMBIENT.try_with(|it| work(&mut it.frames.borrow_mut())).unwrap_or_default()
 }
 
@@ -157,7 +159,7 @@ impl<T: Default> Slot<T> {
 
 /// The record as it was in one task, for a future that another task polls.
 pub(in crate::call) struct Carried {
-    frames: Vec<Frame>,
+    frames: Frames,
     cutoff: Cutoff,
     soft_end: Cutoff,
     clock: Slot<Inside>,
@@ -169,7 +171,7 @@ pub(in crate::call) struct Carried {
 impl Carried {
     pub(in crate::call) fn current() -> Self {
         Self {
-            frames: frames(|frames| frames.iter_mut().map(Frame::share).collect()),
+            frames: frames(Frames::share),
             cutoff: get(|it| &it.cutoff).fixed(),
             soft_end: get(|it| &it.soft_end).fixed(),
             clock: with(|it| &it.clock, Slot::share),
@@ -183,7 +185,7 @@ impl Carried {
     }
 
     pub(in crate::call) fn enter<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        struct Swapped<'a>(&'a mut Vec<Frame>);
+        struct Swapped<'a>(&'a mut Frames);
 
         impl Drop for Swapped<'_> {
             fn drop(&mut self) {
