@@ -152,7 +152,7 @@ pub(crate) fn declare_lazy<S>() {
 }
 
 /// Whether `S` has said so. A layer directly outside it can then defer a call without cloning the
-/// stack below, which is a tenth of a call's cost. A wrong "no" costs only that clone.
+/// stack below, which takes a reference count for each layer. A wrong "no" costs only that clone.
 #[inline]
 pub(crate) fn is_lazy<S>() -> bool {
     std::ptr::eq(ambient::get(|it| &it.lazy), type_name::<S>())
