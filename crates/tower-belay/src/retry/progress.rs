@@ -122,10 +122,11 @@ impl Progress {
         Ok(())
     }
 
-    /// Nothing was sent while the breaker holds a call, so no attempt is used.
+    /// No attempt is used while the breaker holds a call, unless a layer between has sent it first.
     fn wait_out_refusal(&mut self, failed: &Failed, at: &Situation) -> Result<Option<Timed>, Stop> {
         let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
-        let setback = failed.remark.setback.as_ref().filter(|_| may_go_on);
+        let is_unsent = failed.failure.attempts() == 0;
+        let setback = failed.remark.setback.as_ref().filter(|_| may_go_on && is_unsent);
         self.is_held = matches!(setback, Some(Setback::Paused(_) | Setback::Dead(_)));
         match setback {
             _ if self.is_held && at.outer.is_rival => Err(Stop::BackupWaiting),

@@ -1,5 +1,8 @@
 use tower::{Layer, ServiceBuilder};
-use tower_belay::{Classifier, Effect, FallbackLayer, RepairLayer, Stack, Stop};
+use tower_belay::{
+    BreakerLayer, Classifier, Effect, FallbackLayer, RepairLayer, RetryLayer, RetryPolicy, Stack,
+    Stop,
+};
 
 use crate::*;
 
@@ -60,4 +63,21 @@ async fn the_backup_sees_no_edit_by_repair_or_by_the_primarys_adapter() {
     service.oneshot("ask".to_owned()).await.unwrap();
     assert_eq!(primary.requests()[2], "ask, not bad with the primary's key");
     assert_eq!(backup.requests(), ["ask"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_counts_an_attempt_whose_repair_met_a_pause() {
+    let breaker = BreakerLayer::new("model");
+    let model: Model = Script::new([Step::fail(Kind::Malformed).after(secs(1)), Step::ok("good")]);
+    let service = ServiceBuilder::new()
+        .layer(
+            RetryLayer::new(Effect::Repeatable)
+                .policy(RetryPolicy::builder().attempts(1).build().unwrap()),
+        )
+        .layer(RepairLayer::new(|prompt: &String, _: &Failure| Some(prompt.clone())))
+        .layer(breaker.clone())
+        .service(model.clone());
+    let throttled = breaker.layer(Model::new([Step::fail(throttle(secs(10)))]));
+    let (result, _) = tokio::join!(service.oneshot("ask".into()), throttled.oneshot("ask".into()));
+    assert_eq!((result.unwrap_err().kind(), model.calls()), (Kind::RateLimited, 1));
 }
