@@ -38,6 +38,8 @@ struct Seen {
     was_told_to_stop: bool,
     /// Whether the caller learnt that the effect is done or in doubt. `None` if it left.
     was_told: Option<bool>,
+    /// The calls inside that have an effect and have not ended, as in a task that was left behind.
+    effects_under_way: u32,
 }
 
 impl Witness {
@@ -53,6 +55,7 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
         let (effect, doubts_before) = (request.effect, world.state().doubts);
         let witness = Arc::new(Witness { layer, effect, doubts_before, seen: Mutex::default() });
         world.state().witnesses.push(witness.clone());
+        let under_way = (layer.class != Class::Repeatable).then(|| under_way(&request.witnesses));
         request.witnesses.push(witness.clone());
         request.is_metered = false;
         let (call, world) = (inner.call(request), world.clone());
@@ -61,7 +64,7 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
                 let is_harmless = layer.is_harmless || witness.seen().was_told.is_some();
                 world.state().all_is_certain &= is_harmless;
             });
-            let result = call.await.map_err(Failure::from);
+            let result = (call.await.map_err(Failure::from), under_way).0;
             let is_told = match &result {
                 Ok(response) => !response.is_default,
                 Err(failure) => {
@@ -75,15 +78,25 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
                 seen.any_effect_ran
             };
             let is_default = result.as_ref().is_ok_and(|it| it.is_default);
+            // To the layers around it, a default is an answer like any other: the effect is done.
+            world.state().all_is_certain &= !is_default || layer.class == Class::Repeatable;
             // A default from a chain further in stands for that chain's call alone.
             let is_its_own = !is_default || layer.class != Class::Repeatable;
             world.require(is_told || !ran || !layer.declares || !is_its_own, UNREPORTED);
-            if let (Err(failure), true) = (&result, layer.has_healthy_backend) {
+            let may_use_backup = layer.has_healthy_backend && witness.seen().effects_under_way == 0;
+            if let (Err(failure), true) = (&result, may_use_backup) {
                 world.require(may_end_beside_a_healthy_backend(failure, layer, &world), UNUSED);
             }
             Ok(result?)
         })
     })
+}
+
+/// Counts an effect as under way for as long as the result lives.
+fn under_way(around: &[Arc<Witness>]) -> impl Send + use<> {
+    let around = around.to_vec();
+    around.iter().for_each(|it| it.seen().effects_under_way += 1);
+    OnDrop(move || around.iter().for_each(|it| it.seen().effects_under_way -= 1))
 }
 
 const UNREPORTED: &str = "an effect ran, and was reported neither as done nor as in doubt";
