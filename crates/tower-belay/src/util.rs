@@ -1,4 +1,6 @@
+use std::pin::pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -29,4 +31,10 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Whole milliseconds, for a context that is copied on every poll and so must be small.
 pub(crate) fn to_millis(duration: Duration) -> u32 {
     u32::try_from(duration.as_millis()).unwrap_or(u32::MAX)
+}
+
+/// Polls a timer that ends other work. It fires even if that work uses up tokio's budget on every poll.
+#[inline]
+pub(crate) fn poll_timer(timer: impl Future<Output = ()>, cx: &mut Context<'_>) -> Poll<()> {
+    pin!(tokio::task::unconstrained(timer)).poll(cx)
 }

@@ -1,4 +1,4 @@
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::call::{
     ResponseNote, WarnOnce,
 };
 use crate::failure::{Delivery, Failure, Limit};
-use crate::util::after;
+use crate::util::{after, poll_timer};
 
 /// A timeout inside gets this long to meet the deadline first, because it knows more about the call,
 /// and leaves a fallback its default.
@@ -167,14 +167,11 @@ where
     }
 }
 
-/// An inner future that uses up tokio's budget on every poll must still be cut off.
 fn has_fired(timer: Pin<&mut Option<Sleep>>, cx: &mut Context<'_>) -> bool {
-    timer.as_pin_mut().is_some_and(|it| pin!(tokio::task::unconstrained(it)).poll(cx).is_ready())
+    timer.as_pin_mut().is_some_and(|it| poll_timer(it, cx).is_ready())
 }
 
 #[cold]
 fn cut_off<S, Req, F>(call: Pin<&mut Deferred<S, Req, F>>) -> Failure {
-    let failure = Limit::Time.reached().edit(|facts| facts.attempts = 1);
-    let dropped = Dropping::default().during(|| call.cancel());
-    dropped.explain(failure.with_delivery(Delivery::PossiblyExecuted))
+    Dropping::default().during(|| call.cancel()).explain(Failure::cut_off_at_deadline())
 }

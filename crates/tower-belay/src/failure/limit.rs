@@ -1,4 +1,4 @@
-use super::{Failure, Kind};
+use super::{Delivery, Failure, Kind};
 
 named_enum! {
     /// Something that a [`Budget`](crate::Budget) counts, and can limit.
@@ -25,5 +25,14 @@ impl Limit {
     pub fn reached(self) -> Failure {
         let kind = if self == Self::Time { Kind::DeadlineExceeded } else { Kind::BudgetExhausted };
         Failure::new(kind).edit(|facts| facts.limit = Some(self))
+    }
+}
+
+impl Failure {
+    /// For an attempt that was still running at the deadline.
+    #[cold]
+    pub(crate) fn cut_off_at_deadline() -> Self {
+        let failure = Limit::Time.reached().edit(|facts| facts.attempts = 1);
+        failure.with_delivery(Delivery::PossiblyExecuted)
     }
 }

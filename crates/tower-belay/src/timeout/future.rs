@@ -1,4 +1,4 @@
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::TimeoutLayer;
 use super::timer::Timer;
 use crate::call::{Clock, Cutoff, Dropping};
 use crate::failure::{Failure, Kind};
+use crate::util::poll_timer;
 
 /// A timeout that was paused with no time left looks again this often.
 const SHORTEST_RECHECK: Duration = Duration::from_millis(100);
@@ -82,8 +83,7 @@ impl<F: Future> RunningProjection<'_, F> {
         }
         loop {
             let mut timer = self.timer.as_mut().as_pin_mut().expect("it has been started");
-            // An inner future that uses up tokio's budget on every poll must still time out.
-            ready!(pin!(tokio::task::unconstrained(timer.as_mut())).poll(cx));
+            ready!(poll_timer(timer.as_mut(), cx));
             match self.extend(cx) {
                 Ok(true) => {}
                 Ok(false) => return Poll::Ready(Err(self.failure())),

@@ -6,7 +6,7 @@ use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::call::{Dropping, OwnTime, Run, Terms};
-use crate::failure::{Delivery, Failure, Kind, Limit};
+use crate::failure::{Delivery, Failure, Kind};
 use crate::util::after;
 
 pin_project! {
@@ -54,11 +54,11 @@ impl Timer {
     /// The failure of an attempt that had `limit`, after it had `waited` to be sent.
     #[cold]
     pub(super) fn failure(&self, limit: Duration, waited: Duration) -> Failure {
+        if Run::current_deadline() == Some(self.end()) {
+            return Failure::cut_off_at_deadline();
+        }
         let allowed = (self.end() - self.started).min(limit) + waited;
-        let failure = match Run::current_deadline() == Some(self.end()) {
-            true => Limit::Time.reached().edit(|facts| facts.attempts = 1),
-            false => Failure::new(Kind::Timeout).with_message(format!("no answer in {allowed:?}")),
-        };
+        let failure = Failure::new(Kind::Timeout).with_message(format!("no answer in {allowed:?}"));
         failure.with_delivery(Delivery::PossiblyExecuted)
     }
 }

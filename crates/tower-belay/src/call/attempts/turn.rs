@@ -2,7 +2,7 @@
 
 use std::any::type_name;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::call::context::{Dropping, Exposure, OwnTime, Terms};
 use crate::call::order::Roles;
 use crate::call::sending::{Readiness, Sending};
 use crate::failure::{Delivery, Failure, Kind};
-use crate::util::{after, earliest};
+use crate::util::{after, earliest, poll_timer};
 
 /// A call lets other tasks run before every such attempt, in case all of them fail at once.
 const ATTEMPTS_IN_A_POLL: u32 = 8;
@@ -229,7 +229,7 @@ where
             (Poll::Ready(result), _) => result,
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(limit)) => {
-                ready!(pin!(tokio::task::unconstrained(&mut limit.timer)).poll(cx));
+                ready!(poll_timer(&mut limit.timer, cx));
                 Err(limit.expire(this.sending.as_mut()))
             }
         };
