@@ -1,20 +1,23 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tower::{BoxError, Service};
 
 use super::Config;
-use super::permit::{Permit, Waiting};
+use super::permit::{Arrival, Permit, Queued};
 use crate::call::{
-    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Terms, has_it_first_hand,
+    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Terms, Waiting,
+    has_it_first_hand,
 };
 use crate::failure::Failure;
-use crate::health::BreakerHandle;
 
 const MISORDERED: &str = "`AdmissionLayer` is outside a retry, so retries are not paced; put it \
     between the retry and the breaker, or use `Stack`";
+
+const NO_METER: &str = "`tokens_per_minute` needs a meter that counts tokens";
 
 pin_project! {
     /// The future of [`Admission`](super::Admission).
@@ -40,7 +43,8 @@ pin_project! {
         // Before the permit, so that an attempt has stopped when its place goes to the next.
         #[pin]
         call: Deferred<S, Req, F>,
-        waiting: Option<Waiting>,
+        queued: Option<(Arrival, Queued)>,
+        waited: Option<Duration>,
         permit: Option<Permit>,
         readiness: Readiness,
         is_first_hand: bool,
@@ -58,7 +62,8 @@ impl<S, Req, Res, F> ResponseFuture<S, Req, Res, F> {
     pub(super) fn limited(service: S, request: Req, config: Arc<Config<Req, Res>>) -> Self {
         let call = Limited {
             call: Deferred::new(service, request),
-            waiting: None,
+            queued: None,
+            waited: None,
             permit: None,
             readiness: Readiness::Unknown,
             is_first_hand: has_it_first_hand(),
@@ -95,23 +100,38 @@ where
     #[inline(never)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Config { handle, meter, learn, run_of, breaker, events, of_order } = &**this.config;
+        let Config { handle, meter, learn, run_of, events, of_order } = &**this.config;
+        // The breaker must not send a call that has had its turn to the back of the line.
+        this.waited.filter(|_| this.permit.is_some()).into_iter().for_each(Terms::note_held);
         let admit = |service: &mut S, request: &Req| {
-            if this.permit.is_none() && this.waiting.is_none() {
-                breaker.as_ref().map_or(Ok(()), BreakerHandle::check)?;
-                let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
-                let run = run_of.as_ref().and_then(|run_of| run_of(request));
-                match handle.arrive(run, estimate, events)? {
-                    Ok(permit) => *this.permit = Some(permit),
-                    Err(waiting) => {
-                        this.waiting.insert(waiting).is_first_hand = *this.is_first_hand
+            while this.permit.is_none() {
+                let arrival = match this.queued {
+                    Some((arrival, queued)) => {
+                        Terms::note_held(*this.waited.insert(ready!(queued.poll(cx))));
+                        arrival.clone()
+                    }
+                    None => {
+                        let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
+                        if estimate.is_none() && handle.gate().policy.tokens_per_minute.is_some() {
+                            return Poll::Ready(Err(Failure::unmeterable(NO_METER)));
+                        }
+                        let run = run_of.as_ref().and_then(|run_of| run_of(request));
+                        Arrival {
+                            handle: handle.clone(),
+                            estimate: estimate.unwrap_or_default(),
+                            run,
+                        }
+                    }
+                };
+                match arrival.enter(*this.waited, events).inspect_err(|_| *this.queued = None)? {
+                    Ok(permit) => (*this.permit, *this.queued) = (Some(permit), None),
+                    Err((hold, expected)) => {
+                        let join = || Queued::new(&arrival, expected, *this.is_first_hand, events);
+                        let (_, queued) =
+                            this.queued.get_or_insert_with(|| (arrival.clone(), join()));
+                        queued.waiting = Some(Waiting::new([hold]));
                     }
                 }
-            }
-            if let Some(waiting) = this.waiting {
-                let permit = ready!(waiting.poll(cx));
-                *this.waiting = None;
-                *this.permit = Some(permit?);
             }
             let (poll, _, inside) =
                 Roles::NONE.poll_ready(|| this.readiness.wait(service, Roles::ALL, cx));

@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::AdmissionPolicy;
 use super::gate::Gate;
+use crate::health::BreakerHandle;
 use crate::util::lock;
 
 /// Reads a backend's load. A fleet uses it to divide the configured rates between processes.
@@ -11,17 +12,34 @@ use crate::util::lock;
 pub struct AdmissionHandle {
     pub(super) name: Arc<str>,
     gate: Arc<Mutex<Gate>>,
+    /// Its line is the backend's. With no breaker inside the layer, it is one that nothing else uses.
+    pub(super) breaker: BreakerHandle,
+    pub(super) has_breaker: bool,
 }
 
 opaque_debug!(AdmissionHandle);
 
 impl AdmissionHandle {
     pub(super) fn new(name: Arc<str>, policy: AdmissionPolicy) -> Self {
-        Self { name, gate: Arc::new(Mutex::new(Gate::new(policy, Instant::now()))) }
+        let gate = Arc::new(Mutex::new(Gate::new(policy, Instant::now())));
+        Self { breaker: BreakerHandle::new(name.clone()), has_breaker: false, name, gate }
+    }
+
+    pub(super) fn continuing(&self, earlier: &Self) -> Self {
+        // A breaker that has been given goes on by itself.
+        let breaker = if self.has_breaker { &self.breaker } else { &earlier.breaker }.clone();
+        Self { breaker, has_breaker: self.has_breaker, ..earlier.clone() }
     }
 
     pub(super) fn gate(&self) -> MutexGuard<'_, Gate> {
         lock(&self.gate)
+    }
+
+    /// Changes the gate in a way that may let a waiting call through.
+    pub(super) fn change(&self, change: impl FnOnce(&mut Gate, Instant)) {
+        let now = Instant::now();
+        change(&mut self.gate(), now);
+        self.breaker.line().nudge(now);
     }
 
     /// The backend's name.
@@ -36,7 +54,7 @@ impl AdmissionHandle {
 
     /// The calls in the queue.
     pub fn queued(&self) -> usize {
-        self.gate().queue.len()
+        self.gate().queued
     }
 
     /// This process's share of the configured rates.
@@ -47,7 +65,7 @@ impl AdmissionHandle {
     /// Uses only this share of the configured rates, from 0.001 to 1. A fleet sets it.
     pub fn set_share(&self, share: f64) {
         let share = if share >= 0.001 { share.min(1.0) } else { 0.001 };
-        self.gate().set_share(share, Instant::now());
+        self.change(|gate, now| gate.set_share(share, now));
     }
 
     /// The share of the configured rates that was wanted since this was last called. It is 1 if any

@@ -46,7 +46,6 @@ mod gate;
 mod handle;
 mod permit;
 mod policy;
-mod queue;
 mod rate;
 #[cfg(test)]
 mod tests;
@@ -79,13 +78,12 @@ struct Config<Req, Res> {
     meter: Meter<Req, Res>,
     learn: Option<LearnFn<Res>>,
     run_of: Option<RunFn<Req>>,
-    breaker: Option<BreakerHandle>,
     events: Events,
     of_order: WarnOnce,
 }
 
 unbounded_impls! { AdmissionLayer<Req, Res> { config } }
-unbounded_impls!(Config<Req, Res> { handle, meter, learn, run_of, breaker, events, of_order });
+unbounded_impls!(Config<Req, Res> { handle, meter, learn, run_of, events, of_order });
 
 impl<Req, Res> AdmissionLayer<Req, Res> {
     /// Limits for the backend called `name`.
@@ -97,7 +95,6 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
             meter,
             learn: None,
             run_of: None,
-            breaker: None,
             events,
             of_order: WarnOnce::default(),
         };
@@ -125,11 +122,11 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
         self.edit(|config| config.run_of = Some(Arc::new(key)))
     }
 
-    /// Names the breaker that is inside this layer. A call that it would turn away is then refused
-    /// at once, and does not queue first.
+    /// Names the breaker that is inside this layer. The two then share one line, and a call that
+    /// the breaker would turn away does not queue first.
     #[must_use]
     pub fn breaker(self, breaker: BreakerHandle) -> Self {
-        self.edit(|config| config.breaker = Some(breaker))
+        self.edit(|config| (config.handle.breaker, config.handle.has_breaker) = (breaker, true))
     }
 
     /// Goes on with `earlier`'s queue and rates, as after a reload, unless the limits have changed.
@@ -138,7 +135,7 @@ impl<Req, Res> AdmissionLayer<Req, Res> {
         let policy = earlier.gate().policy;
         self.edit(|config| {
             if config.handle.gate().policy == policy {
-                config.handle = earlier.clone();
+                config.handle = config.handle.continuing(earlier);
             }
         })
     }

@@ -1,154 +1,163 @@
 //! One call's way through the gate: its wait, its permit, or its refusal.
 
-use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 
-use super::gate::{Arrival, End, Entry, Refusal, Ticket};
-use super::queue::Place;
+use super::gate::{End, Outlook, Ticket};
 use super::{AdmissionHandle, RateLimit};
 use crate::call::event::What;
 use crate::call::{
-    Cutoff, Dropping, Ending, Events, OwnTime, POLLED_AFTER_END, Remark, Run, Setback, Terms,
+    Door, Dropping, Ending, Events, Hold, Line, Reason, Remark, Run, Setback, Terms, Waiting,
 };
 use crate::failure::{Delivery, Failure, Kind, Stop, Usage};
-use crate::util::{after, earliest};
+use crate::util::after;
 
 const SHORTEST_HINT: Duration = Duration::from_millis(100);
 
-impl AdmissionHandle {
-    pub(super) fn arrive(
+/// One call at one gate.
+#[derive(Clone)]
+pub(super) struct Arrival {
+    pub(super) handle: AdmissionHandle,
+    pub(super) estimate: Usage,
+    pub(super) run: Option<u64>,
+}
+
+impl Door for Arrival {
+    fn line(&self) -> &Line {
+        self.handle.breaker.line()
+    }
+
+    fn opens_at(&self, now: Instant) -> Option<Instant> {
+        self.handle.gate().opens_at(self.estimate, now)
+    }
+}
+
+impl Arrival {
+    /// A permit, or else what to wait on and how long that will probably take. `waited` is the time
+    /// that the call has spent in this layer's queue.
+    pub(super) fn enter(
         &self,
-        run: Option<u64>,
-        estimate: Option<Usage>,
+        waited: Option<Duration>,
         events: &Events,
-    ) -> Result<Result<Permit, Waiting>, Failure> {
-        let (now, attempt) = (Instant::now(), Terms::current());
-        let (run, end) =
-            (run.unwrap_or_else(Run::current_job), earliest(attempt.deadline(), Cutoff::current()));
-        let mut gate = self.gate();
-        if estimate.is_none() && gate.policy.tokens_per_minute.is_some() {
-            return Err(Failure::unmeterable(
-                "`tokens_per_minute` needs a meter that counts tokens",
-            ));
+    ) -> Result<Result<Permit, (Hold, Duration)>, Failure> {
+        let Self { handle, estimate, run } = self;
+        handle.breaker.check()?;
+        let (now, terms, run) =
+            (Instant::now(), Terms::current(), run.unwrap_or_else(Run::current_job));
+        let (mut gate, was_held) = (handle.gate(), terms.was_held || waited.is_some());
+        let mut line = self.line().lock();
+        let ahead = if was_held { (0, 0.0) } else { line.ahead_of(run) };
+        // Calls that wait for an outage's end are no reason to keep a probe back.
+        let is_first = ahead.0 == 0 || !handle.breaker.admits_freely();
+        if gate.opens_at(*estimate, now) == Some(now) && is_first {
+            let ticket = gate.admit(*estimate, now);
+            return Ok(Ok(Permit { handle: handle.clone(), ticket, end: End::Sent(None) }));
         }
-        // The attempt itself needs some of the time that is left.
-        let left = end.map_or(Duration::MAX, |end| end - now);
-        let in_time = left - gate.usual_time.unwrap_or_default().min(left / 2);
-        let worth_waiting = attempt.alternative.patience_for_room();
-        let (patience, stop) = match (gate.policy.max_queue_wait, worth_waiting) {
-            (longest, Some(worth)) => (worth.min(longest).min(in_time), Stop::BackupWaiting),
-            (longest, None) if longest < in_time => (longest, Stop::WaitTooLong),
-            _ => (in_time, Stop::Deadline),
+        gate.was_held_back = true;
+        let (outlook, usual_time) = (gate.outlook(*estimate, ahead), gate.usual_time());
+        let spent = waited.unwrap_or_default();
+        let longest = gate.policy.max_queue_wait.saturating_sub(spent);
+        let (patience, stop) = match terms.last_start(usual_time, now).map(|at| at - now) {
+            Some(in_time) if in_time <= longest => (in_time, Stop::Deadline),
+            _ => (longest, Stop::WaitTooLong),
         };
-        let may_spill = worth_waiting.is_some();
-        let entry = gate.arrive(
-            &Arrival { run, estimate: estimate.unwrap_or_default(), patience, may_spill },
-            now,
-        );
-        drop(gate);
-        match entry {
-            Entry::Admitted(ticket) => Ok(Ok(self.permit(ticket))),
-            Entry::Refused(refusal) => Err(self.refuse(refusal, stop, events)),
-            Entry::Queued(place, wait) => {
-                events.emit(What::Queued, |event| event.wait = Some(wait));
-                let (handle, events, leaves_at) =
-                    (self.clone(), events.clone(), after(now, patience));
-                let timer = Box::pin(sleep_until(leaves_at));
-                Ok(Err(Waiting {
-                    handle,
-                    events,
-                    place: Some(place),
-                    joined: now,
-                    leaves_at,
-                    stop,
-                    timer,
-                    is_first_hand: false,
-                    _own_time: OwnTime::until(leaves_at),
-                }))
+        let is_full = line.len() >= gate.policy.max_queue;
+        let hold = |wait| {
+            let hold = Hold::new(Reason::Full, after(now, wait), Some(Arc::new(self.clone())));
+            Hold { run, tokens: estimate.total(), since: hold.since.min(now - spent), ..hold }
+        };
+        // With somewhere else to go, a call waits only if it knows that the wait is short.
+        let worth =
+            terms.alternative.patience_for_room().map(|it| it.saturating_sub(spent).min(patience));
+        let worth =
+            worth.or((terms.is_rival || terms.alternative.is_held).then_some(Duration::ZERO));
+        let stays = match worth {
+            Some(worth) => {
+                outlook.wait < worth && gate.has_place(ahead.0) && !is_full && !terms.is_rival
             }
+            None => outlook.wait < patience && (!is_full || line.make_room_for(run)),
+        };
+        drop((gate, line));
+        if stays {
+            return Ok(Err((hold(worth.unwrap_or(patience)), outlook.wait)));
         }
-    }
-
-    fn permit(&self, ticket: Ticket) -> Permit {
-        Permit { handle: self.clone(), ticket, end: End::Sent(None) }
-    }
-
-    fn refuse(&self, refusal: Refusal, stop: Stop, events: &Events) -> Failure {
-        let (kind, limit) = match refusal.is_paced {
-            true => (Kind::RateLimited, "held back to stay under its rate limit"),
-            false => (Kind::Overloaded, "held back by `max_concurrent`"),
+        let holds =
+            (worth.is_some() && outlook.wait < patience && !is_full).then(|| hold(patience));
+        let (stop, why) = match worth {
+            Some(_) => (Stop::BackupWaiting, ""),
+            None if is_full => (Stop::WaitTooLong, ", and the queue is full"),
+            None => (stop, ""),
         };
-        let (stop, full) = match refusal.queue_is_full && stop != Stop::BackupWaiting {
-            true => (Stop::WaitTooLong, ", and the queue is full"),
-            false => (stop, ""),
-        };
-        let usual_time = self.gate().usual_time.filter(|_| !refusal.is_paced).unwrap_or_default();
-        let failure = Failure::new(kind)
-            .with_message(format!("{limit}{full}"))
-            .with_delivery(Delivery::NotSent)
-            .with_retry_after(refusal.wait.saturating_add(usual_time).max(SHORTEST_HINT))
-            .with_stop(stop)
-            .only_this_request()
-            .at(&self.name)
-            .edit(|facts| (facts.attempts, facts.blamed) = (0, Some(false)));
-        Remark { setback: Some(Setback::Full), gave_way: stop == Stop::BackupWaiting }
-            .leave(&failure);
+        let failure = self.refuse(outlook, usual_time, why).with_stop(stop);
+        let gave_way =
+            worth.is_some() && (holds.is_some() || terms.alternative.patience_for_room().is_some());
+        let holds = holds.into_iter().collect();
+        Remark { gave_way, holds, ..Remark::of(Some(Setback::Full)) }.leave(&failure);
         events.emit(What::HeldBack, |event| {
             (event.failure, event.wait) = (Some(&failure), failure.retry_after())
         });
-        failure
+        Err(failure)
+    }
+
+    fn refuse(&self, outlook: Outlook, usual_time: Duration, why: &str) -> Failure {
+        let (kind, limit, wait) = match outlook.is_paced {
+            true => (Kind::RateLimited, "to stay under its rate limit", outlook.wait),
+            false => {
+                (Kind::Overloaded, "by `max_concurrent`", outlook.wait.saturating_add(usual_time))
+            }
+        };
+        Failure::new(kind)
+            .with_message(format!("held back {limit}{why}"))
+            .with_delivery(Delivery::NotSent)
+            .with_retry_after(wait.max(SHORTEST_HINT))
+            .only_this_request()
+            .at(&self.handle.name)
+            .edit(|facts| (facts.attempts, facts.blamed) = (0, Some(false)))
     }
 }
 
-/// A place in the queue, which is given up if it is dropped.
-pub(super) struct Waiting {
+/// A call in the queue. It leaves when this is dropped.
+pub(super) struct Queued {
+    pub(super) waiting: Option<Waiting>,
+    pub(super) joined: Instant,
     handle: AdmissionHandle,
     events: Events,
-    place: Option<Place>,
-    joined: Instant,
-    leaves_at: Instant,
-    stop: Stop,
-    timer: Pin<Box<Sleep>>,
-    pub(super) is_first_hand: bool,
-    _own_time: OwnTime,
+    /// A request with an effect was handed straight to this layer, and has gone no further.
+    pub(super) is_unsent: bool,
 }
 
-impl Waiting {
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Permit, Failure>> {
-        let place = self.place.expect(POLLED_AFTER_END);
-        let decision = loop {
-            let (now, mut gate) = (Instant::now(), self.handle.gate());
-            let look_again = match gate.poll(place, cx.waker(), now) {
-                Ok(decision) => break decision,
-                Err(_) if now >= self.leaves_at => break Err(gate.leave(place, now)),
-                Err(at) => at.map_or(self.leaves_at, |at| at.min(self.leaves_at)),
-            };
-            drop(gate);
-            self.timer.as_mut().reset(look_again);
-            ready!(self.timer.as_mut().poll(cx));
-        };
-        self.left();
-        let refused = |refusal| self.handle.refuse(refusal, self.stop, &self.events);
-        Poll::Ready(decision.map(|ticket| self.handle.permit(ticket)).map_err(refused))
+impl Queued {
+    pub(super) fn new(
+        arrival: &Arrival,
+        expected: Duration,
+        is_unsent: bool,
+        events: &Events,
+    ) -> Self {
+        events.emit(What::Queued, |event| event.wait = Some(expected));
+        arrival.handle.gate().queued += 1;
+        let (handle, events) = (arrival.handle.clone(), events.clone());
+        Self { waiting: None, joined: Instant::now(), handle, events, is_unsent }
     }
 
-    fn left(&mut self) {
-        self.place = None;
-        self.events.emit(What::LeftQueue, |event| event.wait = Some(self.joined.elapsed()));
+    /// The time that it has waited, once it should try the gate again.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Duration> {
+        if let Some(waiting) = &mut self.waiting {
+            ready!(waiting.poll(cx));
+        }
+        self.waiting = None;
+        Poll::Ready(self.joined.elapsed())
     }
 }
 
-impl Drop for Waiting {
+impl Drop for Queued {
     fn drop(&mut self) {
-        if let Some(place) = self.place {
-            self.handle.gate().leave(place, Instant::now());
-            self.left();
-            if self.is_first_hand {
-                Dropping::note_unsent();
-            }
+        self.handle.gate().queued -= 1;
+        self.events.emit(What::LeftQueue, |event| event.wait = Some(self.joined.elapsed()));
+        if self.is_unsent && self.waiting.is_some() {
+            Dropping::note_unsent();
         }
     }
 }
@@ -163,7 +172,7 @@ pub(super) struct Permit {
 impl Permit {
     pub(super) fn learn(&self, limits: &[RateLimit]) {
         if !limits.is_empty() {
-            self.handle.gate().learn(&self.ticket, limits, Instant::now());
+            self.handle.change(|gate, now| gate.learn(&self.ticket, limits, now));
         }
     }
 
@@ -182,6 +191,6 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.handle.gate().release(&self.ticket, self.end, Instant::now());
+        self.handle.change(|gate, now| gate.release(&self.ticket, self.end, now));
     }
 }

@@ -147,11 +147,15 @@ impl Rate {
         self.bucket.map_or(0.0, |bucket| bucket.wait(self.cost(estimate), 0.0))
     }
 
-    /// The same, after `ahead` like it, and with what attempts in flight are likely to give back.
-    pub(super) fn likely_wait(&self, estimate: Usage, ahead: usize) -> f64 {
+    /// The same, after so many calls of so many tokens, and with what attempts in flight are likely to give back.
+    pub(super) fn likely_wait(&self, estimate: Usage, (calls, tokens): (usize, f64)) -> f64 {
         let share = self.likely_share();
+        let alike = match self.counted {
+            Counted::Requests => calls as f64,
+            _ => tokens / estimate.total().max(1) as f64,
+        };
         let returned = self.configured.map_or(0.0, |_| self.unsettled * (1.0 - share));
-        let before = ahead as f64 * self.amount(estimate) * share - returned;
+        let before = alike * self.amount(estimate) * share - returned;
         self.bucket.map_or(0.0, |bucket| bucket.wait(self.cost(estimate), before))
     }
 

@@ -10,7 +10,8 @@ use tower::{BoxError, Service};
 use super::Pool;
 use crate::call::event::What;
 use crate::call::{
-    Alternative, Attempt, Attempts, Failed, Readiness, Setback, Terms, Turn, backend_id,
+    Alternative, Attempt, Attempts, Failed, Hold, Overdue, Readiness, Setback, Terms, Turn,
+    backend_id,
 };
 use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
 use crate::util::lock;
@@ -34,11 +35,19 @@ where
         let (name, service) = &pool.members[member];
         let mut turn = pin!(Turn::new(lock(service).clone(), request.clone(), Readiness::Unknown));
         turn.as_mut().plan(backend_id(member, name), terms, None);
-        let Failed { failure, remark } =
-            match poll_fn(|cx| turn.as_mut().poll(&mut walk.attempts, cx)).await {
-                Ok(response) => return Ok(response),
-                Err(failed) => failed,
-            };
+        let attempt = poll_fn(|cx| {
+            let poll = turn.as_mut().poll(&mut walk.attempts, cx);
+            walk.attempts
+                .take_overdue()
+                .map(Overdue::pooled)
+                .into_iter()
+                .for_each(Overdue::pass_up);
+            poll
+        });
+        let Failed { failure, remark } = match attempt.await {
+            Ok(response) => return Ok(response),
+            Err(failed) => failed,
+        };
         let failure = failure.at(name);
         if walk.failed(member, Failed { failure: failure.clone(), remark }) {
             pool.layer.events.emit(What::Spilled, |event| {
@@ -94,7 +103,9 @@ impl Walk {
         let is_only_one = self.untried.is_empty() && self.failures.is_empty();
         let others =
             if self.is_second_pass || is_only_one { Kinds::NONE } else { about_a_member() };
-        let alternative = Alternative::new(others, COST_OF_MOVING).or(self.outer.alternative);
+        let mut alternative = Alternative::new(others, COST_OF_MOVING).or(self.outer.alternative);
+        // A call that was throttled may not undercut its own hint.
+        alternative.is_equal = others != Kinds::NONE || self.outer.was_rejected;
         Some((member, Terms { alternative, ..self.outer }))
     }
 
@@ -107,12 +118,15 @@ impl Walk {
         let may_spill = self.outer.alternative.patience_for_room().is_some();
         let gave_way =
             self.failures.iter().filter(|(_, it)| it.remark.gave_way && !self.has_backup());
-        let mut members: Vec<_> =
-            gave_way.filter(|(_, it)| !(it.remark.is_full() && may_spill)).collect();
-        // A member that is only paused is a better hope than one whose breaker is open.
-        if self.failures.iter().any(|(_, it)| it.failure.kind() == Kind::RateLimited) {
-            members.retain(|(_, it)| it.remark.is_full() || it.failure.kind() != Kind::CircuitOpen);
-        }
+        // A member that is only short of room is a better hope than one that is slow or down.
+        let has_hope =
+            self.failures.iter().any(|(_, it)| it.remark.holds.iter().any(Hold::is_promising));
+        let is_worth_it = |Failed { failure, remark }: &Failed| match failure.kind() {
+            _ if remark.is_full() => !may_spill,
+            Kind::CircuitOpen => !has_hope && failure.attempts() == 0,
+            _ => failure.attempts() == 0,
+        };
+        let mut members: Vec<_> = gave_way.filter(|(_, it)| is_worth_it(it)).collect();
         members.sort_by_key(|(member, Failed { failure, remark })| {
             let moving = if Some(*member) == self.home { Duration::ZERO } else { COST_OF_MOVING };
             (!remark.is_full(), failure.retry_after().unwrap_or_default().saturating_add(moving))
@@ -137,6 +151,7 @@ impl Walk {
         let was_costly = |failure: &Failure| {
             failure.facts().likely_delivery != Delivery::NotSent
                 && failure.kind() != Kind::RateLimited
+                && (failure.category() != Category::Fatal || failure.facts().only_this_request)
         };
         if self.failures.iter().filter(|(_, it)| was_costly(&it.failure)).count()
             >= MOST_FAILED_SENDS
@@ -173,7 +188,10 @@ impl Walk {
         if !self.failures.is_empty() && !self.has_backup() {
             last.remark.setback.take_if(|it| matches!(it, Setback::Tripped));
         }
-        self.failures.into_iter().for_each(|(_, it)| self.attempts.move_on(it.failure));
+        for (_, Failed { failure, remark }) in self.failures {
+            last.remark.holds.extend(remark.holds);
+            self.attempts.move_on(failure);
+        }
         // A retry with the same key would go home, where that key is known.
         let key = self.attempts.effect().key();
         let is_retried = key.is_some() && key.as_deref() == Attempt::current().idempotency_key();

@@ -2,6 +2,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::time::{Sleep, sleep_until};
 use tower::{BoxError, Service};
 
 use crate::call::{Deferred, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Watch};
@@ -14,6 +15,9 @@ pin_project! {
         #[pin]
         call: Deferred<S, Req, F>,
         stage: Stage,
+        // When to ask whether the attempt is overdue.
+        #[pin]
+        alarm: Option<Sleep>,
     }
 }
 
@@ -34,7 +38,11 @@ impl<S, Req, F> ResponseFuture<S, Req, F> {
         breaker: BreakerHandle,
         readiness: Readiness,
     ) -> Self {
-        Self { call: Deferred::new(service, request), stage: Stage::Arriving(breaker, readiness) }
+        Self {
+            call: Deferred::new(service, request),
+            stage: Stage::Arriving(breaker, readiness),
+            alarm: None,
+        }
     }
 
     #[inline]
@@ -43,6 +51,7 @@ impl<S, Req, F> ResponseFuture<S, Req, F> {
         Self {
             stage: Stage::Admitted(permit, watch, Listener::new()),
             call: Deferred::Started { future: call() },
+            alarm: None,
         }
     }
 }
@@ -77,10 +86,21 @@ where
     type Output = Result<S::Response, Failure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let mut this = self.project();
         let future = ready!(this.call.start(|service, _| this.stage.admit(service, cx)))?;
-        let Stage::Admitted(_, watch, listener) = this.stage else { panic!("{POLLED_AFTER_END}") };
-        let result = ready!(listener.listen(|| watch.enter(|| future.poll(cx))));
+        let Stage::Admitted(permit, watch, listener) = this.stage else {
+            panic!("{POLLED_AFTER_END}")
+        };
+        let Poll::Ready(result) =
+            permit.listen(|| listener.listen(|| watch.enter(|| future.poll(cx))))
+        else {
+            while permit.may_race()
+                && this.alarm.as_mut().as_pin_mut().is_none_or(|it| it.poll(cx).is_ready())
+            {
+                this.alarm.set(Some(sleep_until(permit.look())));
+            }
+            return Poll::Pending;
+        };
         let stream = listener.take_stream(&[Party::Breaker]);
         let Stage::Admitted(mut permit, watch, _) = std::mem::replace(this.stage, Stage::Ended)
         else {

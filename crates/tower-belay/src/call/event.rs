@@ -17,7 +17,7 @@ named_enum! {
         AttemptSucceeded = "attempt_succeeded",
         /// Breaker: an attempt failed.
         AttemptFailed = "attempt_failed",
-        /// Breaker: a call was turned away, because the breaker is open or the backend is paused.
+        /// Breaker: a call was turned away or held, because the backend is down, slow or has no room.
         TurnedAway = "turned_away",
         /// Breaker: it opened, for [`Event::wait`] unless it was forced.
         Opened = "opened",
@@ -62,7 +62,7 @@ named_enum! {
         LeftQueue = "left_queue",
         /// Admission: a call was not sent, because the backend had no room for it in time.
         HeldBack = "held_back",
-        /// Fallback: an attempt is slow, so [`Event::backend`] is asked too.
+        /// Fallback or retry: an attempt is overdue, so [`Event::backend`] is asked too.
         Hedged = "hedged",
         /// Balance: [`Event::backend`] is passed over for another member of its pool.
         Spilled = "spilled",
@@ -73,6 +73,8 @@ named_enum! {
         Warning = "warning",
         /// Whatever [`Event::message`] says. It is for layers that are not this crate's.
         Other = "other",
+        /// Breaker: an attempt was dropped before its end, as when its rival has answered.
+        AttemptCancelled = "attempt_cancelled",
     }
 }
 

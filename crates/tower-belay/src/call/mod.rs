@@ -11,14 +11,15 @@ mod run;
 mod sending;
 mod settlement;
 mod spending;
+mod waiting;
 mod watch;
 
 pub(crate) use self::attempts::{
-    AnyTurn, BoxTurn, Ended, Failed, Line, Race, Remark, Setback, Tally, Turn, Wait, backend_id,
+    AnyTurn, BoxTurn, Ended, Failed, Overdue, Race, Remark, Setback, Spent, Tally, Turn, backend_id,
 };
 pub use self::attempts::{Attempts, deduplicated};
 pub(crate) use self::context::{
-    Alternative, Clock, Cutoff, Dropping, Listener, ResponseNote, Terms,
+    Alternative, Clock, Cutoff, Dropping, Listener, ResponseNote, Signs, Terms,
 };
 pub use self::context::{Attempt, OwnTime, exempt, expiring_at};
 pub use self::effect::{Effect, EffectOf};
@@ -36,4 +37,5 @@ pub use self::settlement::{Ending, Settlement};
 pub(crate) use self::settlement::{Party, Unsettled};
 pub use self::spending::{Charge, Meter};
 pub(crate) use self::spending::{Held, Order, Outer, Reservation, UsageFn};
+pub(crate) use self::waiting::{Door, Hold, Line, Reason, Waiting};
 pub(crate) use self::watch::Watch;

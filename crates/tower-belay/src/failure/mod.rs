@@ -76,6 +76,7 @@ pub(crate) struct Facts {
     pub(crate) passed_retry: bool,
     /// Whether a breaker has held it against its backend, if one has seen it.
     pub(crate) blamed: Option<bool>,
+    pub(crate) is_outage: bool,
 }
 
 impl Failure {
@@ -106,6 +107,7 @@ impl Failure {
             passed_retry: false,
             guessed: false,
             blamed: None,
+            is_outage: false,
         }))
     }
 
@@ -231,6 +233,12 @@ impl Failure {
     /// For `CircuitOpen`, the kind of failure that opened the breaker, unless it was forced open.
     pub fn opened_by(&self) -> Option<Kind> {
         self.0.opened_by
+    }
+
+    /// Whether the backend's breaker takes it to be down. A caller that tries again then adds one
+    /// request at most, and not another series of retries.
+    pub fn is_outage(&self) -> bool {
+        self.0.is_outage
     }
 
     /// What failed before this, oldest first. A long list keeps its first and its latest entries.

@@ -26,7 +26,31 @@ impl<Req: Clone, Res> Chain<Req, Res> {
     /// The failures at `position` that a further backend would take over from.
     #[inline]
     pub(super) fn backup_takes(&self, position: usize, request: &Req) -> Kinds {
-        self.next_after(position, request).map_or(Kinds::NONE, |_| self.falls_back_on)
+        match self.next_after(position, request) {
+            Some(_) => self.falls_back_on,
+            // A stand-in is better than waiting out an outage, and worse than any other wait.
+            None if self.has_stand_in() => Kind::CircuitOpen.into(),
+            None => Kinds::NONE,
+        }
+    }
+
+    fn has_stand_in(&self) -> bool {
+        self.falls_back_on.contains(Kind::CircuitOpen)
+            && (self.default.is_some() || self.memory.is_some())
+    }
+
+    /// Whether the default or the cache would answer after `failure`.
+    pub(super) fn would_stand_in(
+        &self,
+        request: &Req,
+        failure: &Failure,
+        attempts: &Attempts,
+    ) -> bool {
+        let is_remembered = || {
+            let memory = self.memory.as_ref().filter(|_| !attempts.effect().has_effect());
+            memory.is_some_and(|memory| memory.recall(request).is_some())
+        };
+        self.falls_back_after(failure) && (self.default.is_some() || is_remembered())
     }
 
     pub(super) fn backend(&self, position: usize) -> &Backend {

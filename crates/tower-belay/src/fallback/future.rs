@@ -88,7 +88,7 @@ where
             *self.stopwatch = Some(Stopwatch::new(hedging));
         }
         match chain.skips(0, self.request) {
-            None => self.plan_primary(terms(chain.backup_takes(0, self.request))),
+            None => self.plan_primary(terms(chain.backup_takes(0, self.request), self.attempts)),
             Some(reason) => {
                 let call = Call { chain, request: self.request, attempts: self.attempts };
                 *self.walk = Some(Walk::without_primary(reason, &call));
@@ -133,8 +133,19 @@ where
                     None => continue,
                 }
             }
-            ready!(self.poll_alarm(cx));
-            self.start_rival();
+            if let Some(walk) = self.walk {
+                let call =
+                    Call { chain: self.chain, request: self.request, attempts: self.attempts };
+                if let Poll::Ready(step) = walk.poll_holds(&call, cx) {
+                    self.take(step);
+                    continue;
+                }
+            }
+            let is_overdue = self.attempts.take_overdue().is_some();
+            if !is_overdue {
+                ready!(self.poll_alarm(cx));
+            }
+            self.start_rival(is_overdue);
         }
     }
 
@@ -160,7 +171,13 @@ where
         if backend == 0 && !is_twin {
             self.primary.as_mut().rest();
         }
-        match self.walk.get_or_insert_with(Walk::new).failed(backend, is_twin, failed, &mut call) {
+        let step =
+            self.walk.get_or_insert_with(Walk::new).failed(backend, is_twin, failed, &mut call);
+        self.take(step)
+    }
+
+    fn take(&mut self, step: Step) -> Option<Result<Outcome<Res>, Failure>> {
+        match step {
             Step::Wait => None,
             Step::RestartPrimary(terms) => {
                 self.primary.as_mut().renew(self.request.clone());
@@ -209,29 +226,34 @@ where
     }
 
     #[cold]
-    fn start_rival(&mut self) {
-        let (reached, has_backup) = (self.reached(), self.has_backup());
-        self.alarm.set(None);
+    fn start_rival(&mut self, is_overdue: bool) {
         // A twin on top of a retry, or of another twin, would only multiply the attempts.
-        let may_twin = self.walk.is_none() && self.attempts.tally().retries == 0;
-        if !has_backup && !may_twin {
-            return;
-        }
-        if let Some(Err(again)) = self.stopwatch.as_ref().map(|it| it.may_hedge(reached)) {
-            return self.alarm.set(Some(sleep_until(again)));
+        let may_twin = match self.walk.as_ref() {
+            None => self.attempts.tally().retries == 0,
+            Some(walk) => is_overdue && walk.may_twin(),
+        };
+        if !is_overdue {
+            self.alarm.set(None);
+            if !self.has_backup() && !may_twin {
+                return;
+            }
+            if let Some(Err(again)) = self.stopwatch.as_ref().map(|it| it.may_hedge(self.reached()))
+            {
+                return self.alarm.set(Some(sleep_until(again)));
+            }
         }
         let call = Call { chain: self.chain, request: self.request, attempts: self.attempts };
         let walk = self.walk.get_or_insert_with(Walk::new);
-        if has_backup {
-            walk.start_next(&call);
-        } else {
-            let service = self.primary.service().clone();
-            walk.start_twin(
-                Box::pin(Turn::new(service, self.request.clone(), Readiness::Unknown)),
-                &call,
-            );
+        let rival = walk.start_rival(&call).or_else(|| {
+            let twin = || {
+                Turn::new(self.primary.service().clone(), self.request.clone(), Readiness::Unknown)
+            };
+            may_twin.then(|| walk.start_twin(Box::pin(twin()), &call)).map(|()| 0)
+        });
+        if let Some(rival) = rival {
+            self.chain
+                .events
+                .emit(What::Hedged, |event| event.backend = Some(&self.chain.backend(rival).name));
         }
-        let rival = self.chain.backend(walk.reached());
-        self.chain.events.emit(What::Hedged, |event| event.backend = Some(&rival.name));
     }
 }

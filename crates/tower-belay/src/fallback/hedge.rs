@@ -1,19 +1,15 @@
 //! When a slow attempt is given a rival, and how often.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::health::Times;
 use crate::util::lock;
 
 const CALLS_FOR_A_HEDGE: u32 = 10;
 /// In hedges. Slow attempts come in bursts, so quiet times are saved up.
 const FIRST_ALLOWANCE: u32 = 10;
 const MOST_SAVED: u32 = 100;
-
-const FEWEST_SAMPLES: usize = 20;
-const MOST_SAMPLES: usize = 500;
-const LEARN_EVERY: usize = 10;
 
 /// How long a backend has before the next one is asked too: see
 /// [`FallbackLayer::hedge`](super::FallbackLayer::hedge).
@@ -37,14 +33,7 @@ struct State {
     /// In calls.
     allowance: u32,
     /// By position in the chain.
-    backends: Vec<Latencies>,
-}
-
-#[derive(Default)]
-struct Latencies {
-    recent: VecDeque<Duration>,
-    unread: usize,
-    delay: Option<Duration>,
+    backends: Vec<Times>,
 }
 
 impl Hedging {
@@ -69,7 +58,9 @@ impl Hedging {
             Hedge::After(delay) => Some(delay),
             Hedge::Auto => {
                 let state = lock(&self.state);
-                [position, 0].into_iter().find_map(|at| state.backends.get(at)?.delay)
+                let usual =
+                    [position, 0].into_iter().find_map(|at| state.backends.get(at)?.learnt());
+                usual.map(|it| it.within(95).mul_f32(1.1))
             }
         }
     }
@@ -83,20 +74,7 @@ impl Hedging {
             return;
         }
         let backends = &mut lock(&self.state).backends;
-        backends.resize_with(backends.len().max(position + 1), Latencies::default);
+        backends.resize_with(backends.len().max(position + 1), Times::default);
         backends[position].add(took);
-    }
-}
-
-impl Latencies {
-    fn add(&mut self, took: Duration) {
-        self.recent.truncate(MOST_SAMPLES - 1);
-        self.recent.push_front(took);
-        self.unread += 1;
-        if self.recent.len() >= FEWEST_SAMPLES && self.unread >= LEARN_EVERY {
-            let mut times = Vec::from(self.recent.clone());
-            let (_, slow, _) = times.select_nth_unstable((self.recent.len() - 1) * 95 / 100);
-            (self.delay, self.unread) = (Some(slow.saturating_add(*slow / 10)), 0);
-        }
     }
 }

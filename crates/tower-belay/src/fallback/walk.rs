@@ -1,26 +1,30 @@
 //! One call's way along the chain, once the primary has failed or is too slow.
 
-use std::collections::VecDeque;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::chain::may_be_sent_after;
 use super::layer::Chain;
 use crate::call::event::What;
-use crate::call::{Alternative, AnyTurn, Attempts, Dropping, Ended, Failed, Race, Terms};
+use crate::call::{
+    Alternative, AnyTurn, Attempts, Dropping, Ended, Failed, Hold, Race, Reason, Spent, Terms,
+    Waiting,
+};
 use crate::failure::{Failure, Kind, Kinds};
+use crate::util::to_millis;
 
 /// A wait this short costs less than a weaker backup.
 const WORTH_WAITING: Duration = Duration::from_secs(1);
 
 /// The terms of a turn, where another backend `takes` over from these failures.
 #[inline]
-pub(super) fn terms(takes: Kinds) -> Terms {
+pub(super) fn terms(takes: Kinds, attempts: &Attempts) -> Terms {
     let outer = Terms::inherited();
     Terms {
         alternative: Alternative::new(takes, WORTH_WAITING),
-        retries_spent: outer.retries_spent,
+        spent: outer.spent,
+        may_race: takes.contains(Kind::Timeout) && !attempts.effect().has_effect(),
         is_reported: true,
         ..outer.afresh()
     }
@@ -36,10 +40,14 @@ pub(super) struct Call<'a, Req, Res> {
 pub(super) struct Walk<T, Res> {
     race: Race<T, Res>,
     primary_is_running: bool,
+    has_twinned: bool,
     /// The position of the last backend that has had a turn.
     reached: usize,
-    /// Backends that gave way to another, and will be asked once more if that fails.
-    gave_way: VecDeque<(usize, Failed)>,
+    /// Backends that gave way to another, and will be asked again if that has no answer.
+    gave_way: Vec<(usize, Failed)>,
+    /// For the first of their holds to end.
+    waiting: Option<Waiting>,
+    waited: Duration,
     asked_again: Vec<usize>,
     /// Why backends that cannot serve the request had no turn.
     skipped: Vec<Failure>,
@@ -62,8 +70,11 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         Box::new(Self {
             race: Race::new(),
             primary_is_running: true,
+            has_twinned: false,
             reached: 0,
-            gave_way: VecDeque::new(),
+            gave_way: Vec::new(),
+            waiting: None,
+            waited: Duration::ZERO,
             asked_again: Vec::new(),
             skipped: Vec::new(),
             unserved: None,
@@ -91,6 +102,10 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         self.primary_is_running
     }
 
+    pub(super) fn may_twin(&self) -> bool {
+        self.primary_is_running && !self.has_twinned
+    }
+
     fn running(&self) -> impl Iterator<Item = usize> {
         self.primary_is_running.then_some(0).into_iter().chain(self.race.running())
     }
@@ -116,20 +131,88 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             .extend((self.reached + 1..next).filter_map(|position| chain.skips(position, request)));
         self.reached = next;
         let is_rival = self.running().next().is_some();
-        let mut takes = chain.backup_takes(next, request);
-        // Of backends that are all full, the first is the one to wait for.
-        if is_rival || self.gave_way.iter().any(|(_, it)| it.remark.is_full()) {
-            takes = takes.with(Alternative::NO_ROOM);
+        let terms = Terms {
+            is_rival,
+            follows_failure: true,
+            ..self.terms(chain.backup_takes(next, request), call)
+        };
+        self.start(next, terms, call);
+    }
+
+    /// Gives the overdue attempt a rival on another backend, and says which, if there is one.
+    pub(super) fn start_rival<Req: Clone>(&mut self, call: &Call<Req, Res>) -> Option<usize> {
+        if call.chain.next_after(self.reached, call.request).is_some() {
+            self.start_next(call);
+            return Some(self.reached);
         }
-        self.start(next, Terms { is_rival, follows_failure: true, ..terms(takes) }, call);
+        // A backup that had no room a while ago may have some now.
+        let at = self
+            .gave_way
+            .iter()
+            .position(|(position, it)| *position > 0 && it.failure.attempts() == 0)?;
+        let (position, _) = self.gave_way.remove(at);
+        self.asked_again.push(position);
+        self.start(
+            position,
+            Terms { is_rival: true, follows_failure: true, ..self.terms(Kinds::NONE, call) },
+            call,
+        );
+        Some(position)
     }
 
     /// Asks the primary a second time, and leaves the retrying to its first turn.
     pub(super) fn start_twin<Req>(&mut self, mut turn: Pin<Box<T>>, call: &Call<Req, Res>) {
+        let spent = Spent { counted: u32::MAX, excused: 0 };
         let terms =
-            Terms { is_rival: true, retries_spent: u32::MAX, ..terms(Alternative::NO_ROOM.into()) };
+            Terms { is_rival: true, spent, ..terms(Alternative::NO_ROOM.into(), call.attempts) };
         turn.as_mut().plan(call.chain.primary.id, terms, call.chain.primary.time_limit);
         self.race.add_twin(turn);
+        self.has_twinned = true;
+    }
+
+    /// While another backend has given way, this one leaves its waits to the chain.
+    fn terms<Req>(&self, takes: Kinds, call: &Call<Req, Res>) -> Terms {
+        let mut terms =
+            Terms { waited_millis: to_millis(self.waited), ..terms(takes, call.attempts) };
+        terms.alternative.is_held = !self.gave_way.is_empty();
+        terms
+    }
+
+    /// What to do once a hold has ended. It is pending if the call is not waiting for one.
+    pub(super) fn poll_holds<Req: Clone>(
+        &mut self,
+        call: &Call<Req, Res>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Step> {
+        let Some(waiting) = &mut self.waiting else { return Poll::Pending };
+        let ended = ready!(waiting.poll(cx));
+        (self.waited, self.waiting) = (self.waited + waiting.began.elapsed(), None);
+        let owners = self
+            .gave_way
+            .iter()
+            .enumerate()
+            .flat_map(|(at, (_, it))| it.remark.holds.iter().map(move |_| at));
+        let at = { owners }.nth(ended).unwrap_or_default();
+        Poll::Ready(self.ask_again(at, call))
+    }
+
+    fn ask_again<Req: Clone>(&mut self, at: usize, call: &Call<Req, Res>) -> Step {
+        let (position, Failed { failure, remark }) = self.gave_way.remove(at);
+        self.asked_again.push(position);
+        let Spent { counted, excused } = remark.spent;
+        let terms = Terms {
+            spent: remark.spent,
+            previous: counted.saturating_add(excused),
+            was_held: !remark.holds.is_empty(),
+            was_rejected: failure.attempts() > 0 && Alternative::NO_ROOM.contains(&failure.kind()),
+            ..self.terms(Kinds::NONE, call)
+        };
+        if position == 0 {
+            self.primary_is_running = true;
+            return Step::RestartPrimary(terms);
+        }
+        self.start(position, terms, call);
+        Step::Wait
     }
 
     pub(super) fn failed<Req: Clone>(
@@ -164,19 +247,27 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             return Step::Wait;
         }
         // What a backup refuses, a backend that was never asked may well accept.
-        let is_worth_asking = |(_, it): &mut (usize, Failed)| {
+        self.gave_way.retain(|(_, it)| {
             goes_on || (may_send && (it.failure.kind() == Kind::CircuitOpen || it.remark.is_full()))
+        });
+        let holds = || self.gave_way.iter().flat_map(|(_, it)| &it.remark.holds);
+        let is_willing = |(_, it): &(usize, Failed)| {
+            it.remark.holds.iter().all(|it| it.reason == Reason::Diverted)
         };
-        let Some((again, gave_way)) = self.gave_way.pop_front_if(is_worth_asking) else {
-            return Step::GiveUp(failure);
-        };
-        self.asked_again.push(again);
-        let terms = Terms { retries_spent: gave_way.failure.attempts(), ..terms(Kinds::NONE) };
-        if again == 0 {
-            self.primary_is_running = true;
-            return Step::RestartPrimary(terms);
+        // Waiting for a backend that is well comes first, then a slow backend, then a stand-in, and
+        // last waiting for one that is down.
+        if !holds().any(Hold::is_promising) {
+            let may_stand_in = call.chain.would_stand_in(call.request, &failure, call.attempts);
+            let is_down = |it: &Failed| it.remark.holds.is_empty() && it.failure.is_outage();
+            self.gave_way.retain(|(_, it)| !(may_stand_in && is_down(it)));
+            match self.gave_way.iter().position(is_willing) {
+                Some(at) => return self.ask_again(at, call),
+                None if may_stand_in || self.gave_way.is_empty() => return Step::GiveUp(failure),
+                None => {}
+            }
         }
-        self.start(again, terms, call);
+        let holds = self.gave_way.iter().flat_map(|(_, it)| it.remark.holds.clone());
+        self.waiting = Some(Waiting::new(holds));
         Step::Wait
     }
 
@@ -204,11 +295,18 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     fn record(&mut self, position: usize, failed: Failed, attempts: &mut Attempts) {
         let (failure, was_asked_again) =
             (failed.failure.clone(), self.asked_again.contains(&position));
-        if failed.remark.gave_way && !was_asked_again {
-            self.gave_way.push_back((position, failed));
+        let goes_on =
+            failed.remark.gave_way && (!was_asked_again || !failed.remark.holds.is_empty());
+        if goes_on {
+            self.gave_way.insert(
+                self.gave_way.partition_point(|(it, _)| *it < position),
+                (position, failed),
+            );
         }
-        // A second refusal by the same breaker is no news.
-        if !(was_asked_again && failure.kind() == Kind::CircuitOpen) {
+        // A second refusal by the same backend is no news.
+        let is_refusal =
+            failure.kind() == Kind::CircuitOpen || (goes_on && failure.attempts() == 0);
+        if !(was_asked_again && is_refusal) {
             self.latest.replace(failure).into_iter().for_each(|earlier| attempts.move_on(earlier));
         }
     }

@@ -1,25 +1,24 @@
-//! Shares a [`Machine`] between threads, and keeps a healthy backend's calls off its lock.
+//! Shares a [`Record`] between threads, and keeps a healthy classic breaker's calls off its lock.
 
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::time::Duration;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::machine::{Machine, Unseen};
+use super::record::Record;
 use super::sync::{AtomicU64, Mutex};
+use crate::call::Line;
 
-/// Set while the machine has to be asked: it is locked, open, probing or paused.
+/// Set while the record has to be asked: it is locked, open, probing or paced.
 const GUARDED: u64 = 1 << 63;
 
 #[derive(Default)]
 pub(super) struct Circuit {
     /// The number of attempts started, and `GUARDED`.
     started: AtomicU64,
-    /// Successes that the machine has not been told of yet.
+    /// Successes that the record has not been told of yet.
     successes: AtomicU64,
     newest_success: AtomicU64,
-    /// Microseconds. Races lose a sample, which does no harm.
-    answer_time: AtomicU64,
-    machine: Mutex<Machine>,
+    record: Mutex<Record>,
+    pub(super) line: Line,
 }
 
 impl Circuit {
@@ -42,26 +41,17 @@ impl Circuit {
         self.successes.fetch_add(1, AcqRel);
     }
 
-    /// Keeps the slowest of the recent answers' times.
-    #[inline]
-    pub(super) fn note_answer_time(&self, took: Duration) {
-        let (took, usual) = (took.as_micros() as u64, self.answer_time.load(Relaxed));
-        self.answer_time.store(took.max(usual - usual / 16).max(1), Relaxed);
-    }
-
-    /// Runs `change` on the machine, brought up to date, and publishes the result.
-    pub(super) fn update<R>(&self, change: impl FnOnce(&mut Machine) -> R) -> R {
-        let mut machine = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
-        let answer_time = self.answer_time.load(Relaxed);
-        machine.catch_up(Unseen {
-            started: self.started.fetch_or(GUARDED, AcqRel) & !GUARDED,
-            successes: self.successes.swap(0, AcqRel),
-            newest_success: self.newest_success.load(Acquire),
-            answer_time: (answer_time > 0).then(|| Duration::from_micros(answer_time)),
-        });
-        let result = change(&mut machine);
-        let guarded = if machine.admits_freely() { 0 } else { GUARDED };
-        self.started.store(machine.started() | guarded, Release);
+    /// Runs `change` on the record, brought up to date, and publishes the result.
+    pub(super) fn update<R>(&self, change: impl FnOnce(&mut Record) -> R) -> R {
+        let mut record = self.record.lock().unwrap_or_else(PoisonError::into_inner);
+        record.evidence.started = self.started.fetch_or(GUARDED, AcqRel) & !GUARDED;
+        if let successes @ 1.. = self.successes.swap(0, AcqRel) {
+            record.evidence.ended += successes;
+            record.evidence.add_success(self.newest_success.load(Acquire));
+        }
+        let result = change(&mut record);
+        let guarded = if record.admits_freely() { 0 } else { GUARDED };
+        self.started.store(record.evidence.started | guarded, Release);
         result
     }
 }

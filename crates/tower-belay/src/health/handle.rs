@@ -1,14 +1,15 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::BreakerPolicy;
+use super::attempt::Caller;
 use super::circuit::Circuit;
-use super::machine::{Caller, Machine};
+use super::record::Record;
 use crate::call::event::{Event, What};
-use crate::call::{Events, WarnOnce};
+use crate::call::{Events, Line, WarnOnce};
 use crate::failure::Failure;
 use crate::keyed::Keyed;
 
@@ -19,8 +20,8 @@ named_enum! {
         Closed = "closed",
         /// It lets one probe through at a time.
         HalfOpen = "half_open",
-        /// It turns calls away until its cooldown is over. An adaptive breaker lets through those
-        /// that have no backup, unless the backend is evidently dead.
+        /// It turns calls away until its cooldown is over. If an adaptive breaker's backend is only
+        /// slow or unreliable, calls that have no backup still go through.
         Open = "open",
     }
 }
@@ -104,22 +105,39 @@ impl BreakerHandle {
 
     /// The state now. An open breaker turns half-open at the first call after its cooldown.
     pub fn state(&self) -> State {
-        self.circuit().update(|machine| machine.state())
+        self.circuit().update(|record| record.state())
     }
 
     /// How long until a call is let through again, during a cooldown or a pause.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.circuit().update(|machine| machine.refusal(Caller::default(), Instant::now()))?.wait()
+        self.circuit().update(|record| self.wait(record, Instant::now()))
+    }
+
+    fn wait(&self, record: &Record, now: Instant) -> Option<Duration> {
+        Some(record.obstacle(Caller::ANYONE, None, now, &self.shared.policy)?.ends()? - now)
+    }
+
+    /// Says that these adaptive breakers guard equal backends, so that a member is slow if it is
+    /// much slower than the fastest. [`Stack::pool`](crate::Stack::pool) does this.
+    pub fn pool(members: &[Self]) {
+        let pool = Arc::new(Mutex::new(vec![[None; 2]; members.len()]));
+        for (position, member) in members.iter().enumerate() {
+            member.circuit().update(|record| record.timing.pool = Some((position, pool.clone())));
+        }
+    }
+
+    pub(crate) fn line(&self) -> &Line {
+        &self.circuit().line
     }
 
     /// Turns every call away, and sends no probes, until [`reset`](Self::reset).
     pub fn force_open(&self) {
-        self.change(None, |machine, _| machine.force_open());
+        self.change(None, |record, _| record.force_open());
     }
 
     /// Closes the breaker, ends any pause and forgets its history, and that of all its keys.
     pub fn reset(&self) {
-        self.change(None, |machine, _| machine.reset());
+        self.change(None, |record, _| record.reset());
         self.keys().iter().for_each(|(_, handle)| handle.reset());
     }
 
@@ -128,7 +146,7 @@ impl BreakerHandle {
         let keyed = self.shared.keyed.as_ref().map(|circuits| {
             let create = || Arc::new(KeyedCircuit { key: key.into(), circuit: Circuit::default() });
             let worth = |it: &KeyedCircuit| {
-                it.circuit.update(|machine| machine.worth(Instant::now(), &self.shared.policy))
+                it.circuit.update(|record| record.worth(Instant::now(), &self.shared.policy))
             };
             // With every place held by an open breaker, a new key goes unguarded: it may be well.
             circuits.get(key, worth, create).unwrap_or_else(create)
@@ -150,20 +168,21 @@ impl BreakerHandle {
         self.keyed.as_ref().map_or(&self.shared.circuit, |keyed| &keyed.circuit)
     }
 
-    /// Changes the machine, then reports any transition, outside the lock.
+    /// Changes the record, then reports any transition, outside the lock.
     pub(super) fn change<R>(
         &self,
         cause: Option<&Failure>,
-        change: impl FnOnce(&mut Machine, Instant) -> R,
+        change: impl FnOnce(&mut Record, Instant) -> R,
     ) -> R {
         let now = Instant::now();
-        let look = |it: &Machine| (it.state(), it.throttle.is_paused(now));
-        let (before, result, after, refusal) = self.circuit().update(|machine| {
-            let (before, result) = (look(machine), change(machine, now));
-            (before, result, look(machine), machine.refusal(Caller::default(), now))
+        let look = |it: &Record| (it.state(), it.is_paused(now));
+        let (before, was_free, result, after, wait) = self.circuit().update(|record| {
+            let (before, was_free) = (look(record), record.admits_freely());
+            (before, was_free, change(record, now), look(record), self.wait(record, now))
         });
-
-        let wait = refusal.and_then(|refusal| refusal.wait());
+        if !was_free {
+            self.line().nudge(now);
+        }
         let (what, wait) = match (before, after) {
             ((State::Open, _), (State::Open, _)) => return result,
             ((State::HalfOpen, _), (State::Open, _)) => (What::Reopened, wait),

@@ -22,10 +22,10 @@ pub struct News {
     pub turned_away: bool,
 }
 
-/// The same, as the machine keeps it.
+/// The same, as the record keeps it.
 #[derive(Debug, Default)]
 pub(super) struct Unreported {
-    pub(super) opened_until: Option<Instant>,
+    pub(super) opened: bool,
     pub(super) paused_until: Option<Instant>,
     pub(super) closed: bool,
     pub(super) turned_away: bool,
@@ -38,7 +38,7 @@ impl BreakerHandle {
             self.circuit().update(|it| (std::mem::take(&mut it.unreported), it.state()));
         let left = |until: Instant| until - Instant::now();
         News {
-            opened: news.opened_until.map(left),
+            opened: news.opened.then(|| self.retry_after().unwrap_or_default()),
             paused: news.paused_until.map(left),
             closed: news.closed,
             probing: state == State::HalfOpen,
@@ -47,14 +47,14 @@ impl BreakerHandle {
     }
 
     /// Opens the breaker on somebody else's word, with its next probe after `wait`. If it is open
-    /// already, that replaces its cooldown. A forced breaker stays forced.
+    /// already, that replaces its cooldown. A forced breaker stays forced. An adaptive one still
+    /// goes by its own evidence for calls that have no backup.
     pub fn open_for(&self, wait: Duration) {
-        self.change(None, |machine, now| machine.open_for(wait, now));
+        self.change(None, |record, now| record.open_for(wait, now, &self.shared.policy));
     }
 
     /// Pauses the backend on somebody else's word, as a retry hint does.
     pub fn pause_for(&self, wait: Duration) {
-        let longest = self.shared.policy.max_pause;
-        self.change(None, |machine, now| machine.throttle.pause_for(wait, longest, now));
+        self.change(None, |record, now| record.pause_for(wait, now, &self.shared.policy));
     }
 }

@@ -1,13 +1,13 @@
-use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::last_resort::WAIT_FOR_PROBE;
-use super::machine::{Caller, End, Refusal, Ticket};
-use super::{BreakerHandle, State, Verdict};
+use super::attempt::{End, Ticket};
+use super::record::Judgement;
+use super::{BreakerHandle, Verdict};
 use crate::call::event::What;
-use crate::call::{Dropping, Ending, Remark, Setback, Terms, Watch};
-use crate::failure::{Category, Delivery, Failure, Kind};
+use crate::call::{Dropping, Ending, Overdue, Remark, Setback, Signs, Terms, Watch};
+use crate::failure::{Delivery, Failure, Kind};
 
 const MISORDERED: &str = "the breaker never hears of a timeout outside it: put `TimeoutLayer` inside \
     `BreakerLayer`, or use `Stack`";
@@ -28,100 +28,8 @@ enum Stage {
 
 impl BreakerHandle {
     #[inline]
-    fn caller(&self) -> Caller {
-        if !self.shared.policy.adaptive {
-            return Caller::default();
-        }
-        let Terms { alternative, previous, .. } = Terms::current();
-        Caller {
-            is_last_resort: alternative.patience(Kind::CircuitOpen).is_none(),
-            is_retry: previous > 0,
-        }
-    }
-
-    /// Whether every call is let through, whoever makes it.
-    #[inline]
-    pub(crate) fn admits_freely(&self) -> bool {
-        self.circuit().admits_freely()
-    }
-
-    /// Turns the call away if it would not be admitted now. It takes no probe's slot.
-    #[inline]
-    pub(crate) fn check(&self) -> Result<(), Failure> {
-        self.master().map_or(Ok(()), |master| master.check())?;
-        if self.admits_freely() {
-            return Ok(());
-        }
-        let caller = self.caller();
-        let refusal = self.circuit().update(|machine| machine.refusal(caller, Instant::now()));
-        refusal.map_or(Ok(()), |refusal| Err(self.turn_away(refusal)))
-    }
-
-    /// Admits the call, if that takes no decision.
-    #[inline]
-    pub(crate) fn free_ticket(&self) -> Option<Ticket> {
-        let number = self.master().is_none().then(|| self.circuit().admit_freely())??;
-        let (caller, started) = (self.caller(), self.shared.policy.adaptive.then(Instant::now));
-        Some(Ticket { number, is_probe: false, caller, started })
-    }
-
-    pub(crate) fn admit(self) -> Result<Permit, Failure> {
-        let (caller, policy) = (self.caller(), &self.shared.policy);
-        let decide = || self.change(None, |machine, now| machine.admit(caller, now, policy));
-        match self.free_ticket().map_or_else(decide, Ok) {
-            Ok(ticket) => Ok(self.permit(ticket)),
-            Err(refusal) => Err(self.turn_away(refusal)),
-        }
-    }
-
-    #[inline]
     pub(crate) fn permit(self, ticket: Ticket) -> Permit {
         Permit { breaker: self, ticket, stage: Stage::Sent }
-    }
-
-    /// Reports the refusal, and explains it.
-    #[cold]
-    fn turn_away(&self, refusal: Refusal) -> Failure {
-        let (attempt, caller) = (Terms::current(), self.caller());
-        let (failure, remark) = match refusal {
-            Refusal::Paused { .. } => {
-                let paused = Failure::new(Kind::RateLimited)
-                    .with_message("paused at the backend's request")
-                    .with_delivery(Delivery::NotSent)
-                    .edit(|facts| facts.blamed = Some(false));
-                (
-                    paused,
-                    Remark {
-                        setback: Some(Setback::Paused(Arc::new(self.clone()))),
-                        gave_way: false,
-                    },
-                )
-            }
-            Refusal::Open { .. } | Refusal::Forced => {
-                let opened_by = self.circuit().update(|machine| {
-                    machine.count_refusal(caller.is_last_resort && !attempt.was_held);
-                    machine.opened_by
-                });
-                let open = Failure::new(Kind::CircuitOpen)
-                    .edit(|facts| (facts.blamed, facts.opened_by) = (Some(true), opened_by));
-                let may_relent = self.shared.policy.adaptive && refusal != Refusal::Forced;
-                // A bad key does not mend within a moment.
-                let may_pass = opened_by.is_none_or(|it| it.category() != Category::Fatal);
-                let is_worth_a_wait = may_relent && may_pass && caller.is_last_resort;
-                let setback = is_worth_a_wait.then_some(Setback::Dead(WAIT_FOR_PROBE));
-                (open, Remark { setback, gave_way: may_relent && !caller.is_last_resort })
-            }
-        };
-        let failure = refusal.wait().into_iter().fold(failure, Failure::with_retry_after);
-        let failure = failure.at(&self.shared.name).unattempted();
-        remark.leave(&failure);
-        if !attempt.was_held {
-            self.emit(What::TurnedAway, |event| {
-                (event.failure, event.wait) = (Some(&failure), refusal.wait());
-                event.about(attempt.standing());
-            });
-        }
-        failure
     }
 }
 
@@ -131,21 +39,50 @@ impl Permit {
         Watch::attempt(&self.breaker.shared.events, &self.breaker.shared.name)
     }
 
+    /// Polls the attempt, and takes in what the layers inside know of it.
+    #[inline]
+    pub(crate) fn listen<R>(&mut self, poll: impl FnOnce() -> R) -> R {
+        let (before, ticket) = (self.ticket.signs, &mut self.ticket);
+        let result = ticket.signs.listen(poll);
+        let Signs { is_stream, is_alive, .. } = ticket.signs;
+        if (is_stream, is_alive) != (before.is_stream, before.is_alive) {
+            self.breaker.change(None, |record, now| match is_alive {
+                true => record.answered(ticket, now),
+                false => record.timing.note_stream(ticket.number),
+            });
+        }
+        result
+    }
+
+    /// Whether the attempt may come to need a rival.
+    #[inline]
+    pub(crate) fn may_race(&self) -> bool {
+        let Ticket { caller, has_answered, .. } = self.ticket;
+        caller.may_race && !has_answered && self.breaker.shared.policy.has_rivals()
+    }
+
+    /// Asks for a rival if one is due, and says when to look again.
+    pub(crate) fn look(&mut self) -> Instant {
+        let (is_overdue, next) = self.breaker.change(None, |record, now| {
+            record.catch_up(self.ticket.caller, now, &self.breaker.shared.policy);
+            record.look(&mut self.ticket, now)
+        });
+        if is_overdue {
+            Overdue::default().pass_up();
+        }
+        next
+    }
+
     /// The response has begun, and its end will decide.
     pub(crate) fn start_streaming(&mut self) {
-        self.note_answer_time();
         self.stage = Stage::Streaming;
-        if self.ticket.is_probe {
-            let policy = &self.breaker.shared.policy;
-            self.breaker.change(None, |machine, _| machine.probe_is_streaming(self.ticket, policy));
-        }
+        self.breaker.change(None, |record, now| record.stream_began(&mut self.ticket, now));
     }
 
     #[inline]
     pub(crate) fn succeed(mut self, watch: &Watch) {
         self.breaker.emit(What::AttemptSucceeded, |event| watch.end(event));
-        self.note_answer_time();
-        if self.ticket.is_probe {
+        if self.ticket.is_probe || self.ticket.started.is_some() {
             self.record(End::Judged(Verdict::Success), None);
         } else {
             self.stage = Stage::Recorded;
@@ -156,7 +93,7 @@ impl Permit {
     /// Records `failure`, and tells the attempt above what that means for its next try.
     pub(crate) fn fail(self, failure: Failure, watch: &Watch) -> Failure {
         let (failure, setback) = self.judge(failure, watch);
-        Remark::edit(&failure, |remark| remark.setback = setback);
+        Remark::of(setback).leave(&failure);
         failure
     }
 
@@ -171,21 +108,28 @@ impl Permit {
         }
         let verdict = self.breaker.shared.policy.verdict(&failure);
         let end = match (failure.kind(), failure.facts().likely_delivery, failure.retry_after()) {
-            // What a nested stack's backend says is no reason to pause this one.
+            // What a nested stack's backend says is no reason to pace this one.
             _ if failure.facts().blamed.is_some() => End::Judged(verdict),
-            (Kind::RateLimited, _, Some(hint)) => End::Hinted(verdict, hint),
+            (Kind::RateLimited, _, hint) => {
+                End::Throttled(verdict, hint.filter(|it| !it.is_zero()))
+            }
             (Kind::Timeout | Kind::Overloaded, Delivery::NotSent, _) => End::Queued(verdict),
+            (Kind::Overloaded, _, None) if verdict == Verdict::Failure => End::Overloaded(verdict),
             (Kind::DeadlineExceeded, Delivery::PossiblyExecuted, _)
                 if verdict == Verdict::Neutral && self.stage == Stage::Sent =>
             {
-                End::OutOfTime
+                self.cut_off(self.ticket.caller.has_backup && self.ticket.started.is_some())
             }
             _ => End::Judged(verdict),
         };
         let is_blamed = !matches!(verdict, Verdict::Success | Verdict::Neutral);
-        let setback = self.record(end, Some(&failure)).filter(|_| is_blamed);
-        let is_blamed = is_blamed && matches!(setback, None | Some(Setback::Tripped));
-        (failure.edit(|facts| facts.blamed = Some(is_blamed)), setback)
+        let Judgement { setback, is_outage } = self.record(end, Some(&failure));
+        let setback = setback.filter(|_| is_blamed);
+        let is_blamed = is_blamed && setback != Some(Setback::Crowded);
+        let failure = failure.edit(|facts| {
+            (facts.blamed, facts.is_outage) = (Some(is_blamed), facts.is_outage || is_outage);
+        });
+        (failure, setback)
     }
 
     pub(crate) fn end(self, ending: Ending<'_>, watch: &Watch) {
@@ -200,37 +144,34 @@ impl Permit {
         }
     }
 
-    #[inline]
-    fn note_answer_time(&self) {
-        if let (Some(started), Stage::Sent) = (self.ticket.started, &self.stage) {
-            self.breaker.circuit().note_answer_time(started.elapsed());
+    fn record(&mut self, end: End, failure: Option<&Failure>) -> Judgement {
+        self.stage = Stage::Recorded;
+        let Self { breaker, ticket, .. } = self;
+        if matches!(end, End::Cancelled) && failure.is_some() && !ticket.caller.is_rival {
+            // The line may have taken most of the caller's time.
+            breaker.line().lock().note_loss(Duration::ZERO, Instant::now());
         }
+        let patience = failure.map_or(Duration::ZERO, |_| breaker.patience(Terms::current()));
+        let kind = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
+        breaker.change(failure, |record, now| {
+            if failure.is_none() && matches!(end, End::Judged(Verdict::Success)) {
+                record.answered(ticket, now);
+            }
+            record.end(*ticket, (end, kind), patience, now, &breaker.shared.policy)
+        })
     }
 
-    /// Returns what the end amounts to, if the backend is to blame for it.
-    fn record(&mut self, end: End, failure: Option<&Failure>) -> Option<Setback> {
-        self.stage = Stage::Recorded;
-        self.breaker.change(failure, |machine, now| {
-            let before = machine.state();
-            machine.record(self.ticket, end, now, &self.breaker.shared.policy);
-            if before != State::Open && machine.state() == State::Open {
-                machine.opened_by = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
-            }
-            match end {
-                _ if machine.is_open_for(self.ticket.caller, now) => Some(Setback::Tripped),
-                End::Hinted(..) if machine.throttle.hints_are_distrusted() => {
-                    Some(Setback::Unpaced)
-                }
-                End::Hinted(..) if machine.throttle.is_serving_others() => Some(Setback::Crowded),
-                _ => None,
-            }
-        })
+    fn cut_off(&self, was_outrun: bool) -> End {
+        match was_outrun {
+            true => End::Outrun(self.breaker.shared.policy.verdict(&Kind::Timeout.into())),
+            false => End::Cancelled,
+        }
     }
 
     #[cold]
     fn cancelled(&mut self) {
         if self.stage == Stage::Streaming {
-            self.record(End::Judged(Verdict::Neutral), None);
+            self.record(End::Cancelled, None);
             return;
         }
         let Dropping { outrun, timed_out, had_timeout, .. } = Dropping::note(|it| *it);
@@ -238,13 +179,10 @@ impl Permit {
             Dropping::note(|it| it.misordered = Some(&MISORDERED));
             self.breaker.shared.events.warn(&self.breaker.shared.of_order, MISORDERED);
         }
+        let ran = self.ticket.started.map(|started| started.elapsed());
+        self.breaker.emit(What::AttemptCancelled, |event| event.latency = ran);
         let hung = Failure::new(Kind::Timeout).at(&self.breaker.shared.name);
-        let verdict = self.breaker.shared.policy.verdict(&hung);
-        let is_spared = verdict == Verdict::Neutral;
-        self.record(
-            if outrun || is_spared { End::Judged(verdict) } else { End::Cancelled },
-            Some(&hung),
-        );
+        self.record(self.cut_off(outrun), Some(&hung));
     }
 }
 

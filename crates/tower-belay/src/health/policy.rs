@@ -36,11 +36,14 @@ pub enum Verdict {
 /// ```
 #[derive(Clone, Debug)]
 pub struct BreakerPolicy {
-    pub(super) adaptive: bool,
+    pub(crate) adaptive: bool,
+    pub(crate) is_model: bool,
+    pub(crate) rivals: Option<bool>,
+    pub(super) max_outage_wait: Option<Duration>,
     pub(crate) failures_in_a_row: u32,
     pub(super) failures_in_window: u32,
     pub(super) window: u32,
-    pub(crate) cooldown: Duration,
+    cooldown: Option<Duration>,
     pub(super) max_cooldown: Option<Duration>,
     pub(super) successes_to_close: u32,
     pub(crate) probe_timeout: Option<Duration>,
@@ -52,10 +55,13 @@ impl Default for BreakerPolicy {
     fn default() -> Self {
         Self {
             adaptive: false,
+            is_model: false,
+            rivals: None,
+            max_outage_wait: None,
             failures_in_a_row: 5,
             failures_in_window: 16,
             window: 32,
-            cooldown: Duration::from_secs(30),
+            cooldown: None,
             max_cooldown: None,
             successes_to_close: 2,
             probe_timeout: None,
@@ -105,12 +111,28 @@ impl BreakerPolicy {
 
     /// The cooldown after `failed_probes` probes in a row have failed.
     pub(super) fn cooldown_after(&self, failed_probes: u32) -> Duration {
-        let doubled = self.cooldown.saturating_mul(2u32.saturating_pow(failed_probes));
+        let doubled = self.first_cooldown().saturating_mul(2u32.saturating_pow(failed_probes));
         doubled.min(self.longest_cooldown())
     }
 
+    pub(crate) fn first_cooldown(&self) -> Duration {
+        self.cooldown.unwrap_or(Duration::from_secs(if self.adaptive { 15 } else { 30 }))
+    }
+
     pub(super) fn longest_cooldown(&self) -> Duration {
-        self.max_cooldown.unwrap_or(self.cooldown)
+        self.max_cooldown.unwrap_or(self.first_cooldown())
+    }
+
+    pub(super) fn probe_timeout(&self) -> Duration {
+        self.probe_timeout.unwrap_or(Duration::from_secs(60))
+    }
+
+    pub(super) fn has_rivals(&self) -> bool {
+        self.adaptive && self.rivals.unwrap_or(self.is_model)
+    }
+
+    pub(super) fn outage_wait(&self) -> Duration {
+        self.max_outage_wait.unwrap_or(Duration::from_secs(if self.is_model { 60 } else { 5 }))
     }
 }
 
@@ -122,10 +144,31 @@ pub struct BreakerPolicyBuilder(BreakerPolicy);
 impl BreakerPolicyBuilder {
     /// Makes it an [adaptive breaker](crate::breaker#the-adaptive-breaker), like the standard stack's own.
     ///
-    /// `failures_in_a_row` and `failure_rate` then count calls, and apply to those that have a
-    /// backup. `cooldown` is the longest that the cooldown grows to.
+    /// `failures_in_a_row` and `failure_rate` then count calls, and the second applies only to those
+    /// that have a backup. `cooldown` is the longest time between probes, and is 15 s by default.
     pub fn adaptive(mut self) -> Self {
         self.0.adaptive = true;
+        self
+    }
+
+    /// Gives an adaptive breaker the defaults for a model: rivals, a longer wait in an outage, and
+    /// two more attempts after quick failures. [`Stack::llm`](crate::Stack::llm) sets this.
+    pub fn model(mut self) -> Self {
+        self.0.is_model = true;
+        self
+    }
+
+    /// Whether an adaptive breaker has the retry or fallback above it start a rival for an overdue,
+    /// repeatable attempt. Default: only for a model.
+    pub fn rivals(mut self, rivals: bool) -> Self {
+        self.0.rivals = Some(rivals);
+        self
+    }
+
+    /// For how long into an outage an adaptive breaker holds calls that have nowhere else to go.
+    /// Default: 5 s, and for a model 1 minute, or 5 if the call has a deadline that allows.
+    pub fn max_outage_wait(mut self, wait: Duration) -> Self {
+        self.0.max_outage_wait = Some(wait);
         self
     }
 
@@ -143,7 +186,7 @@ impl BreakerPolicyBuilder {
 
     /// How long it stays open before a probe. Default: 30 s.
     pub fn cooldown(mut self, cooldown: Duration) -> Self {
-        self.0.cooldown = cooldown;
+        self.0.cooldown = Some(cooldown);
         self
     }
 
@@ -160,14 +203,15 @@ impl BreakerPolicyBuilder {
     }
 
     /// How long a silent probe keeps the next one out. Default: the cooldown, or in the standard
-    /// stack the attempt's timeout if that is longer.
+    /// stack the attempt's timeout if that is longer. For an adaptive breaker it is 60 s, and holds
+    /// only for calls that have somewhere else to go.
     pub fn probe_timeout(mut self, timeout: Duration) -> Self {
         self.0.probe_timeout = Some(timeout);
         self
     }
 
-    /// The longest that a retry hint pauses the backend; a probe follows a longer one. Zero turns
-    /// pauses off. Default: 5 minutes.
+    /// The longest that a retry hint pauses the backend. Zero turns pauses off, and pacing after
+    /// 429s too. Default: 5 minutes.
     pub fn max_pause(mut self, max_pause: Duration) -> Self {
         self.0.max_pause = max_pause;
         self
@@ -183,10 +227,10 @@ impl BreakerPolicyBuilder {
     pub fn build(self) -> Result<BreakerPolicy, InvalidSetting> {
         let it = self.0;
         let rate = (1..=it.window).contains(&it.failures_in_window) && it.window <= WIDEST_WINDOW;
-        let grows = it.max_cooldown.is_none_or(|max| max >= it.cooldown);
+        let grows = it.max_cooldown.is_none_or(|max| max >= it.first_cooldown());
         require(it.failures_in_a_row >= 1, "failures_in_a_row", "must be at least 1")?;
         require(rate, "failure_rate", "needs 1 <= failures <= window <= 128")?;
-        require(!it.cooldown.is_zero(), "cooldown", "must be longer than zero")?;
+        require(!it.first_cooldown().is_zero(), "cooldown", "must be longer than zero")?;
         require(grows, "max_cooldown", "must not be shorter than the cooldown")?;
         require(it.successes_to_close >= 1, "successes_to_close", "must be at least 1")?;
         require(

@@ -7,7 +7,7 @@ use tower::{BoxError, Service};
 
 use super::Config;
 use crate::call::event::What;
-use crate::call::{Attempts, Effect, Failed, Readiness, Terms, Turn};
+use crate::call::{Attempts, Effect, Failed, Overdue, Readiness, Spent, Terms, Turn};
 use crate::failure::{Category, Failure, Stop};
 
 pin_project! {
@@ -40,8 +40,8 @@ impl<Req> Rounds<Req> {
     /// Every round is the same call to the layers below, with the retries that are left.
     fn terms(&self) -> Terms {
         let outer = Terms::current();
-        let retries_spent = outer.retries_spent.saturating_add(self.attempts.tally().retries);
-        Terms { retries_spent, ..outer }
+        let counted = outer.spent.counted.saturating_add(self.attempts.tally().retries);
+        Terms { spent: Spent { counted, ..outer.spent }, ..outer }
     }
 
     /// The next request, or the failure that ends the call.
@@ -109,7 +109,9 @@ where
             turn.as_mut().plan(0, rounds.terms(), None);
         }
         loop {
-            match ready!(turn.as_mut().poll(&mut rounds.attempts, cx)) {
+            let poll = turn.as_mut().poll(&mut rounds.attempts, cx);
+            rounds.attempts.take_overdue().into_iter().for_each(Overdue::pass_up);
+            match ready!(poll) {
                 Ok(response) => return Poll::Ready(Ok(response)),
                 Err(failed) => turn.as_mut().renew(rounds.next(failed)?),
             }

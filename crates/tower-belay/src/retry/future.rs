@@ -9,15 +9,18 @@ use tower::{BoxError, Service};
 use super::allowance::Allowance;
 use super::layer::Config;
 use super::progress::{Progress, Situation};
+use super::rivals::Rivals;
 use crate::call::event::What;
-use crate::call::{Attempts, Readiness, Run, Terms, Turn, Watch};
-use crate::failure::{Failure, Limit};
+use crate::call::{Attempts, Dropping, Failed, Readiness, Run, Terms, Turn, Watch};
+use crate::failure::{Failure, Kind, Limit};
 
 pin_project! {
     /// The future of [`Retry`](super::Retry).
+    #[project = Projection]
     pub struct ResponseFuture<S, Req, F> {
         #[pin]
         turn: Turn<S, Req, F>,
+        rivals: Option<Box<Rivals<Turn<S, Req, F>>>>,
         attempts: Attempts,
         request: Req,
         config: Arc<Config<Req>>,
@@ -48,6 +51,7 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
             keyed_allowance,
             request,
             config,
+            rivals: None,
             progress: None,
             watch: None,
             polled: false,
@@ -59,9 +63,93 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
 /// The terms of a first attempt. What was known of a backup has been used here, and goes no further
 /// than the layers that can refuse the attempt.
 #[inline]
-fn terms(outer: Terms) -> Terms {
-    let Terms { alternative, is_rival, .. } = outer;
-    Terms { alternative, is_rival, is_retried: true, ..outer.afresh() }
+fn terms(outer: Terms, attempts: &Attempts) -> Terms {
+    let Terms { alternative, is_rival, was_held, was_rejected, previous, waited_millis, .. } =
+        outer;
+    Terms {
+        alternative,
+        is_rival,
+        was_held,
+        was_rejected,
+        previous,
+        waited_millis,
+        may_race: !attempts.effect().has_effect(),
+        can_wait: true,
+        is_retried: true,
+        ..outer.afresh()
+    }
+}
+
+impl<S, Req, F> Projection<'_, S, Req, F>
+where
+    S: Service<Req, Future = F, Error: Into<BoxError>> + Clone,
+    F: Future<Output = Result<S::Response, S::Error>>,
+    Req: Clone,
+{
+    /// Polls the attempt, and its rivals if it has been overdue.
+    #[inline]
+    fn poll_attempt(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Response, Failed>> {
+        loop {
+            let poll = match self.rivals {
+                None => self.turn.as_mut().poll(self.attempts, cx),
+                Some(_) => self.poll_race(cx),
+            };
+            if poll.is_ready() || !self.start_rival() {
+                return poll;
+            }
+        }
+    }
+
+    #[cold]
+    fn poll_race(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Response, Failed>> {
+        let rivals = self.rivals.get_or_insert_default();
+        let first =
+            match rivals.first_is_running().then(|| self.turn.as_mut().poll(self.attempts, cx)) {
+                Some(Poll::Ready(Ok(response))) => {
+                    *self.rivals = None;
+                    return Poll::Ready(Ok(response));
+                }
+                Some(Poll::Ready(Err(failed))) => Some(failed),
+                Some(Poll::Pending) | None => None,
+            };
+        let result = ready!(rivals.poll(first, self.attempts, cx));
+        if result.is_ok() {
+            Dropping::OUTRUN.during(|| self.turn.as_mut().cancel());
+            *self.rivals = None;
+        }
+        Poll::Ready(result)
+    }
+
+    /// Acts on a breaker's word that the attempt is overdue, and says whether that started a rival here.
+    #[inline]
+    fn start_rival(&mut self) -> bool {
+        let Some(overdue) = self.attempts.take_overdue() else { return false };
+        let (outer, rivals) = (Terms::inherited(), self.rivals.get_or_insert_default());
+        let is_the_backups_turn = !overdue.is_pooled || std::mem::take(&mut rivals.was_refused);
+        if !rivals.has_room() || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {
+            overdue.pass_up();
+            return false;
+        }
+        let (service, request) = (self.turn.service().clone(), self.request.clone());
+        let mut turn = Box::pin(Turn::new(service, request, Readiness::Unknown));
+        turn.as_mut().plan(
+            0,
+            Terms { is_rival: true, was_held: false, ..terms(outer, self.attempts) },
+            None,
+        );
+        rivals.add(turn);
+        self.config.events.emit(What::Hedged, |_| {});
+        true
+    }
+
+    /// A call earns its share of retries as it starts, so that slow answers do not hold it back, or
+    /// if there is no room for it then, as its first attempt ends.
+    #[inline]
+    fn earn(&mut self) {
+        let allowance = self.keyed_allowance.as_ref().unwrap_or(&self.config.allowance);
+        let share = self.config.policy.share;
+        *self.has_earned = *self.has_earned || share.is_none_or(|it| allowance.earn(it));
+    }
 }
 
 impl<S, Req, F> Future for ResponseFuture<S, Req, F>
@@ -74,54 +162,53 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let config = &**this.config;
-        let allowance = this.keyed_allowance.as_ref().unwrap_or(&config.allowance);
-        // A call earns its share of retries as it starts, so that slow answers do not hold it back,
-        // or if there is no room for it then, as its first attempt ends.
-        let mut earn = || {
-            let share = config.policy.share;
-            *this.has_earned = *this.has_earned || share.is_none_or(|it| allowance.earn(it));
-        };
         let mut is_too_late = false;
         if !std::mem::replace(this.polled, true) {
-            earn();
             let outer = Terms::inherited();
-            if config.reports_calls && !outer.is_reported {
-                *this.watch = Some(Watch::call(&config.events, || None));
+            // A call that comes back from a wait has earned its share before.
+            *this.has_earned = outer.was_held;
+            this.earn();
+            if this.config.reports_calls && !outer.is_reported {
+                *this.watch = Some(Watch::call(&this.config.events, || None));
             }
-            this.turn.as_mut().plan(0, terms(outer), None);
+            this.turn.as_mut().plan(0, terms(outer, this.attempts), None);
             is_too_late = Run::current_deadline().is_some_and(|end| end <= Instant::now());
         }
         let _entered = this.watch.as_ref().and_then(Watch::entered);
         let result = loop {
             if is_too_late {
-                let refusal = config.events.label(Limit::Time.reached());
-                config.events.emit(What::BudgetRefused, |event| event.failure = Some(&refusal));
+                let refusal = this.config.events.label(Limit::Time.reached());
+                this.config
+                    .events
+                    .emit(What::BudgetRefused, |event| event.failure = Some(&refusal));
                 break Err(refusal);
             }
             if let Some(progress) = this.progress.as_mut().filter(|it| it.is_waiting()) {
                 ready!(progress.poll_wait(cx));
                 this.turn.as_mut().renew(this.request.clone());
-                this.turn.as_mut().plan(0, progress.describe(terms(Terms::inherited())), None);
+                let terms = progress.describe(terms(Terms::inherited(), this.attempts));
+                this.turn.as_mut().plan(0, terms, None);
             }
-            let result = ready!(this.turn.as_mut().poll(this.attempts, cx));
+            let result = ready!(this.poll_attempt(cx));
             if this.progress.is_none() {
-                earn();
+                this.earn();
             }
             let failed = match result {
                 Ok(response) => break Ok(response),
                 Err(failed) => failed,
             };
             this.turn.as_mut().rest();
-            let mut situation = Situation::now(config, allowance, this.attempts);
+            let allowance = this.keyed_allowance.as_ref().unwrap_or(&this.config.allowance);
+            let mut situation = Situation::now(this.config, allowance, this.attempts);
             let progress = this.progress.get_or_insert_with(|| Progress::new(&situation));
             if let Err(failure) = progress.next(failed, &mut situation) {
                 break Err(failure);
             }
         };
+        let events = &this.config.events;
         match (&*this.watch, &result) {
-            (Some(watch), Ok(_)) => config.events.emit(What::Answered, |event| watch.end(event)),
-            (Some(watch), Err(failure)) => config.events.unanswered(failure, watch),
+            (Some(watch), Ok(_)) => events.emit(What::Answered, |event| watch.end(event)),
+            (Some(watch), Err(failure)) => events.unanswered(failure, watch),
             (None, _) => {}
         }
         Poll::Ready(result)

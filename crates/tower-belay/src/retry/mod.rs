@@ -34,6 +34,7 @@ mod future;
 mod layer;
 mod policy;
 mod progress;
+mod rivals;
 
 use std::task::{Context, Poll};
 

@@ -22,12 +22,12 @@ use crate::setting::{InvalidSetting, require};
 /// ```
 #[derive(Clone, Debug)]
 pub struct RetryPolicy {
-    attempts: u32,
+    attempts: Option<u32>,
     backoff: Backoff,
     attempts_by_kind: Vec<(Kinds, u32)>,
     backoff_by_kind: Vec<(Kinds, Backoff)>,
-    pub(super) max_wait: Duration,
-    pub(super) max_wait_with_backup: Duration,
+    pub(super) max_wait: Option<Duration>,
+    pub(super) max_wait_with_backup: Option<Duration>,
     pub(super) share: Option<Share>,
     pub(super) seed: Option<u64>,
 }
@@ -35,12 +35,12 @@ pub struct RetryPolicy {
 impl Default for RetryPolicy {
     fn default() -> Self {
         Self {
-            attempts: 3,
+            attempts: None,
             backoff: Backoff::default(),
             attempts_by_kind: Vec::new(),
             backoff_by_kind: Vec::new(),
-            max_wait: Duration::from_secs(60),
-            max_wait_with_backup: Duration::from_secs(3),
+            max_wait: None,
+            max_wait_with_backup: None,
             share: Some(Share { percent: 20, reserve: 10 }),
             seed: None,
         }
@@ -55,7 +55,7 @@ impl RetryPolicy {
 
     /// One attempt, and no retries.
     pub fn never() -> Self {
-        Self { attempts: 1, ..Self::default() }
+        Self { attempts: Some(1), ..Self::default() }
     }
 
     /// The longest that one call can wait between its attempts, if no server gives a hint.
@@ -71,8 +71,22 @@ impl RetryPolicy {
     }
 
     pub(super) fn attempts(&self, kind: Kind) -> u32 {
-        let by_default = if kind.category() == Category::Transient { self.attempts } else { 1 };
+        let by_default =
+            if kind.category() == Category::Transient { self.attempts.unwrap_or(3) } else { 1 };
         kind.latest_rule(&self.attempts_by_kind).unwrap_or(by_default)
+    }
+
+    /// Whether the user has said how many attempts such a failure gets.
+    pub(super) fn sets_attempts(&self, kind: Kind) -> bool {
+        self.attempts.or(kind.latest_rule(&self.attempts_by_kind)).is_some()
+    }
+
+    pub(super) fn longest_hint(&self) -> Duration {
+        self.max_wait.unwrap_or(Duration::from_secs(60))
+    }
+
+    pub(super) fn wait_with_backup(&self) -> Duration {
+        self.max_wait_with_backup.unwrap_or(Duration::from_secs(3))
     }
 
     pub(super) fn backoff(&self, kind: Kind) -> Backoff {
@@ -86,9 +100,12 @@ impl RetryPolicy {
 pub struct RetryPolicyBuilder(RetryPolicy);
 
 impl RetryPolicyBuilder {
-    /// Attempts at a transient failure, counting the first. Default: 3.
+    /// Attempts at a transient failure, counting the first.
+    ///
+    /// Default: 3, and over an [adaptive breaker](crate::breaker#the-adaptive-breaker) more where it
+    /// finds that the call is not at fault. A number that you give counts failures in an outage too.
     pub fn attempts(mut self, attempts: u32) -> Self {
-        self.0.attempts = attempts;
+        self.0.attempts = Some(attempts);
         self
     }
 
@@ -111,15 +128,17 @@ impl RetryPolicyBuilder {
     }
 
     /// The longest hint to obey. A longer one ends retrying at once. Default: 60 s.
+    ///
+    /// If you set it, it also bounds the wait for a backend that is down or has no room.
     pub fn max_wait(mut self, max_wait: Duration) -> Self {
-        self.0.max_wait = max_wait;
+        self.0.max_wait = Some(max_wait);
         self
     }
 
     /// The longest that a call waits in all, over its backoffs and a backend's pauses, while a
     /// fallback has another backend that could answer. Default: 3 s.
     pub fn max_wait_with_backup(mut self, max_wait: Duration) -> Self {
-        self.0.max_wait_with_backup = max_wait;
+        self.0.max_wait_with_backup = Some(max_wait);
         self
     }
 

@@ -3,35 +3,42 @@
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::RetryPolicy;
 use super::allowance::Allowance;
 use super::backoff::Dice;
 use super::layer::Config;
 use crate::call::event::What;
-use crate::call::{Attempts, Events, Failed, Line, OwnTime, Remark, Setback, Tally, Terms, Wait};
+use crate::call::{
+    Alternative, Attempts, Events, Failed, Hold, Reason, Remark, Setback, Spent, Tally, Terms,
+    Waiting,
+};
 use crate::failure::{Failure, Kind, Stop};
-use crate::util::after;
+use crate::util::{after, to_millis};
 
-/// A wait, and when it ends at the latest.
-type Timed = (Wait, Instant);
+/// The further attempts that a model gets, if it fails at once and answers other calls.
+const MORE_FOR_STRAYS: u32 = 2;
+/// A call that has a backup waits for a paced backend only if its turn comes this soon.
+const NEXT_TURN: Duration = Duration::from_millis(250);
+/// After so many such rejections, each wait is twice the last, as the request may be too large to fit.
+const REJECTIONS_BY_CHANCE: u32 = 3;
+/// A call that is turned down while others are served keeps trying for so many of the longest hint.
+const HINTS_WHILE_CROWDED: u32 = 2;
 
 /// Made at the first failure, so that a call that succeeds carries only an empty pointer.
 #[derive(Default)]
 pub(super) struct Progress {
-    /// Attempts that have failed.
+    /// Attempts that have failed since this layer was given the call.
     used: u32,
-    /// Of those, the ones that were throttled while the backend served others. They are not counted.
-    excused: u32,
+    /// With those from before.
+    spent: Spent,
     previous_backoff: Duration,
     /// The whole call's, on any backend.
     waited: Duration,
-    waiting: Option<(Wait, Instant, OwnTime)>,
-    /// The breaker has refused the call since its last attempt.
-    is_held: bool,
-    /// When the call stops waiting for its turn at a paused backend.
-    leaves_line_at: Option<Instant>,
+    waiting: Option<Waiting>,
+    was_held: bool,
+    was_rejected: bool,
 }
 
 /// Everything outside the call that bears on the decision.
@@ -45,6 +52,13 @@ pub(super) struct Situation<'a> {
     outer: Terms,
     now: Instant,
     time_left: Duration,
+}
+
+/// What to do about a failure, if not to give up.
+enum Plan {
+    Wait(Vec<Hold>),
+    /// Leaves the choice between these holds and other backends to the layer above.
+    GiveWay(Vec<Hold>),
 }
 
 impl<'a> Situation<'a> {
@@ -67,34 +81,33 @@ impl<'a> Situation<'a> {
         }
     }
 
-    fn sleep(&self, wait: Duration) -> Timed {
-        (Box::pin(sleep(wait)), after(self.now, wait))
-    }
-
     /// Whether a hint can be obeyed at all.
     fn afford(&self, hint: Duration) -> Result<(), Stop> {
         match hint {
-            _ if hint > self.policy.max_wait => Err(Stop::WaitTooLong),
+            _ if hint > self.policy.longest_hint() => Err(Stop::WaitTooLong),
             _ if hint >= self.time_left => Err(Stop::Deadline),
             _ => Ok(()),
         }
     }
 
-    /// How much longer than `hint` a call can wait, and still have time for its attempt.
-    fn slack_after(&self, hint: Duration) -> Duration {
-        self.time_left.saturating_sub(hint) / 2
+    fn wait_or_give_way(&self, holds: Vec<Hold>) -> Plan {
+        let is_one_of_many = self.outer.alternative.is_held && !self.attempts.is_exposed();
+        if is_one_of_many { Plan::GiveWay(holds) } else { Plan::Wait(holds) }
     }
 }
 
 impl Progress {
     pub(super) fn new(at: &Situation) -> Box<Self> {
-        let waited = Duration::from_millis(at.outer.waited_millis.into());
-        Box::new(Self { waited, ..Self::default() })
+        let Terms { waited_millis, spent, was_rejected, .. } = at.outer;
+        let waited = Duration::from_millis(waited_millis.into());
+        Box::new(Self { waited, spent, was_rejected, ..Self::default() })
     }
 
     /// Adds what the layers below need to know about the next attempt.
     pub(super) fn describe(&self, terms: Terms) -> Terms {
-        Terms { previous: self.used, was_held: self.is_held, ..terms }
+        let Self { was_held, was_rejected, .. } = *self;
+        let (previous, waited_millis) = (terms.previous + self.used, to_millis(self.waited));
+        Terms { previous, was_held, was_rejected, waited_millis, ..terms }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -102,9 +115,9 @@ impl Progress {
     }
 
     pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some((wait, since, _)) = &mut self.waiting {
-            ready!(wait.as_mut().poll(cx));
-            let waited = since.elapsed();
+        if let Some(waiting) = &mut self.waiting {
+            ready!(waiting.poll(cx));
+            let waited = waiting.began.elapsed();
             Tally { waited, ..Tally::default() }.add();
             (self.waited, self.waiting) = (self.waited + waited, None);
         }
@@ -112,155 +125,213 @@ impl Progress {
     }
 
     /// Starts the wait before the next attempt, or gives the failure that ends the call.
-    pub(super) fn next(&mut self, failed: Failed, at: &mut Situation) -> Result<(), Failure> {
-        let (wait, ends) = match self.wait_out_refusal(&failed, at) {
-            Ok(Some(wait)) => wait,
-            Ok(None) => self.back_off(failed, at)?,
-            Err(stop) => return Err(self.end(failed, Some(stop), at)),
-        };
-        self.waiting = Some((wait, at.now, OwnTime::until(ends)));
-        Ok(())
-    }
-
-    /// No attempt is used while the breaker holds a call, unless a layer between has sent it first.
-    fn wait_out_refusal(&mut self, failed: &Failed, at: &Situation) -> Result<Option<Timed>, Stop> {
+    pub(super) fn next(&mut self, mut failed: Failed, at: &mut Situation) -> Result<(), Failure> {
+        // No attempt is used while the breaker holds a call, unless a layer between has sent it first.
         let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
-        let is_unsent = failed.failure.attempts() == 0;
-        let setback = failed.remark.setback.as_ref().filter(|_| may_go_on && is_unsent);
-        self.is_held = matches!(setback, Some(Setback::Paused(_) | Setback::Dead(_)));
-        match setback {
-            _ if self.is_held && at.outer.is_rival => Err(Stop::BackupWaiting),
-            Some(Setback::Paused(line)) => {
-                self.wait_in_line(&**line, &failed.failure, at).map(Some)
-            }
-            Some(Setback::Dead(longest)) => Ok(self.wait_for_probe(*longest, at)),
-            _ => Ok(None),
-        }
-    }
-
-    fn back_off(&mut self, failed: Failed, at: &mut Situation) -> Result<Timed, Failure> {
-        let (failure, attempts) = (&failed.failure, at.policy.attempts(failed.failure.kind()));
-        self.leaves_line_at = None;
-        self.used += u32::from(failure.attempts() > 0 || attempts > 1);
-        let is_crowded = matches!(failed.remark.setback, Some(Setback::Crowded));
-        self.excused += u32::from(is_crowded && self.excused < attempts.saturating_mul(2));
-        let wait = match self.plan(&failed, at) {
-            Ok(wait) => wait,
-            Err(stop) => return Err(self.end(failed, stop, at)),
+        self.was_held =
+            may_go_on && failed.failure.attempts() == 0 && !failed.remark.holds.is_empty();
+        let plan = match self.was_held {
+            true => self.wait_out(&mut failed, at).map_err(Some),
+            false => self.back_off(&failed, at),
         };
-        at.events.emit(What::Retrying, |event| {
-            (event.failure, event.attempt, event.wait) =
-                (Some(failure), Some(self.used), Some(wait));
-        });
-        Tally { retries: 1, ..Tally::default() }.add();
-        self.previous_backoff = wait;
-        at.attempts.move_on(failed.failure);
-        Ok(at.sleep(wait))
+        match plan {
+            Ok(Plan::Wait(holds)) => {
+                self.waiting = Some(Waiting::new(holds));
+                if !self.was_held {
+                    at.attempts.move_on(failed.failure);
+                }
+                Ok(())
+            }
+            Ok(Plan::GiveWay(holds)) => {
+                (failed.remark.holds, failed.remark.gave_way) = (holds, true);
+                let is_open = failed.failure.kind() == Kind::CircuitOpen;
+                Err(self.end(failed, (!is_open).then_some(Stop::BackupWaiting), at))
+            }
+            Err(stop) => {
+                // What a layer below has left to a backup is still its to take back.
+                failed.remark.gave_way &= stop == failed.failure.stop()
+                    || failed.failure.attempts() == 0 && stop.is_none();
+                Err(self.end(failed, stop, at))
+            }
+        }
     }
 
     /// How much longer the call may wait, if a backup would take over after `failure`.
     fn patience_with_backup(&self, failure: &Failure, at: &Situation) -> Option<Duration> {
-        let takes =
-            at.outer.alternative.patience(failure.kind()).filter(|_| !at.attempts.is_exposed());
-        takes.map(|_| at.policy.max_wait_with_backup.saturating_sub(self.waited))
+        let is_taken = at.outer.alternative.takes(failure.kind()) && !at.attempts.is_exposed();
+        is_taken.then(|| at.policy.wait_with_backup().saturating_sub(self.waited))
     }
 
-    fn wait_in_line(
-        &mut self,
-        line: &dyn Line,
-        paused: &Failure,
-        at: &Situation,
-    ) -> Result<Timed, Stop> {
-        let (pause, max_wait) = (paused.retry_after().unwrap_or_default(), at.policy.max_wait);
-        at.afford(pause)?;
-        let with_backup = self.patience_with_backup(paused, at);
-        // Other calls can renew the pause for ever; this one waits no longer than its retries might.
-        let in_all = max_wait.saturating_mul(at.policy.attempts(paused.kind()));
-        let beyond_pause =
-            max_wait.min(in_all.saturating_sub(self.waited)).min(at.slack_after(pause));
-        let patience = pause.saturating_add(beyond_pause).min(with_backup.unwrap_or(Duration::MAX));
-        let leaves_at = *self.leaves_line_at.get_or_insert(after(at.now, patience));
-        match with_backup {
-            _ if after(at.now, pause) < leaves_at => Ok((line.wait(leaves_at), leaves_at)),
-            Some(_) => Err(Stop::BackupWaiting),
-            None if at.slack_after(pause) < max_wait => Err(Stop::Deadline),
-            None => Err(Stop::WaitTooLong),
-        }
-    }
-
-    /// Looks again a few times, in case a probe has found the backend well or a probe is due.
-    fn wait_for_probe(&self, longest: Duration, at: &Situation) -> Option<Timed> {
-        let step = (longest / 4).min(longest.saturating_sub(self.waited));
-        (!step.is_zero() && step < at.time_left / 2).then(|| at.sleep(step))
-    }
-
-    fn plan(
+    fn wait_out(
         &self,
-        Failed { failure, remark }: &Failed,
+        Failed { failure, remark }: &mut Failed,
         at: &Situation,
-    ) -> Result<Duration, Option<Stop>> {
+    ) -> Result<Plan, Stop> {
+        let (mut holds, pause) = (remark.holds.clone(), failure.retry_after().unwrap_or_default());
+        let is_paused = holds.iter().all(|hold| hold.reason == Reason::Paused);
+        if at.outer.is_rival {
+            return Ok(Plan::GiveWay(holds));
+        }
+        if is_paused {
+            at.afford(pause)?;
+        }
+        let end_by = |holds: &mut Vec<Hold>, wait| {
+            holds.iter_mut().for_each(|hold| hold.ends = hold.ends.min(after(at.now, wait)));
+        };
+        if let Some(most) = at.policy.max_wait {
+            let pause = if is_paused { pause } else { Duration::ZERO };
+            let left = most.saturating_sub(self.waited);
+            if left.is_zero() {
+                return Err(Stop::WaitTooLong);
+            }
+            end_by(&mut holds, pause.saturating_add(left));
+        }
+        let Some(patience) = self.patience_with_backup(failure, at) else {
+            return Ok(at.wait_or_give_way(holds));
+        };
+        // A longer wait for a turn would add to every call's time, and as many would spill.
+        let patience = match is_paused || at.policy.max_wait_with_backup.is_some() {
+            true => patience,
+            false => NEXT_TURN.saturating_sub(self.waited),
+        };
+        let is_soon = failure.retry_after().is_some_and(|it| it < patience);
+        if !is_soon || failure.kind() == Kind::CircuitOpen {
+            return Ok(Plan::GiveWay(holds));
+        }
+        end_by(&mut holds, patience);
+        Ok(Plan::Wait(holds))
+    }
+
+    /// Counts a failed attempt, and says whether it was excused.
+    fn count(&mut self, Failed { failure, remark }: &Failed, at: &Situation) -> bool {
+        let (attempts, is_set) =
+            (at.policy.attempts(failure.kind()), at.policy.sets_attempts(failure.kind()));
+        let is_excused = match remark.setback {
+            Some(Setback::Crowded) if is_set => self.spent.excused < attempts.saturating_mul(2),
+            Some(Setback::Crowded) => true,
+            Some(Setback::Outage) => {
+                !is_set && at.policy.max_wait.is_none_or(|it| self.waited < it)
+            }
+            _ => false,
+        };
+        self.was_rejected |= Alternative::NO_ROOM.contains(&failure.kind());
+        if failure.attempts() > 0 || attempts > 1 {
+            self.used += 1;
+            let count = if is_excused { &mut self.spent.excused } else { &mut self.spent.counted };
+            *count = count.saturating_add(1);
+        }
+        is_excused
+    }
+
+    fn back_off(&mut self, failed: &Failed, at: &Situation) -> Result<Plan, Option<Stop>> {
+        let (is_excused, Failed { failure, remark }) = (self.count(failed, at), failed);
         let (kind, attempts) = (failure.kind(), at.policy.attempts(failure.kind()));
         // A stop from below means that a layer nearer the fault has done the retrying.
         if attempts == 1 || failure.stop().is_some() || !at.attempts.may_send_to(0) {
             return Err(failure.stop());
         }
-        if (self.used - self.excused).saturating_add(at.outer.retries_spent) >= attempts {
+        let with_backup = self.patience_with_backup(failure, at);
+        let is_stray = remark.setback == Some(Setback::Stray) && with_backup.is_none();
+        let more = if is_stray && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
+        if !is_excused && self.spent.counted >= attempts + more {
             return Err(Some(Stop::AttemptsUsed));
         }
-        if matches!(remark.setback, Some(Setback::Tripped)) {
-            return Err(Some(Stop::CircuitOpen));
-        }
-        let with_backup = self.patience_with_backup(failure, at);
         if kind == Kind::Timeout && at.leaves_timeouts && with_backup.is_some() {
             return Err(Some(Stop::BackupWaiting));
         }
+        let hold = |reason, wait| vec![Hold::new(reason, after(at.now, wait), None)];
+        let is_spared = at.outer.alternative.takes(Kind::CircuitOpen) && !at.attempts.is_exposed();
+        match remark.setback {
+            // Should there be no answer elsewhere, the call may yet wait for this backend.
+            Some(Setback::Outage) if is_spared => {
+                return Ok(Plan::GiveWay(hold(
+                    Reason::Outage,
+                    failure.retry_after().unwrap_or_default(),
+                )));
+            }
+            Some(Setback::Tripped) => return Err(Some(Stop::CircuitOpen)),
+            _ => {}
+        }
 
-        let (backoff, patience) = (at.policy.backoff(kind), with_backup.unwrap_or(Duration::MAX));
-        let retries = (self.used - self.excused).saturating_sub(1);
+        let patience = with_backup.unwrap_or(Duration::MAX);
+        let wait = self.wait_after(failed, is_excused, patience, at)?;
+        if wait > patience || (at.outer.is_rival && is_excused) {
+            return Ok(Plan::GiveWay(hold(Reason::Backoff, wait)));
+        }
+        // The breaker or the hint already spaces out such retries.
+        let is_free = is_excused
+            || (kind == Kind::RateLimited && failure.retry_after() > Some(Duration::ZERO));
+        if at.policy.share.is_some_and(|share| !is_free && !at.allowance.try_spend(share, at.now)) {
+            return Err(Some(Stop::AllowanceSpent));
+        }
+        at.events.emit(What::Retrying, |event| {
+            (event.failure, event.attempt, event.wait) =
+                (Some(failure), Some(self.used), Some(wait));
+        });
+        Tally { retries: u32::from(!is_excused), ..Tally::default() }.add();
+        self.previous_backoff = wait;
+        let holds = hold(Reason::Backoff, wait);
+        Ok(if with_backup.is_some() { Plan::Wait(holds) } else { at.wait_or_give_way(holds) })
+    }
+
+    fn wait_after(
+        &self,
+        Failed { failure, remark }: &Failed,
+        is_excused: bool,
+        patience: Duration,
+        at: &Situation,
+    ) -> Result<Duration, Stop> {
+        let (backoff, longest) = (at.policy.backoff(failure.kind()), at.policy.longest_hint());
+        let is_crowded = is_excused && remark.setback == Some(Setback::Crowded);
+        let retries = match is_excused {
+            true if is_crowded => self.spent.excused - 1,
+            // The breaker spaces out the probes of an outage.
+            true => 0,
+            false => self.spent.counted.saturating_sub(1),
+        };
         let mut wait = backoff.wait(retries, self.previous_backoff, at.dice.roll());
-        let hint = failure.retry_after().filter(|hint| !hint.is_zero());
-        if let Some(hint) = hint {
+        if is_crowded && retries >= REJECTIONS_BY_CHANCE {
+            wait = wait.max(self.previous_backoff.saturating_mul(2).min(longest));
+        }
+        if is_excused {
+            wait = wait.min((at.time_left / 2).max(backoff.first));
+        }
+        if let Some(hint) = failure.retry_after().filter(|hint| !hint.is_zero()) {
             at.afford(hint)?;
-            let slack = at.slack_after(hint).min(patience.saturating_sub(hint));
+            // The attempt needs some of the time that is left.
+            let slack = (at.time_left.saturating_sub(hint) / 2).min(patience.saturating_sub(hint));
             wait = wait.max(backoff.after_hint(hint, slack, at.dice.roll()));
         }
-        if wait >= at.time_left {
-            return Err(Some(Stop::Deadline));
-        }
-        if wait > patience {
-            return Err(Some(Stop::BackupWaiting));
-        }
-        // A hinted rate limit does not use the allowance, as the pause already paces those retries.
-        let is_paced = !matches!(remark.setback, Some(Setback::Unpaced));
-        let is_free = kind == Kind::RateLimited && hint.is_some() && is_paced;
-        match at.policy.share {
-            Some(share) if !is_free && !at.allowance.try_spend(share, at.now) => {
-                Err(Some(Stop::AllowanceSpent))
+        let is_too_long =
+            self.waited.saturating_add(wait) > longest.saturating_mul(HINTS_WHILE_CROWDED);
+        match () {
+            () if wait >= at.time_left => Err(Stop::Deadline),
+            () if is_crowded && is_too_long && retries >= REJECTIONS_BY_CHANCE => {
+                Err(Stop::WaitTooLong)
             }
-            _ => Ok(wait),
+            () => Ok(wait),
         }
     }
 
     fn end(&self, failed: Failed, mut stop: Option<Stop>, at: &mut Situation) -> Failure {
-        let Failed { mut failure, remark: Remark { setback, mut gave_way } } = failed;
+        let Failed { mut failure, remark: Remark { setback, gave_way, mut holds, .. } } = failed;
         // The backend's own error says more than the refusal of the breaker that it led to.
         if failure.kind() == Kind::CircuitOpen
             && let Some(cause) = at.attempts.history().take(|_| true)
         {
-            (failure, stop) = (cause, Some(Stop::CircuitOpen));
+            (failure, stop) = (cause.edit(|facts| facts.is_outage = true), Some(Stop::CircuitOpen));
         }
         if at.attempts.is_exposed() {
             stop = Some(Stop::OutcomeUnknown);
         }
         let new_stop = stop.filter(|stop| failure.stop() != Some(*stop));
-        if let Some(stop) = new_stop {
-            gave_way = stop == Stop::BackupWaiting && failure.kind() != Kind::Timeout;
-            failure = failure.with_stop(stop);
-        }
-        let remark = Remark { setback: setback.filter(|it| matches!(it, Setback::Full)), gave_way };
+        failure = new_stop.into_iter().fold(failure, Failure::with_stop);
+        holds.retain(|_| gave_way);
+        let setback = setback.filter(|it| *it == Setback::Full);
+        let remark = Remark { setback, gave_way, holds, spent: self.spent };
         let failure = failure.edit(|facts| facts.passed_retry = true);
         let failure = at.attempts.give_up(Failed { failure, remark });
-        if new_stop.is_some() {
+        if new_stop.is_some() && !(gave_way && at.outer.alternative.is_held) {
             at.events.emit(What::GaveUp, |event| {
                 (event.failure, event.attempt) = (Some(&failure), Some(self.used));
             });

@@ -8,7 +8,7 @@ use tower::{BoxError, Service};
 use super::waiting::Waiting;
 use super::{Config, NO_METER};
 use crate::call::event::What;
-use crate::call::{Deferred, Ending, Held, Listener, Party, Payers};
+use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms};
 use crate::failure::Failure;
 
 pin_project! {
@@ -69,7 +69,9 @@ where
             Poll::Ready(Ok(()))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
-            config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+            if !Terms::current().is_rival {
+                config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
+            }
         })?;
         let held = this.held.as_mut().expect("a call that has started holds its reservation");
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::call::{Amounts, Events, Meter, Order, Outer, OwnTime, Payers, Reservation, Terms};
+use crate::call::{
+    Amounts, Events, Meter, Order, Outer, OwnTime, Payers, Reservation, Signs, Terms,
+};
 use crate::failure::{Failure, Limit};
 use crate::util::{after, earliest, lock};
 
@@ -34,6 +36,8 @@ impl Waiting {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Failure>> {
         let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
+        let tokens = estimate.map_or(0, |it| it.total().try_into().unwrap_or(u32::MAX));
+        Signs::give(|signs| signs.tokens = tokens);
         let outer = estimate.and_then(|_| Outer::handover());
         let (mut price, mut outer_payers) = (meter.price, None);
         if let Some(outer) = &outer {
@@ -76,7 +80,9 @@ impl Waiting {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Failure>> {
         let (now, attempt, is_first) = (Instant::now(), Terms::current(), self.wait.is_none());
-        let Some(hint) = refusal.retry_after().filter(|_| refusal.facts().is_held_by_others) else {
+        // A rival must not take the place of a call that has no attempt yet.
+        let may_wait = refusal.facts().is_held_by_others && !attempt.is_rival;
+        let Some(hint) = refusal.retry_after().filter(|_| may_wait) else {
             return Poll::Ready(Err(refusal));
         };
         let wait = self.wait.get_or_insert_with(|| {

@@ -113,6 +113,8 @@ where
     type Service = Pooled<S, Req, Res>;
 
     fn layer(&self, members: Members) -> Self::Service {
+        let members = Vec::from_iter(members);
+        BreakerHandle::pool(&Vec::from_iter(members.iter().map(|(stack, _)| stack.breaker())));
         let members = members
             .into_iter()
             .map(|(stack, backend)| (stack.breaker().name().to_owned(), stack.attempts(backend)));

@@ -75,6 +75,7 @@ pub struct Stack<Req, Res> {
     keyed: Option<(usize, KeyFn<Req>)>,
     meter: Option<Meter<Req, Res>>,
     is_model: bool,
+    rivals: Option<bool>,
     timeout: Duration,
     /// A timeout that the user has not chosen pauses for the stacks inside it.
     has_default_timeout: bool,
@@ -84,7 +85,7 @@ pub struct Stack<Req, Res> {
 }
 
 unbounded_impls!(Stack<Req, Res> {
-    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, is_model, timeout, has_default_timeout, classifier, events, earlier
+    effect, repair, retry, admission, learn_limits, fair_by, breaker, dedicated, keyed, meter, is_model, rivals, timeout, has_default_timeout, classifier, events, earlier
 });
 
 impl<Req, Res> Stack<Req, Res> {
@@ -105,6 +106,7 @@ impl<Req, Res> Stack<Req, Res> {
             keyed: None,
             meter: None,
             is_model: false,
+            rivals: None,
             timeout: Duration::from_secs(30),
             has_default_timeout: true,
             classifier: Classifier::new(),
@@ -113,19 +115,24 @@ impl<Req, Res> Stack<Req, Res> {
         }
     }
 
-    /// For a quick tool: 10 s for an attempt. Beside a backup, 3 failed calls in a row open the
-    /// breaker. Its cooldown grows to 60 s.
+    /// For a quick tool: 10 s for an attempt, and 3 failed calls in a row open the breaker.
     pub fn search(effect: impl Into<EffectOf<Req>>) -> Self {
         let mut stack = Self { timeout: Duration::from_secs(10), ..Self::new(effect) };
         stack.breaker.failures_in_a_row = 3;
-        stack.breaker.cooldown = Duration::from_secs(60);
         stack
     }
 
-    /// For a model: 120 s for an attempt. Beside a backup, 5 failed calls in a row open the
-    /// breaker. Its cooldown grows to 30 s.
+    /// For a model: 10 minutes for an attempt, a [rival](Self::rivals) for one that is overdue, and
+    /// a minute's wait for a backend that is down.
     pub fn llm(effect: impl Into<EffectOf<Req>>) -> Self {
-        Self { timeout: Duration::from_secs(120), is_model: true, ..Self::new(effect) }
+        Self { timeout: Duration::from_secs(10 * 60), is_model: true, ..Self::new(effect) }
+    }
+
+    /// Whether an overdue, repeatable attempt gets a rival: a second request, beside which it keeps
+    /// running. Both are charged. Default: only for a model. A classic breaker starts none.
+    #[must_use]
+    pub fn rivals(self, rivals: bool) -> Self {
+        Self { rivals: Some(rivals), ..self }
     }
 
     /// Replaces what repeating a request means.
@@ -271,9 +278,14 @@ impl<Req, Res> Stack<Req, Res> {
 
     fn breaker_for(&self, name: Arc<str>) -> BreakerLayer<Req> {
         let mut policy = self.breaker.clone();
-        // A slow probe is not a lost one while its timeout runs. No timeout at all is no guide.
-        let slowest_probe = self.timeout.min(Duration::from_secs(10 * 60));
-        policy.probe_timeout.get_or_insert(policy.cooldown.max(slowest_probe));
+        (policy.is_model, policy.rivals) =
+            (policy.is_model || self.is_model, self.rivals.or(policy.rivals));
+        if !policy.adaptive {
+            // A slow probe is not a lost one while its timeout runs. No timeout at all is no guide.
+            let slowest_probe = self.timeout.min(Duration::from_secs(10 * 60));
+            policy.probe_timeout =
+                policy.probe_timeout.or(Some(policy.first_cooldown().max(slowest_probe)));
+        }
         if self.dedicated {
             policy = policy.by_default(Category::Fatal, Verdict::OpenNow);
         }

@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
 use super::guard::Keys;
+use super::race::Overdue;
 use super::remark::{Remarks, Tally};
 use crate::call::context::{Terms, ambient};
 use crate::util::lock;
@@ -95,12 +96,13 @@ pub(super) struct Record {
     pub(super) rare: Option<Box<Rare>>,
 }
 
-/// Only for keyed requests, and after a failure.
+/// Only for keyed requests, and after a failure or a delay.
 #[derive(Default)]
 pub(super) struct Rare {
     pub(super) keys: Keys,
     pub(super) remarks: Remarks,
     pub(super) tally: Tally,
+    pub(super) overdue: Option<Overdue>,
 }
 
 /// It is allocated only if it has to reach another task.

@@ -2,40 +2,27 @@
 //!
 //! None of this is on the [`Failure`], which may be cached, and returned to another call.
 
-use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
+use crate::call::Hold;
 use crate::call::context::ambient;
 use crate::failure::{Failure, Kind};
 
-pub(crate) type Wait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
-
-/// The calls that wait for a backend.
-pub(crate) trait Line: Send + Sync {
-    /// Finishes when it is this call's turn to be sent, or else at `leaves_at`.
-    fn wait(&self, leaves_at: Instant) -> Wait;
-}
-
 /// Why an attempt was refused, or what its failure means for the next.
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Setback {
-    /// Never sent, because the backend has asked for a pause.
-    Paused(Arc<dyn Line>),
-    /// Never sent, because the backend is dead. A probe may find it well within this time.
-    Dead(Duration),
     /// Never sent, because it would have broken a limit on the backend's load.
     Full,
     /// Never sent, because its key belongs to another backend.
     KeyIsElsewhere,
     /// The breaker would now refuse the call.
     Tripped,
-    /// Throttled by a backend that is serving others, so the call itself is not at fault.
+    /// The backend had no room, and is serving others. The call itself is not at fault.
     Crowded,
-    /// Throttled with a hint that did not pause the backend, so nothing paces the retries.
-    Unpaced,
+    /// The backend seems to be down, and the call may wait for it.
+    Outage,
+    /// A model that answers other calls has failed at once, so that another try is cheap.
+    Stray,
 }
 
 #[derive(Clone, Default)]
@@ -43,9 +30,24 @@ pub(crate) struct Remark {
     pub(crate) setback: Option<Setback>,
     /// The backend was left only because the call had somewhere else to go.
     pub(crate) gave_way: bool,
+    /// The backend can be asked again when any of these ends. A pool has one for each member.
+    pub(crate) holds: Vec<Hold>,
+    pub(crate) spent: Spent,
+}
+
+/// A call's failed attempts on one backend.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Spent {
+    pub(crate) counted: u32,
+    /// Those that were not the call's fault.
+    pub(crate) excused: u32,
 }
 
 impl Remark {
+    pub(crate) fn of(setback: Option<Setback>) -> Self {
+        Self { setback, ..Self::default() }
+    }
+
     /// Changes what the nearest attempt will hear, if it fails with `failure`.
     pub(crate) fn edit(failure: &Failure, change: impl FnOnce(&mut Self)) {
         ambient::frames(|frames| {

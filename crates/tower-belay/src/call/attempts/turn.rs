@@ -75,7 +75,7 @@ impl Plan {
             let setback = (barred == Barred::Elsewhere).then_some(Setback::KeyIsElsewhere);
             return Poll::Ready(Err(Failed {
                 failure: barred.failure(),
-                remark: Remark { setback, gave_way: false },
+                remark: Remark::of(setback),
             }));
         }
         timer.as_mut().reset(now + WAIT_FOR_OLD_KEYS / 100);

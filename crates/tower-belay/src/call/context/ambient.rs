@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Mutex};
 
 use super::clock::Inside;
-use super::{Cutoff, Dropping, ResponseNote};
+use super::{Cutoff, Dropping, ResponseNote, Signs};
 use crate::call::Budget;
 use crate::call::attempts::Frames;
 use crate::call::order::Roles;
@@ -22,6 +22,7 @@ pub(crate) struct Ambient {
     pub(super) clock: Cell<Slot<Inside>>,
     pub(super) note: Cell<Slot<Option<ResponseNote>>>,
     pub(super) dropping: Cell<Dropping>,
+    pub(super) signs: Cell<Signs>,
     pub(in crate::call) spend: Cell<Outer>,
     /// What the budget layers outside were given. Meters charge it as well as the run.
     pub(in crate::call) budget: Cell<Option<Budget>>,
@@ -41,6 +42,7 @@ thread_local! {
             clock: Cell::new(Slot::Unowned),
             note: Cell::new(Slot::Unowned),
             dropping: Cell::new(Dropping::PLAIN),
+            signs: Cell::new(Signs::NONE),
             spend: Cell::new(Outer::NONE),
             budget: Cell::new(None),
             order: Cell::new((Roles::NONE, Roles::NONE)),

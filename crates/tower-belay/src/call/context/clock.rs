@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Cutoff;
 use super::ambient::{self, Slot};
+use super::{Cutoff, Signs};
 use crate::util::lock;
 
 /// A timeout's view of the work inside it that keeps its own time.
@@ -175,6 +175,7 @@ impl Drop for OwnTime {
 /// cannot be told apart, as in a `FuturesUnordered`, the time starts again when `work` has ended.
 pub async fn exempt<F: Future>(work: F) -> F::Output {
     let mut work = pin!(work);
+    Signs::give(|signs| signs.is_alive |= signs.is_stream);
     let Some(inside) = ambient::with(|it| &it.clock, Slot::open) else {
         return work.await;
     };

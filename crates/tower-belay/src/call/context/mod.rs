@@ -5,6 +5,7 @@ mod clock;
 mod cutoff;
 mod dropping;
 mod note;
+mod signs;
 mod terms;
 
 pub(crate) use self::clock::Clock;
@@ -14,5 +15,6 @@ pub use self::cutoff::expiring_at;
 pub(crate) use self::dropping::Dropping;
 pub(super) use self::dropping::Exposure;
 pub(crate) use self::note::{Listener, ResponseNote};
+pub(crate) use self::signs::Signs;
 pub use self::terms::Attempt;
 pub(crate) use self::terms::{Alternative, Terms};

@@ -3,10 +3,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::ambient;
-use crate::call::Run;
+use super::{Cutoff, Signs, ambient};
+use crate::call::{Run, Spent};
 use crate::failure::{Kind, Kinds};
-use crate::util::earliest;
+use crate::util::{earliest, to_millis};
 
 /// What the layers above know about the request that a backend is handling.
 ///
@@ -43,6 +43,13 @@ impl Attempt {
         self.has_had_effect
     }
 
+    /// Says that the response will be a stream, so that the breaker judges the attempt by its first
+    /// sign of life, and apart from whole answers. That sign is the response, or the start of
+    /// [`timeout::exempt`](crate::timeout::exempt). Call it in the backend's future.
+    pub fn expect_stream(&self) {
+        Signs::give(|signs| signs.is_stream = true);
+    }
+
     /// When the caller stops waiting: the run's deadline or this backend's time limit.
     pub fn deadline(&self) -> Option<Instant> {
         self.terms.deadline()
@@ -54,16 +61,21 @@ impl Attempt {
 pub(crate) struct Alternative {
     takes: Kinds,
     worth_millis: u32,
+    /// It is as good as this backend, so that going there costs nothing.
+    pub(crate) is_equal: bool,
+    /// It cannot take the call yet either. The layer that knows of both waits for the first.
+    pub(crate) is_held: bool,
 }
 
 impl Alternative {
-    pub(crate) const NONE: Self = Self { takes: Kinds::NONE, worth_millis: 0 };
+    pub(crate) const NONE: Self =
+        Self { takes: Kinds::NONE, worth_millis: 0, is_equal: false, is_held: false };
     /// What a backend that has no room fails with.
     pub(crate) const NO_ROOM: [Kind; 2] = [Kind::RateLimited, Kind::Overloaded];
 
     #[inline]
     pub(crate) fn new(takes: Kinds, worth: Duration) -> Self {
-        Self { takes, worth_millis: crate::util::to_millis(worth) }
+        Self { takes, worth_millis: to_millis(worth), ..Self::NONE }
     }
 
     /// How long to wait before failing with `kind`, or `None` if the call could not move on after it.
@@ -72,14 +84,19 @@ impl Alternative {
         self.takes.contains(kind).then(|| Duration::from_millis(self.worth_millis.into()))
     }
 
-    /// The same, for a wait in a queue.
+    #[inline]
+    pub(crate) fn takes(self, kind: Kind) -> bool {
+        self.takes.contains(kind)
+    }
+
+    /// How long to wait in a queue.
     pub(crate) fn patience_for_room(self) -> Option<Duration> {
         Self::NO_ROOM.map(|kind| self.patience(kind)).into_iter().min()?
     }
 
     /// This one, and `further` once this is used up.
     pub(crate) fn or(self, further: Self) -> Self {
-        Self { takes: self.takes.with(further.takes), ..self }
+        Self { takes: self.takes.with(further.takes), is_held: further.is_held, ..self }
     }
 }
 
@@ -91,16 +108,22 @@ pub(crate) struct Terms {
     pub(crate) alternative: Alternative,
     /// The attempts on this backend that have failed.
     pub(crate) previous: u32,
-    /// Retries used by earlier repair rounds, or on an earlier turn of this backend.
-    pub(crate) retries_spent: u32,
+    /// What earlier repair rounds have used, or an earlier turn of this backend.
+    pub(crate) spent: Spent,
     /// How long the call has waited between attempts, in earlier rounds and on other backends.
     pub(crate) waited_millis: u32,
     /// The call has already met a failure, here or on another backend.
     pub(crate) follows_failure: bool,
     /// Another attempt at the same call is in flight.
     pub(crate) is_rival: bool,
-    /// The breaker has refused this call already, and it has been waiting.
+    /// If this one is overdue, a layer above can start another.
+    pub(crate) may_race: bool,
+    /// A layer above waits out a [`Hold`](crate::call::Hold).
+    pub(crate) can_wait: bool,
+    /// The call has waited for its turn.
     pub(crate) was_held: bool,
+    /// The backend has turned this call down for lack of room.
+    pub(crate) was_rejected: bool,
     /// A layer above reports how the call ends.
     pub(crate) is_reported: bool,
     /// A retry has acted on these terms, so a layer inside that repeats is making a call of its own.
@@ -140,6 +163,28 @@ impl Terms {
             follows_failure: self.follows_failure,
             ..Self::default()
         }
+    }
+
+    /// Tells the layers inside, for the length of this poll, that the call has waited for its turn.
+    pub(crate) fn note_held(waited: Duration) {
+        ambient::frames(|frames| {
+            if let Some(Terms { was_held, waited_millis, .. }) =
+                frames.last_mut().map(|it| &mut it.terms)
+            {
+                (*was_held, *waited_millis) =
+                    (true, waited_millis.saturating_add(to_millis(waited)));
+            }
+        });
+    }
+
+    pub(crate) fn waiting_since(self, now: Instant) -> Instant {
+        now.checked_sub(Duration::from_millis(self.waited_millis.into())).unwrap_or(now)
+    }
+
+    /// When a wait must end, to leave time for an attempt that `takes` so long.
+    pub(crate) fn last_start(self, takes: Duration, now: Instant) -> Option<Instant> {
+        let (end, began) = (earliest(self.deadline(), Cutoff::current())?, self.waiting_since(now));
+        Some(end - takes.min((end - began) / 2))
     }
 
     /// The attempt's number, and whether it is the call's first try.

@@ -1,0 +1,169 @@
+//! When an adaptive breaker opens and closes.
+
+use std::mem::discriminant;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Judgement, Record};
+use crate::call::Setback;
+use crate::failure::Kind;
+use crate::health::attempt::Ticket;
+use crate::health::evidence::{Streak, Weight};
+use crate::health::outage::{Cause, Outage, SHORTEST_OUTAGE};
+use crate::health::{BreakerPolicy, State, Verdict};
+
+/// So many failed attempts in a row may be an outage, even if they were all one call's.
+const SUSPICIOUS: u32 = 4;
+/// A fatal failure is the first of its series if there was no other for this long.
+const FATAL_MEMORY: Duration = Duration::from_secs(10 * 60);
+
+impl Record {
+    pub(super) fn judge(
+        &mut self,
+        ticket: Ticket,
+        (verdict, kind): (Verdict, Option<Kind>),
+        patience: Duration,
+        now: Instant,
+        policy: &BreakerPolicy,
+    ) -> Judgement {
+        let Ticket { number, caller, .. } = ticket;
+        if kind.is_some() {
+            self.timing.ended(number, 0.0, false, now);
+        }
+        let weight = match verdict {
+            Verdict::Success => {
+                self.succeeded(&ticket, now, policy);
+                return Judgement::default();
+            }
+            Verdict::Neutral => Weight::Nothing,
+            Verdict::Throttled if caller.is_retry => Weight::Nothing,
+            Verdict::Throttled => Weight::WindowOnly,
+            Verdict::Failure | Verdict::OpenNow if caller.is_retry => Weight::Repeat,
+            Verdict::Failure | Verdict::OpenNow => Weight::Full,
+        };
+        let streak = self.evidence.add(number, weight, now);
+        if verdict == Verdict::Neutral {
+            // A probe that the backend found fault with was no test of it.
+            let is_void = kind.is_some() && self.is_probe(&ticket);
+            self.outage.iter_mut().filter(|_| is_void).for_each(|it| it.probed = None);
+            return Judgement::default();
+        }
+        let took = ticket.started.map_or(Duration::ZERO, |it| now - it);
+        let is_late = !ticket.has_answered && self.timing.is_late(took, ticket.signs.is_stream);
+        self.failure_time = took.max(self.failure_time.mul_f64(0.9));
+        // Only the first of a series is believed. If calls have been let in again since, the backend
+        // is turning down some requests and not its key.
+        let is_fatal = verdict == Verdict::OpenNow
+            && self.latest_fatal.replace(now).is_none_or(|at| now - at >= FATAL_MEMORY)
+            && !self.evidence.has_succeeded_since(number);
+        let cause = self.cause_after(&ticket, streak, is_fatal, policy);
+        if let Some(cause) = cause {
+            let grace = Outage::grace_for(self.failure_time, self.timing.so_far(50), patience);
+            self.open(cause, if is_fatal { Duration::ZERO } else { grace }, is_late, now);
+            self.opened_by = kind;
+        }
+        if let Some(outage) = self.outage.as_mut().filter(|it| number > it.sent_before) {
+            (outage.answers, outage.probed) = (0, outage.probed.or(Some(now)));
+        }
+
+        let outage = self.outage.as_ref().filter(|it| it.is_unproven());
+        let setback = match outage.map(|it| it.since) {
+            // A timeout has used up more time than an outage is worth.
+            Some(_) if took > patience.max(SHORTEST_OUTAGE) && !self.is_down() => None,
+            Some(since) if self.waits_until(since, patience) > Some(now) => Some(Setback::Outage),
+            Some(since) if is_fatal || now - since >= SHORTEST_OUTAGE => Some(Setback::Tripped),
+            _ if caller.has_alternative && self.state() == State::Open => Some(Setback::Tripped),
+            None if policy.is_model && self.has_answered && !is_late => Some(Setback::Stray),
+            _ => None,
+        };
+        let is_next = !self.has_answered && streak.attempts + 1 >= SUSPICIOUS;
+        Judgement { setback, is_outage: outage.is_some() || is_next }
+    }
+
+    /// What a failure shows, if it opens the breaker or keeps it open.
+    fn cause_after(
+        &self,
+        ticket: &Ticket,
+        streak: Streak,
+        is_fatal: bool,
+        policy: &BreakerPolicy,
+    ) -> Option<Cause> {
+        let is_streak =
+            |failures, least| failures >= least && self.evidence.is_no_accident(failures);
+        let (is_down, is_suspect) = (
+            is_streak(streak.calls, policy.failures_in_a_row),
+            is_streak(streak.attempts, SUSPICIOUS),
+        );
+        let may_divert = ticket.caller.has_backup && self.state() == State::Closed;
+        match self.outage.as_ref().map(|it| it.cause) {
+            _ if is_fatal => Some(Cause::Down(self.failure_time)),
+            // A backend that begins its streams is not down, however many of them are cut.
+            _ if ticket.has_answered => (may_divert
+                && (is_down || self.evidence.fills_window(policy)))
+            .then_some(Cause::Unreliable),
+            Some(Cause::Down(_)) => Some(Cause::Down(self.failure_time)),
+            _ if is_down => Some(Cause::Down(self.failure_time)),
+            _ if may_divert && self.evidence.fills_window(policy) => Some(Cause::Unreliable),
+            None | Some(Cause::Suspect(_)) => {
+                is_suspect.then_some(Cause::Suspect(self.failure_time))
+            }
+            Some(_) => is_suspect.then_some(Cause::Down(self.failure_time)),
+        }
+    }
+
+    fn open(&mut self, cause: Cause, grace: Duration, is_late: bool, now: Instant) {
+        // Failures that come late mean overload, so the way back is gradual.
+        if is_late && matches!(cause, Cause::Down(_)) && !self.is_down() {
+            self.load.start_window();
+        }
+        let new = Outage::new(cause, self.evidence.started, now);
+        let outage = match self.outage.take().filter(Outage::is_unproven) {
+            Some(it) if discriminant(&it.cause) == discriminant(&cause) => Outage { cause, ..it },
+            Some(Outage { since, .. }) => Outage { since, ..new },
+            None => new,
+        };
+        self.outage = Some(Outage { grace, ..outage });
+    }
+
+    fn succeeded(&mut self, ticket: &Ticket, now: Instant, policy: &BreakerPolicy) {
+        if self.is_probe(ticket) {
+            self.show_life(now);
+        }
+        self.evidence.add_success(ticket.number);
+        let Some(outage) = self.outage.as_mut().filter(|it| ticket.number > it.sent_before) else {
+            return;
+        };
+        if outage.cause == Cause::Slow && !ticket.was_timely {
+            outage.answers = 0;
+            return;
+        }
+        outage.probe_answered(now);
+        if outage.answers >= policy.successes_to_close {
+            self.timing.answered_in_time(ticket.number);
+            self.evidence.forget_failures();
+            self.outage = None;
+        }
+    }
+
+    /// Ends the holding of calls. A breaker that has opened closes only on answers.
+    pub(super) fn show_life(&mut self, now: Instant) {
+        match &mut self.outage {
+            Some(Outage { cause: Cause::Suspect(_), .. }) => self.outage = None,
+            Some(Outage { cause: cause @ Cause::Down(_), .. }) => {
+                *cause = Cause::Mending;
+                self.load.resume(now);
+            }
+            _ => return,
+        }
+        self.evidence.forget_failures();
+    }
+
+    pub(super) fn is_probe(&self, ticket: &Ticket) -> bool {
+        self.outage.as_ref().is_some_and(|it| ticket.number > it.sent_before)
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        matches!(self.outage, Some(Outage { cause: Cause::Down(_), .. }))
+    }
+}

@@ -1,0 +1,242 @@
+//! All that is known of one backend, as a plain state machine that is told the time.
+
+mod adaptive;
+mod ending;
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(super) use self::ending::Judgement;
+use super::attempt::{Caller, Obstacle, Rival, Ticket};
+use super::classic::Classic;
+use super::evidence::Evidence;
+use super::load::Load;
+use super::news::Unreported;
+use super::outage::{Cause, LAST_PROBE, Outage};
+use super::timing::{NEVER_LATE, RivalAllowance, Timing};
+use super::{BreakerPolicy, State};
+use crate::failure::{Category, Kind};
+use crate::keyed::Worth;
+use crate::util::{after, earliest};
+
+/// A breaker whose probe has been due for this long guards a key that nobody uses.
+const ABANDONED_AFTER: Duration = Duration::from_secs(10 * 60);
+
+#[derive(Default)]
+pub(super) struct Record {
+    pub(super) evidence: Evidence,
+    is_forced: bool,
+    /// The policy says which of these two is in use.
+    classic: Classic,
+    outage: Option<Outage>,
+    pub(super) load: Load,
+    pub(super) timing: Timing,
+    rivals: RivalAllowance,
+    has_answered: bool,
+    /// When the latest hint that bound only its own call is over.
+    hinted_until: Option<Instant>,
+    latest_fatal: Option<Instant>,
+    /// The slowest of the recent failures.
+    failure_time: Duration,
+    /// Explains a refusal.
+    pub(super) opened_by: Option<Kind>,
+    pub(super) unreported: Unreported,
+}
+
+impl Record {
+    pub(super) fn state(&self) -> State {
+        match &self.outage {
+            _ if self.is_forced => State::Open,
+            Some(outage) => outage.state(),
+            None => self.classic.state(),
+        }
+    }
+
+    /// Whether every call is admitted, whatever the time.
+    pub(super) fn admits_freely(&self) -> bool {
+        self.state() == State::Closed && self.outage.is_none() && !self.load.is_limited()
+    }
+
+    pub(super) fn is_paused(&self, now: Instant) -> bool {
+        self.load.paused_until > Some(now)
+    }
+
+    /// Whether calls go one by one, so that those in the line must go first.
+    pub(super) fn is_scarce(&self) -> bool {
+        self.load.is_limited()
+    }
+
+    /// When a call stops waiting for a backend that is down, or `None` if waiting cannot help.
+    pub(super) fn waits_until(&self, since: Instant, patience: Duration) -> Option<Instant> {
+        // A backend that has never answered is more often mistyped than down, and a bad key stays bad.
+        let may_pass = self.opened_by.is_none_or(|it| it.category() != Category::Fatal);
+        (self.has_answered && may_pass && !patience.is_zero())
+            .then(|| after(since, patience.saturating_add(LAST_PROBE)))
+    }
+
+    pub(super) fn outage_began(&self) -> Option<Instant> {
+        self.outage.as_ref().map(|it| it.since)
+    }
+
+    /// When a probe will have shown that the backend is back, if it has not failed by then.
+    pub(super) fn proven_at(&self) -> Option<Instant> {
+        self.outage.as_ref()?.proven_at()
+    }
+
+    /// Takes in what the passing of time has shown.
+    pub(super) fn catch_up(&mut self, caller: Caller, now: Instant, policy: &BreakerPolicy) {
+        if !policy.adaptive {
+            self.outage = None;
+            return;
+        }
+        if self.classic.state() != State::Closed {
+            self.classic = Classic::default();
+        }
+        if self.proven_at().is_some_and(|at| at <= now) {
+            self.show_life(now);
+        }
+        let is_well = self
+            .outage
+            .as_ref()
+            .is_none_or(|it| matches!(it.cause, Cause::Mending | Cause::Suspect(_)));
+        if caller.has_backup && is_well && self.timing.is_slow(now) {
+            self.outage = Some(Outage::new(Cause::Slow, self.evidence.started, now));
+            self.opened_by = Some(Kind::Timeout);
+        }
+    }
+
+    /// `waits_until` is when the call would stop waiting for an outage's end.
+    pub(super) fn obstacle(
+        &self,
+        caller: Caller,
+        waits_until: Option<Instant>,
+        now: Instant,
+        policy: &BreakerPolicy,
+    ) -> Option<Obstacle> {
+        let paused = self.load.paused_until.filter(|until| now < *until);
+        let hinted = self.hinted_until.filter(|until| caller.is_pooled && now < *until);
+        let open = match &self.outage {
+            _ if self.is_forced => return Some(Obstacle::Forced),
+            // A backend in trouble has no use for a second request of the same call.
+            Some(it) if caller.is_rival && it.cause != Cause::Mending => {
+                Some(Obstacle::Diverted(now))
+            }
+            Some(outage) => outage.obstacle(caller, waits_until, now, policy),
+            None => self.classic.obstacle(now),
+        };
+        match (open, paused, self.load.next_turn()) {
+            (Some(open), ..) if open.ends() >= paused => Some(open),
+            (_, Some(until), _) => Some(Obstacle::Paused(until)),
+            _ if let Some(until) = hinted => Some(Obstacle::Hinted(until)),
+            _ if self.is_down() || !caller.may_be_paced => None,
+            _ if self.load.is_full(self.evidence.in_flight()) => Some(Obstacle::Full),
+            (.., turn) => turn.filter(|turn| now < *turn).map(Obstacle::Paced),
+        }
+    }
+
+    /// For a call that has no [`obstacle`](Self::obstacle).
+    pub(super) fn admit(&mut self, caller: Caller, now: Instant, policy: &BreakerPolicy) -> Ticket {
+        self.evidence.started += 1;
+        let (number, is_probe) = (self.evidence.started, self.state() != State::Closed);
+        if !caller.was_held && self.outage.is_none() {
+            self.load.relax(self.evidence.in_flight(), now);
+        }
+        self.load.sent(number, !caller.was_rejected, now);
+        self.classic.admit(number, now, policy);
+        self.outage.iter_mut().for_each(|outage| outage.probe_sent(number, now));
+        if policy.adaptive {
+            self.timing.sent(number, now);
+            self.rivals.earn();
+        }
+        let started = policy.adaptive.then_some(now);
+        Ticket { number, is_probe, caller, started, ..Ticket::default() }
+    }
+
+    /// Whether an attempt that has no answer should have a rival, and when to ask again.
+    pub(super) fn look(&mut self, ticket: &mut Ticket, now: Instant) -> (bool, Instant) {
+        let Ticket { number, caller, signs, .. } = *ticket;
+        let (started, timing) = (ticket.started.unwrap_or(now), &self.timing);
+        let (age, overdue) =
+            (now - started, timing.overdue_after(signs.is_stream, caller.has_backup));
+        // An attempt is left alone for as long as most answers take.
+        let usual = timing.usual(signs.is_stream).map(|it| it.within(75).max(NEVER_LATE));
+        let usual = usual.unwrap_or(NEVER_LATE * 4);
+        let (due, rival) = match &self.outage {
+            Some(outage) if caller.has_backup && self.hangs(outage) => match ticket.is_probe {
+                true => (
+                    outage.head_start(number).unwrap_or(timing.hung_after(signs.is_stream)),
+                    Rival::Diverted,
+                ),
+                false => (usual, Rival::Diverted),
+            },
+            _ if caller.has_backup => (overdue, Rival::Overdue),
+            // More load is no cure for a lone backend that is slow for everybody.
+            _ if age >= overdue && (self.state() == State::Open || timing.is_slow(now)) => {
+                (Duration::MAX, Rival::None)
+            }
+            _ if timing.is_overtaken(number) => (overdue, Rival::Overdue),
+            _ => (overdue.max(timing.hung_after(signs.is_stream)), Rival::Overdue),
+        };
+        let is_allowed =
+            |rivals: &mut RivalAllowance| rival == Rival::Diverted || rivals.try_spend();
+        if age >= due && ticket.rival == Rival::None && is_allowed(&mut self.rivals) {
+            ticket.rival = rival;
+        }
+        if age >= due && ticket.rival != Rival::None {
+            return (true, now + (age / 2).clamp(NEVER_LATE * 2, NEVER_LATE * 10));
+        }
+        let next = (started + usual).max(now + (age / 16).max(NEVER_LATE / 5));
+        (false, earliest(Some(next), (age < due).then(|| after(started, due))).unwrap_or(next))
+    }
+
+    /// Whether a caller is likely to wait long for nothing.
+    fn hangs(&self, outage: &Outage) -> bool {
+        match outage.cause {
+            Cause::Down(failure) => self.timing.so_far(97) < failure && failure > NEVER_LATE * 4,
+            cause => cause == Cause::Slow,
+        }
+    }
+
+    pub(super) fn force_open(&mut self) {
+        (self.is_forced, self.opened_by) = (true, None);
+    }
+
+    /// On another process's word. An adaptive breaker takes it only for calls that have a backup.
+    pub(super) fn open_for(&mut self, wait: Duration, now: Instant, policy: &BreakerPolicy) {
+        if self.state() == State::Closed {
+            self.opened_by = None;
+        }
+        if !policy.adaptive {
+            self.classic.open_until(after(now, wait), self.evidence.started);
+        } else if !self.unreported.closed {
+            self.outage.take_if(|it| it.state() == State::Closed);
+            let new = || Outage::new(Cause::Unreliable, self.evidence.started, now);
+            self.outage.get_or_insert_with(new).advised = Some(after(now, wait));
+        }
+    }
+
+    pub(super) fn pause_for(&mut self, wait: Duration, now: Instant, policy: &BreakerPolicy) {
+        self.load.pause(wait.min(policy.max_pause), now);
+    }
+
+    /// Forgets the backend's faults, and keeps its answer times.
+    pub(super) fn reset(&mut self) {
+        let Self { mut evidence, mut timing, has_answered, .. } = std::mem::take(self);
+        evidence.forget_failures();
+        timing.answered_in_time(evidence.started);
+        let classic = Classic::closed_after(evidence.started);
+        *self = Self { evidence, timing, has_answered, classic, ..Self::default() };
+    }
+
+    pub(super) fn worth(&self, now: Instant, policy: &BreakerPolicy) -> Worth {
+        let long_ago = now.checked_sub(ABANDONED_AFTER).unwrap_or(now);
+        let is_open = |at| self.obstacle(Caller::ANYONE, None, at, policy).is_some();
+        match self.state() {
+            _ if is_open(now) => Worth::Keep,
+            State::Closed if self.evidence.is_clean(policy.window) => Worth::Nothing,
+            State::Open if is_open(long_ago) => Worth::Keep,
+            _ => Worth::Little,
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Admits a call, or refuses it with a hold on which it can wait.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::attempt::{Caller, Obstacle, Ticket};
+use super::outage::LAST_PROBE;
+use super::record::Record;
+use super::{BreakerHandle, Permit};
+use crate::call::event::What;
+use crate::call::{Door, Hold, Line, Reason, Remark, Terms};
+use crate::failure::{Delivery, Failure, Kind};
+use crate::util::{after, earliest};
+
+/// A call waits this long for room, or so many times longer if it has a deadline that allows.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(120);
+const WITH_DEADLINE: u32 = 5;
+
+/// One call at one breaker.
+#[derive(Clone)]
+struct Arrival {
+    breaker: BreakerHandle,
+    caller: Caller,
+    patience: Duration,
+    /// When it must be sent, to be answered by its deadline.
+    last_start: Option<Instant>,
+}
+
+impl Door for Arrival {
+    fn line(&self) -> &Line {
+        self.breaker.line()
+    }
+
+    fn opens_at(&self, now: Instant) -> Option<Instant> {
+        self.breaker.circuit().update(|record| {
+            record.catch_up(self.caller.alone(), now, &self.breaker.shared.policy);
+            match self.obstacle(record, now) {
+                // Whatever cannot be waited out, the call should hear of at once.
+                None | Some(Obstacle::Forced | Obstacle::Open(_)) => Some(now),
+                Some(Obstacle::Diverted(_) | Obstacle::Full) => None,
+                Some(obstacle) => earliest(obstacle.ends(), record.proven_at()),
+            }
+        })
+    }
+}
+
+impl Arrival {
+    fn waits_until(&self, record: &Record) -> Option<Instant> {
+        let until = record.waits_until(record.outage_began()?, self.patience)?;
+        earliest(Some(until), self.last_start).filter(|_| self.caller.can_wait)
+    }
+
+    fn obstacle(&self, record: &Record, now: Instant) -> Option<Obstacle> {
+        record.obstacle(self.caller, self.waits_until(record), now, &self.breaker.shared.policy)
+    }
+
+    /// What the call can wait on, if anything.
+    fn hold(mut self, obstacle: Obstacle, terms: Terms, now: Instant) -> Option<Hold> {
+        let room = WAIT_FOR_ROOM * if self.last_start.is_some() { WITH_DEADLINE } else { 1 };
+        let for_room = earliest(Some(after(terms.waiting_since(now), room)), self.last_start)?;
+        let (reason, ends) = match obstacle {
+            Obstacle::Forced | Obstacle::Open(_) => return None,
+            Obstacle::Diverted(_) | Obstacle::Hinted(_) => (Reason::Diverted, for_room),
+            Obstacle::Paused(_) => (Reason::Paused, for_room),
+            Obstacle::Paced(_) | Obstacle::Full => (Reason::Paced, for_room),
+            Obstacle::Down(probe) => {
+                let (until, proven) =
+                    self.breaker.circuit().update(|it| (self.waits_until(it), it.proven_at()));
+                // Even a backend that is long dead is worth a moment, if a probe is about to tell.
+                let soon = after(terms.waiting_since(now), LAST_PROBE.min(self.patience));
+                let tells = earliest(Some(probe), proven).is_some_and(|at| at < soon);
+                let moment = earliest(Some(soon), self.last_start)
+                    .filter(|_| tells && !self.caller.has_alternative);
+                (Reason::Outage, until.max(moment)?)
+            }
+        };
+        if reason != Reason::Diverted {
+            self.caller = self.caller.alone();
+        }
+        let mut hold = Hold::new(reason, ends, Some(Arc::new(self)));
+        // A request that has failed may be the cause, so it must not be the next probe too.
+        if reason == Reason::Outage && terms.previous > 0 {
+            hold.since = now;
+        }
+        (now < ends).then_some(hold)
+    }
+}
+
+impl BreakerHandle {
+    /// Whether every call is let through, whoever makes it.
+    #[inline]
+    pub(crate) fn admits_freely(&self) -> bool {
+        self.circuit().admits_freely()
+    }
+
+    /// Turns the call away if it would not be admitted now. It takes no probe's slot.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Failure> {
+        self.master().map_or(Ok(()), |master| master.check())?;
+        if self.admits_freely() { Ok(()) } else { self.decide(|_, _, _| ()) }
+    }
+
+    /// Admits the call, if that takes no decision.
+    #[inline]
+    pub(crate) fn free_ticket(&self) -> Option<Ticket> {
+        let is_plain = !self.shared.policy.adaptive && self.master().is_none();
+        Some(Ticket {
+            number: is_plain.then(|| self.circuit().admit_freely())??,
+            ..Ticket::default()
+        })
+    }
+
+    pub(crate) fn admit(self) -> Result<Permit, Failure> {
+        let admit =
+            |record: &mut Record, caller, now| record.admit(caller, now, &self.shared.policy);
+        let ticket = self.free_ticket().map_or_else(|| self.decide(admit), Ok)?;
+        Ok(self.permit(ticket))
+    }
+
+    /// How long a call on these terms would wait for an outage's end.
+    pub(super) fn patience(&self, terms: Terms) -> Duration {
+        let (policy, has_deadline) =
+            (&self.shared.policy, terms.last_start(Duration::ZERO, Instant::now()).is_some());
+        let is_patient = policy.is_model && policy.max_outage_wait.is_none() && has_deadline;
+        policy.outage_wait() * if is_patient { WITH_DEADLINE } else { 1 }
+    }
+
+    fn decide<R>(
+        &self,
+        admit: impl FnOnce(&mut Record, Caller, Instant) -> R,
+    ) -> Result<R, Failure> {
+        let (terms, policy) = (Terms::current(), &self.shared.policy);
+        let caller = Caller::from(terms);
+        let decision = self.change(None, |record, now| {
+            record.catch_up(caller, now, policy);
+            if record.admits_freely() && !caller.is_pooled {
+                return Ok(admit(record, caller, now));
+            }
+            let last_start = terms.last_start(record.timing.so_far(90), now);
+            let arrival = Arrival {
+                breaker: self.clone(),
+                caller,
+                patience: self.patience(terms),
+                last_start,
+            };
+            let is_behind = || {
+                record.is_scarce()
+                    && caller.may_be_paced
+                    && !terms.was_held
+                    && self.line().lock().len() > 0
+            };
+            match arrival.obstacle(record, now).or_else(|| is_behind().then_some(Obstacle::Full)) {
+                None => {
+                    record.load.try_more(now - terms.waiting_since(now), now);
+                    Ok(admit(record, caller, now))
+                }
+                Some(obstacle) => {
+                    record.unreported.turned_away |= matches!(
+                        obstacle,
+                        Obstacle::Open(_) | Obstacle::Down(_) | Obstacle::Diverted(_)
+                    );
+                    Err((arrival, obstacle, record.opened_by))
+                }
+            }
+        });
+        decision.map_err(|(arrival, obstacle, opened_by)| {
+            self.turn_away(arrival, obstacle, opened_by, terms)
+        })
+    }
+
+    /// Reports the refusal, and explains it.
+    #[cold]
+    fn turn_away(
+        &self,
+        arrival: Arrival,
+        obstacle: Obstacle,
+        opened_by: Option<Kind>,
+        terms: Terms,
+    ) -> Failure {
+        let (now, caller) = (Instant::now(), arrival.caller);
+        let unblamed = |why| {
+            let failure = Failure::new(Kind::RateLimited).with_message(why);
+            failure.with_delivery(Delivery::NotSent).edit(|facts| facts.blamed = Some(false))
+        };
+        let failure = match obstacle {
+            Obstacle::Paused(_) | Obstacle::Hinted(_) => {
+                unblamed("paused at the backend's request")
+            }
+            Obstacle::Paced(_) | Obstacle::Full => {
+                unblamed("held back, as the backend has been turning calls down")
+            }
+            _ => Failure::new(Kind::CircuitOpen).edit(|facts| {
+                (facts.blamed, facts.opened_by, facts.is_outage) = (Some(true), opened_by, true);
+            }),
+        };
+        let wait = obstacle.ends().map(|at| at - now);
+        let failure = wait
+            .into_iter()
+            .fold(failure, Failure::with_retry_after)
+            .at(&self.shared.name)
+            .unattempted();
+        let gave_way = matches!(obstacle, Obstacle::Diverted(_) | Obstacle::Hinted(_))
+            || (matches!(obstacle, Obstacle::Down(_)) && caller.has_alternative);
+        let holds = arrival.hold(obstacle, terms, now).into_iter().collect();
+        Remark { gave_way, holds, ..Remark::default() }.leave(&failure);
+        if !terms.was_held && !terms.is_rival {
+            self.emit(What::TurnedAway, |event| {
+                (event.failure, event.wait) = (Some(&failure), wait);
+                event.about(terms.standing());
+            });
+        }
+        failure
+    }
+}

@@ -1,0 +1,196 @@
+//! Whether an attempt is overdue, whether a backend is slow, and how many rivals it may be given.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::times::{LEAST_CHANCE, Times, Usual};
+use crate::util::lock;
+
+/// An attempt counts as this many times younger than it is, so that a small drift is no fault.
+const MARGIN: f32 = 1.3;
+/// No attempt is late before this. So small a delay is not worth another request.
+pub(super) const NEVER_LATE: Duration = Duration::from_millis(500);
+/// When an attempt is overdue while too few answers have been timed.
+const UNTIMED: Duration = Duration::from_secs(5 * 60);
+const UNTIMED_STREAM: Duration = Duration::from_secs(30);
+/// An attempt has surely hung after this many times the 99th percentile.
+const HUNG: u32 = 10;
+/// A backend is slow when its silence would come by chance less often than this.
+const TOO_UNLIKELY: f64 = 1.0 / 160_000.0;
+const MOST_WATCHED: usize = 256;
+/// A member of a pool may be this many times slower than the fastest.
+const POOL_MARGIN: f32 = 1.5;
+
+/// The learnt times of each member of a pool.
+pub(super) type Pool = Arc<Mutex<Vec<[Option<Usual>; 2]>>>;
+
+#[derive(Default)]
+pub(super) struct Timing {
+    /// Of whole answers, and of a stream's first sign of life.
+    times: [Times; 2],
+    /// This backend's position in its pool.
+    pub(super) pool: Option<(usize, Pool)>,
+    /// The attempts that started after the newest timely answer, oldest first.
+    silent: VecDeque<Silent>,
+    newest_timely: u64,
+}
+
+struct Silent {
+    number: u64,
+    started: Instant,
+    is_stream: bool,
+    /// Once it is over: the chance that a healthy backend would have kept it so long.
+    chance: Option<f64>,
+}
+
+impl Timing {
+    pub(super) fn sent(&mut self, number: u64, started: Instant) {
+        if self.silent.len() < MOST_WATCHED {
+            self.silent.push_back(Silent { number, started, is_stream: false, chance: None });
+        }
+    }
+
+    pub(super) fn note_stream(&mut self, number: u64) {
+        self.position(number).into_iter().for_each(|at| self.silent[at].is_stream = true);
+    }
+
+    pub(super) fn learn(&mut self, took: Duration, is_stream: bool) {
+        self.times[usize::from(is_stream)].add(took);
+        self.tell_pool();
+    }
+
+    /// For a backend whose answers have changed for good.
+    pub(super) fn forget(&mut self) {
+        self.times = Default::default();
+        self.silent.clear();
+        self.tell_pool();
+    }
+
+    pub(super) fn answered_in_time(&mut self, number: u64) {
+        self.newest_timely = self.newest_timely.max(number);
+        self.silent.drain(..self.silent.partition_point(|it| it.number <= number));
+    }
+
+    /// An attempt is over without a timely answer. Its chance is raised to the power of `weight`.
+    pub(super) fn ended(&mut self, number: u64, weight: f64, was_outrun: bool, now: Instant) {
+        let Some(at) = self.position(number) else { return };
+        let Silent { started, is_stream, .. } = self.silent[at];
+        let chance = match was_outrun {
+            true => LEAST_CHANCE,
+            false => chance(self.yardstick(is_stream), now - started).powf(weight),
+        };
+        match chance < 1.0 {
+            true => self.silent[at].chance = Some(chance),
+            false => drop(self.silent.remove(at)),
+        }
+    }
+
+    pub(super) fn is_slow(&self, now: Instant) -> bool {
+        let yardsticks = [false, true].map(|is_stream| self.yardstick(is_stream));
+        let chances = self.silent.iter().map(|it| {
+            it.chance
+                .unwrap_or_else(|| chance(yardsticks[usize::from(it.is_stream)], now - it.started))
+        });
+        chances.product::<f64>() < TOO_UNLIKELY
+    }
+
+    pub(super) fn is_late(&self, took: Duration, is_stream: bool) -> bool {
+        self.yardstick(is_stream).is_some_and(|(usual, margin)| {
+            took > usual.within(97).mul_f32(margin / MARGIN).max(NEVER_LATE)
+        })
+    }
+
+    pub(super) fn is_overtaken(&self, number: u64) -> bool {
+        self.newest_timely > number
+    }
+
+    /// The backend's own times, or until it has any, those of its pool.
+    pub(super) fn usual(&self, is_stream: bool) -> Option<Usual> {
+        self.times[usize::from(is_stream)].learnt().or_else(|| Some(self.yardstick(is_stream)?.0))
+    }
+
+    /// The times that a probe has to match.
+    pub(super) fn expected(&self, is_stream: bool) -> Option<Usual> {
+        Some(self.yardstick(is_stream)?.0)
+    }
+
+    /// A first guess at how long `percent` of answers take, of whichever kind is slower.
+    pub(super) fn so_far(&self, percent: u8) -> Duration {
+        self.times.iter().map(|it| it.so_far().within(percent)).max().unwrap_or_default()
+    }
+
+    pub(super) fn overdue_after(&self, is_stream: bool, has_backup: bool) -> Duration {
+        let (usual, least) = match self.usual(is_stream) {
+            Some(usual) => (usual, NEVER_LATE),
+            None if is_stream && has_backup => (self.times[1].so_far(), UNTIMED_STREAM),
+            None => (self.times[usize::from(is_stream)].so_far(), UNTIMED),
+        };
+        usual.within(99).mul_f32(MARGIN).max(least)
+    }
+
+    pub(super) fn hung_after(&self, is_stream: bool) -> Duration {
+        self.overdue_after(is_stream, true).div_f32(MARGIN) * HUNG
+    }
+
+    /// What attempts are judged by, and with what margin. In a pool, that is the fastest member.
+    fn yardstick(&self, is_stream: bool) -> Option<(Usual, f32)> {
+        let Some((_, pool)) = &self.pool else {
+            return Some((self.times[usize::from(is_stream)].learnt()?, MARGIN));
+        };
+        let pool = lock(pool);
+        let members = pool.iter().filter_map(|it| it[usize::from(is_stream)]);
+        Some((members.min_by_key(|it| it.within(50))?, MARGIN * POOL_MARGIN))
+    }
+
+    fn tell_pool(&self) {
+        if let Some((position, pool)) = &self.pool {
+            lock(pool)[*position] = self.times.each_ref().map(Times::learnt);
+        }
+    }
+
+    fn position(&self, number: u64) -> Option<usize> {
+        self.silent.binary_search_by_key(&number, |it| it.number).ok()
+    }
+}
+
+fn chance(yardstick: Option<(Usual, f32)>, age: Duration) -> f64 {
+    let yardstick = yardstick.filter(|_| age > NEVER_LATE);
+    yardstick.map_or(1.0, |(usual, margin)| usual.chance_of(age.as_secs_f32() / margin))
+}
+
+/// What each attempt earns, what a backend starts with, and the most that it can save.
+const RIVALS: [f32; 3] = [0.1, 10.0, 200.0];
+/// The same, for the rivals that turn out to have been needless.
+const NEEDLESS_RIVALS: [f32; 3] = [0.015, 3.0, 10.0];
+
+/// Keeps rivals to a tenth of the traffic, and needless ones to far less.
+pub(super) struct RivalAllowance {
+    any: f32,
+    needless: f32,
+}
+
+impl Default for RivalAllowance {
+    fn default() -> Self {
+        Self { any: RIVALS[1], needless: NEEDLESS_RIVALS[1] }
+    }
+}
+
+impl RivalAllowance {
+    pub(super) fn earn(&mut self) {
+        self.any = (self.any + RIVALS[0]).min(RIVALS[2]);
+        self.needless = (self.needless + NEEDLESS_RIVALS[0]).min(NEEDLESS_RIVALS[2]);
+    }
+
+    pub(super) fn try_spend(&mut self) -> bool {
+        let has_room = self.any >= 1.0 && self.needless > 0.0;
+        self.any -= f32::from(u8::from(has_room));
+        has_room
+    }
+
+    pub(super) fn was_needless(&mut self) {
+        self.needless -= 1.0;
+    }
+}

@@ -1,0 +1,63 @@
+//! The attempts that run beside an overdue one, on the same backend or pool.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use crate::call::{AnyTurn, Attempts, Failed};
+
+/// The most rivals that one call sends.
+const MOST_RIVALS: u32 = 2;
+
+/// `T` is the type of a turn.
+pub(super) struct Rivals<T> {
+    turns: Vec<Pin<Box<T>>>,
+    sent: u32,
+    /// How the first attempt ended. It decides what follows, unless a rival answers.
+    first: Option<Failed>,
+    /// The backend had no room for the latest rival.
+    pub(super) was_refused: bool,
+}
+
+impl<T> Default for Rivals<T> {
+    fn default() -> Self {
+        Self { turns: Vec::new(), sent: 0, first: None, was_refused: false }
+    }
+}
+
+impl<T> Rivals<T> {
+    pub(super) fn has_room(&self) -> bool {
+        self.sent < MOST_RIVALS
+    }
+
+    pub(super) fn add(&mut self, turn: Pin<Box<T>>) {
+        self.turns.push(turn);
+        (self.sent, self.was_refused) = (self.sent + 1, false);
+    }
+
+    pub(super) fn first_is_running(&self) -> bool {
+        self.first.is_none()
+    }
+
+    /// A rival's answer, or the first attempt's failure once no rival is left.
+    pub(super) fn poll<Res>(
+        &mut self,
+        first: Option<Failed>,
+        attempts: &mut Attempts,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Res, Failed>>
+    where
+        T: AnyTurn<Res>,
+    {
+        self.first = self.first.take().or(first);
+        while let Poll::Ready(result) = attempts.poll_twins(&mut self.turns, cx) {
+            match result {
+                Ok(response) => return Poll::Ready(Ok(response)),
+                Err(failed) if failed.failure.attempts() > 0 => attempts.move_on(failed.failure),
+                Err(_) => (self.sent, self.was_refused) = (self.sent - 1, true),
+            }
+        }
+        self.first
+            .take_if(|_| self.turns.is_empty())
+            .map_or(Poll::Pending, |it| Poll::Ready(Err(it)))
+    }
+}
