@@ -115,7 +115,7 @@ impl Board {
                 meters.observe(event, name, backend, &tool.handles)
             }
             What::FellBack | What::Retrying | What::GaveUp | What::Repairing => {}
-            What::Warning | What::Other => {}
+            What::AttemptCancelled | What::Warning | What::Other => {}
             _ => {
                 let create = |backend: &str| (Health::default(), meters.for_backend(name, backend));
                 let (backend, (health, handles)) =

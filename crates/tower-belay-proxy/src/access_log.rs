@@ -114,18 +114,18 @@ struct Attempts(Mutex<Vec<Attempt>>);
 
 /// A listener. It finds the request by the run that the event happens in.
 pub(crate) fn note_attempt(event: &Event<'_>) {
-    if let (
-        What::AttemptSucceeded | What::AttemptFailed | What::TurnedAway | What::HeldBack,
-        Some(run),
-    ) = (event.what(), Run::current())
-    {
-        let (backend, kind) =
-            (event.backend().unwrap_or_default().into(), event.kind().map_or("ok", Kind::as_str));
-        let attempts = run.state::<Attempts>();
-        let mut attempts = lock(&attempts.0);
-        attempts.truncate(MOST_ATTEMPTS - 1);
-        attempts.push(Attempt { backend, kind, ms: event.latency().map(millis) });
-    }
+    let kind = match event.what() {
+        What::AttemptSucceeded => "ok",
+        What::AttemptCancelled => "cancelled",
+        What::AttemptFailed | What::TurnedAway | What::HeldBack => {
+            event.kind().map_or("", Kind::as_str)
+        }
+        _ => return,
+    };
+    let Some(attempts) = Run::current().map(|run| run.state::<Attempts>()) else { return };
+    let (mut attempts, backend) = (lock(&attempts.0), event.backend().unwrap_or_default().into());
+    attempts.truncate(MOST_ATTEMPTS - 1);
+    attempts.push(Attempt { backend, kind, ms: event.latency().map(millis) });
 }
 
 fn millis(time: Duration) -> u64 {

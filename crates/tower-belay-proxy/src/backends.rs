@@ -1,5 +1,7 @@
 //! Turns one backend's settings into an upstream.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use tower_belay::{
     AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Stack,
@@ -38,12 +40,14 @@ pub(crate) fn upstream(
     };
     let (retry, breaker) = (retry_policy(&settings)?, breaker_policy(&settings)?);
     let needs_usage = config.needs_usage() || backend.tokens_per_minute.is_some();
+    let timeout = timeout(&settings, dialect.is_model());
     let upstream =
         Upstream::new(member, dialect).endpoint(endpoint(name, backend, key, needs_usage)?);
     let admission = admission_policy(backend)?;
     Ok(upstream
         .stack(|stack| admission.into_iter().fold(stack, Stack::admission))
-        .stack(|stack| stack.timeout(settings.timeout.0).retry(retry).breaker(breaker))
+        .stack(|stack| stack.timeout(timeout).retry(retry).breaker(breaker))
+        .stack(|stack| settings.rivals.into_iter().fold(stack, Stack::rivals))
         .stack(|stack| meter.into_iter().fold(stack, |stack, meter| stack.meter(meter)))
         .inspect(|it| {
             it.idle_timeout(settings.idle_timeout.0).content_timeout(settings.content_timeout.0)
@@ -101,9 +105,18 @@ pub(crate) fn endpoint(
     keyed.with_context(|| format!("backends.{name}.api_key_env"))
 }
 
+pub(crate) fn timeout(settings: &Defaults, is_model: bool) -> Duration {
+    settings.timeout.map_or(Duration::from_secs(if is_model { 600 } else { 120 }), |it| it.0)
+}
+
 pub(crate) fn retry_policy(settings: &Defaults) -> Result<RetryPolicy, InvalidSetting> {
-    let policy = RetryPolicy::builder().attempts(settings.attempts.get().into());
-    policy.max_wait_with_backup(settings.max_wait_with_backup.0).build()
+    let policy = RetryPolicy::builder();
+    let policy = settings.attempts.iter().fold(policy, |it, most| it.attempts(most.get().into()));
+    settings
+        .max_wait_with_backup
+        .iter()
+        .fold(policy, |it, most| it.max_wait_with_backup(most.0))
+        .build()
 }
 
 /// An operator who gives either number gets the classic breaker, which does exactly what it says.

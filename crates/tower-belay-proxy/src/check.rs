@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use humantime::format_duration;
+use tower_belay_http::Dialect;
 
 use crate::backends;
 use crate::config::{Config, Stream};
@@ -15,13 +16,15 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             Stream::Whole => "whole",
             Stream::Resume => "resumed",
         };
-        (format!("route {name} ({stream} streams)"), &route.backends)
+        (format!("route {name} ({stream} streams)"), &route.backends, true)
     });
-    let tools =
-        config.tools.iter().map(|(name, tool)| (format!("tool /tools/{name}"), &tool.backends));
+    let tools = config
+        .tools
+        .iter()
+        .map(|(name, tool)| (format!("tool /tools/{name}"), &tool.backends, false));
 
     let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen());
-    for (heading, names) in routes.chain(tools) {
+    for (heading, names, is_route) in routes.chain(tools) {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
         let members = || names.iter().flat_map(|name| config.members(name));
@@ -36,7 +39,9 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             keys.iter().try_for_each(|(_, key)| {
                 backends::endpoint(name, backend, *key, false).map(drop)
             })?;
-            let (tries, timeout) = (u32::from(settings.attempts.get()), settings.timeout.0);
+            let is_model = backend.dialect.as_ref().map_or(is_route, Dialect::is_model);
+            let tries = settings.attempts.map_or(3, |it| u32::from(it.get()));
+            let timeout = backends::timeout(&settings, is_model);
             let model =
                 backend.model.as_ref().map(|model| format!("{model} at ")).unwrap_or_default();
             writeln!(
@@ -59,6 +64,6 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         writeln!(text, "  worst case: {attempts} attempts, {time}")?;
     }
     Ok(
-        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait.\n"
+        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. Rivals, and quick failures that use no attempt, are not counted.\n"
     )
 }

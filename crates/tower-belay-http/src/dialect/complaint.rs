@@ -158,7 +158,11 @@ impl<'a> Complaint<'a> {
             _ => None,
         });
         failure = delivery.into_iter().fold(failure, Failure::with_delivery);
-        if should_retry == Some(false) && !is_late && kind.category() == Category::Transient {
+        // A relay leaves an SDK free to outlast an outage. It has done a stack's retrying, though.
+        let attempts =
+            self.headers.get("x-belay-attempts").and_then(|it| it.to_str().ok()?.parse().ok());
+        let is_declined = should_retry == Some(false) || attempts > Some(1u32);
+        if is_declined && !is_late && kind.category() == Category::Transient {
             failure = failure.with_stop(Stop::ServerDeclined);
         }
         if self.headers.contains_key(IN_DOUBT) {

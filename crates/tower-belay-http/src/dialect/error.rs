@@ -110,12 +110,35 @@ impl Error {
     pub(crate) fn is_final(&self, passed_on: bool) -> bool {
         let retried = self.0.attempts() > 1;
         match self.0.stop() {
+            _ if self.is_own_refusal() => false,
             // The caller may have more patience than we do, or still have the body.
             Some(Stop::WaitTooLong | Stop::NotReplayable) => retried,
             Some(Stop::OutcomeUnknown) => retried || !passed_on || self.hides_doubt(),
             Some(_) => true,
             None => self.0.category() != Category::Transient && self.0.kind() != Kind::CircuitOpen,
         }
+    }
+
+    /// The same for a relay's caller, whose retries pass through the same breaker. In an outage, or
+    /// under a rate limit, that keeps them from the backend.
+    pub(crate) fn is_final_for_relay(&self) -> bool {
+        let failure = &self.0;
+        let is_held_off = failure.is_outage() || failure.kind() == Kind::RateLimited;
+        let is_declined = matches!(failure.stop(), Some(Stop::ServerDeclined));
+        failure.is_in_doubt()
+            || is_declined
+            || !self.may_pass()
+            || (self.is_final(true) && !is_held_off)
+    }
+
+    fn may_pass(&self) -> bool {
+        let cause = self.0.opened_by().unwrap_or(self.0.kind());
+        cause.category() == Category::Transient || cause == Kind::CircuitOpen
+    }
+
+    /// No backend was asked, so asking again costs none of them anything.
+    fn is_own_refusal(&self) -> bool {
+        self.0.attempts() == 0 && !self.0.is_in_doubt() && self.may_pass()
     }
 
     /// Whether a request that may have run failed in a way that reads as "safe to send again", as
@@ -133,8 +156,11 @@ impl Error {
 
     /// Callers read a hint as "this was not executed", so a failure in doubt gets none.
     pub(crate) fn retry_after(&self) -> Option<Duration> {
-        let while_probing = (self.0.kind() == Kind::CircuitOpen).then_some(Duration::from_secs(1));
-        self.0.retry_after().or(while_probing).filter(|_| !self.0.is_in_doubt())
+        let is_refusal = self.0.kind() == Kind::CircuitOpen || self.is_own_refusal();
+        self.0
+            .retry_after()
+            .or(is_refusal.then_some(Duration::from_secs(1)))
+            .filter(|_| !self.0.is_in_doubt())
     }
 
     pub(crate) fn to_response(&self) -> Response<Bytes> {

@@ -123,9 +123,12 @@ async fn attempt(
         return Err(failure.with_delivery(Delivery::NotSent).with_stop(Stop::NotReplayable));
     }
     let is_grpc = media::is_grpc(request.headers());
-    let streams = settings.first_token_timeout != Duration::MAX
+    let streams = (settings.dialect.is_model() || settings.first_token_timeout != Duration::MAX)
         && !settings.own_handlers
         && if is_grpc { once.is_none() } else { asks_for_stream(&request) };
+    if streams && !is_grpc {
+        Attempt::current().expect_stream();
+    }
     announce(&mut request, &settings);
 
     let attempts = request.extensions().get().map_or(1, Sends::count_one);

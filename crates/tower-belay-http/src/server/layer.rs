@@ -76,7 +76,8 @@ impl ServerLayer {
         let retry =
             RetryPolicy::builder().attempts_for(Kind::RateLimited, 1).max_wait(Duration::ZERO);
         let breaker = BreakerPolicy::builder().verdict(Kind::RateLimited, Verdict::Neutral);
-        let breaker = breaker.max_pause(Duration::ZERO);
+        // Whether to wait out an outage is for the caller to decide.
+        let breaker = breaker.max_pause(Duration::ZERO).max_outage_wait(Duration::ZERO);
         let upstream = Upstream::streaming(Backend::new(name), InspectLayer::handlers(), breaker)
             .effect(by_method)
             .stack(|it| {

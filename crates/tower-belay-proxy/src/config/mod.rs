@@ -135,27 +135,29 @@ impl Default for Limits {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Defaults {
-    pub(crate) attempts: NonZeroU8,
-    pub(crate) timeout: Span,
+    pub(crate) attempts: Option<NonZeroU8>,
+    pub(crate) timeout: Option<Span>,
+    pub(crate) rivals: Option<bool>,
     pub(crate) first_token_timeout: Option<Span>,
     pub(crate) idle_timeout: Span,
     pub(crate) content_timeout: Span,
     pub(crate) breaker_failures: Option<NonZeroU32>,
     pub(crate) breaker_cooldown: Option<Span>,
-    pub(crate) max_wait_with_backup: Span,
+    pub(crate) max_wait_with_backup: Option<Span>,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
         Self {
-            attempts: const { NonZeroU8::new(3).expect("not zero") },
-            timeout: seconds(120),
+            attempts: None,
+            timeout: None,
+            rivals: None,
             first_token_timeout: None,
             idle_timeout: seconds(60),
             content_timeout: seconds(300),
             breaker_failures: None,
             breaker_cooldown: None,
-            max_wait_with_backup: seconds(3),
+            max_wait_with_backup: None,
         }
     }
 }
@@ -197,6 +199,7 @@ pub(crate) struct Backend {
     // Written out, because serde cannot both flatten a struct and refuse unknown keys.
     attempts: Option<NonZeroU8>,
     timeout: Option<Span>,
+    rivals: Option<bool>,
     first_token_timeout: Option<Span>,
     idle_timeout: Option<Span>,
     content_timeout: Option<Span>,
@@ -219,16 +222,15 @@ impl Backend {
 
     pub(crate) fn settings(&self, defaults: &Defaults) -> Defaults {
         Defaults {
-            attempts: self.attempts.unwrap_or(defaults.attempts),
-            timeout: self.timeout.unwrap_or(defaults.timeout),
+            attempts: self.attempts.or(defaults.attempts),
+            timeout: self.timeout.or(defaults.timeout),
+            rivals: self.rivals.or(defaults.rivals),
             first_token_timeout: self.first_token_timeout.or(defaults.first_token_timeout),
             idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
             content_timeout: self.content_timeout.unwrap_or(defaults.content_timeout),
             breaker_failures: self.breaker_failures.or(defaults.breaker_failures),
             breaker_cooldown: self.breaker_cooldown.or(defaults.breaker_cooldown),
-            max_wait_with_backup: self
-                .max_wait_with_backup
-                .unwrap_or(defaults.max_wait_with_backup),
+            max_wait_with_backup: self.max_wait_with_backup.or(defaults.max_wait_with_backup),
         }
     }
 }

@@ -28,6 +28,8 @@ pin_project! {
         alarm: Option<Sleep>,
         // How many backends had been reached when it was set.
         alarm_set_for: u32,
+        // The latest backend's breaker decides whether a near deadline calls for a rival.
+        is_watched: bool,
         stopwatch: Option<Box<Stopwatch>>,
         request: Req,
         chain: Arc<Chain<Req, Res>>,
@@ -46,6 +48,7 @@ impl<S, Req: Clone, Res, F> ResponseFuture<S, Req, Res, F> {
             walk: None,
             alarm: None,
             alarm_set_for: 0,
+            is_watched: false,
             stopwatch: None,
             request,
             chain,
@@ -141,7 +144,9 @@ where
                     continue;
                 }
             }
-            let is_overdue = self.attempts.take_overdue().is_some();
+            let overdue = self.attempts.take_overdue();
+            *self.is_watched |= overdue.is_some();
+            let is_overdue = overdue.is_some_and(|it| it.wants_rival);
             if !is_overdue {
                 ready!(self.poll_alarm(cx));
             }
@@ -196,6 +201,7 @@ where
     fn poll_alarm(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let reached = self.reached();
         if std::mem::replace(self.alarm_set_for, reached as u32 + 1) != reached as u32 + 1 {
+            *self.is_watched = false;
             let last_chance = self.last_chance_for_backup();
             let too_slow = self.stopwatch.as_mut().and_then(|it| it.started(reached, last_chance));
             match earliest(too_slow, last_chance) {
@@ -234,7 +240,7 @@ where
         };
         if !is_overdue {
             self.alarm.set(None);
-            if !self.has_backup() && !may_twin {
+            if (!self.has_backup() && !may_twin) || (*self.is_watched && self.stopwatch.is_none()) {
                 return;
             }
             if let Some(Err(again)) = self.stopwatch.as_ref().map(|it| it.may_hedge(self.reached()))

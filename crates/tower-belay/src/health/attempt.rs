@@ -88,8 +88,10 @@ pub(crate) struct Ticket {
 pub(super) enum Rival {
     #[default]
     None,
-    /// It was overdue, and used the allowance.
-    Overdue,
+    /// It was overdue at this time, and used the allowance.
+    Overdue(Instant),
+    /// Its rival has been as slow, so the request is a long one.
+    Needless,
     /// Its backend was slow.
     Diverted,
 }

@@ -6,8 +6,9 @@ use super::attempt::{End, Ticket};
 use super::record::Judgement;
 use super::{BreakerHandle, Verdict};
 use crate::call::event::What;
-use crate::call::{Dropping, Ending, Overdue, Remark, Setback, Signs, Terms, Watch};
+use crate::call::{Cutoff, Dropping, Ending, Overdue, Remark, Setback, Signs, Terms, Watch};
 use crate::failure::{Delivery, Failure, Kind};
+use crate::util::earliest;
 
 const MISORDERED: &str = "the breaker never hears of a timeout outside it: put `TimeoutLayer` inside \
     `BreakerLayer`, or use `Stack`";
@@ -63,13 +64,12 @@ impl Permit {
 
     /// Asks for a rival if one is due, and says when to look again.
     pub(crate) fn look(&mut self) -> Instant {
-        let (is_overdue, next) = self.breaker.change(None, |record, now| {
+        let deadline = earliest(Terms::current_deadline(), Cutoff::of_any_timeout());
+        let (wants_rival, next) = self.breaker.change(None, |record, now| {
             record.catch_up(self.ticket.caller, now, &self.breaker.shared.policy);
-            record.look(&mut self.ticket, now)
+            record.look(&mut self.ticket, deadline, now)
         });
-        if is_overdue {
-            Overdue::default().pass_up();
-        }
+        wants_rival.map(Overdue::new).into_iter().for_each(Overdue::pass_up);
         next
     }
 
@@ -155,7 +155,7 @@ impl Permit {
         let kind = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
         breaker.change(failure, |record, now| {
             if failure.is_none() && matches!(end, End::Judged(Verdict::Success)) {
-                record.answered(ticket, now);
+                record.finished(ticket, now);
             }
             record.end(*ticket, (end, kind), patience, now, &breaker.shared.policy)
         })

@@ -76,6 +76,9 @@ impl Arrival {
                 (Reason::Outage, until.max(moment)?)
             }
         };
+        if reason == Reason::Paced && now >= ends {
+            self.line().lock().note_loss(now - terms.waiting_since(now), now);
+        }
         if reason != Reason::Diverted {
             self.caller = self.caller.alone();
         }
@@ -138,7 +141,7 @@ impl BreakerHandle {
             if record.admits_freely() && !caller.is_pooled {
                 return Ok(admit(record, caller, now));
             }
-            let last_start = terms.last_start(record.timing.so_far(90), now);
+            let last_start = terms.last_start(record.timing.whole.so_far().within(90), now);
             let arrival = Arrival {
                 breaker: self.clone(),
                 caller,

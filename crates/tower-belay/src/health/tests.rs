@@ -7,8 +7,10 @@ use proptest::prelude::*;
 use tokio::time::Instant;
 
 use self::circuit::Circuit;
-use super::machine::{self, Caller, End, Machine, Ticket};
+use super::attempt::{Caller, End, Ticket};
+use super::record::{self, Record};
 use super::{BreakerPolicy, State, Verdict};
+use crate::failure::Kind;
 use crate::testing::{loom_sync as sync, seeded};
 
 // The same source, compiled against loom's atomics and locks.
@@ -16,7 +18,25 @@ use crate::testing::{loom_sync as sync, seeded};
 #[path = "circuit.rs"]
 mod circuit;
 
-const ANYONE: Caller = Caller { is_last_resort: false, is_retry: false };
+const ANYONE: Caller = Caller::ANYONE;
+
+fn admit(
+    record: &mut Record,
+    caller: Caller,
+    now: Instant,
+    policy: &BreakerPolicy,
+) -> Option<Ticket> {
+    record.catch_up(caller, now, policy);
+    record.obstacle(caller, None, now, policy).is_none().then(|| record.admit(caller, now, policy))
+}
+
+fn end(record: &mut Record, mut ticket: Ticket, end: End, now: Instant, policy: &BreakerPolicy) {
+    let has_failed = !matches!(end, End::Judged(Verdict::Success));
+    if !has_failed {
+        record.finished(&mut ticket, now);
+    }
+    record.end(ticket, (end, has_failed.then_some(Kind::ServerError)), Duration::ZERO, now, policy);
+}
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -50,21 +70,21 @@ proptest! {
     fn one_probe_at_a_time_stale_results_are_ignored_and_it_always_recovers(
         steps in prop::collection::vec(step(), 0..200),
     ) {
-        let (policy, mut machine, mut now) = (policy(2), Machine::default(), Instant::now());
+        let (policy, mut record, mut now) = (policy(2), Record::default(), Instant::now());
         let mut in_flight: Vec<(Ticket, Instant)> = Vec::new();
         let mut stale_through = 0;
         for step in steps {
-            let state = machine.state();
+            let state = record.state();
             match step {
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
                 Step::Admit => {
-                    let Ok(ticket) = machine.admit(ANYONE, now, &policy) else { continue };
-                    prop_assert_eq!(ticket.is_probe, machine.state() == State::HalfOpen);
-                    if machine.state() != state {
+                    let Some(ticket) = admit(&mut record, ANYONE, now, &policy) else { continue };
+                    prop_assert_eq!(ticket.is_probe, record.state() == State::HalfOpen);
+                    if record.state() != state {
                         stale_through = ticket.number - 1;
                     }
                     let live_probe = |(it, sent): &(Ticket, Instant)| {
-                        it.is_probe && it.number > stale_through && now - *sent < policy.cooldown
+                        it.is_probe && it.number > stale_through && now - *sent < policy.first_cooldown()
                     };
                     prop_assert!(!in_flight.iter().any(live_probe));
                     in_flight.push((ticket, now));
@@ -72,13 +92,13 @@ proptest! {
                 Step::Finish { .. } if in_flight.is_empty() => {}
                 Step::Finish { which, verdict, hint } => {
                     let (ticket, _) = in_flight.swap_remove(which % in_flight.len());
-                    let before = machine.refusal(ANYONE, now);
-                    let hinted = |hint| End::Hinted(verdict, Duration::from_secs(hint));
-                    machine.record(ticket, hint.map_or(End::Judged(verdict), hinted), now, &policy);
-                    let unchanged = (machine.state(), machine.refusal(ANYONE, now)) == (state, before);
-                    prop_assert!(ticket.number > stale_through || unchanged);
-                    if machine.state() != state {
-                        stale_through = machine.started();
+                    let before = record.obstacle(ANYONE, None, now, &policy);
+                    let hinted = |hint| End::Throttled(verdict, Some(Duration::from_secs(hint)));
+                    end(&mut record, ticket, hint.map_or(End::Judged(verdict), hinted), now, &policy);
+                    let unchanged = (record.state(), record.obstacle(ANYONE, None, now, &policy)) == (state, before);
+                    prop_assert!(ticket.number > stale_through || hint.is_some() || unchanged);
+                    if record.state() != state {
+                        stale_through = record.evidence.started;
                     }
                 }
             }
@@ -86,28 +106,28 @@ proptest! {
         // Whatever is still in flight never reports back.
         now += policy.max_pause;
         for _ in 0..2 {
-            let ticket = machine.admit(ANYONE, now, &policy).unwrap();
-            machine.record(ticket, End::Judged(Verdict::Success), now, &policy);
+            let ticket = admit(&mut record, ANYONE, now, &policy).unwrap();
+            end(&mut record, ticket, End::Judged(Verdict::Success), now, &policy);
         }
-        prop_assert_eq!(machine.state(), State::Closed);
+        prop_assert_eq!(record.state(), State::Closed);
     }
 
     #[test]
     fn it_opens_exactly_when_a_plain_list_of_results_says_so(
         verdicts in prop::collection::vec(verdict(), 0..120),
     ) {
-        let (policy, mut machine, now) = (policy(7), Machine::default(), Instant::now());
+        let (policy, mut record, now) = (policy(7), Record::default(), Instant::now());
         let mut seen = Vec::new();
         for verdict in verdicts {
-            let ticket = machine.admit(ANYONE, now, &policy).unwrap();
-            machine.record(ticket, End::Judged(verdict), now, &policy);
+            let ticket = admit(&mut record, ANYONE, now, &policy).unwrap();
+            end(&mut record, ticket, End::Judged(verdict), now, &policy);
             seen.extend((verdict != Verdict::Neutral).then_some(verdict));
 
             let newest_first = || seen.iter().rev();
             let streak = newest_first().take_while(|it| **it != Verdict::Success);
             let due = streak.filter(|it| **it == Verdict::Failure).count() >= 7
                 || newest_first().take(32).filter(|it| **it != Verdict::Success).count() >= 16;
-            prop_assert_eq!(machine.state() == State::Open, due);
+            prop_assert_eq!(record.state() == State::Open, due);
             if due {
                 break;
             }
@@ -120,45 +140,45 @@ proptest! {
             (Just(it.clone()), Just((0..it.len()).collect::<Vec<_>>()).prop_shuffle())
         }),
     ) {
-        let (policy, mut machine, now) = (policy(3), Machine::default(), Instant::now());
-        let tickets: Vec<_> = failed.iter().map(|_| machine.admit(ANYONE, now, &policy).unwrap()).collect();
+        let (policy, mut record, now) = (policy(3), Record::default(), Instant::now());
+        let tickets: Vec<_> = failed.iter().map(|_| admit(&mut record, ANYONE, now, &policy).unwrap()).collect();
         let (failures, successes): (Vec<_>, Vec<_>) = order.into_iter().partition(|at| failed[*at]);
         for at in failures.into_iter().chain(successes) {
             let verdict = if failed[at] { Verdict::Failure } else { Verdict::Success };
-            machine.record(tickets[at], End::Judged(verdict), now, &policy);
+            end(&mut record, tickets[at], End::Judged(verdict), now, &policy);
         }
-        prop_assert_eq!(machine.state() == State::Open, failed.windows(3).any(|it| it == [true; 3]));
+        prop_assert_eq!(record.state() == State::Open, failed.windows(3).any(|it| it == [true; 3]));
     }
 
     #[test]
     fn an_adaptive_breaker_lets_a_call_with_no_backup_in_soon_and_always_recovers(
         steps in prop::collection::vec((step(), any::<[bool; 2]>()), 0..300),
     ) {
-        let (policy, mut machine, mut now) = (BreakerPolicy::adaptive(), Machine::default(), Instant::now());
+        let (policy, mut record, mut now) = (BreakerPolicy::adaptive(), Record::default(), Instant::now());
         let mut in_flight = Vec::new();
-        for (step, [is_last_resort, is_retry]) in steps {
+        for (step, [is_alone, is_retry]) in steps {
             match step {
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
-                Step::Admit => in_flight.extend(machine.admit(Caller { is_last_resort, is_retry }, now, &policy)),
+                Step::Admit => in_flight.extend(admit(&mut record, Caller { is_retry, ..if is_alone { ANYONE.alone() } else { ANYONE } }, now, &policy)),
                 Step::Finish { .. } if in_flight.is_empty() => {}
                 Step::Finish { which, verdict, .. } => {
                     let ticket = in_flight.swap_remove(which % in_flight.len());
-                    machine.record(ticket, End::Judged(verdict), now, &policy);
+                    end(&mut record, ticket, End::Judged(verdict), now, &policy);
                 }
             }
         }
-        now += policy.cooldown;
+        now += policy.first_cooldown();
         for _ in 0..2 {
-            let ticket = machine.admit(Caller { is_last_resort: true, ..ANYONE }, now, &policy).unwrap();
-            machine.record(ticket, End::Judged(Verdict::Success), now, &policy);
+            let ticket = admit(&mut record, ANYONE.alone(), now, &policy).unwrap();
+            end(&mut record, ticket, End::Judged(Verdict::Success), now, &policy);
         }
-        prop_assert_eq!(machine.state(), State::Closed);
+        prop_assert_eq!(record.state(), State::Closed);
     }
 }
 
 fn fail(circuit: &Circuit, number: u64, now: Instant, policy: &BreakerPolicy) {
-    let ticket = Ticket { number, is_probe: false, caller: ANYONE, started: None };
-    circuit.update(|machine| machine.record(ticket, End::Judged(Verdict::Failure), now, policy));
+    let ticket = Ticket { number, caller: ANYONE, ..Ticket::default() };
+    circuit.update(|record| end(record, ticket, End::Judged(Verdict::Failure), now, policy));
 }
 
 #[test]
@@ -168,16 +188,16 @@ fn racing_calls_get_one_probe_between_them() {
         fail(&circuit, circuit.admit_freely().unwrap(), now, &policy(1));
 
         let later = now + Duration::from_secs(30);
-        let admit = move |circuit: &Circuit| {
+        let enter = move |circuit: &Circuit| {
             let guarded =
-                || circuit.update(|it| Some(it.admit(ANYONE, later, &policy(1)).ok()?.number));
+                || circuit.update(|it| Some(admit(it, ANYONE, later, &policy(1))?.number));
             circuit.admit_freely().or_else(guarded)
         };
         let other = loom::thread::spawn({
             let circuit = circuit.clone();
-            move || admit(&circuit)
+            move || enter(&circuit)
         });
-        assert!(admit(&circuit).is_some() != other.join().unwrap().is_some());
+        assert!(enter(&circuit).is_some() != other.join().unwrap().is_some());
     });
 }
 
@@ -192,7 +212,7 @@ fn a_success_racing_a_trip_cannot_undo_it() {
         });
         fail(&circuit, second, now, &policy(1));
         other.join().unwrap();
-        assert_eq!(circuit.update(|machine| machine.state()), State::Open);
+        assert_eq!(circuit.update(|record| record.state()), State::Open);
         assert!(!circuit.admits_freely());
     });
 }
@@ -201,8 +221,7 @@ fn a_success_racing_a_trip_cannot_undo_it() {
 fn attempts_admitted_with_and_without_the_lock_get_consecutive_numbers() {
     loom::model(|| {
         let (circuit, now) = (Arc::new(Circuit::default()), Instant::now());
-        let guarded =
-            move |it: &Circuit| it.update(|it| it.admit(ANYONE, now, &policy(1)).unwrap().number);
+        let guarded = move |it: &Circuit| it.update(|it| it.admit(ANYONE, now, &policy(1)).number);
         let other = loom::thread::spawn({
             let circuit = circuit.clone();
             move || circuit.admit_freely().unwrap_or_else(|| guarded(&circuit))

@@ -1,4 +1,4 @@
-//! Whether an attempt is overdue, whether a backend is slow, and how many rivals it may be given.
+//! Whether an attempt is overdue, and whether a backend is slow.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -31,6 +31,8 @@ pub(super) type Pool = Arc<Mutex<Vec<[Option<Usual>; 2]>>>;
 pub(super) struct Timing {
     /// Of whole answers, and of a stream's first sign of life.
     times: [Times; 2],
+    /// To the end of any answer, which is what has to fit a deadline.
+    pub(super) whole: Times,
     /// This backend's position in its pool.
     pub(super) pool: Option<(usize, Pool)>,
     /// The attempts that started after the newest timely answer, oldest first.
@@ -159,38 +161,4 @@ impl Timing {
 fn chance(yardstick: Option<(Usual, f32)>, age: Duration) -> f64 {
     let yardstick = yardstick.filter(|_| age > NEVER_LATE);
     yardstick.map_or(1.0, |(usual, margin)| usual.chance_of(age.as_secs_f32() / margin))
-}
-
-/// What each attempt earns, what a backend starts with, and the most that it can save.
-const RIVALS: [f32; 3] = [0.1, 10.0, 200.0];
-/// The same, for the rivals that turn out to have been needless.
-const NEEDLESS_RIVALS: [f32; 3] = [0.015, 3.0, 10.0];
-
-/// Keeps rivals to a tenth of the traffic, and needless ones to far less.
-pub(super) struct RivalAllowance {
-    any: f32,
-    needless: f32,
-}
-
-impl Default for RivalAllowance {
-    fn default() -> Self {
-        Self { any: RIVALS[1], needless: NEEDLESS_RIVALS[1] }
-    }
-}
-
-impl RivalAllowance {
-    pub(super) fn earn(&mut self) {
-        self.any = (self.any + RIVALS[0]).min(RIVALS[2]);
-        self.needless = (self.needless + NEEDLESS_RIVALS[0]).min(NEEDLESS_RIVALS[2]);
-    }
-
-    pub(super) fn try_spend(&mut self) -> bool {
-        let has_room = self.any >= 1.0 && self.needless > 0.0;
-        self.any -= f32::from(u8::from(has_room));
-        has_room
-    }
-
-    pub(super) fn was_needless(&mut self) {
-        self.needless -= 1.0;
-    }
 }

@@ -124,6 +124,10 @@ where
     #[inline]
     fn start_rival(&mut self) -> bool {
         let Some(overdue) = self.attempts.take_overdue() else { return false };
+        if !overdue.wants_rival {
+            overdue.pass_up();
+            return false;
+        }
         let (outer, rivals) = (Terms::inherited(), self.rivals.get_or_insert_default());
         let is_the_backups_turn = !overdue.is_pooled || std::mem::take(&mut rivals.was_refused);
         if !rivals.has_room() || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {

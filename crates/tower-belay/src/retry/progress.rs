@@ -258,8 +258,9 @@ impl Progress {
         if wait > patience || (at.outer.is_rival && is_excused) {
             return Ok(Plan::GiveWay(hold(Reason::Backoff, wait)));
         }
-        // The breaker or the hint already spaces out such retries.
+        // The breaker, the timeout or the hint already spaces out such retries.
         let is_free = is_excused
+            || remark.setback == Some(Setback::Hung)
             || (kind == Kind::RateLimited && failure.retry_after() > Some(Duration::ZERO));
         if at.policy.share.is_some_and(|share| !is_free && !at.allowance.try_spend(share, at.now)) {
             return Err(Some(Stop::AllowanceSpent));

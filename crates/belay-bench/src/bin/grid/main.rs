@@ -1,181 +1,183 @@
-//! The presets against no protection, over a grid of simulated workloads. Run it with `--release`.
+//! The presets beside no protection, the official SDKs' policy and tower-resilience, over simulated
+//! workloads that are drawn from a seed. Run it with `--release`.
 
-mod backend;
-mod cell;
+mod contenders;
+#[path = "../../pace.rs"]
+mod pace;
+mod server;
+mod trial;
+mod workload;
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::Mutex;
 
 use clap::Parser;
-use tower_belay::Kind;
 
-use crate::backend::{Fault, Hint};
-use crate::cell::{Cell, Figures, Preset};
+use crate::contenders::Contender;
+use crate::trial::Figures;
+use crate::workload::Workload;
 
-const MOST_POINTS_LOST: f64 = 2.0;
-const MOST_REQUESTS_A_CALL: f64 = 1.25;
-/// From this many calls a second, a caller is busy.
-const BUSY: f64 = 10.0;
-
-const TEN_MINUTES_DOWN: Fault = Fault::Down(600.0, 900.0);
-const FAULTS: [(&str, Fault); 14] = [
-    ("5% of attempts fail", Fault::Errors(0.05)),
-    ("20% of attempts fail", Fault::Errors(0.2)),
-    ("5% of attempts hang", Fault::Hangs(0.05)),
-    ("down for 5 s of each minute", Fault::Down(5.0, 60.0)),
-    ("hangs for 5 s of each minute", Fault::Hung(5.0, 60.0)),
-    ("down for 10 minutes of 15", TEN_MINUTES_DOWN),
-    ("down half of the time, in stretches", Fault::Flapping),
-    ("a tenth of the traffic draws a 500", Fault::Poisoned(Kind::ServerError)),
-    ("a tenth of the traffic draws a 403", Fault::Poisoned(Kind::Auth)),
-    ("a limit at 80% of demand, no hint", Fault::Limit(Hint::Absent)),
-    ("the same, exact hints", Fault::Limit(Hint::Exact)),
-    ("the same, hints in whole seconds", Fault::Limit(Hint::WholeSeconds)),
-    ("the same, by the minute", Fault::Limit(Hint::Window)),
-    ("5% of attempts draw a hinted 429", Fault::StrayThrottles(0.05)),
-];
+const MOST_POINTS_LOST: f64 = 1.0;
+/// A contender that sends more requests a call than this is not a fair mark.
+const GENTLE: f64 = 1.25;
+const MOST_HEALTHY_REQUESTS: f64 = 1.02;
+const LEAST_FROM_A_HEALTHY_PRIMARY: f64 = 98.0;
+/// The peer's runs mostly sleep, so many can go at once.
+const THREADS_WITH_PEER: usize = 48;
 
 #[derive(Parser)]
 struct Args {
-    /// Seeds the arrivals and the faults.
-    #[arg(long, default_value_t = 1)]
+    /// The first workload's seed.
+    #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Switches on hedging, pacing and a limit on concurrency.
+    /// How many workloads to draw.
+    #[arg(long, default_value_t = 2_000)]
+    count: u64,
+    /// Also runs tower-resilience, which takes several minutes more.
     #[arg(long)]
-    prevent: bool,
-    /// Runs only the cells whose description has all these words, and prints each one.
-    words: Vec<String>,
+    peer: bool,
+    /// Draws workloads for the tools' presets, in place of the model's.
+    #[arg(long)]
+    tools: bool,
 }
 
 struct Comparison {
-    cell: Cell,
+    workload: Workload,
     bare: Figures,
+    sdk: Figures,
+    peer: Option<Figures>,
     ours: Figures,
 }
 
 fn main() -> ExitCode {
-    let args = Args::parse();
-    let wanted = |cell: &Cell| args.words.iter().all(|word| cell.to_string().contains(word));
-    let results = compare(grid(args.prevent).into_iter().filter(wanted).collect(), args.seed);
-    let missed = results.iter().filter(|it| !it.meets_targets()).count();
-    for result in results.iter().filter(|it| !args.words.is_empty() || !it.meets_targets()) {
-        println!("{}", result.describe());
+    let Args { seed, count, peer, tools } = Args::parse();
+    let results = compare(seed..seed.saturating_add(count), !tools, peer);
+    let short: Vec<_> = results.iter().filter(|it| it.shortfall().is_some()).collect();
+    for result in results.iter().filter(|it| count == 1 || it.shortfall().is_some()) {
+        println!("{}\n", result.describe());
     }
     summarise(&results);
-    println!("\n{missed} of {} cells miss a target.", results.len());
-    ExitCode::from(u8::from(missed > 0))
+    println!("\n{} of {} workloads fall short.", short.len(), results.len());
+    ExitCode::from(u8::from(!short.is_empty()))
 }
 
-fn grid(prevents: bool) -> Vec<Cell> {
-    let mut cells = Vec::new();
-    for (_, fault) in FAULTS {
-        for preset in [Preset::Search, Preset::New, Preset::Llm] {
-            let in_time = |seconds: &f64| seconds * 1.25 < preset.timeout_seconds();
-            for answer_seconds in [0.1, 1.0, 7.0, 30.0].into_iter().filter(in_time) {
-                for rate in [0.2, 2.0, 10.0, 100.0] {
-                    cells.extend([(false, false), (false, true), (true, false), (true, true)].map(
-                        |(has_backup, looping)| Cell {
-                            preset,
-                            rate,
-                            answer_seconds,
-                            looping,
-                            has_backup,
-                            fault,
-                            prevents,
-                        },
-                    ));
-                }
-            }
-        }
-    }
-    cells
-}
-
-fn compare(cells: Vec<Cell>, seed: u64) -> Vec<Comparison> {
-    let (cells, results) = (Mutex::new(cells.into_iter().enumerate()), Mutex::new(Vec::new()));
-    let next = || cells.lock().expect("no panic").next();
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                while let Some((index, cell)) = next() {
-                    let [bare, ours] = [false, true].map(|protected| cell.run(protected, seed));
-                    results
-                        .lock()
-                        .expect("no panic")
-                        .push((index, Comparison { cell, bare, ours }));
-                }
-            });
-        }
+fn compare(seeds: Range<u64>, is_model: bool, with_peer: bool) -> Vec<Comparison> {
+    let (seeds, cores) =
+        (Mutex::new(seeds), std::thread::available_parallelism().map_or(1, usize::from));
+    let next = || seeds.lock().expect("no panic").next();
+    let work = || {
+        Vec::from_iter(
+            std::iter::from_fn(next)
+                .map(|seed| Comparison::new(Workload::draw(seed, is_model), with_peer)),
+        )
+    };
+    let mut results: Vec<_> = std::thread::scope(|scope| {
+        let threads = if with_peer { THREADS_WITH_PEER } else { cores };
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|it| it.join().expect("no panic")).collect()
     });
-    let mut results = results.into_inner().expect("no panic");
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    results.sort_by_key(|it| it.workload.seed);
+    results
 }
 
 impl Comparison {
-    fn gain(&self) -> f64 {
-        self.ours.answered - self.bare.answered
+    fn new(workload: Workload, with_peer: bool) -> Self {
+        let run = |contender| trial::run(&workload, contender);
+        let [bare, sdk, ours] = [Contender::Unprotected, Contender::Sdk, Contender::Belay].map(run);
+        Self { peer: with_peer.then(|| run(Contender::Peer)), workload, bare, sdk, ours }
     }
 
-    fn is_busy(&self) -> bool {
-        self.cell.rate >= BUSY
+    /// In points, over the better of no protection and a gentle SDK.
+    fn lead(&self) -> f64 {
+        let sdk = if self.sdk.requests <= GENTLE { self.sdk.answered } else { 0.0 };
+        self.ours.answered - self.bare.answered.max(sdk)
     }
 
-    fn meets_targets(&self) -> bool {
-        let Self { cell, ours, .. } = self;
-        let spares_the_dead = match cell.has_backup {
-            true => ours.sent_while_down < 1.0,
-            false => ours.sent_while_down < 10.0 && ours.seconds_to_fail <= 2.0,
-        };
-        let is_gentle = ours.requests_a_call <= MOST_REQUESTS_A_CALL
-            && (cell.fault != TEN_MINUTES_DOWN || spares_the_dead);
-        self.gain() >= -MOST_POINTS_LOST && (is_gentle || !self.is_busy())
+    fn shortfall(&self) -> Option<&'static str> {
+        let (is_healthy, ours) = (self.workload.is_healthy(), self.ours);
+        let left_primary =
+            !self.workload.is_pool && ours.from_primary < LEAST_FROM_A_HEALTHY_PRIMARY;
+        match () {
+            () if self.lead() < -MOST_POINTS_LOST => Some("answers too few"),
+            () if is_healthy && ours.requests > MOST_HEALTHY_REQUESTS => {
+                Some("sends too many rivals")
+            }
+            () if is_healthy && left_primary => Some("leaves a healthy primary"),
+            () => None,
+        }
     }
 
     fn describe(&self) -> String {
-        let Self { cell, bare, ours } = self;
+        let Self { workload, bare, sdk, ours, .. } = self;
+        let verdict = self.shortfall().unwrap_or("holds");
         format!(
-            "{cell}: {:.1}% against {:.1}%, {:.2} requests a call, {:.1}% sent while down, \
-             answers in {:.1} s, failures in {:.1} s",
-            ours.answered,
-            bare.answered,
-            ours.requests_a_call,
-            ours.sent_while_down,
-            ours.seconds_to_answer,
-            ours.seconds_to_fail,
+            "{verdict} ({:+.1}): {workload:.2?}\n bare {bare:.2?}\n sdk  {sdk:.2?}\n ours {ours:.2?}",
+            self.lead()
         )
     }
 }
 
+/// The mean, the least and the most.
+fn spread(results: &[&Comparison], figure: impl Fn(&Comparison) -> f64) -> [f64; 3] {
+    let values = || results.iter().map(|it| figure(it));
+    let mean = values().sum::<f64>() / results.len() as f64;
+    [mean, values().fold(f64::NAN, f64::min), values().fold(f64::NAN, f64::max)]
+}
+
 fn summarise(results: &[Comparison]) {
-    let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
-    let most = |values: Vec<f64>| values.into_iter().fold(f64::NAN, f64::max);
-    let pick = |fault, wanted: &dyn Fn(&Comparison) -> bool, figure: fn(&Comparison) -> f64| {
-        results.iter().filter(|it| it.cell.fault == fault && wanted(it)).map(figure).collect()
-    };
+    let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    results.iter().for_each(|it| families.entry(it.workload.family()).or_default().push(it));
     println!(
-        "\n| The primary | no protection | alone | with a backup | worst cell, in points | \
-         most requests a call when busy |\n|---|--:|--:|--:|--:|--:|"
+        "| The primary's fault | workloads | no protection | SDK | tower-resilience | tower-belay | \
+         least lead |\n|---|--:|--:|--:|--:|--:|--:|"
     );
-    for (name, fault) in FAULTS {
-        println!(
-            "| {name} | {:.1}% | {:.1}% | {:.1}% | {:+.1} | {:.2} |",
-            mean(pick(fault, &|_| true, |it| it.bare.answered)),
-            mean(pick(fault, &|it| !it.cell.has_backup, |it| it.ours.answered)),
-            mean(pick(fault, &|it| it.cell.has_backup, |it| it.ours.answered)),
-            -most(pick(fault, &|_| true, |it| -it.gain())),
-            most(pick(fault, &Comparison::is_busy, |it| it.ours.requests_a_call)),
-        );
+    let all = ("all", results.iter().collect());
+    for (family, results) in families.into_iter().chain([all]) {
+        let cell = |of: fn(&Comparison) -> Option<Figures>| {
+            let mean = |figure: fn(Figures) -> f64| {
+                spread(&results, |it| of(it).map_or(f64::NAN, figure))[0]
+            };
+            let text = || format!("{:.1}% ({:.2})", mean(|it| it.answered), mean(|it| it.requests));
+            results.first().and_then(|it| of(it)).map_or("not run".into(), |_| text())
+        };
+        let cells = [
+            cell(|it| Some(it.bare)),
+            cell(|it| Some(it.sdk)),
+            cell(|it| it.peer),
+            cell(|it| Some(it.ours)),
+        ];
+        let [_, least, _] = spread(&results, Comparison::lead);
+        println!("| {family} | {} | {} | {least:+.1} |", results.len(), cells.join(" | "));
     }
-    let dead = |has_backup, figure| {
-        most(pick(TEN_MINUTES_DOWN, &|it| it.is_busy() && it.cell.has_backup == has_backup, figure))
+
+    let p99 = |of: fn(&Comparison) -> Figures| {
+        let mut times: Vec<_> = results.iter().map(|it| of(it).p99).collect();
+        times.sort_by(f64::total_cmp);
+        times.get(times.len() / 2).copied().unwrap_or_default()
     };
     println!(
-        "\nDead for ten minutes, a backend gets at most {:.1}% of a busy caller's calls if it is \
-         alone, and {:.1}% beside a backup. Alone, the median failure takes at most {:.1} s.",
-        dead(false, |it| it.ours.sent_while_down),
-        dead(true, |it| it.ours.sent_while_down),
-        dead(false, |it| it.ours.seconds_to_fail),
+        "\nThe median workload's p99 is {:.0} s, and {:.0} s with the SDK.",
+        p99(|it| it.ours),
+        p99(|it| it.sdk)
+    );
+
+    let mut healthy: Vec<_> = results.iter().filter(|it| it.workload.is_healthy()).collect();
+    let added = |figure: fn(&Figures) -> f64| {
+        let [mean, _, most] =
+            spread(&healthy, |it| 100.0 * (figure(&it.ours) / figure(&it.bare) - 1.0));
+        format!("{mean:.2}% (at most {most:.2}%)")
+    };
+    println!(
+        "On healthy traffic, rivals add {} to requests and {} to tokens.",
+        added(|it| it.requests),
+        added(|it| it.tokens)
+    );
+    healthy.retain(|it| !it.workload.is_pool && it.workload.servers.len() > 1);
+    let [mean, least, _] = spread(&healthy, |it| it.ours.from_primary);
+    println!(
+        "A healthy primary beside a backup answers {mean:.2}% of calls (at least {least:.2}%)."
     );
 }
 
@@ -184,24 +186,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slice_of_the_grid_meets_its_targets() {
-        let in_slice = |cell: &Cell| {
-            let is_even = FAULTS.iter().step_by(2).any(|(_, fault)| *fault == cell.fault);
-            let (preset, answer_seconds, rate) = match (cell.looping, cell.has_backup) {
-                (false, false) => (Preset::Llm, 7.0, BUSY),
-                (true, false) if is_even => (Preset::Search, 1.0, 2.0),
-                (false, true) if !is_even => (Preset::New, 0.1, 2.0),
-                _ => return false,
-            };
-            (cell.preset, cell.answer_seconds, cell.rate) == (preset, answer_seconds, rate)
-        };
-        let results = compare(grid(false).into_iter().filter(in_slice).collect(), 7);
-        assert_eq!(results.len(), 2 * FAULTS.len());
-        for result in results {
-            assert!(result.meets_targets(), "{}", result.describe());
-            let retries_help = matches!(result.cell.fault, Fault::Errors(_) | Fault::Hangs(_));
-            let halves_the_losses = result.gain() > (100.0 - result.bare.answered) / 2.0;
-            assert!(halves_the_losses || !retries_help, "{}", result.describe());
+    fn the_first_workloads_hold_and_protection_halves_their_losses() {
+        let results = compare(0..12, true, false);
+        for result in &results {
+            assert_eq!(result.shortfall(), None, "{}", result.describe());
         }
+        let lost = |of: fn(&Comparison) -> Figures| {
+            results.iter().map(|it| 100.0 - of(it).answered).sum::<f64>()
+        };
+        assert!(lost(|it| it.ours) < lost(|it| it.bare) / 2.0);
     }
 }

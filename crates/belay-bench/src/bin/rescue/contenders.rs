@@ -12,9 +12,6 @@ use tower_belay::{
 use crate::backend::{Answer, Ask, Fault, TOKENS};
 use crate::peer;
 
-/// The peer's breaker reads the real clock. Its runs are held to this many times real time, and its
-/// cooldown is shortened to match.
-pub(crate) const SPEED: u32 = 500;
 pub(crate) const COOLDOWN: Duration = Duration::from_secs(30);
 
 pub(crate) type Protected = BoxCloneSyncService<Ask, Answer, BoxError>;

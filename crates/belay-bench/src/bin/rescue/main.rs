@@ -3,15 +3,17 @@
 mod backend;
 mod chart;
 mod contenders;
+#[path = "../../pace.rs"]
+mod pace;
 mod peer;
 mod scenarios;
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 
-use crate::contenders::{Contender, Prevention, SPEED};
+use crate::contenders::{Contender, Prevention};
+use crate::pace::keep_pace_with_the_real_clock;
 use crate::scenarios::{Figures, Trial};
 
 #[derive(Parser)]
@@ -85,16 +87,6 @@ fn run(
         let figures = scenario(&mut trial).await;
         (trial, figures)
     }))
-}
-
-async fn keep_pace_with_the_real_clock() {
-    let (real, simulated) = (SystemTime::now(), tokio::time::Instant::now());
-    loop {
-        tokio::time::sleep(Duration::from_millis(250)).await;
-        std::thread::sleep(
-            (simulated.elapsed() / SPEED).saturating_sub(real.elapsed().unwrap_or_default()),
-        );
-    }
 }
 
 fn table(

@@ -13,7 +13,8 @@ use tower_resilience::timelimiter::{TimeLimiterError, TimeLimiterLayer};
 use tower_resilience::{fallback, retry};
 
 use crate::backend::{Answer, Ask, Fault};
-use crate::contenders::{COOLDOWN, Job, Prevention, Protected, SPEED, boxed, by_conversation};
+use crate::contenders::{COOLDOWN, Job, Prevention, Protected, boxed, by_conversation};
+use crate::pace::SPEED;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(110);
 
@@ -75,7 +76,7 @@ fn chain(job: Job, backends: Vec<Protected>) -> Protected {
     let has_backup = backends.len() > 1;
     let stacks = backends.into_iter().map(|backend| {
         let limited = TimeLimiterLayer::builder()
-            .timeout_duration(Duration::from_secs(120))
+            .timeout_duration(Duration::from_secs(600))
             .build()
             .layer(backend);
         let blames = |result: &Result<Answer, TimeLimiterError<BoxError>>| {

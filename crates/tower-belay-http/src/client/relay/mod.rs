@@ -34,8 +34,9 @@ use crate::wire::framing::Format;
 /// - Hop-by-hop headers stop here, in both directions.
 /// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw` and
 ///   `x-belay-dropped` if it has those.
-/// - A failure becomes the most telling error in the caller's [`Api`], with `x-should-retry: false`.
-///   One that reads as a refusal, though the request may have run, also has `x-belay-in-doubt: true`.
+/// - A failure becomes the most telling error in the caller's [`Api`]. It has
+///   `x-should-retry: false` if another try would be unsafe or pointless, or would multiply the load
+///   on the backend. One that reads as a refusal, though the request may have run, also has `x-belay-in-doubt: true`.
 /// - A stream that fails after its commit ends with an error event.
 #[derive(Clone)]
 pub struct RelayLayer {
@@ -101,8 +102,11 @@ impl RelayLayer {
         }
         if let Some(failure) = head.extensions.get::<Failure>() {
             label("x-belay-attempts", &failure.attempts().to_string());
-            label("x-should-retry", "false");
-            if Error::from(failure.clone()).hides_doubt() {
+            let error = Error::from(failure.clone());
+            if error.is_final_for_relay() {
+                label("x-should-retry", "false");
+            }
+            if error.hides_doubt() {
                 label(IN_DOUBT, "true");
             }
         }

@@ -8,15 +8,21 @@ use super::{Attempts, Failed};
 use crate::call::context::{Dropping, ambient};
 
 /// A breaker's word that an attempt should get a rival. It is repeated while the attempt lasts.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Overdue {
     /// The attempt is the latest that its call has started.
     attempt: u32,
+    /// If not, it is only near its deadline, and the breaker will say if that calls for a rival.
+    pub(crate) wants_rival: bool,
     /// It is on a member of a pool, so a rival can go to another.
     pub(crate) is_pooled: bool,
 }
 
 impl Overdue {
+    pub(crate) fn new(wants_rival: bool) -> Self {
+        Self { attempt: 0, wants_rival, is_pooled: false }
+    }
+
     pub(crate) fn pooled(self) -> Self {
         Self { is_pooled: true, ..self }
     }

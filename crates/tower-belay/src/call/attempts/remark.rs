@@ -23,6 +23,8 @@ pub(crate) enum Setback {
     Outage,
     /// A model that answers other calls has failed at once, so that another try is cheap.
     Stray,
+    /// It timed out on a model that has answered later attempts in the usual time.
+    Hung,
 }
 
 #[derive(Clone, Default)]

@@ -167,3 +167,32 @@ impl Queue {
         self.lanes.get(&run).map_or(0, |lane| lane.calls.len())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn every_call_gets_a_turn_and_no_run_gets_two_while_another_waits(
+            calls in prop::collection::vec((0..4u64, any::<bool>()), 0..60),
+        ) {
+            let (mut line, now) = (Queue::default(), Instant::now());
+            let places: Vec<_> = calls.iter().map(|(run, stays)| (line.join(*run, now, 7), *stays)).collect();
+            places.iter().filter(|it| !it.1).for_each(|(place, _)| line.leave(*place, false, now));
+            let mut turns = [0; 4];
+            while let Some(first) = line.first() {
+                prop_assert!(line.lanes.keys().all(|run| turns[*run as usize] >= turns[first.run as usize]));
+                turns[first.run as usize] += 1;
+                line.leave(first, true, now);
+            }
+            prop_assert_eq!(turns.iter().sum::<usize>(), places.iter().filter(|it| it.1).count());
+            prop_assert_eq!((line.len, line.tokens), (0, 0));
+        }
+    }
+}

@@ -15,6 +15,9 @@ use crate::health::{BreakerPolicy, State, Verdict};
 
 /// So many failed attempts in a row may be an outage, even if they were all one call's.
 const SUSPICIOUS: u32 = 4;
+/// A late failure may leave work behind. While retries end so too, one in so many attempts is such a retry.
+const ATTEMPTS_FOR_A_FUTILE: u32 = 200;
+const FEW_FUTILE: u32 = 1;
 /// A fatal failure is the first of its series if there was no other for this long.
 const FATAL_MEMORY: Duration = Duration::from_secs(10 * 60);
 
@@ -51,6 +54,9 @@ impl Record {
         }
         let took = ticket.started.map_or(Duration::ZERO, |it| now - it);
         let is_late = !ticket.has_answered && self.timing.is_late(took, ticket.signs.is_stream);
+        if is_late && caller.is_retry && kind != Some(Kind::Timeout) {
+            self.futile_retries += ATTEMPTS_FOR_A_FUTILE;
+        }
         self.failure_time = took.max(self.failure_time.mul_f64(0.9));
         // Only the first of a series is believed. If calls have been let in again since, the backend
         // is turning down some requests and not its key.
@@ -75,6 +81,12 @@ impl Record {
             Some(since) if is_fatal || now - since >= SHORTEST_OUTAGE => Some(Setback::Tripped),
             _ if caller.has_alternative && self.state() == State::Open => Some(Setback::Tripped),
             None if policy.is_model && self.has_answered && !is_late => Some(Setback::Stray),
+            None if kind == Some(Kind::Timeout) => {
+                (policy.is_model && self.timing.is_overtaken(number)).then_some(Setback::Hung)
+            }
+            None if is_late && self.futile_retries > FEW_FUTILE * ATTEMPTS_FOR_A_FUTILE => {
+                Some(Setback::Tripped)
+            }
             _ => None,
         };
         let is_next = !self.has_answered && streak.attempts + 1 >= SUSPICIOUS;

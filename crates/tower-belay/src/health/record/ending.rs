@@ -33,17 +33,15 @@ impl Record {
         let was_timed = std::mem::replace(&mut ticket.has_answered, true);
         let Some(took) = ticket.started.filter(|_| !was_timed).map(|it| now - it) else { return };
         let is_late = self.timing.is_late(took, ticket.signs.is_stream);
-        self.load.answered(is_late, self.evidence.in_flight());
+        let is_risky = is_late && (!self.load.has_window() || took > self.failure_time / 2);
+        self.load.answered(is_risky, self.evidence.in_flight());
         self.load.weigh(ticket.signs.tokens);
         ticket.was_timely = !is_late;
-        match ticket.rival {
-            Rival::Overdue => self.rivals.was_needless(),
-            // It has beaten the backup, so the requests are to blame for the time.
-            Rival::Diverted if is_late && ticket.is_probe => {
-                ticket.was_timely = true;
-                self.timing.forget();
-            }
-            _ => {}
+        self.rivals.was_needless(ticket);
+        // A probe that has beaten the backup shows that the requests are to blame for the time.
+        if ticket.rival == Rival::Diverted && is_late && ticket.is_probe {
+            ticket.was_timely = true;
+            self.timing.forget();
         }
         match is_late {
             // An answer is half the evidence that silence is.
@@ -53,6 +51,14 @@ impl Record {
         self.timing.learn(took, ticket.signs.is_stream);
         if self.is_probe(ticket) {
             self.show_life(now);
+        }
+    }
+
+    /// The answer is complete.
+    pub(in crate::health) fn finished(&mut self, ticket: &mut Ticket, now: Instant) {
+        self.answered(ticket, now);
+        if let Some(started) = ticket.started {
+            self.timing.whole.add(now - started);
         }
     }
 
@@ -71,6 +77,8 @@ impl Record {
         policy: &BreakerPolicy,
     ) -> Judgement {
         self.evidence.ended += 1;
+        self.rivals.earn();
+        self.futile_retries = self.futile_retries.saturating_sub(1);
         let before = self.state();
         self.outage.iter_mut().for_each(|outage| outage.probe_ended(ticket.number));
         let (verdict, is_crowded) = self.verdict(&ticket, end, now, policy);
@@ -174,14 +182,10 @@ impl Record {
             return;
         };
         let is_stream = ticket.signs.is_stream;
-        let overdue = self.timing.overdue_after(is_stream, ticket.caller.has_backup);
-        // If its rival was overdue too, the request is a long one, and the attempt had not hung.
-        if was_outrun
-            && ticket.rival == Rival::Overdue
-            && ticket.caller.has_backup
-            && ran > overdue * 2
-        {
-            self.rivals.was_needless();
+        if !was_outrun && ticket.caller.has_backup {
+            self.rivals.was_needless(&mut { *ticket });
+        }
+        if ticket.rival == Rival::Needless && ticket.caller.has_backup {
             self.timing.learn(ran, is_stream);
             return self.timing.ended(ticket.number, 0.5, false, now);
         }

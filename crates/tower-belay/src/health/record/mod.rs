@@ -2,23 +2,25 @@
 
 mod adaptive;
 mod ending;
+mod rivals;
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 pub(super) use self::ending::Judgement;
-use super::attempt::{Caller, Obstacle, Rival, Ticket};
+use self::rivals::RivalAllowance;
+use super::attempt::{Caller, Obstacle, Ticket};
 use super::classic::Classic;
 use super::evidence::Evidence;
 use super::load::Load;
 use super::news::Unreported;
 use super::outage::{Cause, LAST_PROBE, Outage};
-use super::timing::{NEVER_LATE, RivalAllowance, Timing};
+use super::timing::Timing;
 use super::{BreakerPolicy, State};
 use crate::failure::{Category, Kind};
 use crate::keyed::Worth;
-use crate::util::{after, earliest};
+use crate::util::after;
 
 /// A breaker whose probe has been due for this long guards a key that nobody uses.
 const ABANDONED_AFTER: Duration = Duration::from_secs(10 * 60);
@@ -33,6 +35,8 @@ pub(super) struct Record {
     pub(super) load: Load,
     pub(super) timing: Timing,
     rivals: RivalAllowance,
+    /// Rises with each retry that fails late, and falls with every other attempt.
+    futile_retries: u32,
     has_answered: bool,
     /// When the latest hint that bound only its own call is over.
     hinted_until: Option<Instant>,
@@ -147,55 +151,9 @@ impl Record {
         self.outage.iter_mut().for_each(|outage| outage.probe_sent(number, now));
         if policy.adaptive {
             self.timing.sent(number, now);
-            self.rivals.earn();
         }
         let started = policy.adaptive.then_some(now);
         Ticket { number, is_probe, caller, started, ..Ticket::default() }
-    }
-
-    /// Whether an attempt that has no answer should have a rival, and when to ask again.
-    pub(super) fn look(&mut self, ticket: &mut Ticket, now: Instant) -> (bool, Instant) {
-        let Ticket { number, caller, signs, .. } = *ticket;
-        let (started, timing) = (ticket.started.unwrap_or(now), &self.timing);
-        let (age, overdue) =
-            (now - started, timing.overdue_after(signs.is_stream, caller.has_backup));
-        // An attempt is left alone for as long as most answers take.
-        let usual = timing.usual(signs.is_stream).map(|it| it.within(75).max(NEVER_LATE));
-        let usual = usual.unwrap_or(NEVER_LATE * 4);
-        let (due, rival) = match &self.outage {
-            Some(outage) if caller.has_backup && self.hangs(outage) => match ticket.is_probe {
-                true => (
-                    outage.head_start(number).unwrap_or(timing.hung_after(signs.is_stream)),
-                    Rival::Diverted,
-                ),
-                false => (usual, Rival::Diverted),
-            },
-            _ if caller.has_backup => (overdue, Rival::Overdue),
-            // More load is no cure for a lone backend that is slow for everybody.
-            _ if age >= overdue && (self.state() == State::Open || timing.is_slow(now)) => {
-                (Duration::MAX, Rival::None)
-            }
-            _ if timing.is_overtaken(number) => (overdue, Rival::Overdue),
-            _ => (overdue.max(timing.hung_after(signs.is_stream)), Rival::Overdue),
-        };
-        let is_allowed =
-            |rivals: &mut RivalAllowance| rival == Rival::Diverted || rivals.try_spend();
-        if age >= due && ticket.rival == Rival::None && is_allowed(&mut self.rivals) {
-            ticket.rival = rival;
-        }
-        if age >= due && ticket.rival != Rival::None {
-            return (true, now + (age / 2).clamp(NEVER_LATE * 2, NEVER_LATE * 10));
-        }
-        let next = (started + usual).max(now + (age / 16).max(NEVER_LATE / 5));
-        (false, earliest(Some(next), (age < due).then(|| after(started, due))).unwrap_or(next))
-    }
-
-    /// Whether a caller is likely to wait long for nothing.
-    fn hangs(&self, outage: &Outage) -> bool {
-        match outage.cause {
-            Cause::Down(failure) => self.timing.so_far(97) < failure && failure > NEVER_LATE * 4,
-            cause => cause == Cause::Slow,
-        }
     }
 
     pub(super) fn force_open(&mut self) {

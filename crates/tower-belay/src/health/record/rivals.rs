@@ -1,0 +1,119 @@
+//! When an attempt that has no answer is given a rival.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Record;
+use crate::health::State;
+use crate::health::attempt::{Rival, Ticket};
+use crate::health::outage::{Cause, Outage};
+use crate::health::timing::NEVER_LATE;
+use crate::util::after;
+
+/// The part of the time to its deadline that an attempt has before a backup is asked too. It is
+/// under the half at which a fallback would act by itself.
+const BEFORE_A_BACKUP: f32 = 0.48;
+
+/// What each attempt earns as it ends, what a backend starts with, and the most that it can save.
+const ANY: [f32; 3] = [0.1, 10.0, 200.0];
+const NEEDLESS: [f32; 3] = [0.01, 3.0, 10.0];
+
+/// Keeps rivals to a tenth of the traffic, and needless ones to a hundredth.
+pub(super) struct RivalAllowance {
+    any: f32,
+    needless: f32,
+}
+
+impl Default for RivalAllowance {
+    fn default() -> Self {
+        Self { any: ANY[1], needless: NEEDLESS[1] }
+    }
+}
+
+impl RivalAllowance {
+    pub(super) fn earn(&mut self) {
+        self.any = (self.any + ANY[0]).min(ANY[2]);
+        self.needless = (self.needless + NEEDLESS[0]).min(NEEDLESS[2]);
+    }
+
+    /// The rival of `ticket`, if it has one, has turned out to be of no use.
+    pub(super) fn was_needless(&mut self, ticket: &mut Ticket) {
+        if let Rival::Overdue(_) = ticket.rival {
+            (self.needless, ticket.rival) = (self.needless - 1.0, Rival::Needless);
+        }
+    }
+
+    fn try_spend(&mut self) -> bool {
+        let has_room = self.any >= 1.0 && self.needless > 0.0;
+        self.any -= f32::from(u8::from(has_room));
+        has_room
+    }
+}
+
+impl Record {
+    /// Whether the attempt should have a rival, once it is due for one, and when to ask again.
+    pub(in crate::health) fn look(
+        &mut self,
+        ticket: &mut Ticket,
+        deadline: Option<Instant>,
+        now: Instant,
+    ) -> (Option<bool>, Instant) {
+        let (started, is_stream) = (ticket.started.unwrap_or(now), ticket.signs.is_stream);
+        let (age, overdue) =
+            (now - started, self.timing.overdue_after(is_stream, ticket.caller.has_backup));
+        // An attempt is left alone for as long as most answers take.
+        let usual =
+            self.timing.usual(is_stream).map_or(NEVER_LATE * 4, |it| it.within(75).max(NEVER_LATE));
+        let (mut due, rival) = self.rival_due(ticket, usual, overdue, now);
+        if let Some(deadline) = deadline.filter(|_| ticket.caller.has_backup) {
+            due = due.min((deadline - started).mul_f32(BEFORE_A_BACKUP));
+        }
+        match ticket.rival {
+            Rival::None if age >= due && (rival == Rival::Diverted || self.rivals.try_spend()) => {
+                ticket.rival = rival
+            }
+            Rival::Overdue(since) if now - since > overdue => self.rivals.was_needless(ticket),
+            _ => {}
+        }
+        if ticket.rival != Rival::None {
+            return (Some(true), now + (age / 4).clamp(NEVER_LATE * 2, NEVER_LATE * 10));
+        }
+        let next = (started + usual).max(now + (age / 16).max(NEVER_LATE / 5));
+        if age < due { (None, next.min(after(started, due))) } else { (Some(false), next) }
+    }
+
+    /// The age at which the attempt needs a rival, and why.
+    fn rival_due(
+        &self,
+        ticket: &Ticket,
+        usual: Duration,
+        overdue: Duration,
+        now: Instant,
+    ) -> (Duration, Rival) {
+        let (timing, has_backup) = (&self.timing, ticket.caller.has_backup);
+        let hung = timing.hung_after(ticket.signs.is_stream);
+        let is_overdue = ticket.started.is_some_and(|it| now - it >= overdue);
+        match &self.outage {
+            Some(outage) if has_backup && self.hangs(outage) => match ticket.is_probe {
+                true => (outage.head_start(ticket.number).unwrap_or(hung), Rival::Diverted),
+                false => (usual, Rival::Diverted),
+            },
+            _ if has_backup => (overdue, Rival::Overdue(now)),
+            // More load is no cure for a lone backend that is slow for everybody.
+            _ if is_overdue && (self.state() == State::Open || timing.is_slow(now)) => {
+                (Duration::MAX, Rival::None)
+            }
+            _ if timing.is_overtaken(ticket.number) => (overdue, Rival::Overdue(now)),
+            _ => (overdue.max(hung), Rival::Overdue(now)),
+        }
+    }
+
+    /// Whether a caller is likely to wait long for nothing.
+    fn hangs(&self, outage: &Outage) -> bool {
+        match outage.cause {
+            Cause::Down(failure) => self.timing.so_far(97) < failure && failure > NEVER_LATE * 4,
+            cause => cause == Cause::Slow,
+        }
+    }
+}
