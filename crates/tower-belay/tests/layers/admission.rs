@@ -80,7 +80,7 @@ async fn a_learnt_token_limit_does_not_count_what_the_cache_serves() {
 async fn a_stream_keeps_its_place_until_it_ends_or_is_dropped() {
     let layer =
         AdmissionLayer::new("a", AdmissionPolicy::builder().max_concurrent(1).build().unwrap());
-    let service = layer.layer(service_fn(async |_: u32| Ok::<_, Failure>(Settlement::defer())));
+    let service = layer.layer(service_fn(|_: u32| async { Ok::<_, Failure>(Settlement::defer()) }));
     for end in [|stream: Settlement| stream.succeed(None), drop] {
         let stream = call(&service).await.unwrap();
         timeout(secs(5), call(&service)).await.unwrap_err();
