@@ -109,7 +109,10 @@ async fn a_stored_response_is_continued_only_where_it_is_and_reserves_for_its_si
     ])
     .await;
     let spare = provider([stored("resp_spare", 50_000)]).await;
-    let client = chain([model("main", &main), model("spare", &spare)]);
+    // Waiting for the holder to come back would take a real minute.
+    let policy = tower_belay::BreakerPolicy::builder().adaptive().max_outage_wait(Duration::ZERO);
+    let holder = model("main", &main).stack(|it| it.breaker(policy.build().unwrap()));
+    let client = chain([holder, model("spare", &spare)]);
     let after = |id| respond(&json!({ "input": "Go on.", "previous_response_id": id }));
 
     assert_eq!(source(&client.send(respond(&json!({}))).await.unwrap()), "spare");
@@ -150,8 +153,8 @@ async fn a_throttle_outranks_a_backups_refusal() {
     let main = provider([Reply::rate_limited(Duration::from_secs(30))]).await;
     let spare = provider([Reply::chat_error(400, "", "No tools here.")]).await;
     let client = chain([model("main", &main), model("spare", &spare)]);
-    // The second call finds the primary paused, and has no reply from it.
-    for status in [Some(429), None] {
+    // The sixth call finds the primary paused, and has no reply from it.
+    for status in [Some(429); 5].into_iter().chain([None]) {
         let failure = client.send(chat(false)).await.unwrap_err();
         assert_eq!(
             (failure.kind(), failure.retry_after() > Some(ms(25_000))),

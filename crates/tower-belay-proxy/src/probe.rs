@@ -31,7 +31,10 @@ pub(crate) async fn probe(config: &Config) -> anyhow::Result<(String, bool)> {
         let model = backend.model.as_ref().or(routes.into_iter().find(|it| !it.contains('*')));
         for (member, key) in backend.keys(name) {
             let usual = if is_tool { Dialect::http() } else { Dialect::compatible() };
-            let timeout = backend.settings(&config.defaults).timeout.map_or(PATIENCE, |it| it.0.min(PATIENCE));
+            let timeout = backend
+                .settings(&config.defaults)
+                .timeout
+                .map_or(PATIENCE, |it| it.0.min(PATIENCE));
             let upstream = backends::upstream(config, name, (&member, key), usual)?;
             let client =
                 ClientLayer::new(upstream.stack(|it| it.retry(once.clone()).timeout(timeout)))

@@ -107,8 +107,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> 
         Self { further_passes, ..self }
     }
 
-    /// The longest that an item waits for an outage to end. Until something has been answered it is
-    /// at most 45 s, as the cause is then more likely a wrong address. Default: 5 minutes.
+    /// The longest that an item waits for an outage to end, after its stack has given up. Until
+    /// something has been answered it is at most 45 s, as the cause is then more likely a wrong
+    /// address. Default: 5 minutes.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience: patience.min(Duration::from_secs(365 * 86_400)), ..self }
     }

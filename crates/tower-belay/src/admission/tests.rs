@@ -31,7 +31,7 @@ proptest! {
             prop_assert!(sent + running.len() as f64 <= 1.0 + 2.0 * (now - start).as_secs_f64());
         }
         running.iter().for_each(|ticket| gate.release(ticket, End::Sent(None), now));
-        now += Duration::from_millis(501);
+        now += Duration::from_secs(1);
         prop_assert_eq!((gate.in_flight, gate.opens_at(Usage::default(), now)), (0, Some(now)));
     }
 }

@@ -10,7 +10,7 @@ use tower::{BoxError, Service};
 use super::Pool;
 use crate::call::event::What;
 use crate::call::{
-    Alternative, Attempt, Attempts, Failed, Hold, Overdue, Readiness, Setback, Terms, Turn,
+    Alternative, Attempt, Attempts, Failed, Hold, Overdue, Readiness, Reason, Setback, Terms, Turn,
     backend_id,
 };
 use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
@@ -191,6 +191,10 @@ impl Walk {
         for (_, Failed { failure, remark }) in self.failures {
             last.remark.holds.extend(remark.holds);
             self.attempts.move_on(failure);
+        }
+        // While one member will have room, the call is not a probe for another, so it must not wake for that.
+        if last.remark.holds.iter().any(Hold::is_promising) {
+            last.remark.holds.retain(|it| it.reason != Reason::Outage);
         }
         // A retry with the same key would go home, where that key is known.
         let key = self.attempts.effect().key();

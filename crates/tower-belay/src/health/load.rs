@@ -72,6 +72,16 @@ impl Load {
         self.window.is_some_and(|window| in_flight as f64 >= window.value)
     }
 
+    /// The latest attempt's start, if the backend's own rejections have set a window.
+    pub(super) fn window_last_used(&self) -> Option<Instant> {
+        self.log.front().filter(|_| self.window.is_some_and(|it| it.proven > 0.0)).map(|it| it.at)
+    }
+
+    pub(super) fn drop_window(&mut self, now: Instant) {
+        self.window = None;
+        self.resume(now);
+    }
+
     pub(super) fn next_turn(&self) -> Option<Instant> {
         self.pace.and(self.next_turn)
     }

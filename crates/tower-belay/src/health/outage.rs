@@ -15,6 +15,7 @@ pub(super) const SHORTEST_OUTAGE: Duration = Duration::from_secs(3);
 const PROOF_SLACK: Duration = Duration::from_millis(200);
 /// While calls are being refused, at most this part of the outage goes in finding out that it is over.
 const LOST_PART: u32 = 50;
+const REFUSALS_FOR_A_PROBE: u32 = 25;
 /// A slow backend gets one patient probe in this long, in case its requests have changed and it has not.
 const REVIEW: Duration = Duration::from_secs(10 * 60);
 
@@ -26,6 +27,7 @@ struct Spacing(u32, f32, f32);
 
 const WHILE_CALLS_WAIT: Spacing = Spacing(6, 0.5, 5.0);
 const WHILE_CALLS_FAIL: Spacing = Spacing(LOST_PART, 1.0, f32::MAX);
+const WHILE_MANY_FAIL: Spacing = Spacing(1, 1.0, 1.0);
 const WHILE_DIVERTED: Spacing = Spacing(20, 0.0, f32::MAX);
 const WHILE_SLOW: Spacing = Spacing(12, 2.0, 60.0);
 
@@ -52,6 +54,10 @@ pub(super) struct Outage {
     pub(super) answers: u32,
     /// Until the outage is this old, a call that cannot wait is sent all the same.
     pub(super) grace: Duration,
+    /// It began with a failure of the backend's key or model, which waiting will not mend.
+    pub(super) is_fatal: bool,
+    /// The calls that have been turned away since the latest probe.
+    pub(super) refused: u32,
     /// When another process says that the next probe is due.
     pub(super) advised: Option<Instant>,
     /// When the latest probe was sent, unless the next is due at once.
@@ -72,6 +78,8 @@ impl Outage {
             sent_before,
             answers: 0,
             grace: SHORTEST_OUTAGE,
+            is_fatal: false,
+            refused: 0,
             advised: None,
             probed: Some(now),
             running: None,
@@ -140,7 +148,8 @@ impl Outage {
                 )
             }
             (Cause::Down(_), None) if now - self.since >= self.grace => {
-                Obstacle::Down(next(WHILE_CALLS_FAIL))
+                let is_busy = self.refused >= REFUSALS_FOR_A_PROBE;
+                Obstacle::Down(next(if is_busy { WHILE_MANY_FAIL } else { WHILE_CALLS_FAIL }))
             }
             _ => return None,
         };
@@ -148,7 +157,7 @@ impl Outage {
     }
 
     pub(super) fn probe_sent(&mut self, number: u64, now: Instant) {
-        (self.probed, self.advised) = (Some(now), None);
+        (self.probed, self.advised, self.refused) = (Some(now), None, 0);
         if self.proven_at().is_none() {
             self.running = Some((number, now));
         }

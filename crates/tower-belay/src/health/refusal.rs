@@ -39,7 +39,8 @@ impl Door for Arrival {
             match self.obstacle(record, now) {
                 // Whatever cannot be waited out, the call should hear of at once.
                 None | Some(Obstacle::Forced | Obstacle::Open(_)) => Some(now),
-                Some(Obstacle::Diverted(_) | Obstacle::Full) => None,
+                Some(Obstacle::Diverted(_)) => None,
+                Some(Obstacle::Full) => record.window_stalls_at(),
                 Some(obstacle) => earliest(obstacle.ends(), record.proven_at()),
             }
         })
@@ -66,13 +67,18 @@ impl Arrival {
             Obstacle::Paused(_) => (Reason::Paused, for_room),
             Obstacle::Paced(_) | Obstacle::Full => (Reason::Paced, for_room),
             Obstacle::Down(probe) => {
-                let (until, proven) =
-                    self.breaker.circuit().update(|it| (self.waits_until(it), it.proven_at()));
+                let (until, proven, is_hopeless) = self.breaker.circuit().update(|it| {
+                    (
+                        self.waits_until(it),
+                        it.proven_at(),
+                        it.is_fatal() && it.evidence.in_flight() == 0,
+                    )
+                });
                 // Even a backend that is long dead is worth a moment, if a probe is about to tell.
                 let soon = after(terms.waiting_since(now), LAST_PROBE.min(self.patience));
                 let tells = earliest(Some(probe), proven).is_some_and(|at| at < soon);
                 let moment = earliest(Some(soon), self.last_start)
-                    .filter(|_| tells && !self.caller.has_alternative);
+                    .filter(|_| tells && !is_hopeless && !self.caller.has_alternative);
                 (Reason::Outage, until.max(moment)?)
             }
         };
@@ -149,7 +155,7 @@ impl BreakerHandle {
                 last_start,
             };
             let is_behind = || {
-                record.is_scarce()
+                record.load.is_limited()
                     && caller.may_be_paced
                     && !terms.was_held
                     && self.line().lock().len() > 0
@@ -160,10 +166,7 @@ impl BreakerHandle {
                     Ok(admit(record, caller, now))
                 }
                 Some(obstacle) => {
-                    record.unreported.turned_away |= matches!(
-                        obstacle,
-                        Obstacle::Open(_) | Obstacle::Down(_) | Obstacle::Diverted(_)
-                    );
+                    record.turned_away(obstacle);
                     Err((arrival, obstacle, record.opened_by))
                 }
             }

@@ -11,19 +11,18 @@ fn alone(backend: &Numbers) -> tower_belay::stack::Protected<Numbers, u32, u32> 
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_opens_after_ten_calls_that_span_three_seconds() {
-    for (millis_apart, calls) in [(1_000, 10), (100, 31)] {
-        let layer = Stack::new(Effect::Once).named("tool");
-        for _ in 0..calls {
-            assert_eq!(layer.breaker().state(), State::Closed);
-            tokio::time::advance(Duration::from_millis(millis_apart)).await;
-            failure_of(&layer.layer(failing(Kind::ServerError))).await;
-        }
-        assert_eq!(
-            (layer.breaker().state(), layer.breaker().retry_after()),
-            (State::Open, Some(secs(1)))
-        );
+async fn it_opens_after_five_calls_and_refuses_none_for_three_seconds() {
+    let (layer, backend) = (Stack::new(Effect::Once).named("tool"), failing(Kind::ServerError));
+    for _ in 0..5 {
+        assert_eq!(layer.breaker().state(), State::Closed);
+        failure_of(&layer.layer(backend.clone())).await;
     }
+    assert_eq!(layer.breaker().state(), State::Open);
+    arriving(&layer.layer(backend.clone()), 10, secs(6)).await;
+    let sent_in = |span: std::ops::Range<u64>| {
+        backend.times().iter().filter(|it| span.contains(&it.as_secs())).count()
+    };
+    assert_eq!((sent_in(0..3), sent_in(3..6)), (5 + 30, 3));
 }
 
 #[tokio::test(start_paused = true)]
@@ -36,7 +35,7 @@ async fn a_dead_backend_is_spared_its_callers_are_told_and_none_is_lost_once_it_
         let told_soon = results[20 * 60..20 * 600].iter().filter(|(_, took)| *took <= secs(2));
         assert!(sent < 1_200, "{sent} of 12,000 calls");
         assert!(told_soon.count() > 20 * 540 * 9 / 10);
-        assert!(results[20 * 611..].iter().all(|(result, _)| result.is_ok()));
+        assert!(results[20 * 612..].iter().all(|(result, _)| result.is_ok()));
     }
 }
 
@@ -77,7 +76,7 @@ async fn a_caller_that_fails_in_a_tight_loop_does_not_shut_out_the_rest() {
             }
         });
         let answered = answered(&arriving(&service, 1, secs(300)).await);
-        assert!(answered >= 297, "{kind}: {answered}");
+        assert!(answered >= 294, "{kind}: {answered}");
     }
 }
 

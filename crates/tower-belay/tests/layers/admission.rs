@@ -135,13 +135,13 @@ async fn a_batch_that_fills_the_queue_neither_delays_nor_shuts_out_another_run()
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_overflow_goes_to_a_backup_with_room_and_the_rest_waits_for_the_primary() {
+async fn the_overflow_goes_to_a_backup_with_room_and_the_rest_takes_the_first_free_place() {
     let (stack, primary, backup) = (limited(|it| it.max_concurrent(2)), taking(5, 0), taking(5, 1));
     let chain = FallbackLayer::new(Effect::Repeatable, "a")
         .then("b", stack.named("b").layer(backup.clone()));
     let service = chain.layer(stack.named("a").layer(primary.clone()));
     assert!(join_all((0..7).map(|_| call(&service))).await.iter().all(Result::is_ok));
-    assert_eq!((seconds(&primary), seconds(&backup)), (vec![0, 0, 5, 5, 10], vec![0, 0]));
+    assert_eq!((seconds(&primary), seconds(&backup)), (vec![0, 0, 5, 5], vec![0, 0, 5]));
 }
 
 #[tokio::test(start_paused = true)]

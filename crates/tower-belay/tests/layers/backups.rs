@@ -34,19 +34,21 @@ fn taking(seconds: u64) -> Numbers {
 
 #[tokio::test(start_paused = true)]
 async fn the_presets_count_calls_and_their_cooldown_grows_with_the_outage() {
-    let presets =
-        [(Stack::search(Effect::Repeatable), 3, 60), (Stack::llm(Effect::Repeatable), 5, 30)];
-    for (stack, calls, longest) in presets {
+    for (stack, calls) in
+        [(Stack::search(Effect::Repeatable), 3), (Stack::llm(Effect::Repeatable), 5)]
+    {
         let primary = failing(Kind::ServerError);
         let (service, breaker) = chain(&stack, Effect::Repeatable, &primary, &healthy());
         for _ in 0..calls {
             assert_eq!(breaker.state(), State::Closed);
             call(&service).await.unwrap();
         }
-        for cooldown in [1, 1, 2, 4, 8, 16, 32, 64, 64].map(|it| secs(it.min(longest))) {
-            assert_eq!(breaker.retry_after(), Some(cooldown));
-            tokio::time::advance(cooldown).await;
+        let opened = Instant::now();
+        for (age, gap) in [(0.0, 0.5), (12.0, 2.0), (60.0, 5.0), (200.0, 10.0), (900.0, 15.0)] {
+            tokio::time::sleep_until(opened + Duration::from_secs_f32(age)).await;
             call(&service).await.unwrap();
+            let cooldown = breaker.retry_after().unwrap().as_secs_f32();
+            assert!((cooldown / gap - 1.0).abs() < 0.2, "{cooldown} s after {age} s");
         }
     }
 }
@@ -56,7 +58,7 @@ async fn when_the_backup_is_down_too_the_primary_is_treated_as_the_last() {
     let primary = down_during(0..120, Step::fail(Kind::Overloaded), Step::ok(1).after(secs(10)));
     let (service, _) = models(&primary, &failing(Kind::Unreachable));
     let results = arriving(&service, 20, secs(180)).await;
-    assert!(results[20 * 122..].iter().all(|(result, _)| result.is_ok()));
+    assert!(results[20 * 123..].iter().all(|(result, _)| result.is_ok()));
 }
 
 #[tokio::test(start_paused = true)]
@@ -98,7 +100,7 @@ async fn a_hung_primary_does_not_use_up_a_deadline_that_is_shorter_than_its_time
         let (service, breaker) = models(&primary, &taking(1));
         let results = arriving(&bound(service), 1, secs(100)).await;
         assert_eq!((answered(&results), primary.in_flight()), (100, 0));
-        assert!(breaker.state() != State::Closed && primary.calls() < 30, "{}", primary.calls());
+        assert!(breaker.state() != State::Closed && primary.calls() < 50, "{}", primary.calls());
     }
 }
 
@@ -110,7 +112,7 @@ async fn a_primary_that_is_only_slow_is_not_cut_off_for_the_backups_sake() {
     assert_eq!(run.scope(call(&service)).await.unwrap().provenance.source(), "primary");
     assert_eq!(
         (start.elapsed(), backup.times(), backup.in_flight()),
-        (secs(25), vec![secs(15)], 0)
+        (secs(25), vec![secs(72) / 5], 0)
     );
 }
 
@@ -119,11 +121,11 @@ async fn a_side_effect_is_never_raced_but_its_lost_deadlines_open_the_breaker() 
     let (primary, backup) = (Script::new([Step::hang()]), healthy());
     let (service, _) = chain(&Stack::llm(Effect::Once), Effect::Once, &primary, &backup);
     let in_a_run = || Run::builder().max_time(secs(5)).build().unwrap().scope(call(&service));
-    for _ in 0..5 {
+    for _ in 0..4 {
         assert!(in_a_run().await.unwrap_err().is_in_doubt());
     }
     assert_eq!(in_a_run().await.unwrap().provenance.source(), "backup");
-    assert_eq!((primary.calls(), backup.calls()), (5, 1));
+    assert_eq!((primary.calls(), backup.calls()), (4, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! A retry hint pauses the backend for every caller.
+//! Rate limits: a hint binds its own call, and evidence pauses or paces the backend for every caller.
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, advance};
@@ -9,11 +9,15 @@ use tower_belay::{Delivery, Effect, FallbackLayer, Run, Stack, Stop};
 
 use crate::*;
 
-/// A stack with one attempt, whose backend has just asked for `wait` and is now healthy.
+/// A stack with one attempt, whose backend has just asked five calls for `wait` and is now healthy.
 async fn paused_for(wait: Duration) -> (StackLayer<u32, u32>, Numbers) {
-    let backend = Script::new([Step::fail(throttle(wait)), Step::ok(1).after(secs(1))]);
+    let backend = failing(throttle(wait));
     let layer = Stack::new(Effect::Once).retry(RetryPolicy::never()).named("primary");
-    failure_of(&layer.layer(backend.clone())).await;
+    for _ in 0..5 {
+        assert_eq!(layer.breaker().retry_after(), None);
+        failure_of(&layer.layer(backend.clone())).await;
+    }
+    backend.switch_to([Step::ok(1).after(secs(1))]);
     (layer, backend)
 }
 
@@ -23,9 +27,9 @@ async fn siblings_wait_without_using_an_attempt_and_do_not_wake_together() {
     let service = layer.layer(backend.clone());
     assert!(join_all((0..100).map(|_| call(&service))).await.iter().all(Result::is_ok));
 
-    let mut times = backend.times().split_off(1);
+    let mut times = backend.times().split_off(5);
     assert_eq!(times.len(), 100);
-    assert!(times.iter().all(|time| (secs(20)..=secs(25)).contains(time)));
+    assert!(times.iter().all(|time| (secs(20)..=secs(30)).contains(time)));
     times.dedup();
     assert!(times.len() > 50);
 }
@@ -40,7 +44,7 @@ async fn a_pause_past_the_longest_wait_or_the_deadline_falls_back_at_once() {
 
         let outcome = run.scope(call(&fallback.layer(layer.layer(backend.clone())))).await.unwrap();
         let skipped = &outcome.provenance.passed_over()[0];
-        assert_eq!((start.elapsed(), backend.calls()), (Duration::ZERO, 1));
+        assert_eq!((start.elapsed(), backend.calls()), (Duration::ZERO, 5));
         assert_eq!((skipped.kind(), skipped.stop()), (Kind::RateLimited, Some(stop)));
         assert_eq!((skipped.attempts(), skipped.delivery()), (0, Delivery::NotSent));
     }
@@ -55,7 +59,7 @@ async fn a_pause_lasts_five_minutes_at_most_and_then_one_probe_goes_out() {
     backend.switch_to([Step::fail(throttle(Duration::MAX)).after(secs(1) / 20)]);
     let service = layer.layer(backend.clone());
     join_all((0..10).map(|_| call(&service))).await;
-    assert_eq!(backend.calls(), 2);
+    assert_eq!(backend.calls(), 6);
 }
 
 #[tokio::test(start_paused = true)]

@@ -144,5 +144,5 @@ async fn a_call_that_is_kept_but_not_polled_pauses_a_default_timeout_only_for_it
         std::future::pending::<Result<(), Failure>>().await
     };
     Stack::new(Effect::Once).named("tool").call(handler).await.unwrap_err();
-    assert_eq!(start.elapsed(), secs(120 + 30));
+    assert_eq!(start.elapsed(), secs(600 + 30));
 }

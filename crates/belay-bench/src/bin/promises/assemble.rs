@@ -18,9 +18,13 @@ use crate::program::{
 };
 use crate::world::{Boxed, Request, Response, World, millis};
 
-const STANDARD_BREAKER: BreakerSettings = BreakerSettings { adaptive: true, failures_in_a_row: 5 };
+const STANDARD_BREAKER: BreakerSettings =
+    BreakerSettings { adaptive: true, is_model: false, failures_in_a_row: 5 };
 /// A call that is throttled while its backend serves others gets this many times its attempts.
 const WHEN_CROWDED: u32 = 3;
+/// Where attempts are not set, time bounds them: two minutes of probes, or of throttles.
+const WHILE_WAITING: u32 = 60;
+const RIVALS: u32 = 2;
 const ROUNDS: u32 = 3;
 /// A backend that gave way is asked again, and a slow one may get a twin.
 const TURNS: u32 = 3;
@@ -59,7 +63,7 @@ impl Assembler<'_> {
             }
             Node::Pool(settings, members) => {
                 let stack = self.stack(*settings);
-                let members = self.branches(members, 3 * WHEN_CROWDED * ROUNDS * TURNS);
+                let members = self.branches(members, most_sends(*settings) * TURNS);
                 let members = members.into_iter().map(|it| self.member(&stack, *settings, it));
                 let members: Vec<_> = members.collect();
                 self.witness(
@@ -100,8 +104,8 @@ impl Assembler<'_> {
                 boxed(BudgetLayer::new().events(events).layer(checks::counted(inner, world)))
             }
             Layer::Retry { attempts } => {
-                let inner = checks::bound(inner, 0, attempts * WHEN_CROWDED, true, world);
-                let layer = RetryLayer::new(self.effect()).policy(self.retry(attempts));
+                let inner = checks::bound(inner, 0, attempts * WHEN_CROWDED + RIVALS, true, world);
+                let layer = RetryLayer::new(self.effect()).policy(self.retry(Some(attempts)));
                 self.witness(boxed(layer.events(events).layer(inner)), node)
             }
             Layer::Repair => {
@@ -109,7 +113,7 @@ impl Assembler<'_> {
                 self.witness(boxed(repair().events(events).layer(inner)), node)
             }
             Layer::Stack(settings) => {
-                let inner = checks::bound(inner, 0, 3 * WHEN_CROWDED * ROUNDS, false, world);
+                let inner = checks::bound(inner, 0, most_sends(settings), false, world);
                 let stack = match self.by_hand {
                     true => self.stack_by_hand(settings, inner),
                     false => {
@@ -152,7 +156,9 @@ impl Assembler<'_> {
     }
 
     fn stack(self, settings: StackSettings) -> Stack<Request, Response> {
-        let mut stack = Stack::new(self.effect()).retry(self.retry(3)).classify(classifier());
+        let mut stack = Stack::new(self.effect())
+            .retry(self.retry(settings.sets_attempts.then_some(3)))
+            .classify(classifier());
         stack = settings.timeout.map(millis).into_iter().fold(stack, Stack::timeout);
         stack = settings.breaker.map(breaker).into_iter().fold(stack, Stack::breaker);
         stack = settings.admission.map(admission).into_iter().fold(stack, Stack::admission);
@@ -167,8 +173,11 @@ impl Assembler<'_> {
         let events = self.world.events().backend(&*name);
         let limit = millis(settings.timeout.unwrap_or(30_000));
         let timeout = TimeoutLayer::new(limit);
-        let policy = breaker_builder(settings.breaker.unwrap_or(STANDARD_BREAKER));
-        let policy = policy.probe_timeout(limit.max(millis(30_000))).build().expect(VALID);
+        let numbers = settings.breaker.unwrap_or(STANDARD_BREAKER);
+        let policy = breaker_builder(numbers);
+        let policy =
+            if numbers.adaptive { policy } else { policy.probe_timeout(limit.max(millis(30_000))) };
+        let policy = policy.build().expect(VALID);
         let breaker = BreakerLayer::new(&*name).policy(policy).events(events.clone());
         let meter = settings.metered.then(meter);
         let admission = settings.admission.map(|limits| {
@@ -176,7 +185,9 @@ impl Assembler<'_> {
             self.world.state().gates.push(layer.handle());
             meter.clone().into_iter().fold(layer, AdmissionLayer::meter).events(events.clone())
         });
-        let retry = RetryLayer::new(self.effect()).policy(self.retry(3)).events(events.clone());
+        let retry = RetryLayer::new(self.effect())
+            .policy(self.retry(settings.sets_attempts.then_some(3)))
+            .events(events.clone());
         let stack = ServiceBuilder::new()
             .option_layer(
                 settings.repairs.then(|| repair().effect(self.effect()).events(events.clone())),
@@ -239,8 +250,10 @@ impl Assembler<'_> {
         }
     }
 
-    fn retry(self, attempts: u32) -> RetryPolicy {
-        RetryPolicy::builder().attempts(attempts).seed(self.seed).build().expect(VALID)
+    fn retry(self, attempts: Option<u32>) -> RetryPolicy {
+        let policy =
+            attempts.into_iter().fold(RetryPolicy::builder(), |it, most| it.attempts(most));
+        policy.seed(self.seed).build().expect(VALID)
     }
 
     fn name(self) -> String {
@@ -249,6 +262,10 @@ impl Assembler<'_> {
 }
 
 const VALID: &str = "the settings are valid";
+
+fn most_sends(settings: StackSettings) -> u32 {
+    (RIVALS + if settings.sets_attempts { 3 * WHEN_CROWDED } else { WHILE_WAITING }) * ROUNDS
+}
 
 fn calls_nothing_with_an_effect(node: &Node) -> bool {
     match node {
@@ -291,6 +308,7 @@ fn breaker(settings: BreakerSettings) -> BreakerPolicy {
 
 fn breaker_builder(settings: BreakerSettings) -> BreakerPolicyBuilder {
     let policy = BreakerPolicy::builder().failures_in_a_row(settings.failures_in_a_row);
+    let policy = if settings.is_model { policy.model() } else { policy };
     if settings.adaptive { policy.adaptive() } else { policy }
 }
 

@@ -14,6 +14,7 @@ pub(crate) fn program(seed: u64) -> Program {
         service: draw.service(&work),
         tenant: Limits { time: None, is_periodic: draw.chance(0.3), ..draw.limits() },
         callers: draw.several(1..5, Draw::caller),
+        is_warm: draw.chance(0.3),
     }
 }
 
@@ -139,7 +140,8 @@ impl Draw {
     fn stack(&mut self) -> StackSettings {
         StackSettings {
             timeout: self.maybe(0.4, Self::time_limit),
-            breaker: self.maybe(0.4, Self::breaker),
+            breaker: self.maybe(0.7, Self::breaker),
+            sets_attempts: self.chance(0.4),
             admission: self.maybe(0.3, Self::admission),
             metered: self.chance(0.4),
             repairs: self.chance(0.25),
@@ -155,7 +157,11 @@ impl Draw {
     }
 
     fn breaker(&mut self) -> BreakerSettings {
-        BreakerSettings { adaptive: self.chance(0.5), failures_in_a_row: self.one_of([1, 2, 5]) }
+        BreakerSettings {
+            adaptive: self.chance(0.7),
+            is_model: self.chance(0.8),
+            failures_in_a_row: self.one_of([1, 2, 5]),
+        }
     }
 
     fn admission(&mut self) -> AdmissionSettings {

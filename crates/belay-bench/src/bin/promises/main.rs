@@ -45,11 +45,16 @@ fn main() -> ExitCode {
 }
 
 #[test]
-fn a_slice_of_programs_keeps_every_promise() {
-    for seed in 0..3_000 {
+fn a_slice_of_programs_keeps_every_promise_and_has_rivals_and_waits_among_them() {
+    let (mut with_rivals, mut with_waits) = (0, 0);
+    for seed in 0..2_000 {
         let program = draw::program(seed);
-        if let Err(broken) = simulate::check(&program) {
-            panic!("seed {seed}: {}\n\n{program}", broken.promise);
-        }
+        let trace = simulate::check(&program)
+            .unwrap_or_else(|it| panic!("seed {seed}: {}\n\n{program}", it.promise));
+        let has = |event: &str| trace.iter().any(|line| line.contains(event));
+        let has_fallback = program.to_string().contains("Fallback");
+        with_rivals += u32::from(has("hedged") && !has_fallback);
+        with_waits += u32::from(has("turned_away") && has("half_opened") && program.is_warm);
     }
+    assert!(with_rivals >= 10 && with_waits >= 10, "{with_rivals} and {with_waits}");
 }

@@ -8,6 +8,8 @@ pub(crate) struct Program {
     /// Every caller's run is within this one.
     pub(crate) tenant: Limits,
     pub(crate) callers: Vec<Caller>,
+    /// Its backends have answered before, so they are waited for, and their usual times are known.
+    pub(crate) is_warm: bool,
 }
 
 #[derive(Debug)]
@@ -109,6 +111,8 @@ pub(crate) enum Foreign {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BreakerSettings {
     pub(crate) adaptive: bool,
+    /// It starts rivals, and holds calls for longer.
+    pub(crate) is_model: bool,
     pub(crate) failures_in_a_row: u32,
 }
 
@@ -123,6 +127,8 @@ pub(crate) struct StackSettings {
     pub(crate) timeout: Option<u64>,
     pub(crate) breaker: Option<BreakerSettings>,
     pub(crate) admission: Option<AdmissionSettings>,
+    /// If not, failures in an outage use no attempt.
+    pub(crate) sets_attempts: bool,
     pub(crate) metered: bool,
     pub(crate) repairs: bool,
 }
@@ -169,7 +175,7 @@ impl Fault {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "tenant: {:?}", self.tenant)?;
+        writeln!(f, "tenant: {:?}, warm: {}", self.tenant, self.is_warm)?;
         self.callers.iter().try_for_each(|caller| writeln!(f, "{caller:?}"))?;
         writeln!(f, "{:?} service", self.service.class)?;
         self.service.root.print(f, 2)

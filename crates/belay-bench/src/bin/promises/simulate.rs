@@ -21,15 +21,18 @@ use crate::world::{Account, Boxed, Request, World, millis};
 /// Longer than all that any program can wait for.
 const AN_AGE: Duration = Duration::from_hours(24 * 30);
 
+const ANSWERS_TO_LEARN_FROM: u32 = 20;
+
 pub(crate) struct Broken {
     pub(crate) promise: String,
     pub(crate) trace: Vec<String>,
 }
 
-pub(crate) fn check(program: &Program) -> Result<(), Broken> {
+/// Gives what happened, line by line.
+pub(crate) fn check(program: &Program) -> Result<Vec<String>, Broken> {
     let (trace, by_hand) = (run(program, false)?, run(program, true)?);
     let Some(at) = (0..=trace.len()).find(|at| trace.get(*at) != by_hand.get(*at)) else {
-        return Ok(());
+        return Ok(trace);
     };
     let (expected, got) = (trace.get(at), by_hand.get(at));
     Err(Broken {
@@ -38,7 +41,6 @@ pub(crate) fn check(program: &Program) -> Result<(), Broken> {
     })
 }
 
-/// What happened, line by line.
 fn run(program: &Program, by_hand: bool) -> Result<Vec<String>, Broken> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_time().start_paused(true).build().expect("a runtime");
@@ -59,6 +61,9 @@ fn run(program: &Program, by_hand: bool) -> Result<Vec<String>, Broken> {
 async fn play(program: &Program, by_hand: bool, world: &World) {
     let assembler = Assembler { world, seed: program.seed, class: program.service.class, by_hand };
     let service = assembler.node(&program.service.root);
+    if program.is_warm {
+        warm_up(&service, world).await;
+    }
     let tenant = world.open_account(program.tenant, None);
     let callers = program.callers.iter().map(|it| call_as(it, &tenant, &service, world));
     let callers = timeout(AN_AGE, futures_util::future::join_all(callers)).await;
@@ -69,10 +74,26 @@ async fn play(program: &Program, by_hand: bool, world: &World) {
 
     // A probe's slot, or a place in a line, that was never given back would show here.
     world.state().is_healed = true;
+    world.require(
+        is_answered(&service, world).await,
+        "a call failed long after every backend had recovered",
+    );
+}
+
+async fn warm_up(service: &Boxed, world: &World) {
+    world.state().is_healed = true;
+    for _ in 0..ANSWERS_TO_LEARN_FROM {
+        world.require(is_answered(service, world).await, "a call failed on healthy backends");
+        sleep(Duration::from_mins(1)).await;
+    }
+    let mut state = world.state();
+    (state.is_healed, state.all_is_certain) = (false, true);
+}
+
+async fn is_answered(service: &Boxed, world: &World) -> bool {
     let account = world.open_account(Limits::default(), None);
-    let call = account.run.scope(service.oneshot(request(world, vec![account.clone()])));
-    let is_answered = timeout(AN_AGE, call).await.is_ok_and(|result| result.is_ok());
-    world.require(is_answered, "a call failed long after every backend had recovered");
+    let call = account.run.scope(service.clone().oneshot(request(world, vec![account.clone()])));
+    timeout(AN_AGE, call).await.is_ok_and(|result| result.is_ok())
 }
 
 async fn call_as(caller: &Caller, tenant: &Arc<Account>, service: &Boxed, world: &World) {

@@ -66,7 +66,10 @@ impl Record {
         let cause = self.cause_after(&ticket, streak, is_fatal, policy);
         if let Some(cause) = cause {
             let grace = Outage::grace_for(self.failure_time, self.timing.so_far(50), patience);
-            self.open(cause, if is_fatal { Duration::ZERO } else { grace }, is_late, now);
+            let stays_fatal = self.is_down() && self.is_fatal() && verdict == Verdict::OpenNow;
+            let outage = self.open(cause, is_late, now);
+            outage.is_fatal = is_fatal || stays_fatal;
+            outage.grace = if outage.is_fatal { Duration::ZERO } else { grace };
             self.opened_by = kind;
         }
         if let Some(outage) = self.outage.as_mut().filter(|it| number > it.sent_before) {
@@ -124,7 +127,7 @@ impl Record {
         }
     }
 
-    fn open(&mut self, cause: Cause, grace: Duration, is_late: bool, now: Instant) {
+    fn open(&mut self, cause: Cause, is_late: bool, now: Instant) -> &mut Outage {
         // Failures that come late mean overload, so the way back is gradual.
         if is_late && matches!(cause, Cause::Down(_)) && !self.is_down() {
             self.load.start_window();
@@ -135,7 +138,7 @@ impl Record {
             Some(Outage { since, .. }) => Outage { since, ..new },
             None => new,
         };
-        self.outage = Some(Outage { grace, ..outage });
+        self.outage.insert(outage)
     }
 
     fn succeeded(&mut self, ticket: &Ticket, now: Instant, policy: &BreakerPolicy) {

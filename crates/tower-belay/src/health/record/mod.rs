@@ -16,9 +16,9 @@ use super::evidence::Evidence;
 use super::load::Load;
 use super::news::Unreported;
 use super::outage::{Cause, LAST_PROBE, Outage};
-use super::timing::Timing;
+use super::timing::{NEVER_LATE, Timing};
 use super::{BreakerPolicy, State};
-use crate::failure::{Category, Kind};
+use crate::failure::Kind;
 use crate::keyed::Worth;
 use crate::util::after;
 
@@ -66,17 +66,22 @@ impl Record {
         self.load.paused_until > Some(now)
     }
 
-    /// Whether calls go one by one, so that those in the line must go first.
-    pub(super) fn is_scarce(&self) -> bool {
-        self.load.is_limited()
-    }
-
     /// When a call stops waiting for a backend that is down, or `None` if waiting cannot help.
     pub(super) fn waits_until(&self, since: Instant, patience: Duration) -> Option<Instant> {
         // A backend that has never answered is more often mistyped than down, and a bad key stays bad.
-        let may_pass = self.opened_by.is_none_or(|it| it.category() != Category::Fatal);
-        (self.has_answered && may_pass && !patience.is_zero())
+        (self.has_answered && !self.is_fatal() && !patience.is_zero())
             .then(|| after(since, patience.saturating_add(LAST_PROBE)))
+    }
+
+    pub(super) fn is_fatal(&self) -> bool {
+        self.outage.as_ref().is_some_and(|it| it.is_fatal)
+    }
+
+    pub(super) fn turned_away(&mut self, obstacle: Obstacle) {
+        if matches!(obstacle, Obstacle::Open(_) | Obstacle::Down(_) | Obstacle::Diverted(_)) {
+            self.unreported.turned_away = true;
+            self.outage.iter_mut().for_each(|it| it.refused = it.refused.saturating_add(1));
+        }
     }
 
     pub(super) fn outage_began(&self) -> Option<Instant> {
@@ -86,6 +91,14 @@ impl Record {
     /// When a probe will have shown that the backend is back, if it has not failed by then.
     pub(super) fn proven_at(&self) -> Option<Instant> {
         self.outage.as_ref()?.proven_at()
+    }
+
+    /// When every attempt in the window will be overdue. Those may be lost, and take up no room.
+    pub(super) fn window_stalls_at(&self) -> Option<Instant> {
+        Some(after(
+            self.load.window_last_used()?,
+            self.timing.whole.learnt()?.within(99).max(NEVER_LATE),
+        ))
     }
 
     /// Takes in what the passing of time has shown.
@@ -99,6 +112,11 @@ impl Record {
         }
         if self.proven_at().is_some_and(|at| at <= now) {
             self.show_life(now);
+        }
+        if self.window_stalls_at().is_some_and(|at| at <= now)
+            && self.load.is_full(self.evidence.in_flight())
+        {
+            self.load.drop_window(now);
         }
         let is_well = self
             .outage

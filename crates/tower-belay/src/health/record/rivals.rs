@@ -69,8 +69,11 @@ impl Record {
         if let Some(deadline) = deadline.filter(|_| ticket.caller.has_backup) {
             due = due.min((deadline - started).mul_f32(BEFORE_A_BACKUP));
         }
+        // Nothing has shown that a backend which has never answered is only taking its time.
+        let is_free = rival == Rival::Diverted
+            || (!self.has_answered && ticket.caller.has_backup && deadline.is_some());
         match ticket.rival {
-            Rival::None if age >= due && (rival == Rival::Diverted || self.rivals.try_spend()) => {
+            Rival::None if age >= due && (is_free || self.rivals.try_spend()) => {
                 ticket.rival = rival
             }
             Rival::Overdue(since) if now - since > overdue => self.rivals.was_needless(ticket),
