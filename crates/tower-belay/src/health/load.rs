@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::limit::{FIRST_GAIN, Limit, SEARCHING, SLOWEST_START, Seen};
+use super::occupancy::Occupancy;
 use crate::util::after;
 
 /// There is a limit when so many of the latest calls were rejected. After strays, it takes more.
@@ -46,6 +47,7 @@ pub(super) struct Load {
     pub(super) paused_until: Option<Instant>,
     strays_until: Option<Instant>,
     tried: Option<Instant>,
+    pub(super) occupancy: Occupancy,
     usual_in_flight: f64,
     /// The mean of the logarithms of the requests' tokens, which a few large ones hardly move.
     usual_size: Option<f64>,
@@ -68,18 +70,13 @@ impl Load {
         self.window.is_some()
     }
 
-    pub(super) fn is_full(&self, in_flight: u64) -> bool {
-        self.window.is_some_and(|window| in_flight as f64 >= window.value)
+    pub(super) fn is_full(&self) -> bool {
+        self.window.is_some_and(|window| self.occupancy.count() as f64 >= window.value)
     }
 
-    /// The latest attempt's start, if the backend's own rejections have set a window.
-    pub(super) fn window_last_used(&self) -> Option<Instant> {
-        self.log.front().filter(|_| self.window.is_some_and(|it| it.proven > 0.0)).map(|it| it.at)
-    }
-
-    pub(super) fn drop_window(&mut self, now: Instant) {
-        self.window = None;
-        self.resume(now);
+    /// Whether the backend's own rejections have set the window, so that it protects itself.
+    pub(super) fn has_proven_window(&self) -> bool {
+        self.window.is_some_and(|it| it.proven > 0.0)
     }
 
     pub(super) fn next_turn(&self) -> Option<Instant> {
@@ -87,7 +84,8 @@ impl Load {
     }
 
     /// For a call that did not have to wait. A limit that is far from holding it back has ended.
-    pub(super) fn relax(&mut self, in_flight: u64, now: Instant) {
+    pub(super) fn relax(&mut self, now: Instant) {
+        let in_flight = self.occupancy.count();
         let idle = now - self.next_turn.max(self.paused_until).unwrap_or(now);
         self.pace.take_if(|pace| {
             idle.saturating_sub(TIMER_SLACK).as_secs_f64() * pace.value > IDLE_TURNS
@@ -106,6 +104,7 @@ impl Load {
 
     /// `is_first` is false for a call that has been rejected before.
     pub(super) fn sent(&mut self, number: u64, is_first: bool, now: Instant) {
+        self.occupancy.sent();
         self.log.truncate(4 * LATEST - 1);
         self.log.reserve_exact(4 * LATEST - self.log.len());
         self.log.push_front(Sent { number, at: now, is_first, rejection: None });
@@ -120,7 +119,8 @@ impl Load {
         }
     }
 
-    pub(super) fn answered(&mut self, is_late: bool, in_flight: u64) {
+    pub(super) fn answered(&mut self, is_late: bool) {
+        let in_flight = self.occupancy.count();
         match &mut self.window {
             Some(window) if is_late && window.proven == 0.0 => window.shrink(self.usual_in_flight),
             Some(window) => window.widen(0.1),
@@ -142,15 +142,8 @@ impl Load {
         self.log.retain(|it| it.number != number);
     }
 
-    /// Takes in a rejection, while `others` were in flight. Says whether the backend seems to be
-    /// accepting nothing at all.
-    pub(super) fn rejected(
-        &mut self,
-        number: u64,
-        how: Rejection,
-        others: u64,
-        now: Instant,
-    ) -> bool {
+    /// Takes in a rejection, and says whether the backend seems to be accepting nothing at all.
+    pub(super) fn rejected(&mut self, number: u64, how: Rejection, now: Instant) -> bool {
         let Some(at) = self.log.iter().position(|it| it.number == number) else { return false };
         self.log[at].rejection = Some(how);
         let (has_strays, newest) = (self.has_strays(now), self.log[0].number);
@@ -159,7 +152,7 @@ impl Load {
             >= if has_strays { EVIDENCE_AMONG_STRAYS } else { EVIDENCE };
         let (seen, slot) = match how {
             Rejection::Throttled => (self.seen_before(at, is_limit), &mut self.pace),
-            Rejection::Overloaded => (Seen::at_once(others), &mut self.window),
+            Rejection::Overloaded => (Seen::at_once(self.occupancy.count()), &mut self.window),
         };
         let limit = match slot {
             Some(limit) if is_limit || !has_strays => limit,

@@ -11,6 +11,7 @@ mod handle;
 mod limit;
 mod load;
 mod news;
+mod occupancy;
 mod outage;
 mod permit;
 mod policy;

@@ -151,12 +151,13 @@ impl Permit {
             // The line may have taken most of the caller's time.
             breaker.line().lock().note_loss(Duration::ZERO, Instant::now());
         }
-        let patience = failure.map_or(Duration::ZERO, |_| breaker.patience(Terms::current()));
         let kind = failure.map(|it| it.opened_by().unwrap_or(it.kind()));
         breaker.change(failure, |record, now| {
             if failure.is_none() && matches!(end, End::Judged(Verdict::Success)) {
                 record.finished(ticket, now);
             }
+            let patience =
+                failure.map_or(Duration::ZERO, |_| breaker.patience(record, Terms::current(), now));
             record.end(*ticket, (end, kind), patience, now, &breaker.shared.policy)
         })
     }

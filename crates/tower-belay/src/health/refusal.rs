@@ -40,7 +40,9 @@ impl Door for Arrival {
                 // Whatever cannot be waited out, the call should hear of at once.
                 None | Some(Obstacle::Forced | Obstacle::Open(_)) => Some(now),
                 Some(Obstacle::Diverted(_)) => None,
-                Some(Obstacle::Full) => record.window_stalls_at(),
+                Some(Obstacle::Full) => {
+                    record.next_write_off().filter(|_| record.load.has_window())
+                }
                 Some(obstacle) => earliest(obstacle.ends(), record.proven_at()),
             }
         })
@@ -129,11 +131,15 @@ impl BreakerHandle {
     }
 
     /// How long a call on these terms would wait for an outage's end.
-    pub(super) fn patience(&self, terms: Terms) -> Duration {
-        let (policy, has_deadline) =
-            (&self.shared.policy, terms.last_start(Duration::ZERO, Instant::now()).is_some());
-        let is_patient = policy.is_model && policy.max_outage_wait.is_none() && has_deadline;
-        policy.outage_wait() * if is_patient { WITH_DEADLINE } else { 1 }
+    pub(super) fn patience(&self, record: &Record, terms: Terms, now: Instant) -> Duration {
+        let policy = &self.shared.policy;
+        if !policy.is_model || policy.max_outage_wait.is_some() {
+            return policy.outage_wait();
+        }
+        let has_deadline = terms.last_start(Duration::ZERO, now).is_some();
+        // Where failures are slow, being sent would take the call longer still.
+        (policy.outage_wait() * if has_deadline { WITH_DEADLINE } else { 1 })
+            .max(record.failure_time)
     }
 
     fn decide<R>(
@@ -147,18 +153,18 @@ impl BreakerHandle {
             if record.admits_freely() && !caller.is_pooled {
                 return Ok(admit(record, caller, now));
             }
-            let last_start = terms.last_start(record.timing.whole.so_far().within(90), now);
+            let last_start = terms.last_start(record.timing.whole.so_far().within(97), now);
             let arrival = Arrival {
                 breaker: self.clone(),
                 caller,
-                patience: self.patience(terms),
+                patience: self.patience(record, terms, now),
                 last_start,
             };
             let is_behind = || {
                 record.load.is_limited()
                     && caller.may_be_paced
                     && !terms.was_held
-                    && self.line().lock().len() > 0
+                    && self.line().lock().goes_before_newcomers()
             };
             match arrival.obstacle(record, now).or_else(|| is_behind().then_some(Obstacle::Full)) {
                 None => {

@@ -16,6 +16,7 @@ pub(crate) struct Times {
     /// In seconds, newest first.
     recent: VecDeque<f32>,
     unread: usize,
+    is_learnt: bool,
     usual: Usual,
 }
 
@@ -25,10 +26,17 @@ pub(crate) struct Usual([f32; PERCENTS.len()]);
 
 impl Times {
     pub(crate) fn add(&mut self, took: Duration) {
+        self.add_among(took, 0);
+    }
+
+    /// The first answers of a crowd are its quickest, so they teach little while most are `in_flight`.
+    pub(super) fn add_among(&mut self, took: Duration, in_flight: u64) {
         self.recent.truncate(MOST_SAMPLES - 1);
         self.recent.reserve_exact(MOST_SAMPLES - self.recent.len());
         self.recent.push_front(took.as_secs_f32());
         self.unread += 1;
+        self.is_learnt |=
+            self.recent.len() >= (in_flight as usize * 3).clamp(FEWEST_SAMPLES, MOST_SAMPLES);
         // A run of slow answers should be learnt before it is taken for a fault.
         let surprises = self.recent[0] > self.usual.0[PERCENTS.len() - 1];
         if self.unread * 10 >= self.recent.len() || surprises {
@@ -47,7 +55,7 @@ impl Times {
 
     /// From enough answers to judge others by.
     pub(crate) fn learnt(&self) -> Option<Usual> {
-        (self.recent.len() >= FEWEST_SAMPLES).then_some(self.usual)
+        self.is_learnt.then_some(self.usual)
     }
 }
 

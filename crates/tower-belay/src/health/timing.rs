@@ -59,8 +59,8 @@ impl Timing {
         self.position(number).into_iter().for_each(|at| self.silent[at].is_stream = true);
     }
 
-    pub(super) fn learn(&mut self, took: Duration, is_stream: bool) {
-        self.times[usize::from(is_stream)].add(took);
+    pub(super) fn learn(&mut self, took: Duration, is_stream: bool, in_flight: u64) {
+        self.times[usize::from(is_stream)].add_among(took, in_flight);
         self.tell_pool();
     }
 

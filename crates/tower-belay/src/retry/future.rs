@@ -129,9 +129,13 @@ where
             return false;
         }
         let (outer, rivals) = (Terms::inherited(), self.rivals.get_or_insert_default());
+        let is_news = !rivals.was_refused;
         let is_the_backups_turn = !overdue.is_pooled || std::mem::take(&mut rivals.was_refused);
         if !rivals.has_room() || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {
-            overdue.pass_up();
+            // A retry further out would only multiply the rivals.
+            if !Terms::current().is_retried {
+                overdue.pass_up();
+            }
             return false;
         }
         let (service, request) = (self.turn.service().clone(), self.request.clone());
@@ -142,7 +146,9 @@ where
             None,
         );
         rivals.add(turn);
-        self.config.events.emit(What::Hedged, |_| {});
+        if is_news {
+            self.config.events.emit(What::Hedged, |_| {});
+        }
         true
     }
 

@@ -128,11 +128,15 @@ impl Progress {
     pub(super) fn next(&mut self, mut failed: Failed, at: &mut Situation) -> Result<(), Failure> {
         // No attempt is used while the breaker holds a call, unless a layer between has sent it first.
         let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
-        self.was_held =
-            may_go_on && failed.failure.attempts() == 0 && !failed.remark.holds.is_empty();
-        let plan = match self.was_held {
-            true => self.wait_out(&mut failed, at).map_err(Some),
-            false => self.back_off(&failed, at),
+        let is_refusal = may_go_on && failed.failure.attempts() == 0;
+        let has_waited =
+            std::mem::replace(&mut self.was_held, is_refusal && !failed.remark.holds.is_empty());
+        let plan = match () {
+            () if self.was_held => self.wait_out(&mut failed, at).map_err(Some),
+            () if is_refusal && has_waited && failed.failure.kind() == Kind::RateLimited => {
+                Err(Some(Stop::WaitTooLong))
+            }
+            () => self.back_off(&failed, at),
         };
         match plan {
             Ok(Plan::Wait(holds)) => {
@@ -248,6 +252,9 @@ impl Progress {
                     Reason::Outage,
                     failure.retry_after().unwrap_or_default(),
                 )));
+            }
+            Some(Setback::Futile) if !at.policy.sets_attempts(kind) => {
+                return Err(Some(Stop::AllowanceSpent));
             }
             Some(Setback::Tripped) => return Err(Some(Stop::CircuitOpen)),
             _ => {}

@@ -52,7 +52,11 @@ impl<T> Rivals<T> {
         while let Poll::Ready(result) = attempts.poll_twins(&mut self.turns, cx) {
             match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
-                Err(failed) if failed.failure.attempts() > 0 => attempts.move_on(failed.failure),
+                Err(Failed { failure, .. }) if failure.attempts() > 0 => {
+                    // A layer nearer the fault has given up, and must not be made to start again.
+                    self.sent = if failure.stop().is_some() { MOST_RIVALS } else { self.sent };
+                    attempts.move_on(failure);
+                }
                 Err(_) => (self.sent, self.was_refused) = (self.sent - 1, true),
             }
         }

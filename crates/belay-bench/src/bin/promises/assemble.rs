@@ -26,8 +26,8 @@ const WHEN_CROWDED: u32 = 3;
 const WHILE_WAITING: u32 = 60;
 const RIVALS: u32 = 2;
 const ROUNDS: u32 = 3;
-/// A backend that gave way is asked again, and a slow one may get a twin.
-const TURNS: u32 = 3;
+/// A backend that gave way is asked again when its wait ends, while a retry inside it has attempts left.
+const TURNS: u32 = 12;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Assembler<'a> {
@@ -63,7 +63,7 @@ impl Assembler<'_> {
             }
             Node::Pool(settings, members) => {
                 let stack = self.stack(*settings);
-                let members = self.branches(members, most_sends(*settings) * TURNS);
+                let members = self.branches(members, most_sends(*settings) * 3);
                 let members = members.into_iter().map(|it| self.member(&stack, *settings, it));
                 let members: Vec<_> = members.collect();
                 self.witness(

@@ -134,7 +134,8 @@ pub(crate) fn bound(
             let result = call.await.map_err(Failure::from);
             let sends = {
                 let (mut seen, failure) = (witness.seen(), result.as_ref().err());
-                seen.was_told_to_stop = failure.is_some_and(|it| it.stop().is_some());
+                seen.was_told_to_stop =
+                    failure.is_some_and(|it| it.stop().is_some() && it.attempts() > 0);
                 seen.sends[branch] += u32::from(failure.is_none_or(|it| it.attempts() > 0));
                 seen.sends[branch]
             };

@@ -25,6 +25,8 @@ pub(crate) enum Setback {
     Stray,
     /// It timed out on a model that has answered later attempts in the usual time.
     Hung,
+    /// It failed late, and another try would most likely only leave more work behind.
+    Futile,
 }
 
 #[derive(Clone, Default)]

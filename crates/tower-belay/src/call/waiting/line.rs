@@ -64,6 +64,10 @@ impl Queue {
         self.len
     }
 
+    pub(crate) fn goes_before_newcomers(&self) -> bool {
+        self.len > 0 && self.sheds_until.is_none()
+    }
+
     /// The calls, and their tokens, that would go before a new call of `run`. It errs low.
     pub(crate) fn ahead_of(&self, run: u64) -> (usize, f64) {
         let (own, longest) = (self.len_of(run), self.len_of(self.longest_lane));

@@ -15,9 +15,6 @@ use crate::health::{BreakerPolicy, State, Verdict};
 
 /// So many failed attempts in a row may be an outage, even if they were all one call's.
 const SUSPICIOUS: u32 = 4;
-/// A late failure may leave work behind. While retries end so too, one in so many attempts is such a retry.
-const ATTEMPTS_FOR_A_FUTILE: u32 = 200;
-const FEW_FUTILE: u32 = 1;
 /// A fatal failure is the first of its series if there was no other for this long.
 const FATAL_MEMORY: Duration = Duration::from_secs(10 * 60);
 
@@ -54,8 +51,8 @@ impl Record {
         }
         let took = ticket.started.map_or(Duration::ZERO, |it| now - it);
         let is_late = !ticket.has_answered && self.timing.is_late(took, ticket.signs.is_stream);
-        if is_late && caller.is_retry && kind != Some(Kind::Timeout) {
-            self.futile_retries += ATTEMPTS_FOR_A_FUTILE;
+        if is_late && (caller.is_retry || caller.is_rival) && kind != Some(Kind::Timeout) {
+            self.rivals.was_futile();
         }
         self.failure_time = took.max(self.failure_time.mul_f64(0.9));
         // Only the first of a series is believed. If calls have been let in again since, the backend
@@ -87,8 +84,8 @@ impl Record {
             None if kind == Some(Kind::Timeout) => {
                 (policy.is_model && self.timing.is_overtaken(number)).then_some(Setback::Hung)
             }
-            None if is_late && self.futile_retries > FEW_FUTILE * ATTEMPTS_FOR_A_FUTILE => {
-                Some(Setback::Tripped)
+            None if is_late && (caller.is_rival || self.rivals.has_been_futile()) => {
+                Some(Setback::Futile)
             }
             _ => None,
         };

@@ -34,7 +34,7 @@ impl Record {
         let Some(took) = ticket.started.filter(|_| !was_timed).map(|it| now - it) else { return };
         let is_late = self.timing.is_late(took, ticket.signs.is_stream);
         let is_risky = is_late && (!self.load.has_window() || took > self.failure_time / 2);
-        self.load.answered(is_risky, self.evidence.in_flight());
+        self.load.answered(is_risky);
         self.load.weigh(ticket.signs.tokens);
         ticket.was_timely = !is_late;
         self.rivals.was_needless(ticket);
@@ -48,7 +48,9 @@ impl Record {
             true => self.timing.ended(ticket.number, 0.5, false, now),
             false => self.timing.answered_in_time(ticket.number),
         }
-        self.timing.learn(took, ticket.signs.is_stream);
+        self.timing.learn(took, ticket.signs.is_stream, self.evidence.in_flight());
+        self.latest_timely = self.latest_timely.max((!is_late).then_some(now));
+        self.write_off(now);
         if self.is_probe(ticket) {
             self.show_life(now);
         }
@@ -70,7 +72,7 @@ impl Record {
     /// `patience` is how long the call would wait for an outage's end.
     pub(in crate::health) fn end(
         &mut self,
-        ticket: Ticket,
+        mut ticket: Ticket,
         (end, kind): (End, Option<Kind>),
         patience: Duration,
         now: Instant,
@@ -78,7 +80,10 @@ impl Record {
     ) -> Judgement {
         self.evidence.ended += 1;
         self.rivals.earn();
-        self.futile_retries = self.futile_retries.saturating_sub(1);
+        if matches!(end, End::Cancelled) || kind == Some(Kind::DeadlineExceeded) {
+            self.rivals.was_needless(&mut ticket);
+        }
+        self.load.occupancy.ended(ticket.number);
         let before = self.state();
         self.outage.iter_mut().for_each(|outage| outage.probe_ended(ticket.number));
         let (verdict, is_crowded) = self.verdict(&ticket, end, now, policy);
@@ -124,7 +129,7 @@ impl Record {
                 return self.throttled(ticket, verdict, hint, now, policy);
             }
             End::Overloaded(verdict) if policy.adaptive && !self.is_down() => {
-                let is_shut = self.load.rejected(ticket.number, Rejection::Overloaded, others, now);
+                let is_shut = self.load.rejected(ticket.number, Rejection::Overloaded, now);
                 if !is_shut && self.load.has_window() && !self.load.has_strays(now) {
                     return (Verdict::Neutral, true);
                 }
@@ -160,7 +165,7 @@ impl Record {
         if self.load.weigh(ticket.signs.tokens) {
             self.load.ignore(ticket.number);
         }
-        let is_shut = self.load.rejected(ticket.number, Rejection::Throttled, others, now);
+        let is_shut = self.load.rejected(ticket.number, Rejection::Throttled, now);
         self.hinted_until = self.hinted_until.max(hint.map(|hint| after(now, hint)));
         let pauses = is_shut || !(policy.adaptive || self.load.has_strays(now));
         if let Some(hint) = hint.filter(|_| pauses) {
@@ -182,11 +187,8 @@ impl Record {
             return;
         };
         let is_stream = ticket.signs.is_stream;
-        if !was_outrun && ticket.caller.has_backup {
-            self.rivals.was_needless(&mut { *ticket });
-        }
         if ticket.rival == Rival::Needless && ticket.caller.has_backup {
-            self.timing.learn(ran, is_stream);
+            self.timing.learn(ran, is_stream, self.evidence.in_flight());
             return self.timing.ended(ticket.number, 0.5, false, now);
         }
         self.timing.ended(ticket.number, 1.0, was_outrun, now);

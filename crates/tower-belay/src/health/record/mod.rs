@@ -35,14 +35,13 @@ pub(super) struct Record {
     pub(super) load: Load,
     pub(super) timing: Timing,
     rivals: RivalAllowance,
-    /// Rises with each retry that fails late, and falls with every other attempt.
-    futile_retries: u32,
+    latest_timely: Option<Instant>,
     has_answered: bool,
     /// When the latest hint that bound only its own call is over.
     hinted_until: Option<Instant>,
     latest_fatal: Option<Instant>,
     /// The slowest of the recent failures.
-    failure_time: Duration,
+    pub(super) failure_time: Duration,
     /// Explains a refusal.
     pub(super) opened_by: Option<Kind>,
     pub(super) unreported: Unreported,
@@ -93,12 +92,20 @@ impl Record {
         self.outage.as_ref()?.proven_at()
     }
 
-    /// When every attempt in the window will be overdue. Those may be lost, and take up no room.
-    pub(super) fn window_stalls_at(&self) -> Option<Instant> {
-        Some(after(
-            self.load.window_last_used()?,
-            self.timing.whole.learnt()?.within(99).max(NEVER_LATE),
-        ))
+    /// When the oldest attempts in flight stop counting against the window. While nothing is answered
+    /// in time, they may all be in the backend's queue.
+    pub(super) fn next_write_off(&self) -> Option<Instant> {
+        let since = self.load.occupancy.aging_since?;
+        let may_be_lost = self.load.has_proven_window() || self.latest_timely >= Some(since);
+        may_be_lost.then(|| after(since, self.timing.whole.so_far().within(95).max(NEVER_LATE) * 2))
+    }
+
+    fn write_off(&mut self, now: Instant) {
+        if self.load.occupancy.aging_since.is_none()
+            || self.next_write_off().is_some_and(|at| at <= now)
+        {
+            self.load.occupancy.write_off(self.evidence.started, now);
+        }
     }
 
     /// Takes in what the passing of time has shown.
@@ -113,11 +120,7 @@ impl Record {
         if self.proven_at().is_some_and(|at| at <= now) {
             self.show_life(now);
         }
-        if self.window_stalls_at().is_some_and(|at| at <= now)
-            && self.load.is_full(self.evidence.in_flight())
-        {
-            self.load.drop_window(now);
-        }
+        self.write_off(now);
         let is_well = self
             .outage
             .as_ref()
@@ -152,7 +155,7 @@ impl Record {
             (_, Some(until), _) => Some(Obstacle::Paused(until)),
             _ if let Some(until) = hinted => Some(Obstacle::Hinted(until)),
             _ if self.is_down() || !caller.may_be_paced => None,
-            _ if self.load.is_full(self.evidence.in_flight()) => Some(Obstacle::Full),
+            _ if self.load.is_full() => Some(Obstacle::Full),
             (.., turn) => turn.filter(|turn| now < *turn).map(Obstacle::Paced),
         }
     }
@@ -162,7 +165,7 @@ impl Record {
         self.evidence.started += 1;
         let (number, is_probe) = (self.evidence.started, self.state() != State::Closed);
         if !caller.was_held && self.outage.is_none() {
-            self.load.relax(self.evidence.in_flight(), now);
+            self.load.relax(now);
         }
         self.load.sent(number, !caller.was_rejected, now);
         self.classic.admit(number, now, policy);

@@ -18,16 +18,19 @@ const BEFORE_A_BACKUP: f32 = 0.48;
 /// What each attempt earns as it ends, what a backend starts with, and the most that it can save.
 const ANY: [f32; 3] = [0.1, 10.0, 200.0];
 const NEEDLESS: [f32; 3] = [0.01, 3.0, 10.0];
+/// The attempts that it takes to make up for one that was futile.
+const FUTILE: u32 = 500;
 
 /// Keeps rivals to a tenth of the traffic, and needless ones to a hundredth.
 pub(super) struct RivalAllowance {
     any: f32,
     needless: f32,
+    futile: u32,
 }
 
 impl Default for RivalAllowance {
     fn default() -> Self {
-        Self { any: ANY[1], needless: NEEDLESS[1] }
+        Self { any: ANY[1], needless: NEEDLESS[1], futile: 0 }
     }
 }
 
@@ -35,6 +38,7 @@ impl RivalAllowance {
     pub(super) fn earn(&mut self) {
         self.any = (self.any + ANY[0]).min(ANY[2]);
         self.needless = (self.needless + NEEDLESS[0]).min(NEEDLESS[2]);
+        self.futile = self.futile.saturating_sub(1);
     }
 
     /// The rival of `ticket`, if it has one, has turned out to be of no use.
@@ -44,8 +48,17 @@ impl RivalAllowance {
         }
     }
 
+    /// A second request has failed late too, and the backend may still be at work on both.
+    pub(super) fn was_futile(&mut self) {
+        self.futile = (self.futile + FUTILE).min(FUTILE * 4);
+    }
+
+    pub(super) fn has_been_futile(&self) -> bool {
+        self.futile > FUTILE
+    }
+
     fn try_spend(&mut self) -> bool {
-        let has_room = self.any >= 1.0 && self.needless > 0.0;
+        let has_room = self.any >= 1.0 && self.needless > 0.0 && !self.has_been_futile();
         self.any -= f32::from(u8::from(has_room));
         has_room
     }
