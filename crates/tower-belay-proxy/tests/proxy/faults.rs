@@ -1,5 +1,6 @@
 use futures_util::future::join_all;
 
+use crate::server::provider;
 use crate::*;
 
 /// The text of a chat stream, and the code of its error event if it has one.
@@ -159,4 +160,47 @@ async fn sigterm_lets_a_stream_finish() {
 
     assert_eq!(read(&body(response).await), ("Oslo.".into(), Value::Null));
     assert!(proxy.child.wait().await.unwrap().success());
+}
+
+#[tokio::test]
+async fn a_client_is_told_not_to_retry_only_where_that_is_unsafe_or_pointless_or_adds_load() {
+    let error = |status| Reply::chat_error(status, "", "No.");
+    for (settings, reply, path, is_final) in [
+        // An outage, in which the breaker keeps the client's retries from the backend.
+        ("", error(500), "/v1/chat/completions", false),
+        ("defaults.attempts = 1", error(500), "/v1/chat/completions", false),
+        ("", Reply::rate_limited(Duration::from_secs(90)), "/v1/chat/completions", false),
+        ("defaults.attempts = 2", error(500), "/v1/chat/completions", true),
+        ("", error(500).header("x-should-retry", "false"), "/v1/chat/completions", true),
+        ("", Reply::chat_error(429, "insufficient_quota", "No."), "/v1/chat/completions", true),
+        ("", error(500), "/tools/t/pay", true),
+    ] {
+        let host = provider([reply]).await;
+        let config = format!(
+            "{settings}\nbackends.a.url = '{}'\nroutes.r.backends = ['a']\ntools.t.backends = ['a']",
+            host.url("/v1")
+        );
+        let server = Server::start(&config, &[]).await;
+        let response =
+            send(server.request("POST", path).json(&serde_json::json!({ "model": "r" }))).await;
+        assert_eq!(
+            response.headers().contains_key("x-should-retry"),
+            is_final,
+            "{settings} {response:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn our_own_refusal_says_when_to_come_back() {
+    let host = provider([Reply::status(500)]).await;
+    let config = format!(
+        "defaults.breaker_failures = 1\nbackends.a.url = '{}'\nroutes.r.backends = ['a']",
+        host.url("/v1")
+    );
+    let server = Server::start(&config, &[]).await;
+    send(server.chat("r", false)).await;
+    let refusal = send(server.chat("r", false)).await;
+    assert_eq!((refusal.headers().get("x-should-retry"), host.calls()), (None, 1));
+    assert_eq!(refusal.headers()["retry-after"], "30");
 }

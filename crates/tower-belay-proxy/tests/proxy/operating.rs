@@ -142,3 +142,25 @@ async fn the_demo_rescues_each_fault() {
         "{said}"
     );
 }
+
+#[tokio::test]
+async fn an_overdue_request_gets_a_rival_and_the_loser_is_logged_as_cancelled() {
+    for (rivals, kinds) in [(true, &["ok", "cancelled"][..]), (false, &["ok"])] {
+        let slow = answer().after(ms(1_500));
+        let main = provider(vec![answer(); 20].into_iter().chain([slow])).await;
+        let spare = provider([answer()]).await;
+        let config = format!(
+            "access_log = true\ndefaults.rivals = {rivals}\nroutes.r.backends = ['main', 'spare']
+            backends = {{ main.url = '{}', spare.url = '{}' }}",
+            main.url("/v1"),
+            spare.url("/v1"),
+        );
+        let (mut server, mut line) = (Server::start(&config, &[]).await, json!(null));
+        for _ in 0..21 {
+            body(send(server.chat("r", false)).await).await;
+            line = server.logged().await;
+        }
+        let attempts = line["attempts"].as_array().unwrap().iter().map(|it| &it["kind"]);
+        assert_eq!(Vec::from_iter(attempts), kinds, "{line}");
+    }
+}

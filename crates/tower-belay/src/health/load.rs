@@ -79,6 +79,10 @@ impl Load {
         self.window.is_some_and(|it| it.proven > 0.0)
     }
 
+    pub(super) fn last_sent(&self) -> Option<Instant> {
+        self.log.front().map(|it| it.at)
+    }
+
     pub(super) fn next_turn(&self) -> Option<Instant> {
         self.pace.and(self.next_turn)
     }

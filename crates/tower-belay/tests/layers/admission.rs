@@ -228,3 +228,12 @@ async fn a_pause_that_ends_on_the_way_to_the_breaker_lets_nobody_past_the_limit(
     call(&service).await.unwrap();
     assert_eq!(seconds(&backend), [2, 14]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_large_request_is_not_refused_for_the_small_ones_ahead_of_it() {
+    let meter = Meter::tokens(|tokens: &u32| Usage::new((*tokens).into(), 0), |_| None).optional();
+    let stack = limited(|it| it.tokens_per_minute(60_000)).meter(meter);
+    let service = stack.named("a").layer(healthy());
+    let sizes = [100; 200].into_iter().chain([20_000]);
+    assert!(join_all(sizes.map(|it| service.clone().oneshot(it))).await.iter().all(Result::is_ok));
+}

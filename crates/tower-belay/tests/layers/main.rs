@@ -17,11 +17,14 @@ mod hedging;
 mod layout;
 mod nesting;
 mod order;
+mod outages;
+mod overload;
 mod pause;
 mod pools;
 mod repair;
 mod repeats;
 mod retry;
+mod rivals;
 mod runs;
 mod spend;
 mod streams;
@@ -33,7 +36,7 @@ use std::time::Duration;
 use tower::{Service, ServiceExt};
 use tower_belay::event::What;
 use tower_belay::retry::{Backoff, Jitter, RetryPolicyBuilder};
-use tower_belay::{BreakerPolicy, Events, Failure, Kind, RetryPolicy};
+use tower_belay::{BreakerPolicy, Effect, Events, Failure, Kind, RetryPolicy, Stack};
 use tower_belay_test::{Script, Step};
 
 /// Most tests call with a number and get one back.
@@ -92,6 +95,33 @@ fn down_during(outage: std::ops::Range<u64>, fault: Step<u32>, answer: Step<u32>
     Script::from_fn(move |_| {
         if outage.contains(&start.elapsed().as_secs()) { fault.clone() } else { answer.clone() }
     })
+}
+
+type Model = tower_belay::stack::Protected<Numbers, u32, u32>;
+
+/// Answers in 4 s.
+fn usual() -> Step<u32> {
+    Step::ok(1).after(secs(4))
+}
+
+/// A backend in `stack`, which has seen it give `answers` usual ones, one after another.
+async fn taught(stack: &Stack<u32, u32>, answers: usize) -> (Model, Numbers) {
+    let backend = Script::new([usual()]);
+    let model = tower::Layer::layer(&stack.named("model"), backend.clone());
+    for _ in 0..answers {
+        call(&model).await.unwrap();
+    }
+    (model, backend)
+}
+
+fn llm() -> Stack<u32, u32> {
+    Stack::llm(Effect::Repeatable)
+}
+
+/// The seconds that `work` takes, to a tenth, and its result.
+async fn timed<T>(work: impl Future<Output = T>) -> (f32, T) {
+    let (start, result) = (tokio::time::Instant::now(), work.await);
+    ((start.elapsed().as_secs_f32() * 10.0).round() / 10.0, result)
 }
 
 fn call<S: Service<u32> + Clone>(service: &S) -> tower::util::Oneshot<S, u32> {

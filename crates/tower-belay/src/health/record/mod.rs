@@ -126,7 +126,9 @@ impl Record {
             .as_ref()
             .is_none_or(|it| matches!(it.cause, Cause::Mending | Cause::Suspect(_)));
         if caller.has_backup && is_well && self.timing.is_slow(now) {
-            self.outage = Some(Outage::new(Cause::Slow, self.evidence.started, now));
+            // After a quiet time the evidence is old, so a probe is due at once.
+            let outage = Outage::new(Cause::Slow, self.evidence.started, now);
+            self.outage = Some(Outage { probed: self.load.last_sent(), ..outage });
             self.opened_by = Some(Kind::Timeout);
         }
     }

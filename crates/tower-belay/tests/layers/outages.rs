@@ -1,0 +1,167 @@
+//! Calls wait out a short outage in a line, while one probes.
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+use tower::Layer;
+use tower_belay::{BalanceLayer, FallbackLayer, Run, Stop};
+
+use crate::*;
+
+fn down() -> Step<u32> {
+    Step::fail(Kind::ServerError).after(secs(1) / 20)
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_call_is_lost_to_a_short_outage_and_the_backend_gets_only_probes() {
+    let backend = down_during(30..85, down(), usual());
+    let results = arriving(&llm().named("model").layer(backend.clone()), 20, secs(120)).await;
+    assert_eq!(answered(&results), results.len());
+    let sent_in =
+        |from, to| backend.times().iter().filter(|it| (secs(from)..secs(to)).contains(it)).count();
+    assert!(
+        (4..7).contains(&sent_in(31, 34)) && sent_in(65, 85) == 4,
+        "{} {}",
+        sent_in(31, 34),
+        sent_in(65, 85)
+    );
+    assert!(results.iter().all(|(_, took)| *took < secs(55 + 5 + 4 + 1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn how_long_a_call_waits_depends_on_the_preset_its_deadline_and_the_settings() {
+    let patience =
+        |wait| BreakerPolicy::builder().adaptive().max_outage_wait(secs(wait)).build().unwrap();
+    let attempts = RetryPolicy::builder().attempts(3).build().unwrap();
+    for (stack, deadline, seconds) in [
+        (llm(), None, 60.0..72.0),
+        (llm(), Some(1_000), 300.0..312.0),
+        (llm(), Some(100), 90.0..97.0),
+        (Stack::new(Effect::Repeatable), None, 5.0..12.0),
+        (llm().breaker(patience(20)), Some(1_000), 20.0..32.0),
+        (llm().retry(attempts), None, 0.0..3.2),
+    ] {
+        let (model, backend) = taught(&stack, 1).await;
+        backend.switch_to([down()]);
+        let run = deadline
+            .into_iter()
+            .fold(Run::builder(), |run, it| run.max_time(secs(it)))
+            .build()
+            .unwrap();
+        let (took, failures) = timed(run.scope(join_all((0..8).map(|_| failure_of(&model))))).await;
+        assert!(seconds.contains(&took), "{took} s, not {seconds:?}");
+        assert!(failures.iter().all(|it| it.kind() == Kind::ServerError), "{failures:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_agent_rides_out_an_outage_too() {
+    let (model, backend) = taught(&llm(), 1).await;
+    backend.switch_to([down()]);
+    let back = async { (sleep(secs(45)).await, backend.switch_to([usual()])) };
+    let ((took, answer), _) = tokio::join!(timed(call(&model)), back);
+    assert!(
+        answer.is_ok() && took <= 45.0 + 5.0 + 4.1 && backend.calls() < 28,
+        "{took} {}",
+        backend.calls()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_has_never_answered_or_is_long_dead_fails_at_once() {
+    let (unknown, backend) = taught(&llm(), 0).await;
+    backend.switch_to([down()]);
+    let (took, failure) = timed(failure_of(&unknown)).await;
+    assert!(took < 3.2 && failure.stop() == Some(Stop::AttemptsUsed) && failure.is_outage());
+
+    for (rate, probes) in [(1, 9..12), (100, 95..102)] {
+        let backend = down_during(10..5_000, down(), usual());
+        let results = arriving(&llm().named("model").layer(backend.clone()), rate, secs(560)).await;
+        assert!(
+            results[rate as usize * 75..]
+                .iter()
+                .all(|(result, took)| result.is_err() && *took < secs(3))
+        );
+        let sent = backend.times().iter().filter(|it| (secs(460)..secs(560)).contains(it)).count();
+        assert!(probes.contains(&sent), "{sent}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_default_answer_is_somewhere_else_to_go() {
+    let (model, backend) = taught(&llm(), 1).await;
+    backend.switch_to([down()]);
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").or_default(|_, _| 0).layer(model);
+    let results = arriving(&chain, 2, secs(30)).await;
+    assert!(results.iter().all(|(result, took)| result.is_ok() && *took < secs(4)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_always_fails_beside_others_gets_five_attempts_and_holds_nobody() {
+    let backend = Script::from_fn(|number: &u32| if *number == 50 { down() } else { usual() });
+    let results = arriving(&llm().named("model").layer(backend), 10, secs(30)).await;
+    assert_eq!((answered(&results), results[50].0.as_ref().unwrap_err().attempts()), (299, 5));
+    assert!(
+        results.iter().all(|(result, took)| result.is_err() || *took < secs(4) + secs(1) / 100)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_often_fails_needs_a_longer_streak() {
+    for (one_in, failures) in [(1_000, 5), (4, 7), (2, 12)] {
+        let (layer, backend) = (Stack::new(Effect::Once).named("tool"), healthy());
+        let tool = layer.layer(backend.clone());
+        for number in 1..=600 {
+            backend.switch_to([if number % one_in == 1 { down() } else { Step::ok(1) }]);
+            _ = call(&tool).await;
+        }
+        backend.switch_to([down()]);
+        while layer.breaker().retry_after().is_none() {
+            failure_of(&tool).await;
+        }
+        assert_eq!(backend.calls() - 600, failures, "one in {one_in}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_bad_key_within_ten_minutes_counts_like_any_failure() {
+    for (minutes, opens) in [(9, false), (11, true)] {
+        let (layer, backend) = (llm().dedicated().named("model"), failing(Kind::Auth));
+        let model = layer.layer(backend.clone());
+        failure_of(&model).await;
+        sleep(secs(60 * minutes)).await;
+        backend.switch_to([Step::ok(1), Step::ok(1), Step::fail(Kind::Auth)]);
+        for _ in 0..3 {
+            _ = call(&model).await;
+        }
+        assert_eq!(layer.breaker().retry_after().is_some(), opens);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_nodes_advice_never_refuses_a_call_that_has_nowhere_else_to_go() {
+    let (layer, backend) = (llm().named("model"), healthy());
+    let model = layer.layer(backend.clone());
+    let chain = FallbackLayer::new(Effect::Repeatable, "model")
+        .then("backup", healthy())
+        .layer(model.clone());
+    layer.breaker().open_for(secs(12));
+    assert_eq!(call(&chain).await.unwrap().provenance.source(), "backup");
+    assert_eq!((timed(call(&model)).await.0, backend.calls()), (0.0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_waits_for_one_member_of_a_pool_is_not_woken_for_a_dead_one() {
+    let start = Instant::now();
+    let throttled = Script::from_fn(move |_: &u32| match start.elapsed().as_secs() {
+        10..50 => Step::fail(throttle(secs(50).saturating_sub(start.elapsed()))),
+        _ => Step::ok(1),
+    });
+    let members = [("dead", down_during(5..500, down(), Step::ok(1))), ("busy", throttled)];
+    let log = Log::default();
+    let stack = llm().events(log.events());
+    let pool = stack
+        .pool("pool", BalanceLayer::new(Effect::Repeatable))
+        .layer(members.map(|(name, it)| (stack.named(name), it)));
+    assert_eq!(answered(&arriving(&pool, 2, secs(60)).await), 120);
+    assert!(log.count(What::Spilled) < 1_000, "{}", log.count(What::Spilled));
+}
