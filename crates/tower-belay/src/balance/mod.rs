@@ -17,8 +17,8 @@
 //! ```
 //!
 //! Calls with the same [affinity](BalanceLayer::affinity) go to the same member, so that its prompt
-//! cache is used. Calls with none go to each member in turn. Neither depends on how fast a member
-//! is, so one that fails quickly attracts no traffic.
+//! cache is used. Calls with none go to each member in turn. A member that fails quickly attracts no
+//! traffic. In a [stack's pool](crate::Stack::pool), one that is much slower than the fastest loses its own.
 //!
 //! If a member is paused, open or full, or fails, the call goes at once to the next in its own
 //! order. A failure that is about the request, or that leaves a side effect in doubt, goes to the

@@ -30,29 +30,28 @@
 //!
 //! # The adaptive breaker
 //!
-//! The [standard stack](crate::stack) counts calls and not their retries, and asks whether a call
-//! has a backup to go to.
+//! The [standard stack](crate::stack) has one. It learns how long the backend's answers take, counts
+//! calls and not their retries, and asks whether a call has somewhere else to go.
 //!
-//! | | With a backup | With nowhere else to go |
-//! |---|---|---|
-//! | Calls are refused after | 5 failed in a row, or 16 of 32 | 10 failed in a row, over 3 s or more |
-//! | The next probe goes after | as long as the outage has lasted | a 25th of that, or 25 refused calls |
-//! | A refused call | goes to the backup | waits up to 1.5 s for a probe to succeed |
+//! | It finds | from | With somewhere else to go | Alone |
+//! |---|---|---|---|
+//! | an attempt overdue | 1.3 times the 99th percentile | a rival starts there | a rival starts once a newer attempt has been answered |
+//! | the backend slow | many attempts that are all late | calls go there | calls wait, with no rivals |
+//! | it down | 5 failed calls in a row | calls go there | calls wait in a line while one probes |
+//! | a rate limit | 5 of 16 calls rejected | what does not fit goes there | calls are paced |
+//! | overload | the same, or late failures | what does not fit goes there | fewer calls run at once |
 //!
-//! A cooldown is at least 1 s, and at most the policy's. A backend that often fails needs a longer
-//! streak. Calls with nowhere else to go are let in again as soon as a probe succeeds, streams
-//! content, or runs for twice as long as the failures took. Where even that takes long, as when the
-//! backend hangs and its answers are slow, they are not refused until the outage is 25 times as old.
-//! A rate limit never opens it. An attempt that is cut off counts as failed if it had run for four
-//! times as long as answers take, or if it used up a run's time while a backup waited.
+//! The breaker only refuses a call or asks for a rival. The [retry](crate::retry) or
+//! [fallback](crate::fallback) above it does the waiting and the sending. A call that has neither is
+//! never paced, and is sent throughout an outage's first 3 s.
 //!
 //! # Rate limits
 //!
-//! A rate limit that comes with a hint *pauses* the backend. Until the hint has passed, calls fail
-//! as `RateLimited` without being sent, and a [retry](crate::retry) above holds them in a line. They
-//! then go at the rate that the backend was seen to accept, which rises until it is throttled again.
-//! If the line is so long that calls give up, the newest go first. If the backend throttles some
-//! calls however slowly they come, a hint holds back only the call that got it.
+//! A classic breaker *pauses* the backend for as long as a 429's hint asks. An adaptive one does so
+//! once five in a row have been rejected. During a pause, calls fail as `RateLimited` without being
+//! sent, and a retry above holds them in the line. They then go at a pace that rises until the backend
+//! rejects one again. If the line is so long that calls give up, the newest go first. If the backend
+//! rejects some calls however slowly they come, the pacing ends.
 //!
 //! - **Readiness** is the inner service's, except that a breaker that is open, probing or paused is
 //!   always ready. An error from the inner `poll_ready` counts as a failed attempt.
@@ -60,7 +59,7 @@
 //!   backup is visible even below a `Buffer`.
 //! - **Cancellation** frees a probe's slot.
 //! - **Cost** on success, while closed, is a few atomic operations, and for an adaptive breaker two
-//!   clock reads. A keyed breaker also builds the key and looks it up under a lock.
+//!   short locks, and a timer if it starts rivals. A keyed breaker also builds the key and looks it up under a lock.
 
 mod future;
 mod layer;

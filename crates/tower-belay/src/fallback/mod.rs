@@ -29,9 +29,12 @@
 //! caller gets the last failure, with the others in [`Failure::earlier`].
 //!
 //! A backend that was passed over only because a backup was waiting is asked again if the backups
-//! fail. When half the time to a deadline has gone and a backup is still untried, a repeatable
-//! request goes to that backup as well, and the first answer wins. A [timeout](crate::timeout)
-//! around this layer counts as a deadline. [`FallbackLayer::hedge`] does the same for every slow call.
+//! fail. When several have no room, the call waits for whichever has some first.
+//!
+//! A repeatable request also goes to the next backup, and the first answer wins, when a
+//! [breaker](crate::breaker#the-adaptive-breaker) finds its attempt overdue, or half the time to a
+//! deadline has gone. A [timeout](crate::timeout) around this layer counts as a deadline.
+//! [`FallbackLayer::hedge`] does the same sooner.
 //!
 //! - **Readiness** is always granted: a primary that is not ready is a reason to fall back, not to
 //!   hold the caller. Each backend is polled ready in its turn, under its own timeout.

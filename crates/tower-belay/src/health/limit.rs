@@ -47,6 +47,10 @@ impl Limit {
         Self { value, gain, proven: 0.0, cut_after: 0 }
     }
 
+    pub(super) fn is_searching(&self) -> bool {
+        self.gain == SEARCHING
+    }
+
     pub(super) fn widen(&mut self, most: f64) {
         self.value += (self.value * self.gain).min(most);
         self.gain = (self.gain * ACCELERATION).min(SEARCHING);
@@ -61,7 +65,7 @@ impl Limit {
         if seen.is_shut {
             (self.value, self.gain, self.proven) = (self.value.min(SLOWEST_START), SEARCHING, 0.0);
         } else if is_evident {
-            let most = if self.gain == SEARCHING { f64::MAX } else { self.value };
+            let most = if self.is_searching() { f64::MAX } else { self.value };
             self.value = seen.accepted.min(most);
         }
         if number <= self.cut_after {

@@ -56,7 +56,7 @@ pub(super) struct Load {
 struct Sent {
     number: u64,
     at: Instant,
-    /// One call's rejections are one piece of evidence.
+    /// One call's 429s are one piece of evidence.
     is_first: bool,
     rejection: Option<Rejection>,
 }
@@ -127,7 +127,7 @@ impl Load {
         let in_flight = self.occupancy.count();
         match &mut self.window {
             Some(window) if is_late && window.proven == 0.0 => window.shrink(self.usual_in_flight),
-            Some(window) => window.widen(0.1),
+            Some(window) => window.widen(if window.is_searching() { 1.0 } else { 0.1 }),
             None if is_late => {}
             None => self.usual_in_flight += (in_flight as f64 - self.usual_in_flight) / 100.0,
         }
@@ -151,7 +151,11 @@ impl Load {
         let Some(at) = self.log.iter().position(|it| it.number == number) else { return false };
         self.log[at].rejection = Some(how);
         let (has_strays, newest) = (self.has_strays(now), self.log[0].number);
-        let latest = self.log.range(at..).filter(|it| it.is_first).take(LATEST);
+        let latest = self
+            .log
+            .range(at..)
+            .filter(|it| it.is_first || how == Rejection::Overloaded)
+            .take(LATEST);
         let is_limit = latest.filter(|it| it.rejection == Some(how)).count()
             >= if has_strays { EVIDENCE_AMONG_STRAYS } else { EVIDENCE };
         let (seen, slot) = match how {
@@ -224,8 +228,9 @@ impl Load {
         self.next_turn = self.next_turn.max(Some(now));
     }
 
-    /// After failures that came late, starts again from the usual concurrency.
-    pub(super) fn start_window(&mut self) {
-        self.window = Some(Limit::new(self.usual_in_flight.max(1.0), FIRST_GAIN));
+    /// As an outage begins. Late failures mean overload, so the way back starts from the usual
+    /// concurrency. Quick ones show that the rejections before them were not about concurrency.
+    pub(super) fn restart_window(&mut self, is_late: bool) {
+        self.window = is_late.then(|| Limit::new(self.usual_in_flight.max(1.0), FIRST_GAIN));
     }
 }

@@ -136,7 +136,10 @@ impl Outage {
         let usual = || diverted(next(WHILE_CALLS_WAIT).max(next(WHILE_DIVERTED)));
         let obstacle = match (self.cause, waits_until.filter(|until| now < *until)) {
             (Cause::Slow, _) if caller.has_backup => {
-                Obstacle::Diverted(diverted(probed + gap(WHILE_SLOW)))
+                // A probe that cannot be raced costs its caller dear.
+                let least =
+                    if caller.may_race { Duration::ZERO } else { policy.longest_cooldown() };
+                Obstacle::Diverted(diverted(after(probed, gap(WHILE_SLOW).max(least))))
             }
             (Cause::Unreliable, _) if caller.has_backup => Obstacle::Diverted(usual()),
             (Cause::Down(_), _) if caller.has_alternative => Obstacle::Down(usual()),
@@ -175,9 +178,8 @@ impl Outage {
         (self.answers, self.probed, self.since) = (self.answers + 1, None, now);
     }
 
-    /// `None` for the patient probe.
-    pub(super) fn head_start(&self, number: u64) -> Option<Duration> {
-        (number != self.review.0).then_some(self.head_start)
+    pub(super) fn is_patient_with(&self, number: u64) -> bool {
+        number == self.review.0
     }
 
     /// A probe that a quick backup outran has shown nothing, so the next gets the time that it lacked.

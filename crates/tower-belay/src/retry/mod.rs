@@ -18,9 +18,10 @@
 //! A server's hint is a floor for the wait. A hint that is too long, or a wait that would pass the
 //! deadline, ends retrying at once with the real error. A failure that this layer gives up on
 //! carries a [`Stop`](crate::Stop), and outer retry layers then stand down, so nested stacks do not
-//! multiply. Above a [breaker](crate::breaker), it waits for a paused backend, or briefly for
-//! a probe, without using an attempt. Below a [fallback](crate::fallback) that has another backend
-//! to try, it waits 3 s in all at most. [`RetryPolicy`] has the settings.
+//! multiply. Above a [breaker](crate::breaker), it waits for a backend that is down or has no room,
+//! without using an attempt, and starts up to two rivals for an attempt that the breaker finds
+//! overdue. Below a [fallback](crate::fallback) that has another backend to try, it waits 3 s in all
+//! at most. [`RetryPolicy`] has the settings.
 //!
 //! - **Readiness** is the inner service's. An error from it counts as a first attempt, not sent.
 //! - **Cloning** is needed of the request and the service. Each attempt gets the original request

@@ -98,9 +98,9 @@ impl<'a> Situation<'a> {
 
 impl Progress {
     pub(super) fn new(at: &Situation) -> Box<Self> {
-        let Terms { waited_millis, spent, was_rejected, .. } = at.outer;
+        let Terms { waited_millis, spent, was_held, was_rejected, .. } = at.outer;
         let waited = Duration::from_millis(waited_millis.into());
-        Box::new(Self { waited, spent, was_rejected, ..Self::default() })
+        Box::new(Self { waited, spent, was_held, was_rejected, ..Self::default() })
     }
 
     /// Adds what the layers below need to know about the next attempt.

@@ -35,7 +35,7 @@ async fn a_dead_backend_is_spared_its_callers_are_told_and_none_is_lost_once_it_
         let told_soon = results[20 * 60..20 * 600].iter().filter(|(_, took)| *took <= secs(2));
         assert!(sent < 1_200, "{sent} of 12,000 calls");
         assert!(told_soon.count() > 20 * 540 * 9 / 10);
-        assert!(results[20 * 612..].iter().all(|(result, _)| result.is_ok()));
+        assert_eq!(lost_from(20 * 612, &results), [""; 0]);
     }
 }
 
@@ -43,7 +43,7 @@ async fn a_dead_backend_is_spared_its_callers_are_told_and_none_is_lost_once_it_
 async fn a_hang_is_not_refused_while_finding_its_end_would_cost_more() {
     let backend = down_during(30..90, Step::hang(), Step::ok(1).after(secs(20)));
     let results = arriving(&alone(&backend), 10, secs(150)).await;
-    assert!(results[10 * 90..].iter().all(|(result, _)| result.is_ok()));
+    assert_eq!(lost_from(10 * 90, &results), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +56,7 @@ async fn a_probe_that_streams_lets_other_calls_in() {
         });
         // The results keep every stream open.
         let results = arriving(&stack.named("model").layer(streams), 10, secs(40)).await;
-        assert!(results[10 * 31..].iter().all(|(result, _)| result.is_ok()));
+        assert_eq!(lost_from(10 * 31, &results), [""; 0]);
     }
 }
 

@@ -25,7 +25,7 @@ fn chain(
 }
 
 fn models(primary: &Numbers, backup: &Numbers) -> (Chain, BreakerHandle) {
-    chain(&Stack::llm(Effect::Repeatable), Effect::Repeatable, primary, backup)
+    chain(&llm(), Effect::Repeatable, primary, backup)
 }
 
 fn taking(seconds: u64) -> Numbers {
@@ -43,12 +43,13 @@ async fn the_presets_count_calls_and_their_cooldown_grows_with_the_outage() {
             assert_eq!(breaker.state(), State::Closed);
             call(&service).await.unwrap();
         }
+        assert_eq!(breaker.state(), State::Open);
         let opened = Instant::now();
-        for (age, gap) in [(0.0, 0.5), (12.0, 2.0), (60.0, 5.0), (200.0, 10.0), (900.0, 15.0)] {
+        for (age, gap) in [(18.0, 3.0), (60.0, 5.0), (200.0, 10.0), (900.0, 15.0)] {
             tokio::time::sleep_until(opened + Duration::from_secs_f32(age)).await;
             call(&service).await.unwrap();
             let cooldown = breaker.retry_after().unwrap().as_secs_f32();
-            assert!((cooldown / gap - 1.0).abs() < 0.2, "{cooldown} s after {age} s");
+            assert!((cooldown / gap - 1.0).abs() < 0.25, "{cooldown} s after {age} s");
         }
     }
 }
@@ -58,7 +59,7 @@ async fn when_the_backup_is_down_too_the_primary_is_treated_as_the_last() {
     let primary = down_during(0..120, Step::fail(Kind::Overloaded), Step::ok(1).after(secs(10)));
     let (service, _) = models(&primary, &failing(Kind::Unreachable));
     let results = arriving(&service, 20, secs(180)).await;
-    assert!(results[20 * 123..].iter().all(|(result, _)| result.is_ok()));
+    assert_eq!(lost_from(20 * 123, &results), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -124,8 +125,11 @@ async fn a_side_effect_is_never_raced_but_its_lost_deadlines_open_the_breaker() 
     for _ in 0..4 {
         assert!(in_a_run().await.unwrap_err().is_in_doubt());
     }
-    assert_eq!(in_a_run().await.unwrap().provenance.source(), "backup");
-    assert_eq!((primary.calls(), backup.calls()), (4, 1));
+    for _ in 0..14 {
+        assert_eq!(in_a_run().await.unwrap().provenance.source(), "backup");
+        tokio::time::advance(secs(1)).await;
+    }
+    assert_eq!((primary.calls(), backup.calls()), (4, 14));
 }
 
 #[tokio::test(start_paused = true)]

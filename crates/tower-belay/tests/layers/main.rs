@@ -85,6 +85,16 @@ where
     futures_util::future::try_join_all(calls).await.unwrap()
 }
 
+/// The calls that failed, from the one numbered `first` on.
+fn lost_from<T>(first: usize, results: &[(Result<T, Failure>, Duration)]) -> Vec<String> {
+    let failures = results.iter().enumerate().skip(first);
+    failures
+        .filter_map(|(number, (it, took))| {
+            Some(format!("{number}, {took:?}: {}", it.as_ref().err()?))
+        })
+        .collect()
+}
+
 fn answered<T>(results: &[(Result<T, Failure>, Duration)]) -> usize {
     results.iter().filter(|(result, _)| result.is_ok()).count()
 }
@@ -115,7 +125,7 @@ async fn taught(stack: &Stack<u32, u32>, answers: usize) -> (Model, Numbers) {
 }
 
 fn llm() -> Stack<u32, u32> {
-    Stack::llm(Effect::Repeatable)
+    Stack::llm(Effect::Repeatable).retry(RetryPolicy::builder().seed(1).build().unwrap())
 }
 
 /// The seconds that `work` takes, to a tenth, and its result.

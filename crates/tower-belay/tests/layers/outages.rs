@@ -38,7 +38,7 @@ async fn how_long_a_call_waits_depends_on_the_preset_its_deadline_and_the_settin
         (llm(), Some(100), 90.0..97.0),
         (Stack::new(Effect::Repeatable), None, 5.0..12.0),
         (llm().breaker(patience(20)), Some(1_000), 20.0..32.0),
-        (llm().retry(attempts), None, 0.0..3.2),
+        (llm().retry(attempts), None, 0.0..20.0),
     ] {
         let (model, backend) = taught(&stack, 1).await;
         backend.switch_to([down()]);
@@ -107,7 +107,7 @@ async fn a_request_that_always_fails_beside_others_gets_five_attempts_and_holds_
 
 #[tokio::test(start_paused = true)]
 async fn a_backend_that_often_fails_needs_a_longer_streak() {
-    for (one_in, failures) in [(1_000, 5), (4, 7), (2, 12)] {
+    for (one_in, failures) in [(1_000, 5), (4, 7), (2, 13)] {
         let (layer, backend) = (Stack::new(Effect::Once).named("tool"), healthy());
         let tool = layer.layer(backend.clone());
         for number in 1..=600 {

@@ -140,7 +140,7 @@ async fn a_window_forms_on_overload_and_hung_attempts_do_not_keep_it_full() {
         }
     });
     let results = arriving(&llm().rivals(false).named("model").layer(backend), 6, secs(200)).await;
-    assert_eq!(answered(&results), 1_200);
+    assert_eq!(lost_from(0, &results), [""; 0]);
     assert!(requests.load(Relaxed) < 1_350, "{}", requests.load(Relaxed));
 }
 
@@ -179,7 +179,7 @@ async fn a_caller_that_stops_polling_does_not_hold_up_the_line() {
     let model = layer.layer(backend);
     layer.breaker().pause_for(secs(2));
     let mut stalled = std::pin::pin!(call(&model));
-    assert!(futures_util::FutureExt::now_or_never(&mut stalled).is_none());
+    assert!(timeout(secs(19) / 10, &mut stalled).await.is_err());
     let (took, answer) = timed(call(&model)).await;
-    assert!(answer.is_ok() && (2.4..4.1).contains(&took), "{took}");
+    assert!(answer.is_ok() && (0.6..1.2).contains(&took), "{took}");
 }

@@ -102,7 +102,7 @@ async fn a_stream_that_shows_no_life_goes_to_the_backup_after_thirty_seconds() {
 
 #[tokio::test(start_paused = true)]
 async fn needless_rivals_are_about_one_in_a_hundred_and_useful_ones_one_in_ten() {
-    for (long, rivals) in [(false, 280..330), (true, 25..45)] {
+    for (long, rivals) in [(false, 300..360), (true, 25..45)] {
         let mut seen = std::collections::HashSet::new();
         let backend = Script::from_fn(move |number: &u32| {
             match (number % 7 == 6 && *number > 500, seen.insert(*number)) {

@@ -125,9 +125,8 @@ impl Record {
     }
 
     fn open(&mut self, cause: Cause, is_late: bool, now: Instant) -> &mut Outage {
-        // Failures that come late mean overload, so the way back is gradual.
-        if is_late && matches!(cause, Cause::Down(_)) && !self.is_down() {
-            self.load.start_window();
+        if matches!(cause, Cause::Down(_)) && !self.is_down() {
+            self.load.restart_window(is_late);
         }
         let new = Outage::new(cause, self.evidence.started, now);
         let outage = match self.outage.take().filter(Outage::is_unproven) {

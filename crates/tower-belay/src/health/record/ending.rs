@@ -38,10 +38,12 @@ impl Record {
         self.load.weigh(ticket.signs.tokens);
         ticket.was_timely = !is_late;
         self.rivals.was_needless(ticket);
-        // A probe that has beaten the backup shows that the requests are to blame for the time.
-        if ticket.rival == Rival::Diverted && is_late && ticket.is_probe {
+        // A probe that has beaten the backup, or was given time, shows how long answers now take.
+        let was_patient = self.outage.as_ref().is_some_and(|it| it.is_patient_with(ticket.number));
+        if is_late && ticket.is_probe && (ticket.rival == Rival::Diverted || was_patient) {
             ticket.was_timely = true;
             self.timing.forget();
+            self.outage.take_if(|it| it.cause == Cause::Slow);
         }
         match is_late {
             // An answer is half the evidence that silence is.
@@ -108,7 +110,7 @@ impl Record {
             }
             _ => {}
         }
-        if is_crowded && judgement.setback.is_none() {
+        if is_crowded && matches!(judgement.setback, None | Some(Setback::Stray)) {
             Some(Setback::Crowded).into()
         } else {
             judgement
@@ -133,8 +135,11 @@ impl Record {
                 if !is_shut && self.load.has_window() && !self.load.has_strays(now) {
                     return (Verdict::Neutral, true);
                 }
-                // Until the window has formed, the calls in flight may be the reason.
-                if is_shut || self.load.has_strays(now) { verdict } else { Verdict::Throttled }
+                if !is_shut && !self.load.has_strays(now) {
+                    // Until the window has formed, the calls in flight may be the reason.
+                    return (Verdict::Throttled, true);
+                }
+                verdict
             }
             // The queue is long because the backend is at work on other attempts.
             End::Queued(_) if others > 0 => Verdict::Neutral,
@@ -195,6 +200,7 @@ impl Record {
         let expected = self.timing.expected(is_stream);
         if let Some(outage) = self.outage.as_mut().filter(|_| was_outrun && ticket.is_probe) {
             outage.probe_lost(ran, expected, now);
+            outage.probed = outage.probed.max((!ticket.caller.may_race).then_some(now));
         }
     }
 }

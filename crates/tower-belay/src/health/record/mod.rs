@@ -128,7 +128,8 @@ impl Record {
         if caller.has_backup && is_well && self.timing.is_slow(now) {
             // After a quiet time the evidence is old, so a probe is due at once.
             let outage = Outage::new(Cause::Slow, self.evidence.started, now);
-            self.outage = Some(Outage { probed: self.load.last_sent(), ..outage });
+            let is_old = self.load.last_sent().is_some_and(|at| now - at > policy.probe_timeout());
+            self.outage = Some(Outage { probed: outage.probed.filter(|_| !is_old), ..outage });
             self.opened_by = Some(Kind::Timeout);
         }
     }

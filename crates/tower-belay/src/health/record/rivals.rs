@@ -36,7 +36,8 @@ impl Default for RivalAllowance {
 
 impl RivalAllowance {
     pub(super) fn earn(&mut self) {
-        self.any = (self.any + ANY[0]).min(ANY[2]);
+        // Savings would all go at once to the attempts that were denied meanwhile.
+        self.any = (self.any + ANY[0]).min(if self.needless > 0.0 { ANY[2] } else { 1.0 });
         self.needless = (self.needless + NEEDLESS[0]).min(NEEDLESS[2]);
         self.futile = self.futile.saturating_sub(1);
     }
@@ -112,7 +113,10 @@ impl Record {
         let is_overdue = ticket.started.is_some_and(|it| now - it >= overdue);
         match &self.outage {
             Some(outage) if has_backup && self.hangs(outage) => match ticket.is_probe {
-                true => (outage.head_start(ticket.number).unwrap_or(hung), Rival::Diverted),
+                true if outage.is_patient_with(ticket.number) => {
+                    (hung.max((outage.review.1 - outage.since) / 10), Rival::Diverted)
+                }
+                true => (outage.head_start, Rival::Diverted),
                 false => (usual, Rival::Diverted),
             },
             _ if has_backup => (overdue, Rival::Overdue(now)),
