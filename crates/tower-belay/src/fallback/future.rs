@@ -11,7 +11,7 @@ use super::layer::Chain;
 use super::stopwatch::Stopwatch;
 use super::walk::{Call, Step, Walk, terms};
 use crate::call::event::What;
-use crate::call::{Attempts, Cutoff, Effect, Ended, Readiness, Terms, Turn, Watch};
+use crate::call::{Attempts, Cutoff, Effect, Ended, Overdue, Readiness, Terms, Turn, Watch};
 use crate::failure::{Failure, Kind};
 use crate::util::earliest;
 
@@ -146,11 +146,11 @@ where
             }
             let overdue = self.attempts.take_overdue();
             *self.is_watched |= overdue.is_some();
-            let is_overdue = overdue.is_some_and(|it| it.wants_rival);
-            if !is_overdue {
+            let overdue = overdue.filter(|it| it.wants_rival);
+            if overdue.is_none() {
                 ready!(self.poll_alarm(cx));
             }
-            self.start_rival(is_overdue);
+            self.start_rival(overdue);
         }
     }
 
@@ -232,13 +232,14 @@ where
     }
 
     #[cold]
-    fn start_rival(&mut self, is_overdue: bool) {
+    fn start_rival(&mut self, overdue: Option<Overdue>) {
         // A twin on top of a retry, or of another twin, would only multiply the attempts.
         let may_twin = match self.walk.as_ref() {
+            _ if overdue.is_some_and(|it| !it.may_twin) => false,
             None => self.attempts.tally().retries == 0,
-            Some(walk) => is_overdue && walk.may_twin(),
+            Some(walk) => overdue.is_some() && walk.may_twin(),
         };
-        if !is_overdue {
+        if overdue.is_none() {
             self.alarm.set(None);
             if (!self.has_backup() && !may_twin) || (*self.is_watched && self.stopwatch.is_none()) {
                 return;

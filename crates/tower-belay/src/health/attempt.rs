@@ -24,6 +24,8 @@ pub(super) struct Caller {
     pub(super) is_rival: bool,
     pub(super) was_held: bool,
     pub(super) was_rejected: bool,
+    /// It is sent out of turn, because it can wait no longer.
+    pub(super) is_unpaced: bool,
 }
 
 impl From<Terms> for Caller {
@@ -42,6 +44,7 @@ impl From<Terms> for Caller {
             is_rival,
             was_held,
             was_rejected,
+            is_unpaced: false,
         }
     }
 }
@@ -59,6 +62,7 @@ impl Caller {
         is_rival: false,
         was_held: false,
         was_rejected: false,
+        is_unpaced: false,
     };
 
     /// The same call, once it has found that it has nowhere else to go.

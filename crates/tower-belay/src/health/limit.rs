@@ -9,12 +9,13 @@ const CUT: f64 = 0.93;
 const FUTILE: f64 = 0.6;
 /// What the first attempt after a rejection adds to a limit, and how much more each further one does.
 pub(super) const FIRST_GAIN: f64 = 0.002;
+const GAIN_A_SECOND: f64 = 1.0 / 60.0;
 const ACCELERATION: f64 = 1.03;
 /// The gain while the backend's capacity is unknown.
 pub(super) const SEARCHING: f64 = 0.5;
 /// Where a limit starts again after nothing was accepted, and the least that it falls to.
 pub(super) const SLOWEST_START: f64 = 1.0;
-const SLOWEST: f64 = 0.01;
+const SLOWEST: f64 = 0.1;
 
 /// What a backend was accepting as it rejected an attempt.
 #[derive(Clone, Copy)]
@@ -54,6 +55,15 @@ impl Limit {
     pub(super) fn widen(&mut self, most: f64) {
         self.value += (self.value * self.gain).min(most);
         self.gain = (self.gain * ACCELERATION).min(SEARCHING);
+    }
+
+    /// For a pace. A slow one has few attempts to learn from, so each counts for more.
+    pub(super) fn keep_up_with_time(&mut self) {
+        self.gain = self.gain.max((GAIN_A_SECOND / self.value).min(SEARCHING));
+    }
+
+    pub(super) fn undo_cut(&mut self) {
+        self.value /= CUT;
     }
 
     pub(super) fn shrink(&mut self, floor: f64) {

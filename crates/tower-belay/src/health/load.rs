@@ -108,7 +108,6 @@ impl Load {
 
     /// `is_first` is false for a call that has been rejected before.
     pub(super) fn sent(&mut self, number: u64, is_first: bool, now: Instant) {
-        self.occupancy.sent();
         self.log.truncate(4 * LATEST - 1);
         self.log.reserve_exact(4 * LATEST - self.log.len());
         self.log.push_front(Sent { number, at: now, is_first, rejection: None });
@@ -118,6 +117,7 @@ impl Load {
             self.next_turn = Some(after(from, Duration::from_secs_f64(pace.value.recip())));
             // It doubles in half a second at most, as a rejection takes time to come back.
             if number > pace.cut_after + 1 {
+                pace.keep_up_with_time();
                 pace.widen(1.4);
             }
         }
@@ -131,6 +131,11 @@ impl Load {
             None if is_late => {}
             None => self.usual_in_flight += (in_flight as f64 - self.usual_in_flight) / 100.0,
         }
+    }
+
+    /// The backend has answered a call that the limits had no room for.
+    pub(super) fn took_more(&mut self) {
+        self.pace.iter_mut().chain(&mut self.window).for_each(Limit::undo_cut);
     }
 
     /// Takes note of a request's tokens, and says whether they are unusually many.

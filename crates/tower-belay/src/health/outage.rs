@@ -142,6 +142,8 @@ impl Outage {
                 Obstacle::Diverted(diverted(after(probed, gap(WHILE_SLOW).max(least))))
             }
             (Cause::Unreliable, _) if caller.has_backup => Obstacle::Diverted(usual()),
+            // A default is a poor thing to give while the backend may be back, and failing is quick.
+            (Cause::Down(failure), _) if caller.has_alternative && !caller.has_backup && self.running.is_some() && failure < PROOF_SLACK => return None,
             (Cause::Down(_), _) if caller.has_alternative => Obstacle::Down(usual()),
             (Cause::Suspect(_), _) if !caller.is_retry => return None,
             (Cause::Suspect(_) | Cause::Down(_), Some(until)) => {

@@ -24,8 +24,10 @@ struct Arrival {
     breaker: BreakerHandle,
     caller: Caller,
     patience: Duration,
-    /// When it must be sent, to be answered by its deadline.
+    /// When it must be sent, to have a chance of an answer by its deadline.
     last_start: Option<Instant>,
+    /// When it stops waiting for room. A late start would waste a place that another call could use.
+    room_until: Instant,
 }
 
 impl Door for Arrival {
@@ -55,14 +57,20 @@ impl Arrival {
         earliest(Some(until), self.last_start).filter(|_| self.caller.can_wait)
     }
 
+    fn is_at_last_chance(&self, record: &Record, now: Instant) -> bool {
+        let Caller { is_retry, is_rival, has_backup, .. } = self.caller;
+        // After late failures, a request that does not fit is not turned down. It does harm.
+        let is_harmless = !record.load.has_window() || record.load.has_proven_window();
+        now >= self.room_until && is_harmless && !(is_retry || is_rival || has_backup)
+    }
+
     fn obstacle(&self, record: &Record, now: Instant) -> Option<Obstacle> {
         record.obstacle(self.caller, self.waits_until(record), now, &self.breaker.shared.policy)
     }
 
     /// What the call can wait on, if anything.
     fn hold(mut self, obstacle: Obstacle, terms: Terms, now: Instant) -> Option<Hold> {
-        let room = WAIT_FOR_ROOM * if self.last_start.is_some() { WITH_DEADLINE } else { 1 };
-        let for_room = earliest(Some(after(terms.waiting_since(now), room)), self.last_start)?;
+        let for_room = self.room_until;
         let (reason, ends) = match obstacle {
             Obstacle::Forced | Obstacle::Open(_) => return None,
             Obstacle::Diverted(_) | Obstacle::Hinted(_) => (Reason::Diverted, for_room),
@@ -153,12 +161,15 @@ impl BreakerHandle {
             if record.admits_freely() && !caller.is_pooled {
                 return Ok(admit(record, caller, now));
             }
-            let last_start = terms.last_start(record.timing.whole.so_far().within(97), now);
+            let (takes, began) = (record.timing.whole.so_far().within(97), terms.waiting_since(now));
+            let deadline = terms.last_start(Duration::ZERO, now);
+            let room = after(began, WAIT_FOR_ROOM * if deadline.is_some() { WITH_DEADLINE } else { 1 });
             let arrival = Arrival {
                 breaker: self.clone(),
                 caller,
                 patience: self.patience(record, terms, now),
-                last_start,
+                last_start: terms.last_start(takes, now),
+                room_until: deadline.map_or(room, |end| room.min(end.checked_sub(takes).unwrap_or(now))),
             };
             let is_behind = || {
                 record.load.is_limited()
@@ -168,8 +179,13 @@ impl BreakerHandle {
             };
             match arrival.obstacle(record, now).or_else(|| is_behind().then_some(Obstacle::Full)) {
                 None => {
-                    record.load.try_more(now - terms.waiting_since(now), now);
+                    record.load.try_more(now - began, now);
                     Ok(admit(record, caller, now))
+                }
+                // A limit is only a guess, so no call is lost to it without having been sent.
+                Some(Obstacle::Paced(_) | Obstacle::Full) if arrival.is_at_last_chance(record, now) => {
+                    self.line().lock().note_loss(now - began, now);
+                    Ok(admit(record, Caller { is_unpaced: true, ..caller }, now))
                 }
                 Some(obstacle) => {
                     record.turned_away(obstacle);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const FEWEST_SAMPLES: usize = 20;
+const SAMPLES_FOR_A_TAIL: usize = 300;
 const MOST_SAMPLES: usize = 500;
 /// The percentiles that are kept. They are worked out again when a tenth of the samples are new.
 const PERCENTS: [u8; 9] = [2, 10, 25, 50, 75, 90, 95, 97, 99];
@@ -45,6 +46,10 @@ impl Times {
             sorted.sort_unstable_by(f32::total_cmp);
             let at = |percent: u8| sorted[sorted.len() * usize::from(percent) / 100];
             (self.usual, self.unread) = (Usual(PERCENTS.map(at)), 0);
+            if let ([.., slowest], true) = (&mut self.usual.0, sorted.len() < SAMPLES_FOR_A_TAIL) {
+                // This is where a log-normal distribution would have it.
+                *slowest = slowest.max(at(50) * (at(90) / at(50).max(0.001)).min(10.0).powf(1.8));
+            }
         }
     }
 

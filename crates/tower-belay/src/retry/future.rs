@@ -123,7 +123,7 @@ where
     /// Acts on a breaker's word that the attempt is overdue, and says whether that started a rival here.
     #[inline]
     fn start_rival(&mut self) -> bool {
-        let Some(overdue) = self.attempts.take_overdue() else { return false };
+        let Some(mut overdue) = self.attempts.take_overdue() else { return false };
         if !overdue.wants_rival {
             overdue.pass_up();
             return false;
@@ -131,9 +131,11 @@ where
         let (outer, rivals) = (Terms::inherited(), self.rivals.get_or_insert_default());
         let is_news = !rivals.was_refused;
         let is_the_backups_turn = !overdue.is_pooled || std::mem::take(&mut rivals.was_refused);
-        if !rivals.has_room() || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {
+        let has_room = rivals.has_room(self.config.policy.attempts);
+        if !has_room || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {
             // A retry further out would only multiply the rivals.
             if !Terms::current().is_retried {
+                overdue.may_twin = has_room;
                 overdue.pass_up();
             }
             return false;

@@ -22,7 +22,7 @@ use crate::setting::{InvalidSetting, require};
 /// ```
 #[derive(Clone, Debug)]
 pub struct RetryPolicy {
-    attempts: Option<u32>,
+    pub(super) attempts: Option<u32>,
     backoff: Backoff,
     attempts_by_kind: Vec<(Kinds, u32)>,
     backoff_by_kind: Vec<(Kinds, Backoff)>,

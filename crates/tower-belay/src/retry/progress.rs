@@ -237,6 +237,7 @@ impl Progress {
         let with_backup = self.patience_with_backup(failure, at);
         let is_stray = remark.setback == Some(Setback::Stray) && with_backup.is_none();
         let more = if is_stray && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
+        let more = more.saturating_sub(self.spent.excused);
         if !is_excused && self.spent.counted >= attempts + more {
             return Err(Some(Stop::AttemptsUsed));
         }

@@ -25,8 +25,9 @@ impl<T> Default for Rivals<T> {
 }
 
 impl<T> Rivals<T> {
-    pub(super) fn has_room(&self) -> bool {
-        self.sent < MOST_RIVALS
+    /// `attempts` is the user's number, if there is one.
+    pub(super) fn has_room(&self, attempts: Option<u32>) -> bool {
+        self.sent < MOST_RIVALS && attempts.is_none_or(|most| self.sent + 1 < most)
     }
 
     pub(super) fn add(&mut self, turn: Pin<Box<T>>) {

@@ -14,13 +14,15 @@ pub(crate) struct Overdue {
     attempt: u32,
     /// If not, it is only near its deadline, and the breaker will say if that calls for a rival.
     pub(crate) wants_rival: bool,
+    /// The same backend may be asked again, if no other can be.
+    pub(crate) may_twin: bool,
     /// It is on a member of a pool, so a rival can go to another.
     pub(crate) is_pooled: bool,
 }
 
 impl Overdue {
     pub(crate) fn new(wants_rival: bool) -> Self {
-        Self { attempt: 0, wants_rival, is_pooled: false }
+        Self { attempt: 0, wants_rival, may_twin: true, is_pooled: false }
     }
 
     pub(crate) fn pooled(self) -> Self {

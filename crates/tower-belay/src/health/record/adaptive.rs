@@ -117,9 +117,7 @@ impl Record {
             Some(Cause::Down(_)) => Some(Cause::Down(self.failure_time)),
             _ if is_down => Some(Cause::Down(self.failure_time)),
             _ if may_divert && self.evidence.fills_window(policy) => Some(Cause::Unreliable),
-            None | Some(Cause::Suspect(_)) => {
-                is_suspect.then_some(Cause::Suspect(self.failure_time))
-            }
+            None | Some(Cause::Suspect(_) | Cause::Mending) => is_suspect.then_some(Cause::Suspect(self.failure_time)),
             Some(_) => is_suspect.then_some(Cause::Down(self.failure_time)),
         }
     }

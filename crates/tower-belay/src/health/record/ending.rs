@@ -36,6 +36,9 @@ impl Record {
         let is_risky = is_late && (!self.load.has_window() || took > self.failure_time / 2);
         self.load.answered(is_risky);
         self.load.weigh(ticket.signs.tokens);
+        if ticket.caller.is_unpaced {
+            self.load.took_more();
+        }
         ticket.was_timely = !is_late;
         self.rivals.was_needless(ticket);
         // A probe that has beaten the backup, or was given time, shows how long answers now take.

@@ -117,7 +117,9 @@ impl Record {
         if self.classic.state() != State::Closed {
             self.classic = Classic::default();
         }
-        if self.proven_at().is_some_and(|at| at <= now) {
+        // After a quiet time, what is known of an outage is too old to refuse a crowd on.
+        let is_old = self.load.last_sent().is_some_and(|at| now - at > policy.longest_cooldown().saturating_mul(4));
+        if self.proven_at().is_some_and(|at| at <= now) || (is_old && self.evidence.in_flight() == 0 && !self.is_fatal()) {
             self.show_life(now);
         }
         self.write_off(now);
@@ -126,9 +128,7 @@ impl Record {
             .as_ref()
             .is_none_or(|it| matches!(it.cause, Cause::Mending | Cause::Suspect(_)));
         if caller.has_backup && is_well && self.timing.is_slow(now) {
-            // After a quiet time the evidence is old, so a probe is due at once.
             let outage = Outage::new(Cause::Slow, self.evidence.started, now);
-            let is_old = self.load.last_sent().is_some_and(|at| now - at > policy.probe_timeout());
             self.outage = Some(Outage { probed: outage.probed.filter(|_| !is_old), ..outage });
             self.opened_by = Some(Kind::Timeout);
         }
@@ -170,7 +170,10 @@ impl Record {
         if !caller.was_held && self.outage.is_none() {
             self.load.relax(now);
         }
-        self.load.sent(number, !caller.was_rejected, now);
+        self.load.occupancy.sent();
+        if !caller.is_unpaced {
+            self.load.sent(number, !caller.was_rejected, now);
+        }
         self.classic.admit(number, now, policy);
         self.outage.iter_mut().for_each(|outage| outage.probe_sent(number, now));
         if policy.adaptive {
