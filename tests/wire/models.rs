@@ -150,7 +150,7 @@ async fn a_background_job_is_started_once() {
 
 #[tokio::test]
 async fn a_throttle_outranks_a_backups_refusal() {
-    let main = provider([Reply::rate_limited(Duration::from_secs(30))]).await;
+    let main = provider([Reply::rate_limited(Duration::from_secs(90))]).await;
     let spare = provider([Reply::chat_error(400, "", "No tools here.")]).await;
     let client = chain([model("main", &main), model("spare", &spare)]);
     // The sixth call finds the primary paused, and has no reply from it.

@@ -5,11 +5,12 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
 use http_body::{Body as _, Frame};
-use tower_belay::{Failure, Kind};
+use tower_belay::{Attempts, Effect, Events, Failure, Kind, Stop};
 use tower_belay_http::Body;
 
 /// It wakes nobody, so that it costs a stream nothing. The listener polls each connection once it is set.
@@ -32,8 +33,16 @@ impl Cutoff {
         self,
         call: impl Future<Output = Result<Response<Body>, Failure>>,
     ) -> Result<Response<Body>, Failure> {
-        let mut call = pin!(call);
-        let response = poll_fn(|cx| self.check().map(|()| call.as_mut().poll(cx))?).await?;
+        // This knows whether the call has begun an effect.
+        let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        let ending = {
+            let mut call = pin!(attempts.run(call));
+            poll_fn(|cx| self.check().map(|()| call.as_mut().poll(cx).map(Ok::<_, Failure>))?).await
+        };
+        let response = ending.map_err(|cut| match attempts.may_repeat() {
+            true => cut.with_retry_after(Duration::from_secs(1)),
+            false => cut.with_stop(Stop::OutcomeUnknown),
+        })??;
         Ok(response.map(|body| match body.size_hint().exact() {
             Some(_) => body,
             None => Body::new(Watched { body, cutoff: self }),

@@ -123,7 +123,15 @@ impl Error {
     /// under a rate limit, that keeps them from the backend.
     pub(crate) fn is_final_for_relay(&self) -> bool {
         let failure = &self.0;
-        let is_held_off = failure.is_outage() || failure.kind() == Kind::RateLimited;
+        // A request that has timed out on every attempt may only need more time than it is given.
+        let is_too_long =
+            (failure.kind(), failure.stop()) == (Kind::Timeout, Some(Stop::AttemptsUsed));
+        let is_held_off =
+            (failure.is_outage() && !is_too_long) || failure.kind() == Kind::RateLimited;
+        if failure.kind() == Kind::InvalidRequest && !failure.is_in_doubt() {
+            // The caller knows as well as we whether its 409 is worth another try.
+            return false;
+        }
         let is_declined = matches!(failure.stop(), Some(Stop::ServerDeclined));
         failure.is_in_doubt()
             || is_declined

@@ -131,7 +131,8 @@ async fn attempt(
     }
     announce(&mut request, &settings);
 
-    let attempts = request.extensions().get().map_or(1, Sends::count_one);
+    let sends: Sends = request.extensions().get().cloned().unwrap_or_default();
+    sends.count_one();
     let exchange = Exchange::new(settings, &request);
     let result = async {
         let head = send(request);
@@ -148,7 +149,7 @@ async fn attempt(
         }
         // Whatever the last hop says, the first one has had the request.
         let was_redirected = response.extensions().get::<errors::Redirected>().is_some();
-        exchange.read(response, attempts).await.map_err(|failure| match was_redirected {
+        exchange.read(response, &sends).await.map_err(|failure| match was_redirected {
             true => failure.with_delivery(Delivery::PossiblyExecuted),
             false => failure,
         })

@@ -21,7 +21,7 @@ use crate::dialect::{Found, Reply, Scope};
 use crate::model::{Asked, Report, Stage, Tally};
 use crate::wire::decode::decode;
 use crate::wire::framing::Format;
-use crate::wire::{Body, Buffer, errors, media};
+use crate::wire::{Body, Buffer, Sends, errors, media};
 
 /// The status has said what matters; a body that stalls must not turn it into a timeout.
 const ERROR_BODY_PATIENCE: Duration = Duration::from_secs(2);
@@ -30,12 +30,12 @@ impl Exchange {
     pub(super) async fn read(
         &self,
         response: Response<Body>,
-        attempts: u32,
+        sends: &Sends,
     ) -> Result<Response<Body>, Failure> {
         let (mut head, body) = response.into_parts();
         let (body, mut report) = self.read_body(&mut head, body).await?;
         self.settings.denials.clear();
-        report.attempts = attempts;
+        report.attempts = sends.so_far();
         head.extensions.insert(report);
         Ok(Response::from_parts(head, body))
     }

@@ -204,3 +204,20 @@ async fn our_own_refusal_says_when_to_come_back() {
     assert_eq!((refusal.headers().get("x-should-retry"), host.calls()), (None, 1));
     assert_eq!(refusal.headers()["retry-after"], "30");
 }
+
+#[tokio::test]
+async fn a_request_that_a_shutdown_cuts_off_may_be_sent_again_unless_it_may_have_had_an_effect() {
+    for (path, is_final) in [("/v1/chat/completions", false), ("/tools/t/pay", true)] {
+        let host = provider([Reply::hang()]).await;
+        let config = format!(
+            "limits.drain_timeout = '100ms'\nbackends.a.url = '{}'\nroutes.r.backends = ['a']\ntools.t.backends = ['a']",
+            host.url("/v1")
+        );
+        let server = Server::start(&config, &[]).await;
+        let stop = async { (eventually(|| host.calls() == 1).await, server.signal("TERM").await) };
+        let (response, _) =
+            tokio::join!(send(server.request("POST", path).json(&json!({ "model": "r" }))), stop);
+        let has = |header| response.headers().contains_key(header);
+        assert_eq!((has("x-should-retry"), has("retry-after")), (is_final, !is_final));
+    }
+}

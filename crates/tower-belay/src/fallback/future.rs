@@ -1,6 +1,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
@@ -13,7 +14,7 @@ use super::walk::{Call, Step, Walk, terms};
 use crate::call::event::What;
 use crate::call::{Attempts, Cutoff, Effect, Ended, Overdue, Readiness, Terms, Turn, Watch};
 use crate::failure::{Failure, Kind};
-use crate::util::earliest;
+use crate::util::{after, earliest};
 
 pin_project! {
     /// The future of [`Fallback`](super::Fallback).
@@ -204,7 +205,8 @@ where
             *self.is_watched = false;
             let last_chance = self.last_chance_for_backup();
             let too_slow = self.stopwatch.as_mut().and_then(|it| it.started(reached, last_chance));
-            match earliest(too_slow, last_chance) {
+            let silent = self.patience_with_backup().map(|it| after(Instant::now(), it));
+            match earliest(earliest(too_slow, last_chance), silent) {
                 Some(at) => self.alarm.set(Some(sleep_until(at))),
                 None => self.alarm.set(None),
             }
@@ -216,6 +218,11 @@ where
     #[inline]
     fn reached(&self) -> usize {
         self.walk.as_ref().map_or(0, |walk| walk.reached())
+    }
+
+    #[inline]
+    fn patience_with_backup(&self) -> Option<Duration> {
+        self.walk.as_ref()?.patience_with_backup().filter(|_| !self.attempts.effect().has_effect())
     }
 
     #[inline]
@@ -241,6 +248,15 @@ where
         };
         if overdue.is_none() {
             self.alarm.set(None);
+            if self.patience_with_backup().is_some()
+                && !self.has_backup()
+                && self.stopwatch.is_none()
+            {
+                let call =
+                    Call { chain: self.chain, request: self.request, attempts: self.attempts };
+                let step = self.walk.as_mut().and_then(|walk| walk.return_to_primary(&call));
+                return step.into_iter().for_each(|step| drop(self.take(step)));
+            }
             if (!self.has_backup() && !may_twin) || (*self.is_watched && self.stopwatch.is_none()) {
                 return;
             }

@@ -4,6 +4,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::chain::may_be_sent_after;
 use super::layer::Chain;
 use crate::call::event::What;
@@ -16,6 +18,7 @@ use crate::util::to_millis;
 
 /// A wait this short costs less than a weaker backup.
 const WORTH_WAITING: Duration = Duration::from_secs(1);
+const SILENT_BACKUP: Duration = Duration::from_secs(30);
 
 /// The terms of a turn, where another backend `takes` over from these failures.
 #[inline]
@@ -160,6 +163,13 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         Some(position)
     }
 
+    /// How long a backup may be silent, before the primary that gave way to it is asked again.
+    /// A backup is used too seldom to have times of its own.
+    pub(super) fn patience_with_backup(&self) -> Option<Duration> {
+        let (_, primary) = self.gave_way.first().filter(|(position, _)| *position == 0)?;
+        Some(primary.remark.slowest?.saturating_mul(3).max(SILENT_BACKUP))
+    }
+
     /// Asks the primary a second time, and leaves the retrying to its first turn.
     pub(super) fn start_twin<Req>(&mut self, mut turn: Pin<Box<T>>, call: &Call<Req, Res>) {
         let spent = Spent { counted: u32::MAX, excused: 0 };
@@ -194,6 +204,20 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             .flat_map(|(at, (_, it))| it.remark.holds.iter().map(move |_| at));
         let at = { owners }.nth(ended).unwrap_or_default();
         Poll::Ready(self.ask_again(at, call))
+    }
+
+    /// Leaves the backup at work. If none is, the call is already waiting for the primary.
+    pub(super) fn return_to_primary<Req: Clone>(&mut self, call: &Call<Req, Res>) -> Option<Step> {
+        let is_due = self.waiting.is_none()
+            && self
+                .gave_way
+                .first()?
+                .1
+                .remark
+                .holds
+                .iter()
+                .all(|it| it.reason != Reason::Backoff || it.ends <= Instant::now());
+        is_due.then(|| self.ask_again(0, call))
     }
 
     fn ask_again<Req: Clone>(&mut self, at: usize, call: &Call<Req, Res>) -> Step {
@@ -246,9 +270,10 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         if self.running().any(is_worth_waiting_for) {
             return Step::Wait;
         }
-        // What a backup refuses, a backend that was never asked may well accept.
-        self.gave_way.retain(|(_, it)| {
-            goes_on || (may_send && (it.failure.kind() == Kind::CircuitOpen || it.remark.is_full()))
+        // What a backup refuses, a backend that was preferred, or never asked, may well accept.
+        self.gave_way.retain(|(other, it)| {
+            let was_not_asked = it.failure.kind() == Kind::CircuitOpen || it.remark.is_full();
+            goes_on || (may_send && (was_not_asked || *other < position))
         });
         let holds = || self.gave_way.iter().flat_map(|(_, it)| &it.remark.holds);
         let is_willing = |(_, it): &(usize, Failed)| {

@@ -21,6 +21,7 @@ pub(super) struct Caller {
     pub(super) can_wait: bool,
     pub(super) may_race: bool,
     pub(super) is_retry: bool,
+    pub(super) waited_millis: u32,
     pub(super) is_rival: bool,
     pub(super) was_held: bool,
     pub(super) was_rejected: bool,
@@ -41,6 +42,7 @@ impl From<Terms> for Caller {
             can_wait,
             may_race,
             is_retry: terms.previous > 0,
+            waited_millis: terms.waited_millis,
             is_rival,
             was_held,
             was_rejected,
@@ -59,11 +61,16 @@ impl Caller {
         can_wait: false,
         may_race: false,
         is_retry: false,
+        waited_millis: 0,
         is_rival: false,
         was_held: false,
         was_rejected: false,
         is_unpaced: false,
     };
+
+    pub(super) fn is_newcomer(self) -> bool {
+        !self.is_retry && !self.was_held
+    }
 
     /// The same call, once it has found that it has nowhere else to go.
     pub(super) fn alone(self) -> Self {

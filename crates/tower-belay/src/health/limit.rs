@@ -28,8 +28,10 @@ pub(super) struct Seen {
 }
 
 impl Seen {
-    pub(super) fn at_once(others: u64) -> Self {
-        Self { accepted: others as f64, proven: others as f64, is_shut: others == 0 }
+    /// Of the `others` in flight, so many are `counted` against the window.
+    pub(super) fn at_once(counted: u64, others: u64) -> Self {
+        let accepted = counted.max(1) as f64;
+        Self { accepted, proven: accepted, is_shut: others == 0 }
     }
 }
 

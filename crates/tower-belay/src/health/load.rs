@@ -11,6 +11,7 @@ use super::limit::{FIRST_GAIN, Limit, SEARCHING, SLOWEST_START, Seen};
 use super::occupancy::Occupancy;
 use crate::util::after;
 
+pub(super) const WAIT_FOR_ROOM: Duration = Duration::from_secs(120);
 /// There is a limit when so many of the latest calls were rejected. After strays, it takes more.
 const LATEST: usize = 16;
 const EVIDENCE: usize = 5;
@@ -152,7 +153,13 @@ impl Load {
     }
 
     /// Takes in a rejection, and says whether the backend seems to be accepting nothing at all.
-    pub(super) fn rejected(&mut self, number: u64, how: Rejection, now: Instant) -> bool {
+    pub(super) fn rejected(
+        &mut self,
+        number: u64,
+        how: Rejection,
+        others: u64,
+        now: Instant,
+    ) -> bool {
         let Some(at) = self.log.iter().position(|it| it.number == number) else { return false };
         self.log[at].rejection = Some(how);
         let (has_strays, newest) = (self.has_strays(now), self.log[0].number);
@@ -165,7 +172,9 @@ impl Load {
             >= if has_strays { EVIDENCE_AMONG_STRAYS } else { EVIDENCE };
         let (seen, slot) = match how {
             Rejection::Throttled => (self.seen_before(at, is_limit), &mut self.pace),
-            Rejection::Overloaded => (Seen::at_once(self.occupancy.count()), &mut self.window),
+            Rejection::Overloaded => {
+                (Seen::at_once(self.occupancy.count(), others), &mut self.window)
+            }
         };
         let limit = match slot {
             Some(limit) if is_limit || !has_strays => limit,

@@ -62,6 +62,8 @@ pub(super) struct Outage {
     pub(super) advised: Option<Instant>,
     /// When the latest probe was sent, unless the next is due at once.
     pub(super) probed: Option<Instant>,
+    /// The same, for calls that had just come. Those that have been waiting may be the ones at fault.
+    pub(super) newcomer_probed: Instant,
     /// The probe that is running, and its start. Of several, it is the one that can show life first.
     pub(super) running: Option<(u64, Instant)>,
     /// How long a probe runs before its caller is also sent to the backup.
@@ -82,6 +84,7 @@ impl Outage {
             refused: 0,
             advised: None,
             probed: Some(now),
+            newcomer_probed: now,
             running: None,
             head_start: Duration::ZERO,
             review: (0, now),
@@ -123,7 +126,13 @@ impl Outage {
         now: Instant,
         policy: &BreakerPolicy,
     ) -> Option<Obstacle> {
-        let probed = self.probed?;
+        let (probed, is_waiting) = (self.probed?, waits_until.is_some_and(|until| now < until));
+        let is_cheap = matches!(self.cause, Cause::Down(failure) if failure < SHORTEST_OUTAGE);
+        let probed = if is_waiting && is_cheap && caller.is_newcomer() && !caller.has_alternative {
+            self.newcomer_probed
+        } else {
+            probed
+        };
         let gap = |Spacing(part, least, most)| {
             Duration::from_secs_f32(((probed - self.since) / part).as_secs_f32().clamp(least, most))
         };
@@ -134,7 +143,7 @@ impl Outage {
             self.advised.unwrap_or(next).max(busy.unwrap_or(now))
         };
         let usual = || diverted(next(WHILE_CALLS_WAIT).max(next(WHILE_DIVERTED)));
-        let obstacle = match (self.cause, waits_until.filter(|until| now < *until)) {
+        let obstacle = match (self.cause, waits_until.filter(|_| is_waiting)) {
             (Cause::Slow, _) if caller.has_backup => {
                 // A probe that cannot be raced costs its caller dear.
                 let least =
@@ -143,7 +152,14 @@ impl Outage {
             }
             (Cause::Unreliable, _) if caller.has_backup => Obstacle::Diverted(usual()),
             // A default is a poor thing to give while the backend may be back, and failing is quick.
-            (Cause::Down(failure), _) if caller.has_alternative && !caller.has_backup && self.running.is_some() && failure < PROOF_SLACK => return None,
+            (Cause::Down(failure), _)
+                if caller.has_alternative
+                    && !caller.has_backup
+                    && self.running.is_some()
+                    && failure < PROOF_SLACK =>
+            {
+                return None;
+            }
             (Cause::Down(_), _) if caller.has_alternative => Obstacle::Down(usual()),
             (Cause::Suspect(_), _) if !caller.is_retry => return None,
             (Cause::Suspect(_) | Cause::Down(_), Some(until)) => {
@@ -161,7 +177,8 @@ impl Outage {
         Some(obstacle).filter(|it| it.ends() > Some(now))
     }
 
-    pub(super) fn probe_sent(&mut self, number: u64, now: Instant) {
+    pub(super) fn probe_sent(&mut self, number: u64, caller: Caller, now: Instant) {
+        self.newcomer_probed = if caller.is_newcomer() { now } else { self.newcomer_probed };
         (self.probed, self.advised, self.refused) = (Some(now), None, 0);
         if self.proven_at().is_none() {
             self.running = Some((number, now));
@@ -192,6 +209,6 @@ impl Outage {
     }
 }
 
-fn proof(failure: Duration) -> Duration {
+pub(super) fn proof(failure: Duration) -> Duration {
     failure.saturating_mul(2).saturating_add(PROOF_SLACK)
 }

@@ -92,8 +92,9 @@ impl Permit {
 
     /// Records `failure`, and tells the attempt above what that means for its next try.
     pub(crate) fn fail(self, failure: Failure, watch: &Watch) -> Failure {
+        let slowest = self.breaker.slowest();
         let (failure, setback) = self.judge(failure, watch);
-        Remark::of(setback).leave(&failure);
+        Remark { setback, slowest, ..Remark::default() }.leave(&failure);
         failure
     }
 

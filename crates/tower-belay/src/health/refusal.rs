@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::attempt::{Caller, Obstacle, Ticket};
+use super::load::WAIT_FOR_ROOM;
 use super::outage::LAST_PROBE;
 use super::record::Record;
 use super::{BreakerHandle, Permit};
@@ -14,8 +15,7 @@ use crate::call::{Door, Hold, Line, Reason, Remark, Terms};
 use crate::failure::{Delivery, Failure, Kind};
 use crate::util::{after, earliest};
 
-/// A call waits this long for room, or so many times longer if it has a deadline that allows.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(120);
+/// A call with a deadline that allows waits so many times longer than others.
 const WITH_DEADLINE: u32 = 5;
 
 /// One call at one breaker.
@@ -96,7 +96,7 @@ impl Arrival {
             self.line().lock().note_loss(now - terms.waiting_since(now), now);
         }
         if reason != Reason::Diverted {
-            self.caller = self.caller.alone();
+            self.caller = Caller { was_held: true, ..self.caller.alone() };
         }
         let mut hold = Hold::new(reason, ends, Some(Arc::new(self)));
         // A request that has failed may be the cause, so it must not be the next probe too.
@@ -150,6 +150,10 @@ impl BreakerHandle {
             .max(record.failure_time)
     }
 
+    pub(super) fn slowest(&self) -> Option<Duration> {
+        self.shared.policy.has_rivals().then(|| self.circuit().update(|it| it.timing.so_far(99)))
+    }
+
     fn decide<R>(
         &self,
         admit: impl FnOnce(&mut Record, Caller, Instant) -> R,
@@ -161,15 +165,18 @@ impl BreakerHandle {
             if record.admits_freely() && !caller.is_pooled {
                 return Ok(admit(record, caller, now));
             }
-            let (takes, began) = (record.timing.whole.so_far().within(97), terms.waiting_since(now));
+            let (takes, began) =
+                (record.timing.whole.so_far().within(97), terms.waiting_since(now));
             let deadline = terms.last_start(Duration::ZERO, now);
-            let room = after(began, WAIT_FOR_ROOM * if deadline.is_some() { WITH_DEADLINE } else { 1 });
+            let room =
+                after(began, WAIT_FOR_ROOM * if deadline.is_some() { WITH_DEADLINE } else { 1 });
             let arrival = Arrival {
                 breaker: self.clone(),
                 caller,
                 patience: self.patience(record, terms, now),
                 last_start: terms.last_start(takes, now),
-                room_until: deadline.map_or(room, |end| room.min(end.checked_sub(takes).unwrap_or(now))),
+                room_until: deadline
+                    .map_or(room, |end| room.min(end.checked_sub(takes).unwrap_or(now))),
             };
             let is_behind = || {
                 record.load.is_limited()
@@ -183,7 +190,9 @@ impl BreakerHandle {
                     Ok(admit(record, caller, now))
                 }
                 // A limit is only a guess, so no call is lost to it without having been sent.
-                Some(Obstacle::Paced(_) | Obstacle::Full) if arrival.is_at_last_chance(record, now) => {
+                Some(Obstacle::Paced(_) | Obstacle::Full)
+                    if arrival.is_at_last_chance(record, now) =>
+                {
                     self.line().lock().note_loss(now - began, now);
                     Ok(admit(record, Caller { is_unpaced: true, ..caller }, now))
                 }
@@ -232,7 +241,7 @@ impl BreakerHandle {
         let gave_way = matches!(obstacle, Obstacle::Diverted(_) | Obstacle::Hinted(_))
             || (matches!(obstacle, Obstacle::Down(_)) && caller.has_alternative);
         let holds = arrival.hold(obstacle, terms, now).into_iter().collect();
-        Remark { gave_way, holds, ..Remark::default() }.leave(&failure);
+        Remark { gave_way, holds, slowest: self.slowest(), ..Remark::default() }.leave(&failure);
         if !terms.was_held && !terms.is_rival {
             self.emit(What::TurnedAway, |event| {
                 (event.failure, event.wait) = (Some(&failure), wait);

@@ -38,6 +38,8 @@ pub(super) struct Timing {
     /// The attempts that started after the newest timely answer, oldest first.
     silent: VecDeque<Silent>,
     newest_timely: u64,
+    /// When the newest attempt that has been answered started.
+    pub(super) newest_answered: Option<Instant>,
 }
 
 struct Silent {
@@ -103,6 +105,12 @@ impl Timing {
         self.yardstick(is_stream).is_some_and(|(usual, margin)| {
             took > usual.within(97).mul_f32(margin / MARGIN).max(NEVER_LATE)
         })
+    }
+
+    /// Whether an attempt that started in `span` has been answered, or is still at work.
+    pub(super) fn has_life_in(&self, span: std::ops::Range<Instant>) -> bool {
+        self.newest_answered >= Some(span.start)
+            || self.silent.iter().any(|it| it.chance.is_none() && span.contains(&it.started))
     }
 
     pub(super) fn is_overtaken(&self, number: u64) -> bool {

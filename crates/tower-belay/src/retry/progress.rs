@@ -235,9 +235,8 @@ impl Progress {
             return Err(failure.stop());
         }
         let with_backup = self.patience_with_backup(failure, at);
-        let is_stray = remark.setback == Some(Setback::Stray) && with_backup.is_none();
+        let is_stray = remark.setback == Some(Setback::Stray);
         let more = if is_stray && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
-        let more = more.saturating_sub(self.spent.excused);
         if !is_excused && self.spent.counted >= attempts + more {
             return Err(Some(Stop::AttemptsUsed));
         }
@@ -263,7 +262,9 @@ impl Progress {
 
         let patience = with_backup.unwrap_or(Duration::MAX);
         let wait = self.wait_after(failed, is_excused, patience, at)?;
-        if wait > patience || (at.outer.is_rival && is_excused) {
+        let is_backups_turn =
+            with_backup.is_some() && !is_excused && self.spent.counted >= attempts;
+        if wait > patience || is_backups_turn || (at.outer.is_rival && is_excused) {
             return Ok(Plan::GiveWay(hold(Reason::Backoff, wait)));
         }
         // The breaker, the timeout or the hint already spaces out such retries.
@@ -323,7 +324,8 @@ impl Progress {
     }
 
     fn end(&self, failed: Failed, mut stop: Option<Stop>, at: &mut Situation) -> Failure {
-        let Failed { mut failure, remark: Remark { setback, gave_way, mut holds, .. } } = failed;
+        let Failed { mut failure, remark: Remark { setback, gave_way, mut holds, slowest, .. } } =
+            failed;
         // The backend's own error says more than the refusal of the breaker that it led to.
         if failure.kind() == Kind::CircuitOpen
             && let Some(cause) = at.attempts.history().take(|_| true)
@@ -337,7 +339,7 @@ impl Progress {
         failure = new_stop.into_iter().fold(failure, Failure::with_stop);
         holds.retain(|_| gave_way);
         let setback = setback.filter(|it| *it == Setback::Full);
-        let remark = Remark { setback, gave_way, holds, spent: self.spent };
+        let remark = Remark { setback, gave_way, holds, spent: self.spent, slowest };
         let failure = failure.edit(|facts| facts.passed_retry = true);
         let failure = at.attempts.give_up(Failed { failure, remark });
         if new_stop.is_some() && !(gave_way && at.outer.alternative.is_held) {

@@ -165,3 +165,60 @@ async fn a_call_that_waits_for_one_member_of_a_pool_is_not_woken_for_a_dead_one(
     assert_eq!(answered(&arriving(&pool, 2, secs(60)).await), 120);
     assert!(log.count(What::Spilled) < 1_000, "{}", log.count(What::Spilled));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_fails_refuses_or_hangs_does_not_make_a_short_outage_fatal() {
+    let unreachable = Failure::new(Kind::Unreachable).with_delivery(tower_belay::Delivery::NotSent);
+    let kinds = [Kind::Auth, Kind::InvalidRequest, Kind::ContextOverflow].map(Failure::from);
+    let failing = kinds.into_iter().chain([unreachable]).map(|it| (Step::fail(it), 6.0..20.0));
+    for (step, seconds) in failing.chain([(Step::hang(), 34.0..38.0)]) {
+        let (model, backend) = taught(&llm(), 1).await;
+        backend.switch_to([down()]);
+        let backup = llm().named("backup").layer(Numbers::new([step]));
+        let chain =
+            FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
+        let back = async { (sleep(secs(6)).await, backend.switch_to([usual()])) };
+        let ((took, outcome), _) = tokio::join!(timed(call(&chain)), back);
+        assert_eq!(outcome.unwrap().provenance.source(), "model");
+        assert!(seconds.contains(&took), "{took}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_requests_that_always_fail_does_not_keep_a_good_one_waiting() {
+    let backend = Script::from_fn(|number: &u32| if *number == 0 { usual() } else { down() });
+    let model = llm().named("model").layer(backend);
+    call(&model).await.unwrap();
+    for number in 1..=20 {
+        tokio::spawn(model.clone().oneshot(number));
+    }
+    sleep(secs(15)).await;
+    assert_eq!(timed(call(&model)).await.0, 4.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_outlasts_its_timeout_is_sent_three_times() {
+    let (model, backend) = taught(&llm().timeout(secs(5)), 1).await;
+    backend.switch_to([Step::ok(1).after(secs(6))]);
+    for calls in 1..3 {
+        assert_eq!(
+            (failure_of(&model).await.kind(), backend.calls()),
+            (Kind::Timeout, 1 + 3 * calls)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_that_comes_after_an_outage_is_not_given_defaults() {
+    for quiet in [20, 600] {
+        let (model, backend) = taught(&llm(), 1).await;
+        let chain =
+            FallbackLayer::new(Effect::Repeatable, "model").or_default(|_, _| 0).layer(model);
+        for (step, value) in [(down(), 0), (usual(), 1)] {
+            backend.switch_to([step]);
+            let outcomes = join_all((0..20).map(|_| call(&chain))).await;
+            assert!(outcomes.into_iter().all(|it| it.unwrap().value == value));
+            sleep(secs(quiet)).await;
+        }
+    }
+}

@@ -183,3 +183,19 @@ async fn a_caller_that_stops_polling_does_not_hold_up_the_line() {
     let (took, answer) = timed(call(&model)).await;
     assert!(answer.is_ok() && (0.6..1.2).contains(&took), "{took}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_pace_ends_within_two_minutes_of_its_limit_and_loses_no_call_unsent() {
+    let (start, limited) = (Instant::now(), limited_to(0.3));
+    let backend = service_fn(move |number| match start.elapsed().as_secs() {
+        100..220 => limited.clone().oneshot(number),
+        _ => Numbers::new([usual()]).oneshot(number),
+    });
+    let model = llm().named("model").layer(backend);
+    let in_a_run = service_fn(move |number| {
+        Run::builder().max_time(secs(30)).build().unwrap().scope(model.clone().oneshot(number))
+    });
+    let results = arriving(&in_a_run, 4, secs(400)).await;
+    assert_eq!(lost_from(4 * 220, &results), [""; 0]);
+    assert!(results[4 * 300..].iter().all(|(_, took)| *took < secs(5)));
+}

@@ -197,3 +197,31 @@ async fn a_pool_leaves_a_member_that_is_much_slower_than_the_rest() {
         assert!(share.contains(&members[2].calls()), "{}", members[2].calls());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn rivals_stay_within_the_attempts_that_were_set_even_under_a_fallback() {
+    for (attempts, requests) in [(Some(1), 1), (Some(2), 2), (None, 3)] {
+        let policy =
+            attempts.into_iter().fold(RetryPolicy::builder(), |it, most| it.attempts(most));
+        let (model, backend) = taught(&llm().retry(policy.build().unwrap()), 20).await;
+        backend.switch_to([Step::ok(1).after(secs(500))]);
+        call(&FallbackLayer::new(Effect::Repeatable, "model").layer(model)).await.unwrap();
+        assert_eq!(backend.calls(), 20 + requests);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_answers_that_vary_widely_are_taken_to_have_a_long_tail() {
+    for (answers, overdue) in [(200, 31.5), (400, 10.4)] {
+        let times =
+            (0..answers).map(|number| Step::ok(1).after(secs(if number % 5 == 4 { 8 } else { 2 })));
+        let chain = beside(
+            llm().named("primary").layer(Script::new(times.chain([Step::hang()]))),
+            &healthy(),
+        );
+        for _ in 0..answers {
+            call(&chain).await.unwrap();
+        }
+        assert_eq!(timed(call(&chain)).await.0, overdue);
+    }
+}

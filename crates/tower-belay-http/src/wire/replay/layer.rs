@@ -29,8 +29,12 @@ const ROOM_IS_KEPT: Duration = Duration::from_secs(1);
 pub(crate) struct Sends(Arc<AtomicU32>);
 
 impl Sends {
-    pub(crate) fn count_one(&self) -> u32 {
-        self.0.fetch_add(1, Ordering::Relaxed).saturating_add(1)
+    pub(crate) fn count_one(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn so_far(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
     }
 }
 

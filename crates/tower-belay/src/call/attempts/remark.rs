@@ -23,7 +23,7 @@ pub(crate) enum Setback {
     Outage,
     /// A model that answers other calls has failed at once, so that another try is cheap.
     Stray,
-    /// It timed out on a model that has answered later attempts in the usual time.
+    /// It timed out in an outage, or on a model that has answered later attempts in the usual time.
     Hung,
     /// It failed late, and another try would most likely only leave more work behind.
     Futile,
@@ -37,6 +37,8 @@ pub(crate) struct Remark {
     /// The backend can be asked again when any of these ends. A pool has one for each member.
     pub(crate) holds: Vec<Hold>,
     pub(crate) spent: Spent,
+    /// For a backend that has rivals, the time that its slower answers take.
+    pub(crate) slowest: Option<Duration>,
 }
 
 /// A call's failed attempts on one backend.

@@ -10,7 +10,8 @@ use crate::call::Setback;
 use crate::failure::Kind;
 use crate::health::attempt::Ticket;
 use crate::health::evidence::{Streak, Weight};
-use crate::health::outage::{Cause, Outage, SHORTEST_OUTAGE};
+use crate::health::load::WAIT_FOR_ROOM;
+use crate::health::outage::{Cause, LAST_PROBE, Outage, SHORTEST_OUTAGE, proof};
 use crate::health::{BreakerPolicy, State, Verdict};
 
 /// So many failed attempts in a row may be an outage, even if they were all one call's.
@@ -60,7 +61,9 @@ impl Record {
         let is_fatal = verdict == Verdict::OpenNow
             && self.latest_fatal.replace(now).is_none_or(|at| now - at >= FATAL_MEMORY)
             && !self.evidence.has_succeeded_since(number);
-        let cause = self.cause_after(&ticket, streak, is_fatal, policy);
+        let is_own_fault = self.has_served_others_meanwhile(&ticket, now);
+        let is_excuse = |cause: Cause| !(is_own_fault && matches!(cause, Cause::Suspect(_)));
+        let cause = self.cause_after(&ticket, streak, is_fatal, policy).filter(|it| is_excuse(*it));
         if let Some(cause) = cause {
             let grace = Outage::grace_for(self.failure_time, self.timing.so_far(50), patience);
             let stays_fatal = self.is_down() && self.is_fatal() && verdict == Verdict::OpenNow;
@@ -73,12 +76,20 @@ impl Record {
             (outage.answers, outage.probed) = (0, outage.probed.or(Some(now)));
         }
 
-        let outage = self.outage.as_ref().filter(|it| it.is_unproven());
+        let outage = self.outage.as_ref().filter(|it| it.is_unproven() && is_excuse(it.cause));
+        // Its address may be wrong, and its callers' own retries should not each wait for ours.
+        let is_mistyped =
+            !self.has_answered && streak.began.is_some_and(|it| now - it >= LAST_PROBE);
         let setback = match outage.map(|it| it.since) {
-            // A timeout has used up more time than an outage is worth.
-            Some(_) if took > patience.max(SHORTEST_OUTAGE) && !self.is_down() => None,
-            Some(since) if self.waits_until(since, patience) > Some(now) => Some(Setback::Outage),
-            Some(since) if is_fatal || now - since >= SHORTEST_OUTAGE => Some(Setback::Tripped),
+            Some(since) if self.waits_until(since, patience) > Some(now) => match kind {
+                // It may have been billed, and may have had too little time, so it uses an attempt.
+                Some(Kind::Timeout) => Some(Setback::Hung),
+                _ if took > patience.max(SHORTEST_OUTAGE) && !self.is_down() => None,
+                _ => Some(Setback::Outage),
+            },
+            Some(since) if is_fatal || is_mistyped || now - since >= SHORTEST_OUTAGE => {
+                Some(Setback::Tripped)
+            }
             _ if caller.has_alternative && self.state() == State::Open => Some(Setback::Tripped),
             None if policy.is_model && self.has_answered && !is_late => Some(Setback::Stray),
             None if kind == Some(Kind::Timeout) => {
@@ -91,6 +102,15 @@ impl Record {
         };
         let is_next = !self.has_answered && streak.attempts + 1 >= SUSPICIOUS;
         Judgement { setback, is_outage: outage.is_some() || is_next }
+    }
+
+    /// Whether the backend has taken other calls since this one began to fail.
+    fn has_served_others_meanwhile(&self, ticket: &Ticket, now: Instant) -> bool {
+        let waited = Duration::from_millis(ticket.caller.waited_millis.into());
+        let proof = proof(self.failure_time);
+        let span = now.checked_sub(waited + proof.saturating_mul(2)).zip(now.checked_sub(proof));
+        ticket.caller.is_retry
+            && span.is_some_and(|(began, proven)| self.timing.has_life_in(began..proven))
     }
 
     /// What a failure shows, if it opens the breaker or keeps it open.
@@ -117,14 +137,17 @@ impl Record {
             Some(Cause::Down(_)) => Some(Cause::Down(self.failure_time)),
             _ if is_down => Some(Cause::Down(self.failure_time)),
             _ if may_divert && self.evidence.fills_window(policy) => Some(Cause::Unreliable),
-            None | Some(Cause::Suspect(_) | Cause::Mending) => is_suspect.then_some(Cause::Suspect(self.failure_time)),
+            None | Some(Cause::Suspect(_) | Cause::Mending) => {
+                is_suspect.then_some(Cause::Suspect(self.failure_time))
+            }
             Some(_) => is_suspect.then_some(Cause::Down(self.failure_time)),
         }
     }
 
     fn open(&mut self, cause: Cause, is_late: bool, now: Instant) -> &mut Outage {
         if matches!(cause, Cause::Down(_)) && !self.is_down() {
-            self.load.restart_window(is_late);
+            // A window that hung attempts had filled would outlast the calls that wait for it.
+            self.load.restart_window(is_late && self.failure_time < WAIT_FOR_ROOM);
         }
         let new = Outage::new(cause, self.evidence.started, now);
         let outage = match self.outage.take().filter(Outage::is_unproven) {

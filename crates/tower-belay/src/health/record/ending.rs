@@ -54,6 +54,7 @@ impl Record {
             false => self.timing.answered_in_time(ticket.number),
         }
         self.timing.learn(took, ticket.signs.is_stream, self.evidence.in_flight());
+        self.timing.newest_answered = self.timing.newest_answered.max(ticket.started);
         self.latest_timely = self.latest_timely.max((!is_late).then_some(now));
         self.write_off(now);
         if self.is_probe(ticket) {
@@ -134,7 +135,7 @@ impl Record {
                 return self.throttled(ticket, verdict, hint, now, policy);
             }
             End::Overloaded(verdict) if policy.adaptive && !self.is_down() => {
-                let is_shut = self.load.rejected(ticket.number, Rejection::Overloaded, now);
+                let is_shut = self.load.rejected(ticket.number, Rejection::Overloaded, others, now);
                 if !is_shut && self.load.has_window() && !self.load.has_strays(now) {
                     return (Verdict::Neutral, true);
                 }
@@ -173,7 +174,7 @@ impl Record {
         if self.load.weigh(ticket.signs.tokens) {
             self.load.ignore(ticket.number);
         }
-        let is_shut = self.load.rejected(ticket.number, Rejection::Throttled, now);
+        let is_shut = self.load.rejected(ticket.number, Rejection::Throttled, others, now);
         self.hinted_until = self.hinted_until.max(hint.map(|hint| after(now, hint)));
         let pauses = is_shut || !(policy.adaptive || self.load.has_strays(now));
         if let Some(hint) = hint.filter(|_| pauses) {

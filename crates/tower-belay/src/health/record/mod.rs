@@ -118,8 +118,13 @@ impl Record {
             self.classic = Classic::default();
         }
         // After a quiet time, what is known of an outage is too old to refuse a crowd on.
-        let is_old = self.load.last_sent().is_some_and(|at| now - at > policy.longest_cooldown().saturating_mul(4));
-        if self.proven_at().is_some_and(|at| at <= now) || (is_old && self.evidence.in_flight() == 0 && !self.is_fatal()) {
+        let is_old = self
+            .load
+            .last_sent()
+            .is_some_and(|at| now - at > policy.longest_cooldown().saturating_mul(4));
+        if self.proven_at().is_some_and(|at| at <= now)
+            || (is_old && self.evidence.in_flight() == 0 && !self.is_fatal())
+        {
             self.show_life(now);
         }
         self.write_off(now);
@@ -175,7 +180,7 @@ impl Record {
             self.load.sent(number, !caller.was_rejected, now);
         }
         self.classic.admit(number, now, policy);
-        self.outage.iter_mut().for_each(|outage| outage.probe_sent(number, now));
+        self.outage.iter_mut().for_each(|outage| outage.probe_sent(number, caller, now));
         if policy.adaptive {
             self.timing.sent(number, now);
         }
