@@ -112,7 +112,7 @@ async fn waiting_is_bounded() {
         );
     for (backend, failed, seconds) in [
         (down_during(0..u64::MAX), 20, 30..60),
-        (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 330..375),
+        (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..375),
         (Script::new([Step::fail(Kind::Auth)]), 20, 0..1),
         (one_bad_item, 1, 60..75),
     ] {

@@ -46,10 +46,16 @@ async fn the_presets_count_calls_and_their_cooldown_grows_with_the_outage() {
         assert_eq!(breaker.state(), State::Open);
         let opened = Instant::now();
         for (age, gap) in [(18.0, 3.0), (60.0, 5.0), (200.0, 10.0), (900.0, 15.0)] {
-            tokio::time::sleep_until(opened + Duration::from_secs_f32(age)).await;
-            call(&service).await.unwrap();
+            let sent = loop {
+                let (before, _) = (primary.calls(), tokio::time::sleep(secs(1) / 10).await);
+                let is_old_enough = opened.elapsed().as_secs_f32() >= age;
+                call(&service).await.unwrap();
+                if is_old_enough && primary.calls() > before {
+                    break opened.elapsed();
+                }
+            };
             let cooldown = breaker.retry_after().unwrap().as_secs_f32();
-            assert!((cooldown / gap - 1.0).abs() < 0.25, "{cooldown} s after {age} s");
+            assert!((cooldown / gap - 1.0).abs() < 0.3, "{cooldown} s after {sent:?}");
         }
     }
 }

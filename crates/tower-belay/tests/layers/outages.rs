@@ -19,7 +19,7 @@ async fn no_call_is_lost_to_a_short_outage_and_the_backend_gets_only_probes() {
     let sent_in =
         |from, to| backend.times().iter().filter(|it| (secs(from)..secs(to)).contains(it)).count();
     assert!(
-        (4..7).contains(&sent_in(31, 34)) && sent_in(65, 85) == 4,
+        (9..14).contains(&sent_in(31, 34)) && sent_in(65, 85) == 8,
         "{} {}",
         sent_in(31, 34),
         sent_in(65, 85)

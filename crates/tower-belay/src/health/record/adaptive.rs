@@ -80,6 +80,7 @@ impl Record {
         // Its address may be wrong, and its callers' own retries should not each wait for ours.
         let is_mistyped =
             !self.has_answered && streak.began.is_some_and(|it| now - it >= LAST_PROBE);
+        let is_mending = outage.is_some_and(|it| it.cause == Cause::Mending);
         let setback = match outage.map(|it| it.since) {
             Some(since) if self.waits_until(since, patience) > Some(now) => match kind {
                 // It may have been billed, and may have had too little time, so it uses an attempt.
@@ -87,18 +88,19 @@ impl Record {
                 _ if took > patience.max(SHORTEST_OUTAGE) && !self.is_down() => None,
                 _ => Some(Setback::Outage),
             },
-            Some(since) if is_fatal || is_mistyped || now - since >= SHORTEST_OUTAGE => {
+            Some(since)
+                if !is_mending && (is_fatal || is_mistyped || now - since >= SHORTEST_OUTAGE) =>
+            {
                 Some(Setback::Tripped)
             }
             _ if caller.has_alternative && self.state() == State::Open => Some(Setback::Tripped),
-            None if policy.is_model && self.has_answered && !is_late => Some(Setback::Stray),
-            None if kind == Some(Kind::Timeout) => {
+            _ if kind == Some(Kind::Timeout) => {
                 (policy.is_model && self.timing.is_overtaken(number)).then_some(Setback::Hung)
             }
             None if is_late && (caller.is_rival || self.rivals.has_been_futile()) => {
                 Some(Setback::Futile)
             }
-            _ => None,
+            _ => (policy.is_model && self.has_answered && !is_late).then_some(Setback::Stray),
         };
         let is_next = !self.has_answered && streak.attempts + 1 >= SUSPICIOUS;
         Judgement { setback, is_outage: outage.is_some() || is_next }
