@@ -14,20 +14,24 @@ pub(super) struct Rivals<T> {
     sent: u32,
     /// How the first attempt ended. It decides what follows, unless a rival answers.
     first: Option<Failed>,
+    /// A layer nearer the fault has given up, and must not be made to start again.
+    is_stopped: bool,
     /// The backend had no room for the latest rival.
     pub(super) was_refused: bool,
 }
 
 impl<T> Default for Rivals<T> {
     fn default() -> Self {
-        Self { turns: Vec::new(), sent: 0, first: None, was_refused: false }
+        Self { turns: Vec::new(), sent: 0, first: None, is_stopped: false, was_refused: false }
     }
 }
 
 impl<T> Rivals<T> {
     /// `attempts` is the user's number, if there is one.
     pub(super) fn has_room(&self, attempts: Option<u32>) -> bool {
-        self.sent < MOST_RIVALS && attempts.is_none_or(|most| self.sent + 1 < most)
+        !self.is_stopped
+            && self.sent < MOST_RIVALS
+            && attempts.is_none_or(|most| self.sent + 1 < most)
     }
 
     pub(super) fn add(&mut self, turn: Pin<Box<T>>) {
@@ -49,13 +53,14 @@ impl<T> Rivals<T> {
     where
         T: AnyTurn<Res>,
     {
+        let gave_up = |it: &Failed| it.failure.attempts() > 0 && it.failure.stop().is_some();
+        self.is_stopped |= first.as_ref().is_some_and(gave_up);
         self.first = self.first.take().or(first);
         while let Poll::Ready(result) = attempts.poll_twins(&mut self.turns, cx) {
             match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
                 Err(Failed { failure, .. }) if failure.attempts() > 0 => {
-                    // A layer nearer the fault has given up, and must not be made to start again.
-                    self.sent = if failure.stop().is_some() { MOST_RIVALS } else { self.sent };
+                    self.is_stopped |= failure.stop().is_some();
                     attempts.move_on(failure);
                 }
                 Err(_) => (self.sent, self.was_refused) = (self.sent - 1, true),
