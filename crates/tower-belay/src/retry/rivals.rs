@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use crate::call::{AnyTurn, Attempts, Failed};
+use crate::failure::{Failure, Stop};
 
 /// The most rivals that one call sends.
 const MOST_RIVALS: u32 = 2;
@@ -14,22 +15,22 @@ pub(super) struct Rivals<T> {
     sent: u32,
     /// How the first attempt ended. It decides what follows, unless a rival answers.
     first: Option<Failed>,
-    /// A layer nearer the fault has given up, and must not be made to start again.
-    is_stopped: bool,
+    /// Why a layer nearer the fault has given up. It must not be made to start again.
+    stop: Option<Stop>,
     /// The backend had no room for the latest rival.
     pub(super) was_refused: bool,
 }
 
 impl<T> Default for Rivals<T> {
     fn default() -> Self {
-        Self { turns: Vec::new(), sent: 0, first: None, is_stopped: false, was_refused: false }
+        Self { turns: Vec::new(), sent: 0, first: None, stop: None, was_refused: false }
     }
 }
 
 impl<T> Rivals<T> {
     /// `attempts` is the user's number, if there is one.
     pub(super) fn has_room(&self, attempts: Option<u32>) -> bool {
-        !self.is_stopped
+        self.stop.is_none()
             && self.sent < MOST_RIVALS
             && attempts.is_none_or(|most| self.sent + 1 < most)
     }
@@ -53,21 +54,26 @@ impl<T> Rivals<T> {
     where
         T: AnyTurn<Res>,
     {
-        let gave_up = |it: &Failed| it.failure.attempts() > 0 && it.failure.stop().is_some();
-        self.is_stopped |= first.as_ref().is_some_and(gave_up);
+        let sent = first.as_ref().filter(|it| it.failure.attempts() > 0);
+        self.stop = self.stop.or(sent.and_then(|it| it.failure.stop()));
         self.first = self.first.take().or(first);
         while let Poll::Ready(result) = attempts.poll_twins(&mut self.turns, cx) {
             match result {
                 Ok(response) => return Poll::Ready(Ok(response)),
                 Err(Failed { failure, .. }) if failure.attempts() > 0 => {
-                    self.is_stopped |= failure.stop().is_some();
+                    self.stop = self.stop.or(failure.stop());
                     attempts.move_on(failure);
                 }
                 Err(_) => (self.sent, self.was_refused) = (self.sent - 1, true),
             }
         }
-        self.first
-            .take_if(|_| self.turns.is_empty())
-            .map_or(Poll::Pending, |it| Poll::Ready(Err(it)))
+        let Some(Failed { failure, remark }) = self.first.take_if(|_| self.turns.is_empty()) else {
+            return Poll::Pending;
+        };
+        let stop = self.stop.filter(|_| failure.stop().is_none());
+        Poll::Ready(Err(Failed {
+            failure: stop.into_iter().fold(failure, Failure::with_stop),
+            remark,
+        }))
     }
 }

@@ -58,3 +58,11 @@ fn a_slice_of_programs_keeps_every_promise_and_has_rivals_and_waits_among_them()
     }
     assert!(with_rivals >= 10 && with_waits >= 10, "{with_rivals} and {with_waits}");
 }
+
+#[test]
+fn a_layer_that_gave_up_on_one_of_two_racing_attempts_is_not_started_again() {
+    for seed in [83_979, 276_325] {
+        let program = draw::program(seed);
+        assert_eq!(simulate::check(&program).err().map(|it| it.promise), None, "{program}");
+    }
+}
