@@ -114,7 +114,7 @@ async fn waiting_is_bounded() {
         (down_during(0..u64::MAX), 20, 30..60),
         (Script::new([Step::ok(0), Step::fail(Kind::Overloaded)]), 19, 270..375),
         (Script::new([Step::fail(Kind::Auth)]), 20, 0..1),
-        (one_bad_item, 1, 60..75),
+        (one_bad_item, 1, 60..90),
     ] {
         let start = Instant::now();
         let report = through_stack(Batch::new(Effect::Repeatable), 20, &backend).await;

@@ -39,7 +39,7 @@ where
             let poll = turn.as_mut().poll(&mut walk.attempts, cx);
             walk.attempts
                 .take_overdue()
-                .map(Overdue::pooled)
+                .map(|it| it.on_member(member))
                 .into_iter()
                 .for_each(Overdue::pass_up);
             poll
@@ -79,10 +79,9 @@ struct Walk {
 impl Walk {
     fn new(mut order: Vec<usize>, attempts: Attempts) -> Self {
         let (home, outer) = (order.first().copied(), Terms::current());
-        // The attempt that this one races is probably at home.
-        if outer.is_rival && order.len() > 1 {
-            order.rotate_left(1);
-        }
+        // Unless it is known where the attempt that this one races is, that is probably at home.
+        let raced = outer.overdue_member.map(usize::from).or(home).filter(|_| outer.is_rival);
+        order.sort_by_key(|member| Some(*member) == raced);
         order.reverse();
         Self {
             attempts,
@@ -189,6 +188,11 @@ impl Walk {
             last.remark.setback.take_if(|it| matches!(it, Setback::Tripped));
         }
         for (_, Failed { failure, remark }) in self.failures {
+            // A refusal is no attempt, so what the call has used is for the member that was asked to say.
+            if last.failure.attempts() == 0 && failure.attempts() > 0 {
+                let setback = remark.setback.filter(|it| *it != Setback::Tripped);
+                last.remark.setback = last.remark.setback.or(setback);
+            }
             last.remark.holds.extend(remark.holds);
             self.attempts.move_on(failure);
         }

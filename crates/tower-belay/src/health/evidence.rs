@@ -5,6 +5,7 @@
 //! attempt has ended and none has succeeded, so an attempt in flight breaks it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use tokio::time::Instant;
 
@@ -30,6 +31,8 @@ pub(super) struct Evidence {
     successes: f64,
     /// Failures that a later success showed not to be the end.
     survived: f64,
+    /// The latest run of attempts that have all timed out, whatever has succeeded since.
+    timeouts: Range<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,6 +82,13 @@ impl Evidence {
             self.survived *= REMEMBERED_SUCCESSES / self.successes;
             self.successes = REMEMBERED_SUCCESSES;
         }
+    }
+
+    /// Records a timeout, and returns how many have come in a row.
+    pub(super) fn timed_out(&mut self, number: u64) -> u64 {
+        let first = if self.timeouts.end == number { self.timeouts.start } else { number };
+        self.timeouts = first..number + 1;
+        number + 1 - first
     }
 
     /// Records an attempt that did not succeed, and returns the streak that it is part of.

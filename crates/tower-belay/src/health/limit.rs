@@ -3,6 +3,8 @@
 //! It narrows a little with each rejection, and otherwise widens ever faster. A true limit rejects
 //! nothing below what it has accepted. If rejections go on far below that, they are strays.
 
+use std::time::Duration;
+
 /// What is left of a limit after a rejection.
 const CUT: f64 = 0.93;
 /// Rejections are strays if they go on at this share of what the backend has accepted.
@@ -57,6 +59,14 @@ impl Limit {
     pub(super) fn widen(&mut self, most: f64) {
         self.value += (self.value * self.gain).min(most);
         self.gain = (self.gain * ACCELERATION).min(SEARCHING);
+    }
+
+    /// For a window. Slow answers are few, so where a rejection is all that a wrong guess costs,
+    /// each counts for more.
+    pub(super) fn widen_after_answer(&mut self, took: Duration) {
+        let least = self.value + (took.as_secs_f64() * GAIN_A_SECOND).min(1.0);
+        self.widen(if self.is_searching() { 1.0 } else { 0.1 });
+        self.value = if self.proven > 0.0 { self.value.max(least) } else { self.value };
     }
 
     /// For a pace. A slow one has few attempts to learn from, so each counts for more.

@@ -24,6 +24,8 @@ const WAIT_FOR_A_TRIAL: Duration = Duration::from_secs(20);
 const BETWEEN_TRIALS: Duration = Duration::from_secs(60);
 /// In calls a second, after an outage or a pause.
 const GENTLE_START: f64 = 20.0;
+/// A request that has not been turned down after this long has been accepted.
+const REJECTED_WITHIN: Duration = Duration::from_secs(1);
 /// A limit has ended once so many of its turns go unused.
 const IDLE_TURNS: f64 = 10.0;
 /// A request is large if it has this many times the usual tokens.
@@ -46,6 +48,8 @@ pub(super) struct Load {
     window: Option<Limit>,
     next_turn: Option<Instant>,
     pub(super) paused_until: Option<Instant>,
+    /// When a pause began, if the hints that led to it may have been about those requests alone.
+    doubted_since: Option<Instant>,
     strays_until: Option<Instant>,
     tried: Option<Instant>,
     pub(super) occupancy: Occupancy,
@@ -112,7 +116,8 @@ impl Load {
         self.log.truncate(4 * LATEST - 1);
         self.log.reserve_exact(4 * LATEST - self.log.len());
         self.log.push_front(Sent { number, at: now, is_first, rejection: None });
-        let due = self.next_turn.max(self.paused_until.take()).unwrap_or(now);
+        let due =
+            self.next_turn.max(self.paused_until.take_if(|until| *until <= now)).unwrap_or(now);
         if let Some(pace) = &mut self.pace {
             let from = due.clamp(now.checked_sub(TIMER_SLACK).unwrap_or(now), now);
             self.next_turn = Some(after(from, Duration::from_secs_f64(pace.value.recip())));
@@ -124,11 +129,11 @@ impl Load {
         }
     }
 
-    pub(super) fn answered(&mut self, is_late: bool) {
+    pub(super) fn answered(&mut self, took: Duration, is_late: bool) {
         let in_flight = self.occupancy.count();
         match &mut self.window {
             Some(window) if is_late && window.proven == 0.0 => window.shrink(self.usual_in_flight),
-            Some(window) => window.widen(if window.is_searching() { 1.0 } else { 0.1 }),
+            Some(window) => window.widen_after_answer(took),
             None if is_late => {}
             None => self.usual_in_flight += (in_flight as f64 - self.usual_in_flight) / 100.0,
         }
@@ -228,9 +233,29 @@ impl Load {
         self.strays_until.is_some_and(|until| now < until)
     }
 
+    /// Whether a new call should be sent in spite of a pause. Each gap is twice the last.
+    pub(super) fn is_due_for_a_probe(&self, now: Instant) -> bool {
+        let Some((since, sent)) = self.doubted_since.zip(self.last_sent()) else { return false };
+        now - sent.max(since) >= (sent - since).max(REJECTED_WITHIN)
+    }
+
+    /// Ends a pause whose probe has been accepted.
+    pub(super) fn review_pause(&mut self, now: Instant) {
+        let Some((since, probe)) = self.doubted_since.zip(self.log.front()) else { return };
+        let is_accepted = probe.rejection.is_none() && now - probe.at >= REJECTED_WITHIN;
+        if is_accepted && probe.at > since && self.paused_until > Some(now) {
+            (self.paused_until, self.doubted_since) = (None, None);
+            // The pace came from the same rejections as the pause.
+            self.pace = Some(Limit::new(GENTLE_START, SEARCHING));
+            self.log.iter_mut().for_each(|it| (it.is_first, it.rejection) = (false, None));
+        }
+    }
+
     /// Holds every call for `wait`, and then lets them go gently.
-    pub(super) fn pause(&mut self, wait: Duration, now: Instant) {
+    pub(super) fn pause(&mut self, wait: Duration, is_doubted: bool, now: Instant) {
         if !wait.is_zero() {
+            let since = if self.paused_until > Some(now) { self.doubted_since } else { Some(now) };
+            self.doubted_since = since.filter(|_| is_doubted);
             self.paused_until = self.paused_until.max(Some(after(now, wait)));
             self.pace.get_or_insert(Limit::new(GENTLE_START, SEARCHING));
         }

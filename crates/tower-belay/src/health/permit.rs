@@ -93,12 +93,12 @@ impl Permit {
     /// Records `failure`, and tells the attempt above what that means for its next try.
     pub(crate) fn fail(self, failure: Failure, watch: &Watch) -> Failure {
         let slowest = self.breaker.slowest();
-        let (failure, setback) = self.judge(failure, watch);
-        Remark { setback, slowest, ..Remark::default() }.leave(&failure);
+        let (failure, remark) = self.judge(failure, watch);
+        Remark { slowest, ..remark }.leave(&failure);
         failure
     }
 
-    fn judge(mut self, failure: Failure, watch: &Watch) -> (Failure, Option<Setback>) {
+    fn judge(mut self, failure: Failure, watch: &Watch) -> (Failure, Remark) {
         let failure = failure.at(&self.breaker.shared.name);
         watch.failed(&failure);
         if failure.attempts() > 0 {
@@ -124,13 +124,13 @@ impl Permit {
             _ => End::Judged(verdict),
         };
         let is_blamed = !matches!(verdict, Verdict::Success | Verdict::Neutral);
-        let Judgement { setback, is_outage } = self.record(end, Some(&failure));
+        let Judgement { setback, is_outage, others } = self.record(end, Some(&failure));
         let setback = setback.filter(|_| is_blamed);
         let is_blamed = is_blamed && setback != Some(Setback::Crowded);
         let failure = failure.edit(|facts| {
             (facts.blamed, facts.is_outage) = (Some(is_blamed), facts.is_outage || is_outage);
         });
-        (failure, setback)
+        (failure, Remark { others, ..Remark::of(setback) })
     }
 
     pub(crate) fn end(self, ending: Ending<'_>, watch: &Watch) {

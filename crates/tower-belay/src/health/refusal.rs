@@ -58,10 +58,11 @@ impl Arrival {
     }
 
     fn is_at_last_chance(&self, record: &Record, now: Instant) -> bool {
-        let Caller { is_retry, is_rival, has_backup, .. } = self.caller;
+        let Caller { is_retry, is_rival, has_backup, is_pooled, was_held, .. } = self.caller;
         // After late failures, a request that does not fit is not turned down. It does harm.
         let is_harmless = !record.load.has_window() || record.load.has_proven_window();
-        now >= self.room_until && is_harmless && !(is_retry || is_rival || has_backup)
+        let has_no_other_hope = !is_rival && (is_pooled || !has_backup);
+        now >= self.room_until && is_harmless && has_no_other_hope && (was_held || !is_retry)
     }
 
     fn obstacle(&self, record: &Record, now: Instant) -> Option<Obstacle> {
@@ -180,6 +181,7 @@ impl BreakerHandle {
             };
             let is_behind = || {
                 record.load.is_limited()
+                    && !record.is_paused(now)
                     && caller.may_be_paced
                     && !terms.was_held
                     && self.line().lock().goes_before_newcomers()

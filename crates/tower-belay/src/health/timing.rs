@@ -20,6 +20,7 @@ const UNTIMED_STREAM: Duration = Duration::from_secs(30);
 const HUNG: u32 = 10;
 /// A backend is slow when its silence would come by chance less often than this.
 const TOO_UNLIKELY: f64 = 1.0 / 160_000.0;
+const FIRST_RACES: usize = 2;
 const MOST_WATCHED: usize = 256;
 /// A member of a pool may be this many times slower than the fastest.
 const POOL_MARGIN: f32 = 1.5;
@@ -38,6 +39,8 @@ pub(super) struct Timing {
     /// The attempts that started after the newest timely answer, oldest first.
     silent: VecDeque<Silent>,
     newest_timely: u64,
+    /// Whether one of those has lost a race.
+    pub(super) was_outrun: bool,
     /// When the newest attempt that has been answered started.
     pub(super) newest_answered: Option<Instant>,
 }
@@ -46,6 +49,7 @@ struct Silent {
     number: u64,
     started: Instant,
     is_stream: bool,
+    raced_since: Option<Instant>,
     /// Once it is over: the chance that a healthy backend would have kept it so long.
     chance: Option<f64>,
 }
@@ -53,12 +57,39 @@ struct Silent {
 impl Timing {
     pub(super) fn sent(&mut self, number: u64, started: Instant) {
         if self.silent.len() < MOST_WATCHED {
-            self.silent.push_back(Silent { number, started, is_stream: false, chance: None });
+            self.silent.push_back(Silent {
+                number,
+                started,
+                is_stream: false,
+                raced_since: None,
+                chance: None,
+            });
         }
     }
 
     pub(super) fn note_stream(&mut self, number: u64) {
         self.position(number).into_iter().for_each(|at| self.silent[at].is_stream = true);
+    }
+
+    pub(super) fn note_race(&mut self, number: u64, now: Instant) {
+        self.position(number).into_iter().for_each(|at| self.silent[at].raced_since = Some(now));
+    }
+
+    /// When the silent attempts that have been given rivals were given them.
+    fn races(&self) -> impl Iterator<Item = Instant> {
+        self.silent.iter().filter_map(|it| it.raced_since)
+    }
+
+    /// A few races show whether a backup does better. Should they hang, more follow ever more seldom.
+    pub(super) fn needs_a_race(&self, number: u64, overdue: Duration, now: Instant) -> bool {
+        let span = self.races().min().zip(self.races().max());
+        let is_due = span.is_some_and(|(first, last)| now - last >= (last - first).max(overdue));
+        self.position(number).is_some() && (is_due || self.races().count() < FIRST_RACES)
+    }
+
+    /// Whether a rival has had so `long`, and none has won.
+    pub(super) fn is_backup_as_slow(&self, long: Duration, now: Instant) -> bool {
+        !self.was_outrun && self.races().any(|since| now - since > long) && self.is_slow(now)
     }
 
     pub(super) fn learn(&mut self, took: Duration, is_stream: bool, in_flight: u64) {
@@ -70,16 +101,19 @@ impl Timing {
     pub(super) fn forget(&mut self) {
         self.times = Default::default();
         self.silent.clear();
+        self.was_outrun = false;
         self.tell_pool();
     }
 
     pub(super) fn answered_in_time(&mut self, number: u64) {
+        self.was_outrun &= number < self.newest_timely;
         self.newest_timely = self.newest_timely.max(number);
         self.silent.drain(..self.silent.partition_point(|it| it.number <= number));
     }
 
     /// An attempt is over without a timely answer. Its chance is raised to the power of `weight`.
     pub(super) fn ended(&mut self, number: u64, weight: f64, was_outrun: bool, now: Instant) {
+        self.was_outrun |= was_outrun && number > self.newest_timely;
         let Some(at) = self.position(number) else { return };
         let Silent { started, is_stream, .. } = self.silent[at];
         let chance = match was_outrun {

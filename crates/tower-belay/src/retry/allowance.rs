@@ -39,10 +39,12 @@ impl Allowance {
         had_room
     }
 
-    pub(super) fn try_spend(&self, share: Share, now: Instant) -> bool {
+    /// The calls `in_flight` are traffic too, although those of a burst have yet to earn their share.
+    pub(super) fn try_spend(&self, share: Share, in_flight: u32, now: Instant) -> bool {
         let reserve = u64::from(share.reserve) * RETRY;
         self.refill(reserve, now);
-        let spend = |debt| Some(debt + RETRY).filter(|debt| *debt <= reserve);
+        let most = reserve + u64::from(in_flight) * u64::from(share.percent);
+        let spend = |debt| Some(debt + RETRY).filter(|debt| *debt <= most);
         self.debt.fetch_update(Relaxed, Relaxed, spend).is_ok()
     }
 

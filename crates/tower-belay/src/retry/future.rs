@@ -130,7 +130,8 @@ where
         }
         let (outer, rivals) = (Terms::inherited(), self.rivals.get_or_insert_default());
         let is_news = !rivals.was_refused;
-        let is_the_backups_turn = !overdue.is_pooled || std::mem::take(&mut rivals.was_refused);
+        let is_the_backups_turn =
+            overdue.member.is_none() || std::mem::take(&mut rivals.was_refused);
         let has_room = rivals.has_room(self.config.policy.attempts);
         if !has_room || (outer.alternative.takes(Kind::Timeout) && is_the_backups_turn) {
             // A retry further out would only multiply the rivals.
@@ -144,7 +145,12 @@ where
         let mut turn = Box::pin(Turn::new(service, request, Readiness::Unknown));
         turn.as_mut().plan(
             0,
-            Terms { is_rival: true, was_held: false, ..terms(outer, self.attempts) },
+            Terms {
+                is_rival: true,
+                overdue_member: overdue.member,
+                was_held: false,
+                ..terms(outer, self.attempts)
+            },
             None,
         );
         rivals.add(turn);

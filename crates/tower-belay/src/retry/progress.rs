@@ -37,7 +37,9 @@ pub(super) struct Progress {
     /// The whole call's, on any backend.
     waited: Duration,
     waiting: Option<Waiting>,
+    /// Just now, and at any time.
     was_held: bool,
+    has_been_held: bool,
     was_rejected: bool,
 }
 
@@ -129,11 +131,14 @@ impl Progress {
         // No attempt is used while the breaker holds a call, unless a layer between has sent it first.
         let may_go_on = failed.failure.stop().is_none() && at.attempts.may_send_to(0);
         let is_refusal = may_go_on && failed.failure.attempts() == 0;
-        let has_waited =
-            std::mem::replace(&mut self.was_held, is_refusal && !failed.remark.holds.is_empty());
+        self.has_been_held |= self.was_held;
+        self.was_held = is_refusal && !failed.remark.holds.is_empty();
         let plan = match () {
             () if self.was_held => self.wait_out(&mut failed, at).map_err(Some),
-            () if is_refusal && has_waited && failed.failure.kind() == Kind::RateLimited => {
+            () if is_refusal
+                && self.has_been_held
+                && failed.failure.kind() == Kind::RateLimited =>
+            {
                 Err(Some(Stop::WaitTooLong))
             }
             () => self.back_off(&failed, at),
@@ -213,7 +218,8 @@ impl Progress {
         let is_excused = match remark.setback {
             Some(Setback::Crowded) if is_set => self.spent.excused < attempts.saturating_mul(2),
             Some(Setback::Crowded) => true,
-            Some(Setback::Outage) => {
+            Some(Setback::NewOutage) if self.spent.excused > 0 => false,
+            Some(Setback::Outage | Setback::NewOutage) => {
                 !is_set && at.policy.max_wait.is_none_or(|it| self.waited < it)
             }
             _ => false,
@@ -235,7 +241,7 @@ impl Progress {
             return Err(failure.stop());
         }
         let with_backup = self.patience_with_backup(failure, at);
-        let is_stray = remark.setback == Some(Setback::Stray);
+        let is_stray = matches!(remark.setback, Some(Setback::Stray | Setback::NewOutage));
         let more = if is_stray && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
         if !is_excused && self.spent.counted >= attempts + more {
             return Err(Some(Stop::AttemptsUsed));
@@ -247,7 +253,7 @@ impl Progress {
         let is_spared = at.outer.alternative.takes(Kind::CircuitOpen) && !at.attempts.is_exposed();
         match remark.setback {
             // Should there be no answer elsewhere, the call may yet wait for this backend.
-            Some(Setback::Outage) if is_spared => {
+            Some(Setback::Outage | Setback::NewOutage) if is_spared => {
                 return Ok(Plan::GiveWay(hold(
                     Reason::Outage,
                     failure.retry_after().unwrap_or_default(),
@@ -270,8 +276,13 @@ impl Progress {
         // The breaker, the timeout or the hint already spaces out such retries.
         let is_free = is_excused
             || remark.setback == Some(Setback::Hung)
+            || (remark.setback == Some(Setback::NewOutage) && self.spent.excused > 0)
             || (kind == Kind::RateLimited && failure.retry_after() > Some(Duration::ZERO));
-        if at.policy.share.is_some_and(|share| !is_free && !at.allowance.try_spend(share, at.now)) {
+        if at
+            .policy
+            .share
+            .is_some_and(|share| !is_free && !at.allowance.try_spend(share, remark.others, at.now))
+        {
             return Err(Some(Stop::AllowanceSpent));
         }
         at.events.emit(What::Retrying, |event| {
@@ -339,7 +350,7 @@ impl Progress {
         failure = new_stop.into_iter().fold(failure, Failure::with_stop);
         holds.retain(|_| gave_way);
         let setback = setback.filter(|it| *it == Setback::Full);
-        let remark = Remark { setback, gave_way, holds, spent: self.spent, slowest };
+        let remark = Remark { setback, gave_way, holds, spent: self.spent, slowest, others: 0 };
         let failure = failure.edit(|facts| facts.passed_retry = true);
         let failure = at.attempts.give_up(Failed { failure, remark });
         if new_stop.is_some() && !(gave_way && at.outer.alternative.is_held) {

@@ -222,3 +222,37 @@ async fn a_crowd_that_comes_after_an_outage_is_not_given_defaults() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_keep_opening_the_breaker_among_good_ones_run_out_of_attempts() {
+    for stack in [llm(), Stack::new(Effect::Repeatable)] {
+        let backend =
+            Script::from_fn(|number: &u32| if *number < 1_000 { usual() } else { down() });
+        let model = stack.named("model").layer(backend.clone());
+        let bad = async {
+            sleep(secs(30)).await;
+            timed(join_all((1_000..1_020).map(|number| model.clone().oneshot(number)))).await.0
+        };
+        let (good, took) = tokio::join!(arriving(&model, 1, secs(200)), bad);
+        assert_eq!(answered(&good), 200);
+        assert!(took < 30.0 && backend.calls() < 200 + 20 * 7, "{took} s, {}", backend.calls());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_stray_failures_of_a_burst_are_all_retried() {
+    let mut sent = 0;
+    let backend = Script::from_fn(move |_: &u32| {
+        sent += 1;
+        if sent % 7 == 0 { down() } else { usual() }
+    });
+    let model = llm().named("model").layer(backend);
+    assert!(join_all((0..300).map(|_| call(&model))).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_timeouts_of_a_hang_that_is_over_do_not_use_the_retry_allowance() {
+    let backend = down_during(60..80, Step::hang(), Step::ok(1).after(secs(1)));
+    let tool = Stack::new(Effect::Repeatable).named("tool").layer(backend);
+    assert_eq!(lost_from(0, &arriving(&tool, 5, secs(120)).await), [""; 0]);
+}

@@ -6,7 +6,9 @@ use futures_util::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, service_fn};
-use tower_belay::{FallbackLayer, Meter, Run, Settlement, Stop, Usage};
+use tower_belay::{
+    AdmissionPolicy, BalanceLayer, FallbackLayer, Meter, Run, Settlement, Stop, Usage,
+};
 
 use crate::*;
 
@@ -76,12 +78,12 @@ async fn a_call_waits_two_minutes_for_room_and_ten_if_its_deadline_allows() {
         let (took, results) = timed(run.scope(join_all((0..900).map(|_| call(&model))))).await;
         let refusals = Vec::from_iter(results.iter().filter_map(|it| it.as_ref().err()));
         assert!(seconds.contains(&took) && refusals.len() > 200, "{took} s, {}", refusals.len());
-        assert!(
-            refusals
-                .iter()
-                .all(|it| it.kind() == Kind::RateLimited && it.stop() == Some(Stop::WaitTooLong)),
-            "{refusals:?}"
-        );
+        for refusal in refusals {
+            assert_eq!(
+                (refusal.kind(), refusal.stop()),
+                (Kind::RateLimited, Some(Stop::WaitTooLong))
+            );
+        }
     }
 }
 
@@ -198,4 +200,75 @@ async fn a_slow_pace_ends_within_two_minutes_of_its_limit_and_loses_no_call_unse
     let results = arriving(&in_a_run, 4, secs(400)).await;
     assert_eq!(lost_from(4 * 220, &results), [""; 0]);
     assert!(results[4 * 300..].iter().all(|(_, took)| *took < secs(5)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_of_slow_models_recovers_from_a_moment_of_overload() {
+    let member = |name| {
+        let answer = Step::ok(1).after(secs(60));
+        (llm().named(name), down_during(200..215, Step::fail(Kind::Overloaded), answer))
+    };
+    let pool =
+        llm().pool("pool", BalanceLayer::new(Effect::Repeatable)).layer(["a", "b"].map(member));
+    let results = arriving(&pool, 1, secs(600)).await;
+    assert_eq!(lost_from(0, &results), [""; 0]);
+    assert!(results[450..].iter().all(|(_, took)| *took < secs(61)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_calls_probe_a_pause_ever_more_seldom_and_end_it_if_they_are_accepted() {
+    let is_bad = |number: &u32| (100..108).contains(number);
+    let some = Script::from_fn(
+        move |it| if is_bad(it) { Step::fail(throttle(secs(60))) } else { usual() },
+    );
+    let results = arriving(&llm().named("model").layer(some), 5, secs(60)).await;
+    assert!(
+        (0..)
+            .zip(results)
+            .all(|(number, (it, took))| is_bad(&number) || (it.is_ok() && took < secs(25)))
+    );
+
+    let start = Instant::now();
+    let all = Script::from_fn(move |_: &u32| match secs(60).checked_sub(start.elapsed()) {
+        Some(left) => Step::fail(throttle(left)),
+        None => usual(),
+    });
+    assert_eq!(
+        answered(&arriving(&llm().named("model").layer(all.clone()), 5, secs(60)).await),
+        300
+    );
+    assert_eq!(all.times().iter().filter(|it| **it < secs(60)).count(), 5 + 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_never_fits_waits_ever_longer_and_gives_up_within_two_minutes() {
+    let backend = Script::from_fn(
+        |it: &u32| if *it == 999 { Step::fail(Kind::RateLimited) } else { usual() },
+    );
+    let backoff = Backoff::exponential(secs(1), secs(1)).jitter(Jitter::None);
+    let model = llm()
+        .retry(RetryPolicy::builder().backoff(backoff).build().unwrap())
+        .named("model")
+        .layer(backend);
+    call(&model).await.unwrap();
+    let (_, (took, failure)) =
+        tokio::join!(arriving(&model, 3, secs(200)), timed(model.clone().oneshot(999)));
+    assert_eq!(
+        (took, failure.unwrap_err().attempts()),
+        (1.0 + 1.0 + 1.0 + 2.0 + 4.0 + 8.0 + 16.0 + 32.0, 9)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_waits_one_second_for_its_turn_before_it_goes_to_the_backup() {
+    for (a_minute, spilled) in [(67, 0), (55, 1)] {
+        let paced = AdmissionPolicy::builder().requests_per_minute(a_minute).build().unwrap();
+        let (primary, backup) =
+            (llm().admission(paced).named("primary").layer(healthy()), healthy());
+        let chain = FallbackLayer::new(Effect::Repeatable, "primary")
+            .then("backup", backup.clone())
+            .layer(primary);
+        join_all([call(&chain), call(&chain)]).await;
+        assert_eq!(backup.calls(), spilled);
+    }
 }

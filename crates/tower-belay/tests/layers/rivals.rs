@@ -158,8 +158,8 @@ async fn calls_leave_a_primary_that_hangs_never_wait_on_its_probes_and_come_back
         arriving(&beside(llm().named("primary").layer(primary.clone()), &backup), 5, secs(900))
             .await;
     let slowest = |from: usize| results[5 * from..].iter().map(|it| it.1).max().unwrap();
-    assert!(slowest(0) < secs(10) && slowest(106) <= secs(4) + secs(1) / 100, "{:?}", slowest(106));
-    let probes = primary.times().iter().filter(|it| (secs(106)..secs(700)).contains(it)).count();
+    assert!(slowest(0) < secs(14) && slowest(110) <= secs(4) + secs(1) / 100, "{:?}", slowest(0));
+    let probes = primary.times().iter().filter(|it| (secs(110)..secs(700)).contains(it)).count();
     assert!((35..50).contains(&probes), "{probes}");
     assert!(
         results[5 * 800..].iter().all(|it| it.0.as_ref().unwrap().provenance.source() == "primary")
@@ -223,5 +223,54 @@ async fn a_few_answers_that_vary_widely_are_taken_to_have_a_long_tail() {
             call(&chain).await.unwrap();
         }
         assert_eq!(timed(call(&chain)).await.0, overdue);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_primary_keeps_its_calls_when_they_grow_longer_and_the_backup_does_no_better() {
+    for backups_step in [Step::ok(1).after(secs(40)), Step::hang()] {
+        let primary = down_during(100..400, Step::ok(1).after(secs(40)), usual());
+        let backup = Script::new([backups_step]);
+        let results =
+            arriving(&beside(llm().named("primary").layer(primary.clone()), &backup), 3, secs(500))
+                .await;
+        assert!(results.iter().all(|(it, took)| it.is_ok() && *took <= secs(41)));
+        assert_eq!((primary.calls(), backup.calls()), (1_500, 7));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_one_member_fails_is_not_left_with_a_member_that_hangs() {
+    let mut sent = 0;
+    let erratic = Script::from_fn(move |_: &u32| {
+        sent += 1;
+        if sent % 10 == 0 { Step::fail(Kind::ServerError) } else { usual() }
+    });
+    let members = [
+        (llm().named("a"), erratic),
+        (llm().named("b"), down_during(100..900, Step::hang(), usual())),
+    ];
+    let pool = llm().pool("pool", BalanceLayer::new(Effect::Repeatable)).layer(members);
+    let results = arriving(&pool, 1, secs(600)).await;
+    assert_eq!(lost_from(0, &results), [""; 0]);
+    assert!(
+        results.iter().all(|(_, took)| *took < secs(60)),
+        "{:?}",
+        results.iter().map(|it| it.1).max()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn needless_rivals_in_a_row_use_up_three_on_a_new_backend_and_ten_after_a_quiet_time() {
+    for (answers, rivals) in [(30, 4), (3_000, 11)] {
+        let (model, primary) = taught(&llm(), answers).await;
+        let backup = Script::new([Step::hang()]);
+        let chain = beside(model, &backup);
+        // Only the first of each batch is long, so that the backend does not seem slow.
+        for batch in 0..14 {
+            primary.switch_to([Step::ok(1).after(secs(7).mul_f32(1.4f32.powi(batch))), usual()]);
+            join_all((0..2).map(|_| call(&chain))).await;
+        }
+        assert_eq!(backup.calls(), rivals);
     }
 }

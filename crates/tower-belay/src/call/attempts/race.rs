@@ -16,17 +16,17 @@ pub(crate) struct Overdue {
     pub(crate) wants_rival: bool,
     /// The same backend may be asked again, if no other can be.
     pub(crate) may_twin: bool,
-    /// It is on a member of a pool, so a rival can go to another.
-    pub(crate) is_pooled: bool,
+    /// It is on this member of a pool, so a rival can go to another.
+    pub(crate) member: Option<u16>,
 }
 
 impl Overdue {
     pub(crate) fn new(wants_rival: bool) -> Self {
-        Self { attempt: 0, wants_rival, may_twin: true, is_pooled: false }
+        Self { attempt: 0, wants_rival, may_twin: true, member: None }
     }
 
-    pub(crate) fn pooled(self) -> Self {
-        Self { is_pooled: true, ..self }
+    pub(crate) fn on_member(self, member: usize) -> Self {
+        Self { member: Some(member as u16), ..self }
     }
 
     /// Tells the layer that made the attempt which is being polled.

@@ -21,9 +21,12 @@ pub(crate) enum Setback {
     Crowded,
     /// The backend seems to be down, and the call may wait for it.
     Outage,
+    /// The same, but it seemed well when the attempt was sent. A request that keeps meeting new
+    /// outages is their cause.
+    NewOutage,
     /// A model that answers other calls has failed at once, so that another try is cheap.
     Stray,
-    /// It timed out in an outage, or on a model that has answered later attempts in the usual time.
+    /// It timed out in an outage, even one that is over, or on a model that has answered later attempts.
     Hung,
     /// It failed late, and another try would most likely only leave more work behind.
     Futile,
@@ -39,6 +42,8 @@ pub(crate) struct Remark {
     pub(crate) spent: Spent,
     /// For a backend that has rivals, the time that its slower answers take.
     pub(crate) slowest: Option<Duration>,
+    /// After a quick failure, the other attempts that the backend is working on.
+    pub(crate) others: u32,
 }
 
 /// A call's failed attempts on one backend.

@@ -116,6 +116,8 @@ pub(crate) struct Terms {
     pub(crate) follows_failure: bool,
     /// Another attempt at the same call is in flight.
     pub(crate) is_rival: bool,
+    /// The member of a pool that the other attempt is waiting for.
+    pub(crate) overdue_member: Option<u16>,
     /// If this one is overdue, a layer above can start another.
     pub(crate) may_race: bool,
     /// A layer above waits out a [`Hold`](crate::call::Hold).

@@ -179,6 +179,28 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
+    #[test]
+    fn the_first_call_keeps_its_place_for_half_a_second_after_it_is_woken() {
+        let (mut line, now) = (Queue::default(), Instant::now());
+        line.join(0, now, 0);
+        line.wake_first(now);
+        assert_eq!(
+            [499, 500].map(|it| line.pass_stalled(now + Duration::from_millis(it))),
+            [false, true]
+        );
+    }
+
+    #[test]
+    fn the_newest_go_first_for_ten_seconds_after_a_loss() {
+        let (mut line, now) = (Queue::default(), Instant::now());
+        let places = [(); 4].map(|()| line.join(0, now, 0));
+        line.note_loss(Duration::ZERO, now);
+        for (seconds, leaves, next) in [(9, 3, 2), (10, 2, 0)] {
+            line.leave(places[leaves], true, now + Duration::from_secs(seconds));
+            assert!(line.first() == Some(places[next]));
+        }
+    }
+
     proptest! {
         #![proptest_config(seeded())]
 

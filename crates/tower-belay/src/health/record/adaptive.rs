@@ -50,6 +50,8 @@ impl Record {
             self.outage.iter_mut().filter(|_| is_void).for_each(|it| it.probed = None);
             return Judgement::default();
         }
+        let timeouts =
+            if kind == Some(Kind::Timeout) { self.evidence.timed_out(number) } else { 0 };
         let took = ticket.started.map_or(Duration::ZERO, |it| now - it);
         let is_late = !ticket.has_answered && self.timing.is_late(took, ticket.signs.is_stream);
         if is_late && (caller.is_retry || caller.is_rival) && kind != Some(Kind::Timeout) {
@@ -61,6 +63,11 @@ impl Record {
         let is_fatal = verdict == Verdict::OpenNow
             && self.latest_fatal.replace(now).is_none_or(|at| now - at >= FATAL_MEMORY)
             && !self.evidence.has_succeeded_since(number);
+        let was_held_down = self.is_probe(&ticket)
+            && self
+                .outage
+                .as_ref()
+                .is_some_and(|it| matches!(it.cause, Cause::Down(_) | Cause::Suspect(_)));
         let is_own_fault = self.has_served_others_meanwhile(&ticket, now);
         let is_excuse = |cause: Cause| !(is_own_fault && matches!(cause, Cause::Suspect(_)));
         let cause = self.cause_after(&ticket, streak, is_fatal, policy).filter(|it| is_excuse(*it));
@@ -86,7 +93,8 @@ impl Record {
                 // It may have been billed, and may have had too little time, so it uses an attempt.
                 Some(Kind::Timeout) => Some(Setback::Hung),
                 _ if took > patience.max(SHORTEST_OUTAGE) && !self.is_down() => None,
-                _ => Some(Setback::Outage),
+                _ if was_held_down => Some(Setback::Outage),
+                _ => Some(Setback::NewOutage),
             },
             Some(since)
                 if !is_mending && (is_fatal || is_mistyped || now - since >= SHORTEST_OUTAGE) =>
@@ -95,7 +103,8 @@ impl Record {
             }
             _ if caller.has_alternative && self.state() == State::Open => Some(Setback::Tripped),
             _ if kind == Some(Kind::Timeout) => {
-                (policy.is_model && self.timing.is_overtaken(number)).then_some(Setback::Hung)
+                let is_excused = policy.is_model || timeouts >= SUSPICIOUS.into();
+                (is_excused && self.timing.is_overtaken(number)).then_some(Setback::Hung)
             }
             None if is_late && (caller.is_rival || self.rivals.has_been_futile()) => {
                 Some(Setback::Futile)
@@ -103,7 +112,8 @@ impl Record {
             _ => (policy.is_model && self.has_answered && !is_late).then_some(Setback::Stray),
         };
         let is_next = !self.has_answered && streak.attempts + 1 >= SUSPICIOUS;
-        Judgement { setback, is_outage: outage.is_some() || is_next }
+        let others = if is_late { 0 } else { self.evidence.in_flight() as u32 };
+        Judgement { setback, is_outage: outage.is_some() || is_next, others }
     }
 
     /// Whether the backend has taken other calls since this one began to fail.

@@ -18,11 +18,12 @@ use crate::util::after;
 pub(in crate::health) struct Judgement {
     pub(in crate::health) setback: Option<Setback>,
     pub(in crate::health) is_outage: bool,
+    pub(in crate::health) others: u32,
 }
 
 impl From<Option<Setback>> for Judgement {
     fn from(setback: Option<Setback>) -> Self {
-        Self { setback, is_outage: setback == Some(Setback::Tripped) }
+        Self { setback, is_outage: setback == Some(Setback::Tripped), others: 0 }
     }
 }
 
@@ -34,16 +35,14 @@ impl Record {
         let Some(took) = ticket.started.filter(|_| !was_timed).map(|it| now - it) else { return };
         let is_late = self.timing.is_late(took, ticket.signs.is_stream);
         let is_risky = is_late && (!self.load.has_window() || took > self.failure_time / 2);
-        self.load.answered(is_risky);
+        self.load.answered(took, is_risky);
         self.load.weigh(ticket.signs.tokens);
         if ticket.caller.is_unpaced {
             self.load.took_more();
         }
         ticket.was_timely = !is_late;
         self.rivals.was_needless(ticket);
-        // A probe that has beaten the backup, or was given time, shows how long answers now take.
-        let was_patient = self.outage.as_ref().is_some_and(|it| it.is_patient_with(ticket.number));
-        if is_late && ticket.is_probe && (ticket.rival == Rival::Diverted || was_patient) {
+        if self.is_new_normal(ticket, took, is_late, now) {
             ticket.was_timely = true;
             self.timing.forget();
             self.outage.take_if(|it| it.cause == Cause::Slow);
@@ -60,6 +59,16 @@ impl Record {
         if self.is_probe(ticket) {
             self.show_life(now);
         }
+    }
+
+    /// Whether an answer shows that the requests have grown longer, and the backend is not slow.
+    fn is_new_normal(&self, ticket: &Ticket, took: Duration, is_late: bool, now: Instant) -> bool {
+        let was_given_time =
+            self.outage.as_ref().is_some_and(|it| it.is_patient_with(ticket.number));
+        let has_beaten_backup = ticket.is_probe && ticket.rival == Rival::Diverted;
+        let long = self.timing.overdue_after(ticket.signs.is_stream, true).max(took / 2);
+        was_given_time
+            || (is_late && (has_beaten_backup || self.timing.is_backup_as_slow(long, now)))
     }
 
     /// The answer is complete.
@@ -178,7 +187,7 @@ impl Record {
         self.hinted_until = self.hinted_until.max(hint.map(|hint| after(now, hint)));
         let pauses = is_shut || !(policy.adaptive || self.load.has_strays(now));
         if let Some(hint) = hint.filter(|_| pauses) {
-            self.load.pause(hint, now);
+            self.load.pause(hint, policy.adaptive, now);
             self.unreported.paused_until = self.load.paused_until;
         }
         if self.is_probe(ticket) {

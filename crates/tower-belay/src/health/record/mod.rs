@@ -128,11 +128,14 @@ impl Record {
             self.show_life(now);
         }
         self.write_off(now);
+        self.load.review_pause(now);
         let is_well = self
             .outage
             .as_ref()
             .is_none_or(|it| matches!(it.cause, Cause::Mending | Cause::Suspect(_)));
-        if caller.has_backup && is_well && self.timing.is_slow(now) {
+        // Where a race can tell a slow backend from longer requests, the backup must first win one.
+        let is_untried = caller.may_race && policy.has_rivals() && !self.timing.was_outrun;
+        if caller.has_backup && is_well && !is_untried && self.timing.is_slow(now) {
             let outage = Outage::new(Cause::Slow, self.evidence.started, now);
             self.outage = Some(Outage { probed: outage.probed.filter(|_| !is_old), ..outage });
             self.opened_by = Some(Kind::Timeout);
@@ -147,7 +150,9 @@ impl Record {
         now: Instant,
         policy: &BreakerPolicy,
     ) -> Option<Obstacle> {
-        let paused = self.load.paused_until.filter(|until| now < *until);
+        let may_probe = caller.can_wait && caller.is_newcomer() && !caller.is_rival;
+        let probes = may_probe && self.load.is_due_for_a_probe(now);
+        let paused = self.load.paused_until.filter(|until| now < *until && !probes);
         let hinted = self.hinted_until.filter(|until| caller.is_pooled && now < *until);
         let open = match &self.outage {
             _ if self.is_forced => return Some(Obstacle::Forced),
@@ -207,7 +212,7 @@ impl Record {
     }
 
     pub(super) fn pause_for(&mut self, wait: Duration, now: Instant, policy: &BreakerPolicy) {
-        self.load.pause(wait.min(policy.max_pause), now);
+        self.load.pause(wait.min(policy.max_pause), false, now);
     }
 
     /// Forgets the backend's faults, and keeps its answer times.

@@ -88,7 +88,8 @@ impl Record {
             || (!self.has_answered && ticket.caller.has_backup && deadline.is_some());
         match ticket.rival {
             Rival::None if age >= due && (is_free || self.rivals.try_spend()) => {
-                ticket.rival = rival
+                ticket.rival = rival;
+                self.timing.note_race(ticket.number, now);
             }
             Rival::Overdue(since) if now - since > overdue => self.rivals.was_needless(ticket),
             _ => {}
@@ -111,14 +112,24 @@ impl Record {
         let (timing, has_backup) = (&self.timing, ticket.caller.has_backup);
         let hung = timing.hung_after(ticket.signs.is_stream);
         let is_overdue = ticket.started.is_some_and(|it| now - it >= overdue);
+        // Another member of the pool has failed this call, and is still a better hope than this one.
+        let may_go_back = timing.pool.is_some() && ticket.caller.follows_failure;
         match &self.outage {
-            Some(outage) if has_backup && self.hangs(outage) => match ticket.is_probe {
-                true if outage.is_patient_with(ticket.number) => {
-                    (hung.max((outage.review.1 - outage.since) / 10), Rival::Diverted)
+            Some(outage) if (has_backup || may_go_back) && self.hangs(outage) => {
+                match ticket.is_probe {
+                    true if outage.is_patient_with(ticket.number) => {
+                        (hung.max((outage.review.1 - outage.since) / 10), Rival::Diverted)
+                    }
+                    true => (outage.head_start, Rival::Diverted),
+                    false => (usual, Rival::Diverted),
                 }
-                true => (outage.head_start, Rival::Diverted),
-                false => (usual, Rival::Diverted),
-            },
+            }
+            _ if has_backup && !timing.is_overtaken(ticket.number) && timing.is_slow(now) => {
+                match timing.needs_a_race(ticket.number, overdue, now) {
+                    true => (usual, Rival::Diverted),
+                    false => (Duration::MAX, Rival::Overdue(now)),
+                }
+            }
             _ if has_backup => (overdue, Rival::Overdue(now)),
             // More load is no cure for a lone backend that is slow for everybody.
             _ if is_overdue && (self.state() == State::Open || timing.is_slow(now)) => {

@@ -15,8 +15,9 @@ use crate::testing::{loom_sync as sync, seeded};
 
 // The same source, compiled against loom's atomics and locks.
 #[allow(clippy::duplicate_mod, dead_code)]
-#[path = "circuit.rs"]
+#[path = "../circuit.rs"]
 mod circuit;
+mod thresholds;
 
 const ANYONE: Caller = Caller::ANYONE;
 
