@@ -41,6 +41,7 @@ pub(super) struct Progress {
     was_held: bool,
     has_been_held: bool,
     was_rejected: bool,
+    has_met_outage: bool,
 }
 
 /// Everything outside the call that bears on the decision.
@@ -224,6 +225,7 @@ impl Progress {
             }
             _ => false,
         };
+        self.has_met_outage |= matches!(remark.setback, Some(Setback::Outage | Setback::NewOutage));
         self.was_rejected |= Alternative::NO_ROOM.contains(&failure.kind());
         if failure.attempts() > 0 || attempts > 1 {
             self.used += 1;
@@ -241,8 +243,9 @@ impl Progress {
             return Err(failure.stop());
         }
         let with_backup = self.patience_with_backup(failure, at);
-        let is_stray = matches!(remark.setback, Some(Setback::Stray | Setback::NewOutage));
-        let more = if is_stray && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
+        // The attempts that a call loses to the starts of outages may be no fault of its own either.
+        let gets_more = remark.setback == Some(Setback::Stray) || self.has_met_outage;
+        let more = if gets_more && !at.policy.sets_attempts(kind) { MORE_FOR_STRAYS } else { 0 };
         if !is_excused && self.spent.counted >= attempts + more {
             return Err(Some(Stop::AttemptsUsed));
         }
