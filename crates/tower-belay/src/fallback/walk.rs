@@ -51,6 +51,7 @@ pub(super) struct Walk<T, Res> {
     /// For the first of their holds to end.
     waiting: Option<Waiting>,
     waited: Duration,
+    began: Instant,
     asked_again: Vec<usize>,
     /// Why backends that cannot serve the request had no turn.
     skipped: Vec<Failure>,
@@ -78,6 +79,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             gave_way: Vec::new(),
             waiting: None,
             waited: Duration::ZERO,
+            began: Instant::now(),
             asked_again: Vec::new(),
             skipped: Vec::new(),
             unserved: None,
@@ -182,8 +184,11 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
 
     /// While another backend has given way, this one leaves its waits to the chain.
     fn terms<Req>(&self, takes: Kinds, call: &Call<Req, Res>) -> Terms {
-        let mut terms =
-            Terms { waited_millis: to_millis(self.waited), ..terms(takes, call.attempts) };
+        let mut terms = Terms {
+            waited_millis: to_millis(self.waited),
+            failing_millis: to_millis(self.began.elapsed()),
+            ..terms(takes, call.attempts)
+        };
         terms.alternative.is_held = !self.gave_way.is_empty();
         terms
     }

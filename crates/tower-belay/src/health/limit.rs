@@ -61,12 +61,11 @@ impl Limit {
         self.gain = (self.gain * ACCELERATION).min(SEARCHING);
     }
 
-    /// For a window. Slow answers are few, so where a rejection is all that a wrong guess costs,
-    /// each counts for more.
+    /// For a window. Slow answers are few, so each counts for more.
     pub(super) fn widen_after_answer(&mut self, took: Duration) {
         let least = self.value + (took.as_secs_f64() * GAIN_A_SECOND).min(1.0);
         self.widen(if self.is_searching() { 1.0 } else { 0.1 });
-        self.value = if self.proven > 0.0 { self.value.max(least) } else { self.value };
+        self.value = self.value.max(least);
     }
 
     /// For a pace. A slow one has few attempts to learn from, so each counts for more.

@@ -31,7 +31,7 @@ const IDLE_TURNS: f64 = 10.0;
 /// A request is large if it has this many times the usual tokens.
 const LARGE: f64 = 4.0;
 /// A timer is late by up to this much, and the turns that it missed are not lost.
-const TIMER_SLACK: Duration = Duration::from_millis(20);
+pub(super) const TIMER_SLACK: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Rejection {
@@ -54,6 +54,8 @@ pub(super) struct Load {
     tried: Option<Instant>,
     pub(super) occupancy: Occupancy,
     usual_in_flight: f64,
+    /// The time of the late failures that led to the window.
+    pub(super) longest_queue: Duration,
     /// The mean of the logarithms of the requests' tokens, which a few large ones hardly move.
     usual_size: Option<f64>,
 }
@@ -269,7 +271,8 @@ impl Load {
 
     /// As an outage begins. Late failures mean overload, so the way back starts from the usual
     /// concurrency. Quick ones show that the rejections before them were not about concurrency.
-    pub(super) fn restart_window(&mut self, is_late: bool) {
-        self.window = is_late.then(|| Limit::new(self.usual_in_flight.max(1.0), FIRST_GAIN));
+    pub(super) fn restart_window(&mut self, late_failure: Option<Duration>) {
+        self.longest_queue = late_failure.unwrap_or_default();
+        self.window = late_failure.map(|_| Limit::new(self.usual_in_flight.max(1.0), FIRST_GAIN));
     }
 }

@@ -64,15 +64,14 @@ impl<S: Service<Req>, Req: Clone> ResponseFuture<S, Req, S::Future> {
 /// than the layers that can refuse the attempt.
 #[inline]
 fn terms(outer: Terms, attempts: &Attempts) -> Terms {
-    let Terms { alternative, is_rival, was_held, was_rejected, previous, waited_millis, .. } =
-        outer;
     Terms {
-        alternative,
-        is_rival,
-        was_held,
-        was_rejected,
-        previous,
-        waited_millis,
+        alternative: outer.alternative,
+        is_rival: outer.is_rival,
+        was_held: outer.was_held,
+        was_rejected: outer.was_rejected,
+        previous: outer.previous,
+        waited_millis: outer.waited_millis,
+        failing_millis: outer.failing_millis,
         may_race: !attempts.effect().has_effect(),
         can_wait: true,
         is_retried: true,

@@ -37,6 +37,7 @@ pub(super) struct Progress {
     /// The whole call's, on any backend.
     waited: Duration,
     waiting: Option<Waiting>,
+    first_failed: Option<Instant>,
     /// Just now, and at any time.
     was_held: bool,
     has_been_held: bool,
@@ -103,14 +104,17 @@ impl Progress {
     pub(super) fn new(at: &Situation) -> Box<Self> {
         let Terms { waited_millis, spent, was_held, was_rejected, .. } = at.outer;
         let waited = Duration::from_millis(waited_millis.into());
-        Box::new(Self { waited, spent, was_held, was_rejected, ..Self::default() })
+        let first_failed =
+            at.now.checked_sub(Duration::from_millis(at.outer.failing_millis.into()));
+        Box::new(Self { waited, first_failed, spent, was_held, was_rejected, ..Self::default() })
     }
 
     /// Adds what the layers below need to know about the next attempt.
     pub(super) fn describe(&self, terms: Terms) -> Terms {
         let Self { was_held, was_rejected, .. } = *self;
         let (previous, waited_millis) = (terms.previous + self.used, to_millis(self.waited));
-        Terms { previous, was_held, was_rejected, waited_millis, ..terms }
+        let failing_millis = self.first_failed.map_or(0, |it| to_millis(it.elapsed()));
+        Terms { previous, was_held, was_rejected, waited_millis, failing_millis, ..terms }
     }
 
     pub(super) fn is_waiting(&self) -> bool {

@@ -256,3 +256,26 @@ async fn the_timeouts_of_a_hang_that_is_over_do_not_use_the_retry_allowance() {
     let tool = Stack::new(Effect::Repeatable).named("tool").layer(backend);
     assert_eq!(lost_from(0, &arriving(&tool, 5, secs(120)).await), [""; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn short_outages_that_come_sooner_than_a_slow_answer_are_each_waited_out() {
+    let start = Instant::now();
+    let backend = Script::from_fn(move |_: &u32| match start.elapsed().as_secs() {
+        time if time > 100 && time % 60 >= 50 => down(),
+        _ => Step::ok(1).after(secs(90)),
+    });
+    let results = arriving(&llm().named("model").layer(backend), 1, secs(600)).await;
+    assert_eq!(lost_from(0, &results), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_bad_requests_of_a_burst_are_not_taken_for_an_outage_of_a_pool() {
+    let slowly = Step::fail(Kind::ServerError).after(secs(1) / 5);
+    let backend =
+        Script::from_fn(move |it: &u32| if it % 20 == 7 { slowly.clone() } else { usual() });
+    let members = ["a", "b"].map(|name| (llm().named(name), backend.clone()));
+    let pool = llm().pool("pool", BalanceLayer::new(Effect::Repeatable)).layer(members);
+    join_all([call(&pool), call(&pool)]).await;
+    join_all((0..40).map(|number| pool.clone().oneshot(number))).await;
+    assert!(backend.calls() <= 2 + 38 + 2 * 10, "{}", backend.calls());
+}

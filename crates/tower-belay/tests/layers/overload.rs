@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, service_fn};
 use tower_belay::{
-    AdmissionPolicy, BalanceLayer, FallbackLayer, Meter, Run, Settlement, Stop, Usage,
+    AdmissionPolicy, Attempt, BalanceLayer, FallbackLayer, Meter, Run, Settlement, Stop, Usage,
 };
 
 use crate::*;
@@ -271,4 +271,27 @@ async fn a_call_waits_one_second_for_its_turn_before_it_goes_to_the_backup() {
         join_all([call(&chain), call(&chain)]).await;
         assert_eq!(backup.calls(), spilled);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn attempts_that_hang_after_an_overload_do_not_keep_its_window_shut() {
+    let start = Instant::now();
+    let backend = Script::from_fn(move |_: &u32| match start.elapsed().as_secs() {
+        100..140 => Step::fail(Kind::ServerError).after(secs(20)),
+        140..175 => Step::hang(),
+        _ => usual(),
+    });
+    let results = arriving(&llm().rivals(false).named("model").layer(backend), 1, secs(500)).await;
+    assert_eq!(lost_from(250, &results), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn late_failures_go_on_being_retried_while_most_retries_are_answered() {
+    let backend = Script::from_fn(|number: &u32| {
+        let attempt = Attempt::current().number();
+        let fails = (attempt == 1 && number % 10 == 0) || (attempt == 2 && number % 50 == 40);
+        if fails { Step::fail(Kind::ServerError).after(secs(60)) } else { usual() }
+    });
+    let results = arriving(&llm().rivals(false).named("model").layer(backend), 1, secs(900)).await;
+    assert_eq!(lost_from(0, &results), [""; 0]);
 }

@@ -112,6 +112,8 @@ pub(crate) struct Terms {
     pub(crate) spent: Spent,
     /// How long the call has waited between attempts, in earlier rounds and on other backends.
     pub(crate) waited_millis: u32,
+    /// How long ago its first failure was.
+    pub(crate) failing_millis: u32,
     /// The call has already met a failure, here or on another backend.
     pub(crate) follows_failure: bool,
     /// Another attempt at the same call is in flight.

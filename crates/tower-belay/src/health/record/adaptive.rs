@@ -10,7 +10,7 @@ use crate::call::Setback;
 use crate::failure::Kind;
 use crate::health::attempt::Ticket;
 use crate::health::evidence::{Streak, Weight};
-use crate::health::load::WAIT_FOR_ROOM;
+use crate::health::load::{TIMER_SLACK, WAIT_FOR_ROOM};
 use crate::health::outage::{Cause, LAST_PROBE, Outage, SHORTEST_OUTAGE, proof};
 use crate::health::{BreakerPolicy, State, Verdict};
 
@@ -118,9 +118,11 @@ impl Record {
 
     /// Whether the backend has taken other calls since this one began to fail.
     fn has_served_others_meanwhile(&self, ticket: &Ticket, now: Instant) -> bool {
-        let waited = Duration::from_millis(ticket.caller.waited_millis.into());
-        let proof = proof(self.failure_time);
-        let span = now.checked_sub(waited + proof.saturating_mul(2)).zip(now.checked_sub(proof));
+        // The call's first failure took time too, and in a pool it was that of several members.
+        let age = Duration::from_millis(ticket.caller.failing_millis.into())
+            .saturating_add(self.failure_time.saturating_mul(3) + TIMER_SLACK);
+        let began = ticket.started.and_then(|sent| sent.checked_sub(age));
+        let span = began.zip(now.checked_sub(proof(self.failure_time)));
         ticket.caller.is_retry
             && span.is_some_and(|(began, proven)| self.timing.has_life_in(began..proven))
     }
@@ -159,8 +161,16 @@ impl Record {
     fn open(&mut self, cause: Cause, is_late: bool, now: Instant) -> &mut Outage {
         if matches!(cause, Cause::Down(_)) && !self.is_down() {
             // A window that hung attempts had filled would outlast the calls that wait for it.
-            self.load.restart_window(is_late && self.failure_time < WAIT_FOR_ROOM);
+            self.load.restart_window(
+                Some(self.failure_time).filter(|it| is_late && *it < WAIT_FOR_ROOM),
+            );
         }
+        // Slow answers may not have come yet, although their requests were accepted since the last outage.
+        let accepted = now.checked_sub(proof(self.failure_time).max(SHORTEST_OUTAGE));
+        self.outage.take_if(|it| {
+            it.cause == Cause::Mending
+                && accepted.is_some_and(|by| self.timing.has_life_in(it.since..by))
+        });
         let new = Outage::new(cause, self.evidence.started, now);
         let outage = match self.outage.take().filter(Outage::is_unproven) {
             Some(it) if discriminant(&it.cause) == discriminant(&cause) => Outage { cause, ..it },
@@ -175,6 +185,9 @@ impl Record {
             self.show_life(now);
         }
         self.evidence.add_success(ticket.number);
+        if ticket.caller.is_retry && ticket.was_timely {
+            self.rivals.was_worthwhile();
+        }
         let Some(outage) = self.outage.as_mut().filter(|it| ticket.number > it.sent_before) else {
             return;
         };

@@ -93,11 +93,13 @@ impl Record {
     }
 
     /// When the oldest attempts in flight stop counting against the window. While nothing is answered
-    /// in time, they may all be in the backend's queue.
+    /// in time, they may all be in the backend's queue, until they outlast the failures that it caused.
     pub(super) fn next_write_off(&self) -> Option<Instant> {
         let since = self.load.occupancy.aging_since?;
         let may_be_lost = self.load.has_proven_window() || self.latest_timely >= Some(since);
-        may_be_lost.then(|| after(since, self.timing.whole.so_far().within(95).max(NEVER_LATE) * 2))
+        let queued =
+            if may_be_lost { Duration::ZERO } else { self.load.longest_queue.mul_f32(1.25) };
+        Some(after(since, (self.timing.whole.so_far().within(95).max(NEVER_LATE) * 2).max(queued)))
     }
 
     fn write_off(&mut self, now: Instant) {

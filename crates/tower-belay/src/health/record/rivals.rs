@@ -19,13 +19,14 @@ const BEFORE_A_BACKUP: f32 = 0.48;
 const ANY: [f32; 3] = [0.1, 10.0, 200.0];
 const NEEDLESS: [f32; 3] = [0.01, 3.0, 10.0];
 /// The attempts that it takes to make up for one that was futile.
-const FUTILE: u32 = 500;
+const FUTILE: i32 = 500;
 
 /// Keeps rivals to a tenth of the traffic, and needless ones to a hundredth.
 pub(super) struct RivalAllowance {
     any: f32,
     needless: f32,
-    futile: u32,
+    /// Below zero while retries have been answered.
+    futile: i32,
 }
 
 impl Default for RivalAllowance {
@@ -39,7 +40,7 @@ impl RivalAllowance {
         // Savings would all go at once to the attempts that were denied meanwhile.
         self.any = (self.any + ANY[0]).min(if self.needless > 0.0 { ANY[2] } else { 1.0 });
         self.needless = (self.needless + NEEDLESS[0]).min(NEEDLESS[2]);
-        self.futile = self.futile.saturating_sub(1);
+        self.futile = self.futile - i32::from(self.futile > 0);
     }
 
     /// The rival of `ticket`, if it has one, has turned out to be of no use.
@@ -52,6 +53,10 @@ impl RivalAllowance {
     /// A second request has failed late too, and the backend may still be at work on both.
     pub(super) fn was_futile(&mut self) {
         self.futile = (self.futile + FUTILE).min(FUTILE * 4);
+    }
+
+    pub(super) fn was_worthwhile(&mut self) {
+        self.futile = (self.futile - FUTILE).max(-FUTILE * 4);
     }
 
     pub(super) fn has_been_futile(&self) -> bool {

@@ -91,6 +91,22 @@ fn only_the_oldest_of_a_crowd_of_silent_attempts_are_watched() {
 }
 
 #[test]
+fn two_of_a_silent_crowd_race_at_first_and_then_one_each_time_that_the_wait_doubles() {
+    let (mut timing, start) = (Timing::default(), Instant::now());
+    (1..=200).for_each(|number| timing.sent(number, start));
+    let races = |(number, second): &(u64, u32)| {
+        let now = start + secs((*second).into());
+        let is_due = timing.needs_a_race(*number, secs(5.0), now);
+        if is_due {
+            timing.note_race(*number, now);
+        }
+        is_due
+    };
+    let seconds = (1..).zip([0; 9].into_iter().chain(1..50)).filter(races).map(|it| it.1);
+    assert_eq!(Vec::from_iter(seconds), [0, 0, 5, 10, 20, 40]);
+}
+
+#[test]
 fn a_limit_starts_from_one_after_a_shut_door_and_never_falls_below_a_tenth() {
     let (mut limit, shut) = (Limit::new(50.0, 0.0), Seen::at_once(0, 0));
     limit.narrow(shut, true, 1, 1);
