@@ -5,12 +5,16 @@
 mod breakers;
 #[path = "fleet/budgets.rs"]
 mod budgets;
+#[path = "fleet/failovers.rs"]
+mod failovers;
 #[path = "fleet/rates.rs"]
 mod rates;
 #[path = "fleet/servers.rs"]
 mod servers;
 #[path = "fleet/stores.rs"]
 mod stores;
+#[path = "compat/v0_2/ticket.rs"]
+mod ticket;
 
 use std::process::Stdio;
 use std::time::Duration;

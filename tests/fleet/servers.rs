@@ -46,6 +46,7 @@ pub(crate) struct Redis {
     pub(crate) url: String,
     pub(crate) tls_url: String,
     pub(crate) folder: TempDir,
+    pub(crate) port: u16,
     options: String,
     process: Child,
 }
@@ -64,8 +65,14 @@ impl Redis {
             format!("redis://:{PASSWORD}@127.0.0.1:{port}"),
             format!("rediss://:{PASSWORD}@localhost:{tls_port}"),
         );
-        let redis =
-            Self { process: Self::spawn(&options, folder.path()), url, tls_url, folder, options };
+        let redis = Self {
+            process: Self::spawn(&options, folder.path()),
+            url,
+            tls_url,
+            folder,
+            port,
+            options,
+        };
         redis.wait().await;
         redis
     }
@@ -117,12 +124,42 @@ impl Drop for Redis {
 pub(crate) struct Postgres {
     pub(crate) url: String,
     pub(crate) folder: TempDir,
-    port: u16,
+    pub(crate) port: u16,
     as_nobody: bool,
 }
 
 impl Postgres {
     pub(crate) fn start() -> Self {
+        let postgres = Self::empty();
+        run(postgres
+            .program("initdb")
+            .args("-U belay -A scram-sha-256 --pwfile password -E UTF8 --no-sync".split(' ')));
+        postgres.control("start");
+        postgres
+    }
+
+    /// Copies `primary`, and then follows whatever listens on `port`.
+    pub(crate) fn standby(primary: &Self, port: u16) -> Self {
+        let standby = Self::empty();
+        run(standby.program("pg_basebackup").args([
+            "-D",
+            "data",
+            "-R",
+            "-N",
+            "-c",
+            "fast",
+            "-d",
+            &primary.url,
+        ]));
+        let settings = standby.folder.path().join("data/postgresql.auto.conf");
+        let text = fs::read_to_string(&settings).expect("it has written them");
+        fs::write(settings, text.replace(&primary.port.to_string(), &port.to_string()))
+            .expect("a file");
+        standby.control("start");
+        standby
+    }
+
+    fn empty() -> Self {
         let (folder, port) = (tempfile::tempdir().expect("a folder"), free_port());
         make_certificate(folder.path());
         fs::write(folder.path().join("password"), PASSWORD).expect("a file");
@@ -132,12 +169,7 @@ impl Postgres {
             chown(folder.path().join(name), Some(NOBODY), Some(NOBODY)).expect("root may");
         }
         let url = format!("postgres://belay:{PASSWORD}@localhost:{port}/postgres?sslmode=disable");
-        let postgres = Self { url, folder, port, as_nobody };
-        run(postgres
-            .program("initdb")
-            .args("-U belay -A scram-sha-256 --pwfile password -E UTF8 --no-sync".split(' ')));
-        postgres.control("start");
-        postgres
+        Self { url, folder, port, as_nobody }
     }
 
     /// A restart is a crash, followed by recovery.

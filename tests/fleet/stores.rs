@@ -220,3 +220,22 @@ async fn checkpoints_of_the_first_release_open_whole() {
     check(on_redis).await;
     check(on_postgres).await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server and PostgreSQL"]
+async fn what_the_second_release_stored_opens_whole() {
+    let (mut redis, postgres) = (Redis::start().await, Postgres::start());
+    redis.kill();
+    fs::write(redis.folder.path().join("dump.rdb"), include_bytes!("../compat/v0_2/redis.rdb"))
+        .unwrap();
+    redis.restart().await;
+    ticket::opens_whole(join(&redis.url).await.store()).await.unwrap();
+
+    postgres
+        .client()
+        .await
+        .batch_execute(include_str!("../compat/v0_2/postgres.sql"))
+        .await
+        .unwrap();
+    ticket::opens_whole(PostgresStore::connect(&postgres.url).await.unwrap()).await.unwrap();
+}

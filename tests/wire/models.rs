@@ -149,6 +149,19 @@ async fn a_background_job_is_started_once() {
 }
 
 #[tokio::test]
+async fn a_request_whose_provider_calls_mcp_servers_is_sent_once() {
+    for (body, is_once) in [
+        (json!({ "mcp_servers": [{ "url": "https://mcp.example" }] }), true),
+        (json!({ "tools": [{ "type": "function" }, { "type": "mcp" }] }), true),
+        (json!({ "mcp_servers": [], "tools": [{ "type": "function", "name": "mcp" }] }), false),
+    ] {
+        let main = provider([Reply::status(504)]).await;
+        let failure = chain([model("main", &main)]).send(respond(&body)).await.unwrap_err();
+        assert_eq!((failure.is_in_doubt(), main.calls() == 1), (is_once, is_once));
+    }
+}
+
+#[tokio::test]
 async fn a_throttle_outranks_a_backups_refusal() {
     let main = provider([Reply::rate_limited(Duration::from_secs(90))]).await;
     let spare = provider([Reply::chat_error(400, "", "No tools here.")]).await;

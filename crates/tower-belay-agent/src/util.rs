@@ -27,7 +27,8 @@ pub(crate) fn canonical(value: &(impl Serialize + ?Sized)) -> serde_json::Result
 
 /// The first 128 bits of SHA-256, in hexadecimal.
 pub(crate) fn digest(text: &str) -> String {
-    Sha256::digest(text)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    let first = Sha256::digest(text).first_chunk().copied().expect("it is twice as long");
+    format!("{:032x}", u128::from_be_bytes(first))
 }
 
 /// Cuts `text` to `limit` bytes, and says whether that removed anything.

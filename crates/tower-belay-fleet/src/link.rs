@@ -42,6 +42,13 @@ impl Link {
         })
     }
 
+    /// Another connection to the same server, for commands that block.
+    #[cfg(feature = "checkpoint")]
+    pub(crate) fn another(&self) -> Self {
+        let (client, prefix) = (self.client.clone(), self.prefix.clone());
+        Self { client, prefix, connection: Mutex::default(), up: true.into() }
+    }
+
     pub(crate) fn key(&self, family: &str, name: &str) -> String {
         format!("{}:{family}:{name}", self.prefix)
     }
@@ -70,8 +77,14 @@ impl Link {
         &self,
         script: &ScriptInvocation<'_>,
     ) -> RedisResult<T> {
-        let result =
-            in_time(async { script.invoke_async(&mut self.connection().await?).await }).await;
+        self.on_connection(|mut it| async move { script.invoke_async(&mut it).await }).await
+    }
+
+    pub(crate) async fn on_connection<T, F: Future<Output = RedisResult<T>>>(
+        &self,
+        work: impl FnOnce(MultiplexedConnection) -> F,
+    ) -> RedisResult<T> {
+        let result = in_time(async { work(self.connection().await?).await }).await;
         // After a failover or a silent drop, only a new connection leads anywhere.
         if let (Err(_), Ok(mut connection)) = (&result, self.connection.try_lock()) {
             *connection = None;

@@ -65,8 +65,8 @@ pub use client::Reqwest;
 #[cfg(feature = "reqwest-middleware")]
 pub use client::ReqwestMiddleware;
 pub use client::{
-    Api, Client, ClientLayer, Endpoint, HttpFallback, HttpStack, JsonClient, Relay, RelayLayer,
-    Upstream,
+    Api, Client, ClientLayer, DoubtLayer, Doubts, Endpoint, HttpFallback, HttpStack, JsonClient,
+    Relay, RelayLayer, Upstream,
 };
 #[cfg(feature = "translate")]
 pub use client::{Translate, TranslateLayer};

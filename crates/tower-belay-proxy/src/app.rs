@@ -6,6 +6,7 @@ use axum::Router;
 use axum::body::Body as Incoming;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
+use tower::util::option_layer;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::Kind;
 use tower_belay_http::{Api, Body, BufferLimit, ModelApi, RelayLayer, Replay};
@@ -62,6 +63,7 @@ impl App {
             Ok(Route {
                 name: name.as_str().into(),
                 chain: chains.route(name, route)?,
+                doubts: None,
                 keep_alive: route.keep_alive.map(|it| it.0),
                 stores_responses: first.speaks.contains(&ModelApi::Responses)
                     || (is_openai && first.speaks.is_empty()),
@@ -69,9 +71,11 @@ impl App {
         });
         let routes = Routes(routes.collect::<anyhow::Result<_>>()?);
         let tools = config.tools.iter().map(|(name, tool)| {
+            let (chain, doubts) = chains.tool(name, tool)?;
             Ok(Route {
                 name: name.as_str().into(),
-                chain: chains.tool(name, tool)?,
+                chain,
+                doubts: Some(doubts),
                 keep_alive: None,
                 stores_responses: false,
             })
@@ -193,7 +197,10 @@ impl App {
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
         let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
-        let (chain, cutoff) = (route.chain.clone(), self.lasting.cutoff.clone());
+        let (chain, cutoff) = (
+            option_layer(route.doubts.clone()).layer(route.chain.clone()),
+            self.lasting.cutoff.clone(),
+        );
         let watched =
             service_fn(move |request| cutoff.clone().watch(chain.clone().oneshot(request)));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;

@@ -6,7 +6,7 @@ use tower::Layer;
 use tower_belay::budget::Budgeted;
 use tower_belay::{BudgetLayer, Effect, Events, Hedge, Kind, Quality};
 use tower_belay_fleet::Fleet;
-use tower_belay_http::{BufferLimit, Client, ClientLayer, Dialect, Hold, Upstream};
+use tower_belay_http::{BufferLimit, Client, ClientLayer, Dialect, DoubtLayer, Hold, Upstream};
 
 use crate::config::{self, Config, Stream};
 use crate::lasting::Lasting;
@@ -89,22 +89,36 @@ impl Chains<'_> {
         Ok(self.finish(layer, events))
     }
 
-    pub(crate) fn tool(&mut self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
+    pub(crate) fn tool(
+        &mut self,
+        name: &str,
+        tool: &config::Tool,
+    ) -> anyhow::Result<(Chain, DoubtLayer)> {
         let events = self.events(name);
+        let effect = tool.effect.map(|it| match it {
+            config::Effect::Repeatable => Effect::Repeatable,
+            config::Effect::Once => Effect::Once,
+        });
         let layer = chain(
             self.config,
             &self.lasting.transport,
             &tool.backends,
             tool.hedge_after,
             |backend| {
-                self.upstreams(Some(name), backend, &events, |upstream| match tool.effect {
-                    Some(config::Effect::Repeatable) => upstream.effect(Effect::Repeatable),
-                    Some(config::Effect::Once) => upstream.effect(Effect::Once),
-                    None => upstream,
+                self.upstreams(Some(name), backend, &events, |upstream| {
+                    effect.clone().into_iter().fold(upstream, Upstream::effect)
                 })
             },
         )?;
-        Ok(self.finish(layer, events))
+        let doubts = self
+            .lasting
+            .doubts
+            .lock()
+            .expect("no holder panics")
+            .entry(name.into())
+            .or_default()
+            .clone();
+        Ok((self.finish(layer, events), effect.into_iter().fold(doubts, DoubtLayer::effect)))
     }
 
     fn events(&self, name: &str) -> Events {

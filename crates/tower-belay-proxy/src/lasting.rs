@@ -1,12 +1,14 @@
 //! What outlasts a reload.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 use tower_belay_fleet::{Fleet, LocalBudgets};
+use tower_belay_http::DoubtLayer;
 use tower_belay_monitor::Monitor;
 
 use crate::access_log::AccessLog;
@@ -23,6 +25,8 @@ pub(crate) struct Lasting {
     pub(crate) requests_in_progress: Arc<AtomicU32>,
     pub(crate) draining: CancellationToken,
     pub(crate) cutoff: Cutoff,
+    /// By tool.
+    pub(crate) doubts: Mutex<HashMap<String, DoubtLayer>>,
 }
 
 impl Lasting {
@@ -61,6 +65,7 @@ impl Lasting {
             requests_in_progress: Arc::default(),
             draining: CancellationToken::new(),
             cutoff: Cutoff::default(),
+            doubts: Mutex::default(),
         }))
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::{Value, json};
+use tower_belay_http::DoubtLayer;
 
 use crate::chains::Chain;
 use crate::guard::{Caller, Refusal};
@@ -14,6 +15,8 @@ use crate::guard::{Caller, Refusal};
 pub(crate) struct Route {
     pub(crate) name: Arc<str>,
     pub(crate) chain: Chain,
+    /// For a tool.
+    pub(crate) doubts: Option<DoubtLayer>,
     /// How often to show life while it holds a stream.
     pub(crate) keep_alive: Option<Duration>,
     /// Its first backend is known to speak the Responses API.

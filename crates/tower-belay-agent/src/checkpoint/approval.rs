@@ -6,19 +6,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
 use tower_belay::Outcome;
 
+use super::error::unsuitable;
 use super::journal::visit_steps;
-use super::record::{self, Record, State};
-use super::step::unsuitable;
+use super::list;
+use super::record::{self, Origin, Record, State};
 use super::{Checkpoint, CheckpointError, Key, NO_LEASE_AND_DURABLE, Store, Write};
-use super::{fingerprint, list};
 use crate::ToolCall;
 
 const PREFIX: &str = "approval/";
 
 #[derive(Serialize, Deserialize)]
-struct Question {
-    call: ToolCall,
-    decision: Option<Decision>,
+pub(super) struct Question {
+    pub(super) call: ToolCall,
+    pub(super) decision: Option<Decision>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,32 +28,60 @@ pub(crate) struct Decision {
 }
 
 impl Question {
-    fn record(&self) -> Record {
+    fn record(&self, origin: Option<Origin>) -> Record {
         let value = to_raw_value(self).expect("a call is JSON");
         let state = State::Done { value, provenance: Outcome::from(()).provenance };
-        Record::new(state, String::new(), rand::random())
+        Record { origin, ..Record::new(state, String::new(), rand::random()) }
     }
 
-    fn read(record: &Record) -> Option<Self> {
+    pub(super) fn read(step: &str, record: &Record) -> Option<Self> {
         let State::Done { value, .. } = &record.state else { return None };
-        serde_json::from_str(value.get()).ok()
+        serde_json::from_str(value.get()).ok().filter(|_| step.starts_with(PREFIX))
     }
 }
 
+/// Where a call's approval stands.
+pub(crate) enum Verdict {
+    NotAsked,
+    Pending,
+    Decided(Decision),
+}
+
+/// With the digest of its `content` in its name, an approval never covers other arguments.
+pub(crate) fn question_name(scope: &str, content: &str) -> String {
+    format!("{PREFIX}{scope}/{content}")
+}
+
 impl Checkpoint {
-    /// The decision on `call`. The first time, the question is saved.
+    pub(crate) async fn verdict(&self, step: &str) -> Result<Verdict, CheckpointError> {
+        let record = self.0.journal.get(step).await?.map(|row| record::decode(&row)).transpose()?;
+        Ok(match record.and_then(|it| Question::read(step, &it)) {
+            Some(Question { decision, .. }) => decision.map_or(Verdict::Pending, Verdict::Decided),
+            None => Verdict::NotAsked,
+        })
+    }
+
+    /// Saves the question, unless somebody else just has.
     pub(crate) async fn ask(
         &self,
-        place: &str,
+        step: &str,
         call: &ToolCall,
-    ) -> Result<Option<Decision>, CheckpointError> {
-        // With the digest in its name, an approval never covers other arguments.
-        let step = format!("{PREFIX}{place}/{}", fingerprint(call)?);
-        if let Some(row) = self.0.journal.get(&step).await? {
-            return Ok(Question::read(&record::decode(&row)?).and_then(|it| it.decision));
+        origin: Origin,
+    ) -> Result<(), CheckpointError> {
+        let row = self.0.journal.get(step).await?;
+        if row
+            .as_ref()
+            .map(record::decode)
+            .transpose()?
+            .is_some_and(|it| Question::read(step, &it).is_some())
+        {
+            return Ok(());
         }
-        let question = Question { call: call.clone(), decision: None }.record();
-        self.0.journal.put(&step, &mut 0, &question, NO_LEASE_AND_DURABLE).await.map(|_| None)
+        let question = Question { call: call.clone(), decision: None }.record(Some(origin));
+        self.0
+            .put(step, &mut row.map_or(0, |it| it.version), &question, NO_LEASE_AND_DURABLE)
+            .await
+            .map(drop)
     }
 }
 
@@ -68,21 +96,29 @@ pub struct Approval {
     /// What the model has asked for.
     pub call: ToolCall,
     version: u64,
+    origin: Option<Origin>,
 }
 
-/// Every call that waits for a decision, in any unfinished run. It needs no run's ownership.
+/// Every call that waits for a decision, in any unfinished run, in the order that its model gave.
+/// It needs no run's ownership.
 pub async fn awaiting_approval(store: &impl Store) -> Result<Vec<Approval>, CheckpointError> {
     let mut waiting = Vec::new();
     for run in list(store).await?.into_iter().filter(|run| !run.finished) {
         visit_steps(store, &run.name, |row, record| {
-            let question = row.step.starts_with(PREFIX).then(|| Question::read(&record)).flatten();
-            if let Some(Question { call, decision: None }) = question {
+            if let Some(Question { call, decision: None }) = Question::read(&row.step, &record) {
                 let (run, step) = (run.name.clone(), row.step.clone());
-                waiting.push(Approval { run, step, call, version: row.version });
+                waiting.push(Approval {
+                    run,
+                    step,
+                    call,
+                    version: row.version,
+                    origin: record.origin,
+                });
             }
         })
         .await?;
     }
+    waiting.sort_by_key(|it| (it.run.clone(), it.origin.as_ref().map(|origin| origin.order)));
     Ok(waiting)
 }
 
@@ -98,7 +134,8 @@ impl Approval {
     }
 
     async fn decide(&self, store: &impl Store, decision: Decision) -> Result<(), CheckpointError> {
-        let answer = Question { call: self.call.clone(), decision: Some(decision) }.record();
+        let answer = Question { call: self.call.clone(), decision: Some(decision) }
+            .record(self.origin.clone());
         let (key, data) =
             (Key { run: &self.run, step: &self.step }, record::encode(&self.step, &answer));
         let write = Write {

@@ -7,6 +7,7 @@ use tokio::time::{sleep, timeout};
 use tower_belay::{Effect, Run};
 
 use super::{Checkpoint, CheckpointError, Key, Row, Store, Write, awaiting_approval, delete, list};
+use super::{Origin, Verdict, question_name};
 use crate::ToolCall;
 
 type Checked = Result<(), tower::BoxError>;
@@ -103,7 +104,12 @@ async fn an_approval_is_listed_and_decided_once(store: &(impl Store + Clone)) ->
     let ask = async || {
         let checkpoint =
             Checkpoint::open(store.clone(), "paused", &Run::builder().build()?).await?;
-        Ok::<_, tower::BoxError>(checkpoint.ask("turn", &call).await?.map(|it| it.note))
+        let step = question_name("turn", "digest");
+        checkpoint.ask(&step, &call, Origin::default()).await?;
+        Ok::<_, tower::BoxError>(match checkpoint.verdict(&step).await? {
+            Verdict::Decided(decision) => Some(decision.note),
+            Verdict::NotAsked | Verdict::Pending => None,
+        })
     };
     assert_eq!(ask().await?, None);
     let waiting = awaiting_approval(store).await?;

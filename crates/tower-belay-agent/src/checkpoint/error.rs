@@ -5,7 +5,7 @@ use tower_belay::Failure;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CheckpointError {
-    /// Another owner has the run of this name.
+    /// Another owner has the run of this name, or has taken it over.
     #[error("the run {0:?} is in use by another process; wait for it to end, or use another name")]
     Busy(String),
     /// The store is not what this library wrote.
@@ -37,4 +37,8 @@ pub enum StepError {
     /// The checkpoint failed.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+}
+
+pub(super) fn unsuitable(why: String) -> CheckpointError {
+    CheckpointError::Unsuitable(why)
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::record::{self, Record};
-use super::{CheckpointError, Key, Pending, Row, Store, Write};
+use super::record::{self, Header, Record};
+use super::{CheckpointError, Key, NO_LEASE_AND_DURABLE, Pending, Row, Store, Write};
 
 /// Long enough for a database to restart.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -49,6 +49,42 @@ impl Journal {
                 .is_some_and(|row| row.version == *version + 1 && row.data == data);
         *version += u64::from(written);
         Ok(written)
+    }
+
+    /// Reads the run's own row and its version, and writes `new` first if there is none.
+    pub(super) async fn begin(&self, new: Header) -> Result<(u64, Header), CheckpointError> {
+        loop {
+            match self.get("").await? {
+                Some(row) => return Ok((row.version, Header::read(&row)?)),
+                None => self.put("", &mut 0, &new, NO_LEASE_AND_DURABLE).await?,
+            };
+        }
+    }
+
+    /// For the holder of the run's lock. Starts a finished run afresh, and leaves the owner's `mark`.
+    pub(super) async fn take_over(&self, mark: u32) -> Result<Header, CheckpointError> {
+        let mut new = Header::new();
+        loop {
+            let (mut version, header) = self.begin(new.clone()).await?;
+            if header.finished && !self.has_unsettled_steps().await? {
+                new.owner = (header.owner.0 + 1, mark);
+                persevere(|| self.store.clear(&self.run)).await?;
+                continue;
+            }
+            if !header.finished && !self.store.can_fail_over() {
+                return Ok(header);
+            }
+            let header = Header { owner: (header.owner.0 + 1, mark), finished: false, ..header };
+            if self.put("", &mut version, &header, NO_LEASE_AND_DURABLE).await? {
+                return Ok(header);
+            }
+        }
+    }
+
+    pub(super) async fn has_unsettled_steps(&self) -> Result<bool, CheckpointError> {
+        let mut has_any = false;
+        self.each(|_, record| has_any |= record.is_unsettled()).await?;
+        Ok(has_any)
     }
 
     pub(super) async fn each(

@@ -22,7 +22,7 @@
 //! | On resuming, a step that | Is |
 //! |---|---|
 //! | was answered, and has the same input | skipped |
-//! | was answered, is `Once`, and has a changed input | an error, until you order a [redo](Checkpoint::redo) |
+//! | was answered, had a `Once` effect, and has a changed input | an error, until you order a [redo](Checkpoint::redo) |
 //! | has a changed input, failed, or ended in a default | done again |
 //! | was cut off, and is `Repeatable` | done again |
 //! | was cut off, and is `Keyed` | done again, with [its first key](Checkpoint::key) |
@@ -31,10 +31,15 @@
 mod approval;
 mod conformance;
 mod error;
+mod failover;
+mod history;
 mod journal;
+mod look_up;
+mod readback;
 mod record;
 mod reservations;
 mod runs;
+mod spending;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod step;
@@ -48,20 +53,23 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower_belay::{Effect, Events, Failure, Outcome, Run};
 
-pub(crate) use self::approval::Decision;
 pub use self::approval::{Approval, awaiting_approval};
+pub(crate) use self::approval::{Decision, Verdict, question_name};
 pub use self::conformance::conformance;
+use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
+use self::failover::{Memory, Seen};
+pub(crate) use self::history::{History, family_of};
 use self::journal::Journal;
-pub(crate) use self::record::Spent;
+pub(crate) use self::look_up::{Lookup, fingerprint};
+pub(crate) use self::record::{EffectOrigin, Origin, Spent};
 use self::record::{Header, Record, State};
 pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
+pub(crate) use self::spending::Observed;
+use self::spending::Spending;
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
-use self::step::unsuitable;
-pub(crate) use self::step::{
-    Ending, Lookup, Step, fingerprint, in_doubt_after_effects, in_doubt_if_once,
-};
+pub(crate) use self::step::{Ending, Step, in_doubt_after_effects, in_doubt_if_once};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
 use crate::util::opaque_debug;
 
@@ -77,9 +85,12 @@ opaque_debug!(Checkpoint);
 
 struct Shared {
     journal: Journal,
-    run: Option<Run>,
-    /// How much of the run's spending is in the journal.
-    recorded: Mutex<Spent>,
+    /// Only an owner restores and records spending.
+    spending: Option<Spending>,
+    /// Only for a store that can fail over.
+    memory: Option<Memory>,
+    /// Read by the time that a toolbox first takes a turn.
+    history: tokio::sync::OnceCell<Mutex<History>>,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
     /// Marks the rows that this checkpoint has written.
@@ -87,36 +98,46 @@ struct Shared {
     _ownership: Option<Ownership>,
 }
 
+impl Shared {
+    fn new(journal: Journal, header: Header, writer: u32) -> Self {
+        let memory = journal.store.can_fail_over().then(|| Memory::new(header));
+        let (spending, history, lease, active, _ownership) = Default::default();
+        Self { journal, spending, memory, history, lease, active, writer, _ownership }
+    }
+
+    fn is_owner(&self) -> bool {
+        self.lease.is_none()
+    }
+}
+
 impl Checkpoint {
     /// Takes sole ownership of the run called `name`, until this value and its clones are dropped.
     ///
-    /// An unfinished run resumes, and what it had spent is restored to `run`. A finished one starts
-    /// afresh. What an attempt inside a step had reserved when the process died counts as spent.
+    /// An unfinished run resumes, and what it had spent is restored to `run`, with its time and its
+    /// loops. A finished one starts afresh. What an attempt inside a step had reserved when the process
+    /// died counts as spent. If the store loses the lock and another process opens the run, this
+    /// checkpoint fails with [`Busy`](CheckpointError::Busy) before its next effect.
     pub async fn open(store: impl Store, name: &str, run: &Run) -> Result<Self, CheckpointError> {
-        let journal = Journal::new(store, name)?;
+        let (journal, writer) = (Journal::new(store, name)?, rand::random());
         let ownership = journal.store.own(name).await?;
-        if begin(&journal).await?.finished {
-            journal.store.clear(name).await?;
-            begin(&journal).await?;
+        let header = journal.take_over(writer).await?;
+        let spending = Some(Spending::restore(run, &journal, &header).await?);
+        let shared = Shared {
+            spending,
+            _ownership: Some(ownership),
+            ..Shared::new(journal, header, writer)
+        };
+        if let Some(memory) = &shared.memory {
+            // Both must know what the store held before it could go back.
+            let mut history = History::default();
+            let visit = |row: &Row, record| {
+                memory.note(&row.step, row.version, &record, Seen::Read);
+                history.read(&row.step, &record);
+            };
+            shared.journal.each(visit).await?;
+            _ = shared.history.set(history.into());
         }
-        let mut spent = Spent::default();
-        journal.each(|_, record| spent.add(&record.share)).await?;
-        spent.0.iter().for_each(|(what, amount)| run.budget().restore(*what, *amount));
-
-        let (recorded, active) = (Mutex::new(Spent::of(run.budget())), Mutex::default());
-        let (run, _ownership) = (Some(run.clone()), Some(ownership));
-        Ok(Self(
-            Arc::new(Shared {
-                journal,
-                run,
-                recorded,
-                lease: None,
-                active,
-                writer: rand::random(),
-                _ownership,
-            }),
-            Events::new(),
-        ))
+        Ok(Self(Arc::new(shared), Events::new()))
     }
 
     /// Shares the run called `name` with other workers.
@@ -133,21 +154,9 @@ impl Checkpoint {
             return Err(unsuitable("the lease must be from 100 ms to a day".into()));
         }
         let journal = Journal::new(store, name)?;
-        begin(&journal).await?;
-        let (recorded, active) = Default::default();
-        let lease = Some(lease);
-        Ok(Self(
-            Arc::new(Shared {
-                journal,
-                run: None,
-                recorded,
-                lease,
-                active,
-                writer: rand::random(),
-                _ownership: None,
-            }),
-            Events::new(),
-        ))
+        let (_, header) = journal.begin(Header::new()).await?;
+        let shared = Shared { lease: Some(lease), ..Shared::new(journal, header, rand::random()) };
+        Ok(Self(Arc::new(shared), Events::new()))
     }
 
     /// Says where to report a step that turns out to be in doubt, as after a crash.
@@ -159,7 +168,8 @@ impl Checkpoint {
     /// Gives the saved answer of the step called `name`, or does `work` and saves how it ended.
     ///
     /// `input` is everything that the answer depends on. Only a digest of its JSON is kept. For work
-    /// that goes through no fallback, end with `Ok(value.into())`.
+    /// that goes through no fallback, end with `Ok(value.into())`. A result that its JSON would not give
+    /// back is an error, and if the step has had an effect, it is not done again.
     pub async fn step<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
@@ -196,6 +206,7 @@ impl Checkpoint {
 
     /// The steps that may have taken effect, and are waiting to be [resolved](Self::resolve).
     pub async fn in_doubt(&self) -> Result<Vec<String>, CheckpointError> {
+        self.0.check_before_an_effect().await?;
         let mut steps = Vec::new();
         let visit = |row: &Row, record| {
             steps.extend(self.is_in_doubt(row, &record).then(|| row.step.clone()));
@@ -205,70 +216,90 @@ impl Checkpoint {
     }
 
     /// Settles a step in doubt: with its result if it took effect, or with `None` to have it done.
+    ///
+    /// It also gives a result to a step whose own could not be saved.
     pub async fn resolve<T: Serialize>(
         &self,
         name: &str,
         result: Option<T>,
     ) -> Result<(), CheckpointError> {
-        let not_in_doubt = || unsuitable(format!("the step {name:?} is not in doubt"));
-        journal::check_name(name)?;
-        let mut row = self.0.journal.get(name).await?.ok_or_else(not_in_doubt)?;
-        let mut record: Record = record::decode(&row)?;
-        if !self.is_in_doubt(&row, &record) {
-            return Err(not_in_doubt());
-        }
-        record.state = match result.as_ref().map(serde_json::value::to_raw_value) {
+        let state = match result.as_ref().map(serde_json::value::to_raw_value) {
             Some(Ok(value)) => State::Done { value, provenance: Outcome::from(()).provenance },
             Some(Err(error)) => return Err(unsuitable(format!("the result is not JSON: {error}"))),
             None => State::NotDone,
         };
-        let written =
-            self.0.journal.put(name, &mut row.version, &record, NO_LEASE_AND_DURABLE).await?;
-        written.then_some(()).ok_or_else(not_in_doubt)
+        let settle = |row: &Row, record: &mut Record| {
+            let may = self.is_in_doubt(row, record) || record.unreadable.take().is_some();
+            record.state = state.clone();
+            may
+        };
+        let is_settled = self.edit(name, settle).await?;
+        is_settled
+            .then_some(())
+            .ok_or_else(|| unsuitable(format!("the step {name:?} is not in doubt")))
     }
 
     /// Forgets the answer of the step called `name`, so that it is done again even if it is `Once`.
     pub async fn redo(&self, name: &str) -> Result<(), CheckpointError> {
-        let not_done = || unsuitable(format!("the step {name:?} has no answer to forget"));
-        journal::check_name(name)?;
-        let mut row = self.0.journal.get(name).await?.ok_or_else(not_done)?;
-        let mut record: Record = record::decode(&row)?;
-        let State::Done { .. } = std::mem::replace(&mut record.state, State::NotDone) else {
-            return Err(not_done());
+        let forget = |_: &Row, record: &mut Record| {
+            // The backend would take the first key for the first effect.
+            (record.key, record.unreadable) = (None, None);
+            matches!(std::mem::replace(&mut record.state, State::NotDone), State::Done { .. })
         };
-        let written =
-            self.0.journal.put(name, &mut row.version, &record, NO_LEASE_AND_DURABLE).await?;
-        written.then_some(()).ok_or_else(not_done)
+        let is_forgotten = self.edit(name, forget).await?;
+        is_forgotten
+            .then_some(())
+            .ok_or_else(|| unsuitable(format!("the step {name:?} has no answer to forget")))
     }
 
-    /// Does `work` in the checkpoint's run, unless another is in scope.
+    /// Marks the run as finished, so that opening it again starts afresh. A run that has an effect in
+    /// doubt stays unfinished, since starting afresh could repeat that effect.
+    pub async fn finish(&self) -> Result<(), CheckpointError> {
+        let Shared { journal, spending, .. } = &*self.0;
+        self.0.check_before_an_effect().await?;
+        let Some(mut row) = journal.get("").await? else { return Ok(()) };
+        if journal.has_unsettled_steps().await? {
+            return Ok(());
+        }
+        spending.iter().for_each(Spending::finish);
+        let header = Header { finished: true, ..Header::read(&row)? };
+        // Any other writer of this row is finishing the run too.
+        journal.put("", &mut row.version, &header, NO_LEASE_AND_DURABLE).await.map(drop)
+    }
+
+    /// Does `work` in the checkpoint's run, and in any other that is in scope.
     pub(crate) async fn in_run<F: Future>(&self, work: F) -> F::Output {
-        match Run::current().or_else(|| self.0.run.clone()) {
-            Some(run) => run.scope(work).await,
+        match &self.0.spending {
+            Some(spending) => spending.run.scope(work).await,
             None => work.await,
         }
     }
 
-    /// Marks the run as finished, so that opening it again starts afresh.
-    pub async fn finish(&self) -> Result<(), CheckpointError> {
-        let Some(mut row) = self.0.journal.get("").await? else { return Ok(()) };
-        let header = Header { finished: true, ..Header::read(&row)? };
-        // Any other writer of this row is finishing the run too.
-        self.0.journal.put("", &mut row.version, &header, NO_LEASE_AND_DURABLE).await.map(drop)
+    /// Rewrites a step's row if it has one, and `change` says so.
+    async fn edit(
+        &self,
+        name: &str,
+        change: impl Fn(&Row, &mut Record) -> bool,
+    ) -> Result<bool, CheckpointError> {
+        journal::check_name(name)?;
+        loop {
+            let Some(mut row) = self.0.get(name).await? else { return Ok(false) };
+            let mut record: Record = record::decode(&row)?;
+            if !change(&row, &mut record) {
+                return Ok(false);
+            }
+            if self.0.put(name, &mut row.version, &record, NO_LEASE_AND_DURABLE).await? {
+                self.0.remember(name, row.version, &record, Seen::Written).await?;
+                return Ok(true);
+            }
+        }
     }
 
     fn is_in_doubt(&self, row: &Row, record: &Record) -> bool {
-        let at_work = row.leased || crate::util::lock(&self.0.active).contains(&row.step);
-        !at_work && record.may_have_run()
+        !self.is_at_work(row) && record.is_in_doubt()
     }
-}
 
-/// Reads the run's own row, and writes it first if there is none.
-async fn begin(journal: &Journal) -> Result<Header, CheckpointError> {
-    loop {
-        match journal.get("").await? {
-            Some(row) => return Header::read(&row),
-            None => journal.put("", &mut 0, &Header::new(), NO_LEASE_AND_DURABLE).await?,
-        };
+    fn is_at_work(&self, row: &Row) -> bool {
+        row.leased || crate::util::lock(&self.0.active).contains(&row.step)
     }
 }

@@ -14,18 +14,34 @@ use crate::util::digest;
 const VERSION: u64 = 1;
 
 /// The run's own row.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Header {
     pub(super) version: u64,
     /// Seconds since the Unix epoch.
     pub(super) started: u64,
     pub(super) finished: bool,
+    /// Tells the run from an earlier or later one of the same name.
+    #[serde(default)]
+    pub(super) id: u32,
+    /// How many owners the name has had, and the latest one's mark.
+    #[serde(default)]
+    pub(super) owner: (u64, u32),
+    /// The store has lost writes of workers that share the run, and nobody can say which.
+    #[serde(default)]
+    pub(super) has_gaps: bool,
 }
 
 impl Header {
     pub(super) fn new() -> Self {
         let started = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Self { version: VERSION, started, finished: false }
+        Self {
+            version: VERSION,
+            started,
+            finished: false,
+            id: rand::random(),
+            owner: (0, 0),
+            has_gaps: false,
+        }
     }
 
     pub(super) fn read(row: &Row) -> Result<Self, CheckpointError> {
@@ -51,15 +67,86 @@ pub(super) struct Record {
     /// This row's share of what the whole run has cost, inside steps or between them. Unlike
     /// `spent`, these add up even when steps nest.
     pub(super) share: Spent,
+    /// Whether doing the step again would repeat an effect. Rows from 0.2 do not say.
+    #[serde(default)]
+    pub(super) has_effect: Option<bool>,
+    /// Why the result, although the step is done, cannot be given back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) unreadable: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) progress: Option<Progress>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) origin: Option<Origin>,
+}
+
+/// What the run's limits on loops had seen when the row was written.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Progress {
+    /// Its place among the run's rows that have one.
+    pub(super) order: u64,
+    pub(super) failures_in_a_row: u64,
+    /// The fingerprints of the calls since the row before.
+    pub(super) observed: Vec<u64>,
+}
+
+/// The toolbox's turn that a row belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub(crate) turn: String,
+    /// The turn's place in the conversation, and the call's in the turn.
+    pub(crate) order: (u64, usize),
+    /// In the turn's own row, the digest of all its calls.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) calls: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) effect: Option<EffectOrigin>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct EffectOrigin {
+    /// The digest of the call that was run, and the start of its arguments.
+    pub(crate) content: String,
+    pub(crate) arguments: String,
+    /// The effect that the turn asked for. It is another one, if a resumed model has reworded its call.
+    pub(crate) asked_for: String,
+    /// A resumed model has taken another way, and has not asked for it again.
+    pub(crate) is_forgotten: bool,
 }
 
 impl Record {
     pub(super) fn new(state: State, input: String, nonce: u64) -> Self {
-        Self { state, input, key: None, nonce, spent: Spent::default(), share: Spent::default() }
+        let (spent, share) = Default::default();
+        let (key, unreadable, progress, origin) = Default::default();
+        Self {
+            state,
+            input,
+            key,
+            nonce,
+            spent,
+            share,
+            has_effect: Some(false),
+            unreadable,
+            progress,
+            origin,
+        }
+    }
+
+    /// It may have run, and cannot be run again.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        matches!(self.state, State::InDoubt(_) | State::Started { once: true })
+    }
+
+    /// The same, or it can be run again, but only with its key.
+    pub(super) fn is_unsettled(&self) -> bool {
+        match &self.state {
+            State::Started { .. } if self.key.is_some() => true,
+            State::Failed(failure) => failure.is_in_doubt(),
+            _ => self.is_in_doubt(),
+        }
     }
 
     pub(super) fn may_have_run(&self) -> bool {
-        matches!(self.state, State::InDoubt(_) | State::Started { once: true })
+        self.is_unsettled() || matches!(self.state, State::Done { .. })
     }
 }
 
@@ -79,7 +166,7 @@ pub(super) enum State {
     NotDone,
 }
 
-/// Calls, tokens, money and reflections.
+/// Calls, tokens, money and reflections, and in a share, milliseconds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Spent(pub(crate) BTreeMap<Limit, u64>);

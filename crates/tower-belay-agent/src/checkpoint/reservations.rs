@@ -38,8 +38,9 @@ pub(super) struct Cover {
 }
 
 impl Reservations {
-    pub(super) fn within(run: &Run) -> Self {
-        let counts_money = run.budgets().any(|it| it.limit(Limit::Money).is_some());
+    pub(super) fn within(runs: &[Run]) -> Self {
+        let counts_money =
+            runs.iter().flat_map(Run::budgets).any(|it| it.limit(Limit::Money).is_some());
         Self { counts_money, state: Mutex::default(), wanted: Notify::new() }
     }
 

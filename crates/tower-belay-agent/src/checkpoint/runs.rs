@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 use tower_belay::Failure;
 
+use super::error::unsuitable;
 use super::journal::visit_steps;
 use super::record::{Header, State};
-use super::step::unsuitable;
 use super::{CheckpointError, Key, Store};
 
 /// One run in a store.
@@ -75,7 +75,7 @@ pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, Che
     Header::read(&header.ok_or_else(|| unsuitable(format!("there is no run called {run:?}")))?)?;
     let mut steps = Vec::new();
     visit_steps(store, run, |row, record| {
-        let in_doubt = !row.leased && record.may_have_run();
+        let in_doubt = !row.leased && record.is_in_doubt();
         let (result, failure) = match record.state {
             State::Done { value, .. } => (serde_json::from_str(value.get()).ok(), None),
             State::Failed(failure) | State::InDoubt(failure) => (None, Some(failure)),

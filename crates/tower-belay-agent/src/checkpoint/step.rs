@@ -1,4 +1,4 @@
-//! One step: look it up, record the intent, do the work, record the result.
+//! One step: record the intent, do the work, record the result.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tower_belay::{
-    Attempts, Delivery, Effect, Events, Failure, Kind, Outcome, Role, Run, Stop, deduplicated,
-};
+use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Outcome, Run, Stop, deduplicated};
 
+use super::failover::{Seen, forgotten};
 use super::journal::check_name;
-use super::record::{self, Record, Spent, State};
+use super::look_up::{interrupted, unsaved};
+use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{Checkpoint, CheckpointError, Shared};
+use super::{Checkpoint, CheckpointError, Observed, Shared, readback};
 use crate::Status;
-use crate::status::{causes, will_pass};
+use crate::status::causes;
 use crate::toolbox::EffectLog;
-use crate::util::{canonical, digest, lock};
+use crate::util::lock;
 
 tokio::task_local! {
     pub(super) static KEY: Option<Arc<str>>;
@@ -27,22 +28,16 @@ tokio::task_local! {
 
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
-/// What the checkpoint has to say about a step.
-pub(crate) enum Lookup<'a, T> {
-    /// It has ended, and must not run again.
-    Ended(Ending<T>),
-    /// Somebody else is at work on it.
-    Taken,
-    Due(Step<'a>),
-}
-
 /// A step that is ours to do.
 pub(crate) struct Step<'a> {
     active: Active<'a>,
     events: Events,
-    effect: Effect,
+    pub(super) effect: Effect,
     version: u64,
-    record: Record,
+    pub(super) record: Record,
+    pub(super) earlier: Option<Record>,
+    /// Somebody has said that it is not done, since the run came to have gaps.
+    is_vouched_for: bool,
 }
 
 /// Keeps a second call in this process off the same step.
@@ -58,130 +53,162 @@ impl Drop for Active<'_> {
 }
 
 impl Checkpoint {
-    pub(crate) async fn look_up<T: DeserializeOwned>(
+    /// The step, whatever its row says, unless somebody else is at work on it.
+    pub(crate) async fn take(
         &self,
         name: &str,
         input: String,
         effect: Effect,
-    ) -> Result<Lookup<'_, T>, CheckpointError> {
+    ) -> Result<Option<Box<Step<'_>>>, CheckpointError> {
         check_name(name)?;
         let shared = &*self.0;
         if !lock(&shared.active).insert(name.into()) {
-            return Ok(Lookup::Taken);
+            return Ok(None);
         }
-        let active = Active { shared, name: name.into() };
-        let key = if let Effect::Keyed(key) = &effect { Some(key.clone()) } else { None };
+        let (active, had_gaps) = (Active { shared, name: name.into() }, shared.has_gaps());
+        let row = shared.get(name).await?;
+        if row.as_ref().is_some_and(|it| it.leased) {
+            return Ok(None);
+        }
+        let earlier: Option<Record> = row.as_ref().map(record::decode).transpose()?;
         let nonce = u64::from(shared.writer) << 32 | u64::from(rand::random::<u32>());
-        let state = State::Started { once: effect == Effect::Once };
-        let record = Record { key, ..Record::new(state, input, nonce) };
-        let mut step = Step { active, events: self.1.clone(), effect, version: 0, record };
-
-        let Some(row) = shared.journal.get(name).await? else { return Ok(Lookup::Due(step)) };
-        if row.leased {
-            return Ok(Lookup::Taken);
+        let mut record = Record::new(State::Started { once: effect == Effect::Once }, input, nonce);
+        record.has_effect = Some(effect != Effect::Repeatable);
+        if let Some(earlier) = &earlier {
+            (record.spent, record.share) = (earlier.spent.clone(), earlier.share.clone());
         }
-        let earlier: Record = record::decode(&row)?;
-        let same_input = earlier.input == step.record.input;
-        step.version = row.version;
-        let ending = match earlier.state.clone() {
-            State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure))),
-            State::Started { once: true } => {
-                // Writing this down also refuses the late result of a worker that was only paused.
-                step.record = Record { state: State::InDoubt(interrupted()), ..earlier };
-                return Ok(match step.save(Duration::ZERO).await? {
-                    true => Lookup::Ended(Err(self.1.report_doubt(interrupted()))),
-                    false => Lookup::Taken,
-                });
-            }
-            State::Done { .. }
-                if !same_input && earlier.nonce >> 32 == u64::from(shared.writer) =>
-            {
-                let why = "is the name of two steps; give each a name of its own";
-                return Err(unsuitable(format!("{name:?} {why}")));
-            }
-            State::Done { provenance, .. }
-                if !same_input
-                    && step.effect == Effect::Once
-                    && provenance.role() != Role::Default =>
-            {
-                let why = "has had its effect, and its input has changed since";
-                return Err(unsuitable(format!(
-                    "the step {name:?} {why}; to repeat it, call `redo`"
-                )));
-            }
-            _ if !same_input => None,
-            State::Done { value, provenance } => {
-                let value = serde_json::from_str(value.get()).map_err(|error| {
-                    unsuitable(format!(
-                        "the saved result of {name:?} does not fit its type: {error}"
-                    ))
-                })?;
-                Some(Ok(Outcome::new(value, provenance)))
-            }
-            State::Failed(failure) => Some(Err(failure)),
-            State::Started { once: false } | State::NotDone => None,
+        let is_vouched_for =
+            had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
+        let (events, version) = (self.1.clone(), row.map_or(0, |it| it.version));
+        let mut step = Step {
+            active,
+            events,
+            effect: effect.clone(),
+            version,
+            record,
+            earlier,
+            is_vouched_for,
         };
-        if let Some(ending) = ending.filter(|ending| shared.stands(ending)) {
-            return Ok(Lookup::Ended(ending));
+        if let Effect::Keyed(key) = effect {
+            step.use_key(key);
         }
-        if same_input && step.record.key.is_some() {
-            step.record.key = earlier.key.or(step.record.key);
-        }
-        (step.record.spent, step.record.share) = (earlier.spent, earlier.share);
-        Ok(Lookup::Due(step))
-    }
-}
-
-impl Shared {
-    /// An owner that resumes tries failures and defaults again. Workers that share a run would
-    /// only repeat each other, so they accept a failure that will not pass.
-    fn stands<T>(&self, ending: &Ending<T>) -> bool {
-        let answered = ending.as_ref().is_ok_and(|it| it.provenance.role() != Role::Default);
-        let lasting = |failure: &Failure| {
-            !will_pass(failure) && failure.limit().is_none() && !failure.is_in_doubt()
-        };
-        answered || (self.lease.is_some() && causes(ending).into_iter().all(lasting))
-    }
-
-    /// What the run has spent since the last row that was written.
-    fn unrecorded(&self) -> Spent {
-        let Some(run) = &self.run else { return Spent::default() };
-        let mut recorded = lock(&self.recorded);
-        let now = Spent::of(run.budget());
-        now.since(&std::mem::replace(&mut *recorded, now.clone()))
+        Ok(Some(Box::new(step)))
     }
 }
 
 impl Step<'_> {
+    /// Gives it `key`, unless it has one from an earlier try.
+    pub(crate) fn use_key(&mut self, key: Arc<str>) -> Arc<str> {
+        let is_same_effect = |it: &&Record| it.input == self.record.input || it.is_unsettled();
+        let first = self.earlier.as_ref().filter(is_same_effect).and_then(|it| it.key.clone());
+        self.record.key.insert(first.unwrap_or(key)).clone()
+    }
+
+    pub(crate) fn set_origin(&mut self, origin: Origin) {
+        self.record.origin = Some(origin);
+    }
+
+    /// The digest of the input and the result, if an earlier try had one.
+    pub(crate) fn saved<T: DeserializeOwned>(&self) -> Option<(&str, T)> {
+        let Record { state: State::Done { value, .. }, input, .. } = self.earlier.as_ref()? else {
+            return None;
+        };
+        Some((input, serde_json::from_str(value.get()).ok()?))
+    }
+
+    /// For a keyed step that cannot be sent again as it was. If it may have run, it is now in doubt.
+    pub(crate) async fn abandon(&mut self) -> Result<Option<Failure>, CheckpointError> {
+        match self.earlier.as_ref().is_some_and(Record::is_unsettled) {
+            true => self.give_up(interrupted()).await.map(|it| it.or_else(|| Some(interrupted()))),
+            false => Ok(None),
+        }
+    }
+
+    /// Puts the step in doubt, unless somebody else has just written its row.
+    pub(super) async fn give_up(
+        &mut self,
+        doubt: Failure,
+    ) -> Result<Option<Failure>, CheckpointError> {
+        let record =
+            self.earlier.take().filter(Record::is_unsettled).unwrap_or_else(|| self.record.clone());
+        self.record = Record { state: State::InDoubt(doubt.clone()), ..record };
+        Ok(self.save(Duration::ZERO, true).await?.then(|| self.events.report_doubt(doubt)))
+    }
+
     /// `None` if another worker has taken the step: before the work began, or while it ran.
-    pub(crate) async fn perform<T: Serialize>(
-        mut self,
+    pub(crate) async fn perform<T: Serialize + DeserializeOwned>(
+        mut self: Box<Self>,
         work: impl Future<Output = Ending<T>>,
     ) -> Result<Option<Ending<T>>, CheckpointError> {
-        let shared = self.active.shared;
-        let needs_intent = shared.lease.is_some() || self.effect != Effect::Repeatable;
-        if needs_intent && !self.save(shared.lease.unwrap_or_default()).await? {
-            return Ok(None);
+        let (shared, has_effect) = (self.active.shared, self.effect != Effect::Repeatable);
+        if has_effect || shared.lease.is_some() {
+            let (name, terms) = (&self.active.name, (shared.lease.unwrap_or_default(), has_effect));
+            if !shared.put(name, &mut self.version, &self.record, terms).await? {
+                return Ok(None);
+            }
+            if has_effect && shared.check_before_an_effect().await? && !self.is_vouched_for {
+                return Ok(self.give_up(forgotten()).await?.map(Err));
+            }
+            shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
+        let (ending, has_inner_effect) = self.work(Box::pin(work)).await;
+        let ending =
+            in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
+        let has_effect = has_effect || has_inner_effect;
+        self.record.has_effect = Some(has_effect);
 
-        // A run of its own tells this step's spending from its neighbours'.
-        let outer = Run::current().or_else(|| shared.run.clone());
+        let mut trouble = None;
+        self.record.state = match &ending {
+            Ok(Outcome { value, provenance, .. }) => match readback::to_json(value) {
+                Ok(value) => State::Done { value, provenance: provenance.clone() },
+                Err(why) => {
+                    trouble = Some(unsaved(&self.active.name, &why, has_effect));
+                    self.record.unreadable = has_effect.then_some(why);
+                    let done = State::Done {
+                        value: RawValue::NULL.to_owned(),
+                        provenance: provenance.clone(),
+                    };
+                    if has_effect { done } else { State::NotDone }
+                }
+            },
+            // A keyed step is safe to send again with its key.
+            Err(failure) if failure.is_in_doubt() && !matches!(self.effect, Effect::Keyed(_)) => {
+                State::InDoubt(failure.clone())
+            }
+            // This try was turned down, and that says nothing of the one before.
+            Err(failure) if self.earlier.as_ref().is_some_and(Record::is_unsettled) => {
+                State::Failed(in_doubt(failure))
+            }
+            Err(failure) => State::Failed(failure.clone()),
+        };
+        shared.spending.iter().for_each(|it| it.record(&mut self.record));
+        let is_saved = self.save(Duration::ZERO, has_effect).await?;
+        trouble.map_or(Ok(is_saved.then_some(ending)), Err)
+    }
+
+    /// Also says whether the work has had an effect through a stack.
+    async fn work<T>(
+        &mut self,
+        work: Pin<Box<impl Future<Output = Ending<T>>>>,
+    ) -> (Ending<T>, bool) {
+        let owners = self.active.shared.spending.as_ref().map(|it| &it.run);
+        let outer = Vec::from_iter(Run::current().into_iter().chain(owners.cloned()));
         // What the toolbox remembers has to outlast the step.
-        outer.iter().for_each(|run| drop(run.state::<EffectLog>()));
+        outer
+            .last()
+            .iter()
+            .for_each(|run| drop((run.state::<EffectLog>(), run.state::<Observed>())));
         // Only an owner restores spending, so only an owner has to record what is reserved.
-        let reservations =
-            shared.run.as_ref().and(outer.as_ref()).map(|it| Arc::new(Reservations::within(it)));
-        let own = outer.and_then(|outer| {
-            let limits = Run::builder().within(outer.budget());
-            reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone())).build().ok()
-        });
-        let (work, done) = (
-            KEY.scope(
-                self.record.key.clone(),
-                deduplicated(in_doubt_after_effects(Box::pin(work))),
-            ),
-            CancellationToken::new(),
-        );
+        let reservations = owners.map(|_| Arc::new(Reservations::within(&outer)));
+        // A run of its own tells this step's spending from its neighbours'.
+        let limits = outer.iter().fold(Run::builder(), |limits, run| limits.within(run.budget()));
+        let limits = reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone()));
+        let own = limits.build().ok().filter(|_| !outer.is_empty());
+
+        let mut has_effect = false;
+        let work =
+            KEY.scope(self.record.key.clone(), deduplicated(watch_effects(work, &mut has_effect)));
+        let done = CancellationToken::new();
         let work = async {
             let _done = done.drop_guard_ref();
             match &own {
@@ -197,34 +224,19 @@ impl Step<'_> {
         };
         let (ending, ()) = tokio::join!(work, keep_row_current);
         reservations.iter().for_each(|it| it.written(None));
-        let ending =
-            in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
-
-        self.record.state = match &ending {
-            Ok(Outcome { value, provenance, .. }) => {
-                let value = serde_json::value::to_raw_value(value).map_err(|error| {
-                    unsuitable(format!("the result of {:?} is not JSON: {error}", self.active.name))
-                })?;
-                State::Done { value, provenance: provenance.clone() }
-            }
-            // A keyed step is safe to send again with its key.
-            Err(failure) if failure.is_in_doubt() && self.record.key.is_none() => {
-                State::InDoubt(failure.clone())
-            }
-            Err(failure) => State::Failed(failure.clone()),
-        };
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
-        self.record.share.add(&shared.unrecorded());
-        Ok(self.save(Duration::ZERO).await?.then_some(ending))
+        (ending, has_effect)
     }
 
     /// While an attempt is in flight, the row counts its reservation as spent.
     async fn record_reservations(&mut self, reservations: &Reservations, done: &CancellationToken) {
+        let shared = self.active.shared;
         while let Some(cover) = done.run_until_cancelled(reservations.next()).await {
-            self.record.share.add(&self.active.shared.unrecorded());
+            shared.spending.iter().for_each(|it| it.record(&mut self.record));
             let settled = self.record.share.clone();
             self.record.share.add(&cover.unspent);
-            let is_saved = self.save(Duration::ZERO).await.unwrap_or(false);
+            let is_saved = self.save(Duration::ZERO, false).await.unwrap_or(false)
+                && shared.check_owner().await.is_ok();
             self.record.share = settled;
             reservations.written(is_saved.then_some(cover));
         }
@@ -234,24 +246,22 @@ impl Step<'_> {
     async fn renew_until(&mut self, done: &CancellationToken) {
         let Some(lease) = self.active.shared.lease else { return };
         while done.run_until_cancelled(sleep(lease / 3)).await.is_some()
-            && self.save(lease).await.unwrap_or(false)
+            && self.save(lease, false).await.unwrap_or(false)
         {}
     }
 
-    async fn save(&mut self, lease: Duration) -> Result<bool, CheckpointError> {
-        let terms = (lease, self.effect != Effect::Repeatable);
-        self.active
-            .shared
-            .journal
-            .put(&self.active.name, &mut self.version, &self.record, terms)
-            .await
+    async fn save(&mut self, lease: Duration, is_durable: bool) -> Result<bool, CheckpointError> {
+        let Active { shared, name } = &self.active;
+        while !shared.put(name, &mut self.version, &self.record, (lease, is_durable)).await? {
+            // Only a store that has gone back in time has an older row, and we know better.
+            match shared.get(name).await?.map_or(0, |row| row.version) {
+                older if older <= self.version => self.version = older,
+                _ => return Ok(false),
+            }
+        }
+        shared.remember(name, self.version, &self.record, Seen::Written).await?;
+        Ok(true)
     }
-}
-
-pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, CheckpointError> {
-    Ok(digest(
-        &canonical(input).map_err(|error| unsuitable(format!("an input is not JSON: {error}")))?,
-    ))
 }
 
 /// Work that ends with no answer would be done again, so it is in doubt if it has had an effect on the way.
@@ -259,17 +269,25 @@ pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, C
 pub(crate) async fn in_doubt_after_effects<T>(
     work: Pin<Box<impl Future<Output = Ending<T>>>>,
 ) -> Ending<T> {
+    watch_effects(work, &mut false).await
+}
+
+async fn watch_effects<T>(
+    work: Pin<Box<impl Future<Output = Ending<T>>>>,
+    has_effect: &mut bool,
+) -> Ending<T> {
     let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
     let ending = attempts.run(work).await;
-    let hides_effect =
-        ending.is_ok() && !Status::of(&ending).is_answered() && !attempts.may_repeat();
+    *has_effect = !attempts.may_repeat();
+    let hides_effect = ending.is_ok() && !Status::of(&ending).is_answered() && *has_effect;
     match causes(&ending).pop().filter(|_| hides_effect) {
-        Some(failure) => Err(failure
-            .clone()
-            .with_delivery(Delivery::PossiblyExecuted)
-            .with_stop(Stop::OutcomeUnknown)),
+        Some(failure) => Err(in_doubt(failure)),
         None => ending,
     }
+}
+
+fn in_doubt(failure: &Failure) -> Failure {
+    failure.clone().with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
 }
 
 /// A default must not hide that a *once* step may have run, either.
@@ -281,14 +299,4 @@ pub(crate) fn in_doubt_if_once<T>(effect: &Effect, ending: Ending<T>) -> Ending<
         Some(failure) => Err(failure.clone().with_stop(Stop::OutcomeUnknown)),
         None => ending,
     }
-}
-
-fn interrupted() -> Failure {
-    let failure =
-        Failure::new(Kind::Unknown).with_message("the step began, and never recorded its end");
-    failure.with_stop(Stop::OutcomeUnknown)
-}
-
-pub(super) fn unsuitable(why: String) -> CheckpointError {
-    CheckpointError::Unsuitable(why)
 }

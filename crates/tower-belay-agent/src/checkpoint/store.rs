@@ -36,6 +36,12 @@ pub trait Store: Send + Sync + 'static {
 
     /// Removes all of the run's rows, or none.
     fn clear<'a>(&'a self, run: &'a str) -> Pending<'a, ()>;
+
+    /// Whether a lock or a durable write can be lost under a live process, as when a server restarts.
+    /// A checkpoint then reads a few more rows around each effect, to notice that.
+    fn can_fail_over(&self) -> bool {
+        true
+    }
 }
 
 /// Names a row.
@@ -60,7 +66,7 @@ pub struct Write<'a> {
     pub data: &'a str,
     /// How long, by the store's clock, the row reads as leased. It may be zero.
     pub lease: Duration,
-    /// A side effect depends on this write, so it must survive a power cut too.
+    /// A side effect depends on this write, so it must survive a power cut, or a failover to a replica.
     pub durable: bool,
 }
 

@@ -83,7 +83,7 @@ impl ToolboxBuilder {
         }
         Ok(Toolbox(Arc::new(Shelf {
             tools,
-            budget: budget.events(events.clone()),
+            budget: budget.group_failures().events(events.clone()),
             events,
             max_result,
         })))

@@ -1,63 +1,126 @@
-//! What a run remembers of its side effects, so that a model cannot have one repeated.
+//! What a call's side effect is, and what a run remembers of them, so that a model cannot have one repeated.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use tower_belay::{Failure, Kind, Outcome, Role, Stop};
+use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
+use super::ToolCall;
 use super::result::Output;
-use crate::util::{digest, lock};
+use crate::checkpoint::in_doubt_if_once;
+use crate::util::{canonical, cut, digest, lock};
+
+const LONGEST_SUMMARY: usize = 500;
 
 /// What one call's arguments mean for how it is run.
 #[derive(Default)]
 pub(super) struct Terms {
+    /// If it may have run, it cannot be sent again.
     pub(super) is_once: bool,
-    /// The name that the tool gives to the call's effect.
+    pub(super) key: Option<Arc<str>>,
+    /// The name that the tool gives to the call's effect. It is then not repeated even after a success.
     pub(super) effect_name: Option<String>,
     pub(super) needs_approval: bool,
 }
 
-/// Calls with the same key are the same effect.
-pub(super) struct Identity {
-    pub(super) key: String,
-    /// If the tool has named the effect, it is not repeated even after a success.
-    pub(super) name: Option<String>,
+/// A call, and what it does, whatever its id and its place in a turn.
+pub(super) struct Planned {
+    pub(super) call: ToolCall,
+    pub(super) terms: Terms,
+    /// The digest of its tool and arguments.
+    pub(super) content: String,
+    /// Calls of one family are the same effect. It begins the names of their steps, so an operator
+    /// has to be able to tell which effect it is.
+    pub(super) family: String,
 }
 
-impl Identity {
-    /// For the name of a step. An operator has to be able to tell which effect is in doubt.
-    pub(super) fn label(&self) -> String {
-        let name = self.name.as_ref().filter(|name| name.len() <= 200);
-        name.map_or_else(|| digest(&self.key), |name| name.escape_debug().to_string())
+impl Planned {
+    pub(super) fn new(call: ToolCall, terms: Terms) -> Self {
+        let digest_with =
+            |what: &serde_json::Value| digest(&canonical(&(&call.name, what)).unwrap_or_default());
+        let content =
+            digest_with(&call.parsed_arguments().unwrap_or_else(|_| call.arguments.clone()));
+        let label = match &terms.effect_name {
+            Some(name) if name.len() <= 200 => name.escape_debug().to_string(),
+            Some(name) => digest_with(&name.as_str().into()),
+            None => content.clone(),
+        };
+        Self { family: format!("effect/{}/{label}", call.name), content, call, terms }
+    }
+
+    pub(super) fn has_effect(&self) -> bool {
+        self.terms.is_once || self.terms.key.is_some() || self.terms.effect_name.is_some()
+    }
+
+    /// The start of its arguments, to remind a resumed model of it.
+    pub(super) fn summary(&self) -> String {
+        let mut arguments = self.call.parsed_arguments().unwrap_or_default().to_string();
+        cut(&mut arguments, LONGEST_SUMMARY);
+        arguments
+    }
+
+    /// What its effect's step is declared as.
+    pub(super) fn step_effect(&self) -> Effect {
+        self.terms.key.clone().filter(|_| !self.terms.is_once).map_or(Effect::Once, Effect::Keyed)
     }
 }
 
-type Known = Option<Result<Outcome<Output>, Failure>>;
+#[derive(Clone, Default)]
+enum Known {
+    #[default]
+    Nothing,
+    Done(Outcome<Output>),
+    InDoubt,
+    /// It may have run, and can be sent again with this key.
+    Keyed(Arc<str>),
+}
 
 #[derive(Default)]
 pub(crate) struct EffectLog(Mutex<HashMap<String, Arc<futures_util::lock::Mutex<Known>>>>);
 
 impl EffectLog {
-    /// Runs `call`, unless its effect is in doubt or, if it is named, is done.
-    pub(super) async fn guard(
+    /// Runs `call` with its key, unless its effect is in doubt or, if it is named, is done.
+    pub(super) async fn guard<F: Future<Output = Result<Outcome<Output>, Failure>>>(
         &self,
-        identity: Identity,
-        call: impl Future<Output = Result<Outcome<Output>, Failure>>,
+        planned: &Planned,
+        call: impl FnOnce(Option<Arc<str>>) -> F,
     ) -> Result<Outcome<Output>, Failure> {
-        let entry = lock(&self.0).entry(identity.key).or_default().clone();
-        // A twin in the same turn waits here, to learn how the first one ended.
-        let mut known = entry.lock().await;
-        if let Some(earlier) = known.clone() {
-            return earlier.map(|it| it.map(|output| Output { is_repeat: true, ..output }));
+        let entry = || lock(&self.0).entry(planned.family.clone()).or_default().clone();
+        if !planned.has_effect() && !lock(&self.0).contains_key(&planned.family) {
+            // It may still leave an effect in doubt, through a stack inside it.
+            let result = call(None).await;
+            if result.as_ref().is_err_and(Failure::is_in_doubt) {
+                *entry().lock().await = Known::InDoubt;
+            }
+            return result;
         }
-        // This stands if the call is cancelled.
-        *known = Some(Err(earlier_in_doubt()));
-        let result = call.await;
-        *known = match &result {
-            Ok(it) if it.provenance.role() == Role::Default || it.value.is_error => None,
-            Ok(outcome) => identity.name.is_some().then(|| Ok(outcome.clone())),
-            Err(failure) => failure.is_in_doubt().then(|| Err(earlier_in_doubt())),
+        // A twin in another turn waits here, to learn how the first one ended.
+        let entry = entry();
+        let mut known = entry.lock().await;
+        let (key, before) = match known.clone() {
+            Known::Done(first) => {
+                return Ok(first.map(|output| Output { is_repeat: true, ..output }));
+            }
+            Known::InDoubt => return Err(earlier_in_doubt()),
+            Known::Keyed(key) => (Some(key.clone()), Known::Keyed(key)),
+            Known::Nothing => (planned.terms.key.clone(), Known::Nothing),
         };
+        // This stands if the call is cancelled.
+        *known =
+            key.clone().filter(|_| !planned.terms.is_once).map_or(Known::InDoubt, Known::Keyed);
+        let result = call(key).await;
+        let effect = if planned.terms.is_once { Effect::Once } else { Effect::Repeatable };
+        match in_doubt_if_once(&effect, result.clone()) {
+            Err(failure) if failure.is_in_doubt() => {}
+            Ok(it) if it.provenance.role() != Role::Default && !it.value.is_error => {
+                *known = if planned.terms.effect_name.is_some() {
+                    Known::Done(it)
+                } else {
+                    Known::Nothing
+                };
+            }
+            _ => *known = before,
+        }
         result
     }
 }

@@ -13,7 +13,6 @@ mod tool;
 
 use std::convert::Infallible;
 use std::fmt::Display;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -27,17 +26,18 @@ pub use self::builder::ToolboxBuilder;
 pub use self::call::{Format, ToolCall};
 pub use self::durable::Turn;
 pub(crate) use self::effects::EffectLog;
-use self::effects::{Identity, Terms};
+use self::effects::{Planned, Terms};
 #[cfg(feature = "mcp")]
 pub use self::mcp::McpServer;
 use self::result::Output;
 pub use self::result::ToolResult;
 pub use self::snapshot::{Counter, Snapshot};
 pub use self::streamed::StreamedCalls;
-use self::tool::Entry;
 pub use self::tool::Tool;
+use self::tool::{Entry, KEY};
 use crate::Status;
-use crate::util::{canonical, opaque_debug, without_panic};
+use crate::checkpoint::Observed;
+use crate::util::{canonical, digest, opaque_debug, without_panic};
 
 /// An agent's tools. Every call is counted against the current [`Run`], and ends in a
 /// [`ToolResult`] that the model can act on, whatever went wrong. Clones share their breakers.
@@ -88,45 +88,58 @@ impl Toolbox {
         self.0.tools.iter().map(definition).collect()
     }
 
-    /// Runs one turn's calls concurrently. The results are in the same order.
+    /// Runs one turn's calls. Those with a side effect run one at a time, in the model's order, and
+    /// those between them run together. The results are in the same order.
     pub async fn turn(&self, calls: impl IntoIterator<Item = ToolCall>) -> Vec<ToolResult> {
-        join_all(calls.into_iter().map(|call| async move { self.answer(&call, Guard::Run).await }))
-            .await
+        let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        let mut results = Vec::new();
+        for group in in_order(&calls) {
+            let answers = Vec::from_iter(group.iter().map(|it| self.answer(it, Guard::Run)));
+            results.extend(join_all(answers).await);
+        }
+        self.count_turn(results.iter());
+        results
     }
 
     fn tool_for(&self, call: &ToolCall) -> Option<&Entry> {
         self.0.tools.iter().find(|tool| tool.name == call.name)
     }
 
-    /// The identity is there if the call must be guarded against repeats.
-    fn terms(&self, call: &ToolCall) -> (Terms, Option<Identity>) {
-        let Some((tool, arguments)) = self.tool_for(call).zip(call.parsed_arguments().ok()) else {
-            return Default::default();
-        };
+    fn plan(&self, call: ToolCall) -> Planned {
         // A rule that panics has not said that the call is safe.
-        let cautious = Terms { is_once: true, effect_name: None, needs_approval: true };
+        let cautious = || Terms { is_once: true, needs_approval: true, ..Terms::default() };
         let terms =
-            catch_unwind(AssertUnwindSafe(|| (tool.terms)(arguments.clone()))).unwrap_or(cautious);
-        let effect =
-            terms.effect_name.clone().map(Value::from).or(terms.is_once.then_some(arguments));
-        let key = effect.and_then(|effect| canonical(&(&call.name, effect)).ok());
-        let identity = key.map(|key| Identity { key, name: terms.effect_name.clone() });
-        (terms, identity)
+            self.tool_for(&call).zip(call.parsed_arguments().ok()).map(|(tool, arguments)| {
+                catch_unwind(AssertUnwindSafe(|| (tool.terms)(arguments)))
+                    .unwrap_or_else(|_| cautious())
+            });
+        Planned::new(call, terms.unwrap_or_default())
     }
 
-    async fn answer(&self, call: &ToolCall, guard: Guard) -> ToolResult {
-        let tool = self.tool_for(call);
+    /// A turn is one failure in a row, and only if all of its calls failed. It says whether they did.
+    fn count_turn<'a>(&self, results: impl Iterator<Item = &'a ToolResult>) -> bool {
+        let mut tried = results.filter(|it| it.status() != Status::Skipped).peekable();
+        let has_failed = tried.peek().is_some() && tried.all(|it| it.failure().is_some());
+        if has_failed {
+            self.0.budget.count_failure();
+        }
+        has_failed
+    }
+
+    async fn answer(&self, planned: &Planned, guard: Guard) -> ToolResult {
+        let tool = self.tool_for(&planned.call);
         // The model's own mistakes count too, or it could make them for ever.
-        let dispatch = service_fn(|()| without_panic(self.dispatch(tool, call, guard)));
+        let dispatch = service_fn(|()| without_panic(self.dispatch(tool, planned, guard.clone())));
         let result = self.0.budget.layer(dispatch).oneshot(()).await;
-        let result = ToolResult::new(call, result, self.0.max_result);
+        let result = ToolResult::new(&planned.call, result, self.0.max_result);
 
         let counts =
             result.status() != Status::Skipped && !tool.is_some_and(|tool| tool.may_repeat);
         if let Some(run) = Run::current().filter(|_| counts) {
-            let arguments = call.parsed_arguments().unwrap_or_else(|_| call.arguments.clone());
-            let seen = canonical(&(&call.name, arguments, result.status(), result.data())).ok();
-            run.budget().observe(BuildHasherDefault::<DefaultHasher>::new().hash_one(seen));
+            let seen = digest(
+                &canonical(&(&planned.content, result.status(), result.data())).unwrap_or_default(),
+            );
+            Observed::add(&run, u64::from_str_radix(&seen[..16], 16).unwrap_or_default());
         }
         result
     }
@@ -134,7 +147,7 @@ impl Toolbox {
     async fn dispatch(
         &self,
         tool: Option<&Entry>,
-        call: &ToolCall,
+        planned: &Planned,
         guard: Guard,
     ) -> Result<Outcome<Output>, Failure> {
         let Some(tool) = tool else {
@@ -142,29 +155,33 @@ impl Toolbox {
             return Err(unacceptable(format!("no such tool; there are: {}", names.join(", "))));
         };
         let not_json = |error| unacceptable(format!("the arguments are not JSON: {error}"));
-        let arguments = call.parsed_arguments().map_err(not_json)?;
+        let arguments = planned.call.parsed_arguments().map_err(not_json)?;
         tool.schema.check(&arguments).map_err(unacceptable)?;
-        let work = (tool.call)(arguments);
-        if guard == Guard::Checkpoint {
-            return work.await;
-        }
-        match (self.terms(call), Run::current()) {
-            ((Terms { needs_approval: true, .. }, _), _) => {
-                Err(unacceptable("it needs approval, which only `Toolbox::turn_in` can wait for"))
+        let work = |key| KEY.scope(key, (tool.call)(arguments));
+        match (guard, Run::current()) {
+            (Guard::Checkpoint(key), _) => work(key).await,
+            _ if planned.terms.needs_approval => {
+                let failure =
+                    unacceptable("it needs approval, and nobody can be asked for that here");
+                Err(failure.with_source("only `Toolbox::turn_in` can wait for an approval"))
             }
-            ((_, Some(identity)), Some(run)) => {
-                run.state::<EffectLog>().guard(identity, work).await
-            }
-            _ => work.await,
+            (Guard::Run, Some(run)) => run.state::<EffectLog>().guard(planned, work).await,
+            (Guard::Run, None) => work(planned.terms.key.clone()).await,
         }
     }
 }
 
+/// The calls, in groups that may run together.
+fn in_order(calls: &[Planned]) -> Vec<&[Planned]> {
+    calls.chunk_by(|first, next| !first.has_effect() && !next.has_effect()).collect()
+}
+
 /// What keeps a call from repeating an effect.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone)]
 enum Guard {
     Run,
-    Checkpoint,
+    /// With the key that the effect's step has kept.
+    Checkpoint(Option<Arc<str>>),
 }
 
 fn unacceptable(why: impl Display) -> Failure {
@@ -184,6 +201,6 @@ impl Service<ToolCall> for Toolbox {
 
     fn call(&mut self, call: ToolCall) -> Self::Future {
         let toolbox = self.clone();
-        Box::pin(async move { Ok(toolbox.answer(&call, Guard::Run).await) })
+        Box::pin(async move { Ok(toolbox.turn([call]).await.remove(0)) })
     }
 }

@@ -8,6 +8,8 @@ use crate::status::{causes, limit_behind, will_pass};
 use crate::util::cut;
 
 const LONGEST_MESSAGE: usize = 2_000;
+/// serde_json reads 128 levels, and a checkpoint's row takes some of those.
+const DEEPEST_DATA: usize = 100;
 
 /// What a tool returned. An MCP tool can answer that it failed, which blames nobody.
 #[derive(Clone)]
@@ -133,7 +135,8 @@ impl ToolResult {
         let mut text = data.as_str().map_or_else(|| data.to_string(), Into::into);
         let length = text.len();
         self.truncated = cut(&mut text, max_bytes);
-        self.data = Some(if self.truncated { text.into() } else { data });
+        self.data =
+            Some(if self.truncated || depth(&data) > DEEPEST_DATA { text.into() } else { data });
         if self.truncated {
             self.add_note(&format!(
                 "`data` is only the first {max_bytes} of {length} bytes; ask for less."
@@ -150,6 +153,35 @@ impl ToolResult {
         (self.id, self.already_done) = (call.id.clone(), true);
         self.add_note("This was done before, and was not done again. `data` is the first result.");
         self
+    }
+
+    pub(super) fn for_call(self, call: &ToolCall) -> Self {
+        Self { id: call.id.clone(), ..self }
+    }
+
+    /// For a call that is probably the `earlier` one in other words.
+    pub(super) fn in_place_of(self, call: &ToolCall, earlier: &str) -> Self {
+        let message = format!(
+            "This call was not run. Before this job was interrupted, it had already called {earlier}, and `data` \
+             is that call's result. Call again only if this is a further action."
+        );
+        Self {
+            status: Status::Degraded,
+            already_done: true,
+            message: Some(message),
+            ..self.for_call(call)
+        }
+    }
+
+    /// For a call that may be one of the `earlier` ones in other words.
+    pub(super) fn held_back(call: &ToolCall, earlier: &str) -> Self {
+        let failure =
+            super::unacceptable("it may repeat a call from before the job was interrupted");
+        let message = Some(format!(
+            "This call was not run. Before this job was interrupted, it had already called {earlier}. Call again \
+             only if this is a further action."
+        ));
+        Self { message, retry_may_help: true, ..Self::new(call, Err(failure), usize::MAX) }
     }
 
     pub(super) fn rejected(call: &ToolCall) -> Self {
@@ -213,6 +245,15 @@ impl ToolResult {
     }
 }
 
+fn depth(data: &Value) -> usize {
+    let inside = data
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(data.as_object().into_iter().flat_map(|it| it.values()));
+    inside.map(|it| 1 + depth(it)).max().unwrap_or(0)
+}
+
 fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Option<String> {
     let Some(failure) = failure else {
         let degraded = "The usual source failed. This answer may be weaker or out of date.";
@@ -228,8 +269,9 @@ fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Opti
     };
     let default = if has_default { " `data` is only a placeholder." } else { "" };
     // Without a message of its own, a failure's only explanation is in its causes.
+    let told = failure.without_advice();
     let mut cause =
-        if failure.message().is_some() { failure.to_string() } else { format!("{failure:#}") };
+        if failure.message().is_some() { told.to_string() } else { format!("{told:#}") };
     cut(&mut cause, LONGEST_MESSAGE);
     Some(format!("{meaning}{default} Cause: {cause}"))
 }

@@ -11,8 +11,8 @@ use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::fallback::Memory;
 use tower_belay::{
-    Backend, Classifier, Effect, EffectOf, Events, Failure, FallbackLayer, Hedge, Kind, Outcome,
-    Stack,
+    Backend, Classifier, Delivery, Effect, EffectOf, Events, Failure, FallbackLayer, Hedge, Kind,
+    Outcome, Stack,
 };
 
 use super::effects::Terms;
@@ -20,6 +20,11 @@ use super::result::Output;
 use super::unacceptable;
 use crate::schema::Schema;
 use crate::util::{lock, opaque_debug, without_panic};
+
+tokio::task_local! {
+    /// The one key of the call that is being run. The user's function may give another each time.
+    pub(super) static KEY: Option<Arc<str>>;
+}
 
 /// One tool: its arguments, backends, default and settings.
 ///
@@ -87,12 +92,19 @@ where
             + Send
             + 'static,
     {
-        let effect = effect.into();
+        let effect: EffectOf<Args> = effect.into();
+        let declared = effect.clone();
+        let with_one_key = EffectOf::from(move |arguments: &Args| match declared.get(arguments) {
+            Effect::Keyed(key) => {
+                Effect::Keyed(KEY.try_with(Clone::clone).ok().flatten().unwrap_or(key))
+            }
+            other => other,
+        });
         Self {
             name: name.into(),
             description: description.into(),
-            stack: Stack::new(effect.clone()),
-            fallback: FallbackLayer::new(effect.clone(), name),
+            stack: Stack::new(with_one_key.clone()),
+            fallback: FallbackLayer::new(with_one_key, name),
             primary: guarded(service),
             backups: Vec::new(),
             may_repeat: false,
@@ -185,12 +197,23 @@ where
             effect_name,
             needs_approval,
         } = self;
+        let has_backups = !backups.is_empty();
         let terms = move |arguments| {
-            crate::schema::deserialize(arguments).map_or(Terms::default(), |arguments| Terms {
-                is_once: effect.get(&arguments) == Effect::Once,
+            let Ok(arguments) = crate::schema::deserialize(arguments) else {
+                return Terms::default();
+            };
+            let (is_once, key) = match effect.get(&arguments) {
+                Effect::Repeatable => (false, None),
+                // A key protects nothing on a backend other than the one that it went to.
+                Effect::Keyed(key) => (has_backups, Some(key)),
+                _ => (true, None),
+            };
+            Terms {
+                is_once,
+                key,
                 effect_name: effect_name(&arguments),
                 needs_approval: needs_approval(&arguments),
-            })
+            }
         };
         let events = events.clone().tool(&*name);
         let stack = stack.events(events.clone());
@@ -214,6 +237,7 @@ where
                 let Outcome { value, provenance, .. } = chain.oneshot(arguments).await?;
                 let data = serde_json::to_value(value).map_err(|error| {
                     Failure::new(Kind::Malformed)
+                        .with_delivery(Delivery::PossiblyExecuted)
                         .with_message(format!("it ran, but its result is not JSON: {error}"))
                 })?;
                 Ok(Outcome::new(Output::of(data), provenance))
@@ -238,7 +262,12 @@ where
     Args: Send + 'static,
 {
     BoxCloneService::new(service_fn(move |arguments| {
-        let call = service.clone().oneshot(arguments).map_err(|error| Failure::from(error.into()));
-        without_panic(call)
+        without_panic(service.clone().oneshot(arguments).map_err(|error| own_answer(error.into())))
     }))
+}
+
+/// An error of no known kind, such as "no such order", is the tool's answer about one request.
+fn own_answer(error: BoxError) -> Failure {
+    let failure = Failure::from(error);
+    if failure.kind() == Kind::Unknown { failure.only_this_request() } else { failure }
 }

@@ -213,7 +213,7 @@ async fn a_panics_text_is_reported_without_the_key_in_its_url() {
     let work = async |_| -> Result<Outcome<u64>, _> { panic!("at http://host/page?key=marker") };
     let report = Batch::new(Effect::Repeatable).run(numbers(1), work).await.unwrap();
     let cause = report.items[0].cause().unwrap();
-    assert!(cause.contains("http://host/page") && !cause.contains("marker"), "{cause}");
+    assert!(cause.contains("http://host/…") && !cause.contains("marker"), "{cause}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,23 +2,23 @@
 
 use tokio::time::timeout;
 use tower_belay::event::What;
-use tower_belay::{Events, Meter, Price, SpendLayer, Usage};
+use tower_belay::{Attempt, Events, Meter, Price, SpendLayer, Usage};
 use tower_belay_agent::checkpoint::{self, Checkpoint, SqliteStore};
-use tower_belay_agent::{Batch, Turn};
+use tower_belay_agent::{Batch, Tool, Turn};
 
-use crate::effects::{by_order, refund, shop};
+use crate::effects::{Refund, by_order, refund, shop};
 use crate::*;
 
-async fn store() -> (SqliteStore, tempfile::TempDir) {
+pub(crate) async fn store() -> (SqliteStore, tempfile::TempDir) {
     let folder = tempfile::tempdir().expect("a folder");
     (SqliteStore::open(folder.path().join("a.db")).await.expect("a store"), folder)
 }
 
-async fn open(store: &SqliteStore) -> Checkpoint {
+pub(crate) async fn open(store: &SqliteStore) -> Checkpoint {
     Checkpoint::open(store.clone(), "run", &unlimited()).await.expect("no other owner")
 }
 
-async fn turn(
+pub(crate) async fn turn(
     toolbox: &Toolbox,
     store: &SqliteStore,
     name: &str,
@@ -32,7 +32,7 @@ async fn turn(
 }
 
 /// Drops `work` once `has_begun`.
-async fn crash(work: impl Future, has_begun: impl Fn() -> bool) {
+pub(crate) async fn crash(work: impl Future, has_begun: impl Fn() -> bool) {
     let mut work = std::pin::pin!(work);
     while !has_begun() {
         assert!(timeout(Duration::from_millis(5), &mut work).await.is_err(), "it ended");
@@ -168,4 +168,122 @@ async fn a_crash_keeps_what_was_spent_and_reserved_and_an_end_keeps_only_what_wa
     assert_eq!(resume().await.1, [110, 220]);
     ask_twice().await;
     assert_eq!(resume().await.1, [130, 260]);
+}
+
+#[tokio::test]
+async fn a_doubt_outlasts_finish_and_one_resolved_as_not_done_is_sent_on_resuming() {
+    let ((toolbox, bank), (store, _folder)) =
+        (shop(Step::fail(Kind::Timeout), by_order), store().await);
+    for _ in 0..2 {
+        assert_eq!(
+            turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap()[0].status(),
+            Status::InDoubt
+        );
+        open(&store).await.finish().await.unwrap();
+    }
+    bank.switch_to([Step::ok("paid")]);
+    open(&store).await.resolve("effect/refund/A/0", None::<()>).await.unwrap();
+    let results = turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap();
+    assert_eq!((results[0].status(), bank.calls()), (Status::Succeeded, 2));
+}
+
+#[tokio::test]
+async fn nothing_runs_ahead_of_a_call_that_awaits_approval() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars > 9));
+    let ((store, _folder), calls) = (store().await, [refund("A", 50), refund("B", 5)]);
+    assert_eq!(
+        (turn(&toolbox, &store, "1", &calls).await.unwrap_err(), bank.calls()),
+        (calls[..1].to_vec(), 0)
+    );
+    checkpoint::awaiting_approval(&store).await.unwrap()[0].approve(&store, "").await.unwrap();
+    turn(&toolbox, &store, "1", &calls).await.unwrap();
+    assert_eq!(Vec::from_iter(bank.requests().into_iter().map(|it| it.order)), ["A", "B"]);
+    turn(&toolbox, &store, "2", &calls[..1]).await.expect_err("an approval covers one payment");
+}
+
+#[tokio::test]
+async fn a_decision_or_a_pending_one_stands_under_a_laxer_rule_and_a_new_id() {
+    let ((strict, _), (lax, bank)) =
+        (shop(Step::ok("paid"), |it| it.needs_approval(|_| true)), shop(Step::ok("paid"), |it| it));
+    let (store, _folder) = store().await;
+    let again = |order| [ToolCall::new("new", "refund", refund(order, 5).arguments().to_string())];
+    turn(&strict, &store, "1", &[refund("A", 5), refund("B", 5)]).await.unwrap_err();
+    turn(&lax, &store, "1", &[refund("A", 5), refund("B", 5)]).await.unwrap_err();
+    let [first, second] = &checkpoint::awaiting_approval(&store).await.unwrap()[..] else {
+        panic!("not two")
+    };
+    first.reject(&store, "").await.unwrap();
+    second.approve(&store, "").await.unwrap();
+
+    let results = turn(&lax, &store, "1", &[again("A"), again("B")].concat()).await.unwrap();
+    let told = Vec::from_iter(results.iter().map(|it| (it.id(), it.status())));
+    assert_eq!(told, [("new", Status::Failed), ("new", Status::Succeeded)]);
+    assert_eq!(turn(&lax, &store, "2", &again("A")).await.unwrap()[0].status(), Status::Failed);
+    turn(&lax, &store, "3", &[refund("A", 6)])
+        .await
+        .expect_err("it may be the rejected call in other words");
+    assert_eq!(
+        turn(&strict, &store, "1", &[refund("A", 5), refund("B", 5)]).await.unwrap()[1].id(),
+        "B-5"
+    );
+    assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_keyed_tool_that_is_cut_off_keeps_its_first_key() {
+    let (keys, (store, _folder)) =
+        (Script::<String, ()>::new([Step::hang(), Step::ok(())]), store().await);
+    let backend = keys.clone();
+    let charge = move |_: Refund| {
+        let backend = backend.clone();
+        async move {
+            assert_eq!(Checkpoint::key().as_deref(), Attempt::current().idempotency_key());
+            backend.oneshot(Checkpoint::key().unwrap().to_string()).await
+        }
+    };
+    let random = |_: &Refund| Effect::keyed(rand::random::<u64>().to_string());
+    let toolbox =
+        Toolbox::builder().tool(Tool::from_fn("refund", "", random, charge)).build().unwrap();
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || keys.calls() == 1).await;
+    for name in ["1", "2"] {
+        assert_eq!(
+            turn(&toolbox, &store, name, &[refund("A", 5)]).await.unwrap()[0].status(),
+            Status::Succeeded
+        );
+    }
+    let [first, second, third] = &keys.requests()[..] else { panic!("not three") };
+    assert!(first == second && second != third);
+}
+
+#[tokio::test]
+async fn a_result_that_would_not_come_back_is_an_error_and_its_effect_is_not_repeated() {
+    #[derive(Debug, serde::Serialize, serde::Deserialize)]
+    struct Receipt {
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        notes: Vec<u8>,
+        score: Option<f64>,
+    }
+
+    for (notes, score) in [(vec![], None), (vec![1], Some(f64::NAN))] {
+        let ((store, _folder), bank) = (store().await, Script::<(), ()>::new([Step::ok(())]));
+        let pay = async || {
+            let receipt = |()| Receipt { notes: notes.clone(), score }.into();
+            let work = async { bank.clone().oneshot(()).await.map(receipt) };
+            open(&store).await.step::<Receipt>("pay", &(), Effect::Once, work).await
+        };
+        for _ in 0..2 {
+            assert!(pay().await.unwrap_err().to_string().contains("could not be saved"));
+        }
+        open(&store).await.resolve("pay", Some(json!({ "notes": [2] }))).await.unwrap();
+        assert_eq!((pay().await.unwrap().value.notes, bank.calls()), (vec![2], 1));
+    }
+}
+
+#[tokio::test]
+async fn a_set_that_comes_back_in_another_order_is_the_same_result() {
+    let ((store, _folder), set) =
+        (store().await, std::collections::HashSet::<u8>::from_iter(0..99));
+    let saved =
+        open(&store).await.step("a", &(), Effect::Once, async { Ok(set.clone().into()) }).await;
+    assert_eq!(saved.unwrap().value, set);
 }

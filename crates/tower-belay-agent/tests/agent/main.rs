@@ -11,12 +11,17 @@ mod durable;
 mod effects;
 #[cfg(feature = "files")]
 mod files;
+#[cfg(feature = "sqlite")]
+mod limits;
 #[cfg(feature = "mcp")]
 mod mcp;
 #[cfg(feature = "sqlite")]
 mod resume;
+#[cfg(feature = "sqlite")]
+mod rewording;
 mod streamed;
 mod structured;
+mod told;
 mod toolbox;
 
 use std::time::Duration;

@@ -258,7 +258,7 @@ async fn a_key_in_an_errors_url_reaches_neither_the_model_nor_a_checkpoint() {
     let result = call(&toolbox, &unlimited(), "search", query("q")).await;
     let everything = format!("{} {} {result:?}", seen(&result), json!(result.failure()));
     assert!(
-        says(&seen(&result), "https://host/v1") && !everything.contains("marker"),
+        says(&seen(&result), "https://host/…") && !everything.contains("marker"),
         "{everything}"
     );
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 pub(crate) mod redis;
+mod replicas;
 
 use std::time::Duration;
 

@@ -2,11 +2,14 @@ use std::sync::{Arc, LazyLock};
 
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use redis::{FromRedisValue, RedisError, RedisResult, Script, ScriptInvocation};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 use tower_belay_agent::checkpoint::{CheckpointError, Key, Ownership, Pending, Row, Store, Write};
 
+use super::replicas::{Primary, Replicas};
 use super::{Held, millis, own};
 use crate::fleet::Node;
-use crate::link::{in_time, will_pass};
+use crate::link::{Link, in_time, will_pass};
 
 static ROWS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("rows.lua")));
 static LISTENERS: LazyLock<Script> =
@@ -16,14 +19,56 @@ type Stored = (String, u64, String, bool);
 
 /// Checkpoints on Redis, from [`Fleet::store`](crate::Fleet::store).
 ///
-/// A *once* step is safe across a restart of Redis only with `appendonly yes` and
-/// `appendfsync always`, and with a memory policy that evicts nothing.
+/// A *once* step runs only when a replica, if there is one, has its start. For the step to be safe across
+/// a restart of Redis too, set `appendonly yes`, `appendfsync always`, and a memory policy that evicts nothing.
 #[derive(Clone)]
-pub struct RedisStore(Arc<Node>);
+pub struct RedisStore(Arc<Node>, Arc<Replication>);
+
+struct Replication {
+    replicas: Replicas,
+    /// `WAIT` blocks its connection.
+    link: Link,
+    /// A replica has whatever this server had taken by this time.
+    acknowledged: Mutex<Option<(String, Instant)>>,
+}
 
 impl RedisStore {
     pub(crate) fn new(node: Arc<Node>) -> Self {
-        Self(node)
+        let (replicas, acknowledged) = Default::default();
+        let replication =
+            Arc::new(Replication { replicas, link: node.link.another(), acknowledged });
+        Self(node, replication)
+    }
+
+    /// For a write that the server `id` has just taken. One wait serves all the writes before it.
+    async fn replicate(&self, id: String, count: i64) -> Result<(), CheckpointError> {
+        let (written, Replication { replicas, link, acknowledged }) = (Instant::now(), &*self.1);
+        let wait = |least: u8| {
+            link.on_connection(move |mut it| async move {
+                redis::cmd("WAIT").arg(least).arg(1_000).query_async::<u32>(&mut it).await
+            })
+        };
+        // Without the right to ask, the replicas that have acknowledged earlier writes have to do.
+        let has_replicas = count > 0 || (count < 0 && wait(0).await.is_ok_and(|it| it > 0));
+        let primary = Primary { id, has_replicas };
+        let Some(patience) = replicas.patience(&primary) else { return Ok(()) };
+        let mut acknowledged = acknowledged.lock().await;
+        if acknowledged.as_ref().is_some_and(|(id, until)| *id == primary.id && written < *until) {
+            return Ok(());
+        }
+        let (marked, mut mark) = (Instant::now(), ROWS.key(link.key("runs", "all")));
+        let id: String =
+            link.exchange(mark.key(link.key("mark", "")).arg("mark")).await.map_err(explain)?;
+        if id != primary.id {
+            return Err(CheckpointError::Unavailable("Redis has failed over".into()));
+        }
+        while patience.lasts()? {
+            if wait(1).await.map_err(explain)? > 0 {
+                *acknowledged = Some((id, marked));
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn script(&self, operation: &str, run: &str, step: &str) -> ScriptInvocation<'static> {
@@ -68,8 +113,15 @@ impl Store for RedisStore {
 
     fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool> {
         let mut script = self.script("put", write.key.run, write.key.step);
-        script.arg(write.replaces).arg(millis(write.lease)).arg(write.data);
-        self.run(script)
+        script.arg(write.replaces).arg(millis(write.lease)).arg(write.data).arg(write.durable);
+        Box::pin(async move {
+            let (is_written, id, replicas) = self.run(script).await?;
+            // A write that is refused may be one that is being tried again, and has not been acknowledged.
+            if write.durable {
+                self.replicate(id, replicas).await?;
+            }
+            Ok(is_written)
+        })
     }
 
     fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>> {

@@ -3,6 +3,7 @@
 mod addressed;
 #[cfg(feature = "async-openai")]
 mod async_openai;
+mod doubts;
 mod endpoint;
 mod holder;
 mod json;
@@ -33,6 +34,7 @@ use tower_belay::{Events, Failure, FallbackLayer, Outcome};
 
 #[cfg(feature = "async-openai")]
 pub use self::async_openai::OpenAiService;
+pub use self::doubts::{DoubtLayer, Doubts};
 pub use self::endpoint::Endpoint;
 use self::holder::Holders;
 pub use self::json::JsonClient;

@@ -25,6 +25,10 @@ impl Owner {
     pub fn new(name: impl Into<Arc<str>>) -> Self {
         Self(name.into())
     }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0
+    }
 }
 
 #[derive(Debug, Default)]

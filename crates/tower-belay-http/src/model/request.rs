@@ -25,6 +25,8 @@ pub(crate) struct ModelRequest {
     pub(super) stream: bool,
     stream_options: Option<Range<usize>>,
     background: bool,
+    /// The provider itself calls MCP servers for it.
+    has_hosted_tools: bool,
     pub(super) max_output: Option<u64>,
     pub(super) choices: Option<u64>,
     /// The stored response or conversation that it continues.
@@ -66,6 +68,11 @@ impl ModelRequest {
             b"stream" => self.stream = value.is_true(),
             b"stream_options" => self.stream_options = Some(value.range_in(text)),
             b"background" => self.background = value.is_true(),
+            b"mcp_servers" => value.elements(|_| self.has_hosted_tools = true),
+            b"tools" => value.elements(|tool| {
+                self.has_hosted_tools |=
+                    tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
+            }),
             b"messages" | b"input" | b"contents" => self.turns = Some(value.range_in(text)),
             b"n" => self.choices = count(value),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
@@ -178,17 +185,22 @@ impl Dialect {
     /// repeatable, and so are a model's calls, except those that create jobs or files. A request
     /// with an `Idempotency-Key` is keyed, and the rest are once.
     ///
-    /// An [`Upstream`](crate::Upstream) also reads the body, and counts `"background": true` as a job.
+    /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job, and
+    /// a request for which the provider calls MCP servers as once.
     pub fn effect<B>(&self, request: &Request<B>) -> Effect {
         effect_of_head(request, self.is_model() && !manages_state(request.uri().path()))
     }
 }
 
 pub(crate) fn effect(dialect: &Dialect, request: &Request<Replay>) -> Effect {
-    // A background job outlives its connection, so each sending may be billed.
-    match dialect.is_model() && ModelRequest::of(request.body()).is_some_and(|it| it.background) {
-        true => effect_of_head(request, false),
-        false => dialect.effect(request),
+    match dialect.is_model().then(|| ModelRequest::of(request.body())).flatten() {
+        // The provider passes no key on to those servers.
+        Some(it) if it.has_hosted_tools => {
+            request.extensions().get().cloned().unwrap_or(Effect::Once)
+        }
+        // A background job outlives its connection, so each sending may be billed.
+        Some(it) if it.background => effect_of_head(request, false),
+        _ => dialect.effect(request),
     }
 }
 

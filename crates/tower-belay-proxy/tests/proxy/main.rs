@@ -10,6 +10,7 @@ mod operating;
 mod paths;
 mod reloading;
 mod server;
+mod tools;
 mod traffic;
 
 use std::process::Stdio;

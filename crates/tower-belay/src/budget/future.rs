@@ -23,6 +23,7 @@ const GRACE: Duration = Duration::from_millis(10);
 static UNSET: Config = Config {
     funding: Funding { budget: None, optional: false },
     only_sent: false,
+    groups_failures: false,
     events: Events::new(),
 };
 
@@ -154,6 +155,7 @@ where
             call.payers.warn_if_unmetered(move || events.warn(&once, NO_METER));
         }
         match (&result, this.listener.take()) {
+            (Err(_), _) | (_, Some(ResponseNote::Defaulted)) if config.groups_failures => {}
             (Err(failure), _) => call.end(Ending::Failed(failure)),
             (Ok(_), Some(ResponseNote::Defaulted)) => call.payers.end_call(false),
             (Ok(_), Some(ResponseNote::Unsettled(stream)))

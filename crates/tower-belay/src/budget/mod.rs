@@ -54,6 +54,7 @@ pub struct BudgetLayer {
 struct Config {
     funding: Funding,
     only_sent: bool,
+    groups_failures: bool,
     events: Events,
 }
 
@@ -86,6 +87,20 @@ impl BudgetLayer {
     pub fn only_sent(mut self) -> Self {
         Arc::make_mut(self.config.get_or_insert_default()).only_sent = true;
         self
+    }
+
+    /// Leaves failures in a row to [`count_failure`](Self::count_failure). It is for calls that are
+    /// made together, as in a model's turn, whose order of ending says nothing.
+    #[must_use]
+    pub fn group_failures(mut self) -> Self {
+        Arc::make_mut(self.config.get_or_insert_default()).groups_failures = true;
+        self
+    }
+
+    /// Counts one more failure in a row, for a [group](Self::group_failures) of calls that all failed.
+    pub fn count_failure(&self) {
+        let funding = self.config.as_ref().map(|it| it.funding.clone()).unwrap_or_default();
+        funding.payers_of_calls().iter().for_each(|payers| payers.end_call(false));
     }
 
     /// Says where to report.

@@ -102,7 +102,7 @@ impl Run {
     /// The run's one value of type `T`, made on first use. It is for a layer that has to remember
     /// something for the length of a job. A run inside one that already has such a value shares it.
     pub fn state<T: Default + Send + Sync + 'static>(&self) -> std::sync::Arc<T> {
-        self.budget.state(self.budgets().skip(1))
+        self.budget.state_among(self.budgets().skip(1))
     }
 
     #[inline]

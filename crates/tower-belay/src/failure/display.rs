@@ -47,6 +47,17 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.note_printing();
+        self.write(true, f)
+    }
+}
+
+impl Failure {
+    /// The same text, without what only a programmer or an operator could act on. It suits a model.
+    pub fn without_advice(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| self.write(false, f))
+    }
+
+    fn write(&self, advises: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(backend) = self.backend() {
             write!(f, "{backend}: ")?;
         }
@@ -55,6 +66,9 @@ impl fmt::Display for Failure {
             write!(f, " ({})", headline(kind))?;
         }
         if let Some(message) = self.message() {
+            // Our messages about a program's mistakes give the fact, and then the remedy.
+            let fact = message.split_once("; ").filter(|_| !advises && self.facts().misconfigured);
+            let message = fact.map_or(message, |(fact, _)| fact);
             write!(f, ": {}", OneLine(message))?;
         }
         if f.alternate() {
@@ -70,16 +84,16 @@ impl fmt::Display for Failure {
             let millis = u64::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
             write!(f, "; try again in {:?}", Duration::from_millis(millis))?;
         }
-        if let Some(advice) = self.facts().misordered.or_else(|| advice(self)) {
+        if let Some(advice) = self.facts().misordered.or_else(|| advice(self)).filter(|_| advises) {
             write!(f, "; {advice}")?;
         }
-        if f.alternate() {
-            // Earlier attempts that only repeat this failure tell the reader nothing.
-            let news = |earlier: &&Failure| {
-                (earlier.backend(), earlier.kind()) != (self.backend(), self.kind())
-            };
-            for earlier in self.earlier().iter().filter(news) {
-                write!(f, " [earlier: {earlier:#}]")?;
+        // Earlier attempts that only repeat this failure tell the reader nothing.
+        let is_news = |earlier: &&Failure| {
+            (earlier.backend(), earlier.kind()) != (self.backend(), self.kind())
+        };
+        for earlier in self.earlier().iter().filter(is_news) {
+            if f.alternate() {
+                write!(f, " [earlier: {:#}]", fmt::from_fn(|f| earlier.write(advises, f)))?;
             }
         }
         Ok(())
@@ -102,16 +116,19 @@ impl fmt::Debug for Failure {
     }
 }
 
-/// HTTP clients print the URL in their errors, and its user or query can hold a key.
+/// HTTP clients print the URL in their errors, and any part of it but the host can hold a key.
 fn without_url_secrets(text: &str) -> String {
     let clean = |word: &str| {
         let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
-        let (address, mark) =
-            rest.split_once('?').map_or((rest, ""), |(address, _)| (address, "?…"));
-        let user = address.split('/').next().and_then(|authority| authority.rfind('@'));
-        format!("{scheme}://{}{mark}", &address[user.map_or(0, |at| at + 1)..])
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let host = authority.rsplit('@').next().unwrap_or_default();
+        let closing = &path[path.trim_end_matches([')', '"', '\'', ',', ':']).len()..];
+        let mark = if path.len() > closing.len() + 1 { "/…" } else { "" };
+        format!("{scheme}://{host}{mark}{closing}")
     };
-    text.split(' ').map(clean).collect::<Vec<_>>().join(" ")
+    text.split_inclusive(char::is_whitespace)
+        .map(|it| clean(it.trim_end()) + &it[it.trim_end().len()..])
+        .collect()
 }
 
 /// Text from a backend must not forge log lines or steer a terminal.

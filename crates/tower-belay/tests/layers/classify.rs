@@ -81,6 +81,6 @@ fn the_context_around_a_failure_is_kept_among_its_causes() {
     assert_eq!(failure.to_string(), "rate limited; try again in 3s");
     assert_eq!(
         format!("{failure:#}"),
-        "rate limited: order 7: charging https://bank/pay?…; try again in 3s"
+        "rate limited: order 7: charging https://bank/…; try again in 3s"
     );
 }

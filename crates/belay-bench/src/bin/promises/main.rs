@@ -2,6 +2,7 @@
 //!
 //! Each seed draws one program with its faults. A broken promise prints the seed and the program.
 
+mod agents;
 mod assemble;
 mod backend;
 mod checks;
@@ -28,20 +29,35 @@ struct Args {
     /// Also prints what happened in a program that fails.
     #[arg(long)]
     trace: bool,
+    /// Runs agents with checkpoints, in place of stacks of layers.
+    #[arg(long)]
+    agents: bool,
 }
 
 fn main() -> ExitCode {
-    let Args { seed: first, count, trace } = Args::parse();
+    let Args { seed: first, count, trace, agents } = Args::parse();
     for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
-        let program = draw::program(seed);
-        if let Err(broken) = simulate::check(&program) {
-            println!("seed {seed}: {}\n\n{program}", broken.promise);
-            broken.trace.iter().filter(|_| trace).for_each(|line| println!("{line}"));
+        let kept = if agents { check_agent(seed) } else { check_layers(seed, trace) };
+        if let Err(report) = kept {
+            println!("seed {seed}: {report}");
             return ExitCode::FAILURE;
         }
     }
     println!("{count} programs from seed {first} keep every promise");
     ExitCode::SUCCESS
+}
+
+fn check_layers(seed: u64, with_trace: bool) -> Result<(), String> {
+    let program = draw::program(seed);
+    simulate::check(&program).map(drop).map_err(|broken| {
+        let trace = if with_trace { broken.trace.join("\n") } else { String::new() };
+        format!("{}\n\n{program}\n{trace}", broken.promise)
+    })
+}
+
+fn check_agent(seed: u64) -> Result<(), String> {
+    let job = agents::Job::draw(seed);
+    agents::check(&job).map(drop).map_err(|broken| format!("{broken}\n\n{job:?}"))
 }
 
 #[test]
@@ -65,4 +81,13 @@ fn a_layer_that_gave_up_on_one_of_two_racing_attempts_is_not_started_again() {
         let program = draw::program(seed);
         assert_eq!(simulate::check(&program).err().map(|it| it.promise), None, "{program}");
     }
+}
+
+#[test]
+fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
+    let effects = (0..200).map(|seed| {
+        let job = agents::Job::draw(seed);
+        agents::check(&job).unwrap_or_else(|it| panic!("{job:?}: {it}"))
+    });
+    assert!(effects.sum::<usize>() > 200);
 }

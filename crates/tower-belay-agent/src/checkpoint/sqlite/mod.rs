@@ -106,6 +106,10 @@ impl Store for SqliteStore {
         let run = run.to_owned();
         self.with(move |db| db.execute("DELETE FROM steps WHERE run = ?", [run]).map(drop))
     }
+
+    fn can_fail_over(&self) -> bool {
+        false
+    }
 }
 
 fn row(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {

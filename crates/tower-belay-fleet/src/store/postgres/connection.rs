@@ -6,18 +6,26 @@ use std::time::Duration;
 
 use rustls::{ClientConfig, RootCertStore};
 use tokio::sync::Mutex;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Config, Error};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 use tower_belay_agent::checkpoint::CheckpointError;
 
+use crate::store::replicas::{Primary, Replicas};
+
 /// For one statement, connecting included.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// Logical subscribers and archivers cannot be promoted. A role without `pg_read_all_stats` sees none.
+const STANDBYS: &str =
+    "FROM pg_stat_replication WHERE state = 'streaming' AND replay_lsn IS NOT NULL AND pid NOT IN
+    (SELECT active_pid FROM pg_replication_slots WHERE slot_type = 'logical' AND active)";
 
 pub(super) struct Server {
     config: Config,
     tls: MakeRustlsConnect,
     shared: Mutex<Option<Arc<Session>>>,
+    replicas: Replicas,
 }
 
 pub(super) struct Session {
@@ -48,7 +56,7 @@ impl Server {
             .with_safe_default_protocol_versions()
             .map_err(|it| CheckpointError::Store(it.into()))?;
         let tls = MakeRustlsConnect::new(tls.with_root_certificates(roots).with_no_client_auth());
-        Ok(Self { config, tls, shared: Mutex::default() })
+        Ok(Self { config, tls, shared: Mutex::default(), replicas: Replicas::default() })
     }
 
     pub(super) async fn session(&self) -> Result<Session, Error> {
@@ -62,9 +70,54 @@ impl Server {
         statement: &str,
         parameters: Parameters<'_>,
     ) -> Result<Vec<tokio_postgres::Row>, CheckpointError> {
-        let result =
-            in_time(async { self.shared().await?.client.query_typed(statement, parameters).await })
-                .await;
+        let session = in_time(self.shared()).await?;
+        self.query_on(&session, statement, parameters).await
+    }
+
+    /// The same, and then waits until a standby, if there is one, has what it wrote.
+    pub(super) async fn query_durably(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<tokio_postgres::Row>, CheckpointError> {
+        // One session cannot span a failover.
+        let session = in_time(self.shared()).await?;
+        let rows = self.query_on(&session, statement, parameters).await?;
+        let look = format!(
+            "SELECT pg_postmaster_start_time()::text, (SELECT pg_current_wal_lsn()::text {STANDBYS} LIMIT 1)"
+        );
+        let Some(row) = self.query_on(&session, &look, &[]).await?.pop() else { return Ok(rows) };
+        let (id, mut position): (String, Option<String>) = (row.get(0), row.get(1));
+        let Some(patience) =
+            self.replicas.patience(&Primary { id, has_replicas: position.is_some() })
+        else {
+            return Ok(rows);
+        };
+        if position.is_none() {
+            position = self
+                .query_on(&session, "SELECT pg_current_wal_lsn()::text", &[])
+                .await?
+                .pop()
+                .map(|it| it.get(0));
+        }
+        let (has_it, mut pause) =
+            (format!("SELECT 1 {STANDBYS} AND flush_lsn >= $1::pg_lsn"), Duration::from_millis(1));
+        while patience.lasts()?
+            && self.query_on(&session, &has_it, &[(&position, Type::TEXT)]).await?.is_empty()
+        {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+        Ok(rows)
+    }
+
+    async fn query_on(
+        &self,
+        session: &Session,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<tokio_postgres::Row>, CheckpointError> {
+        let result = in_time(session.client.query_typed(statement, parameters)).await;
         if let (Err(CheckpointError::Unavailable(_)), Ok(mut shared)) =
             (&result, self.shared.try_lock())
         {
@@ -82,8 +135,7 @@ impl Server {
     }
 }
 
-type Parameters<'a> =
-    &'a [(&'a (dyn tokio_postgres::types::ToSql + Sync), tokio_postgres::types::Type)];
+type Parameters<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
 pub(super) async fn in_time<T>(
     work: impl Future<Output = Result<T, Error>>,

@@ -101,7 +101,11 @@ impl Store for PostgresStore {
                 (&lease as _, number),
                 (&write.data as _, text),
             ];
-            Ok(!self.0.query(&statement, &parameters).await?.is_empty())
+            let rows = match write.durable {
+                true => self.0.query_durably(&statement, &parameters).await?,
+                false => self.0.query(&statement, &parameters).await?,
+            };
+            Ok(!rows.is_empty())
         })
     }
 

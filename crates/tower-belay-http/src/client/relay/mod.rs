@@ -3,6 +3,7 @@
 mod api;
 mod headers;
 mod keep_alive;
+mod keys;
 mod redact;
 
 use std::convert::Infallible;
@@ -36,7 +37,8 @@ use crate::wire::framing::Format;
 ///   `x-belay-dropped` if it has those.
 /// - A failure becomes the most telling error in the caller's [`Api`]. It has
 ///   `x-should-retry: false` if another try would be unsafe or pointless, or would multiply the load
-///   on the backend. One that reads as a refusal, though the request may have run, also has `x-belay-in-doubt: true`.
+///   on the backend. One that is in doubt also has `x-belay-in-doubt: true`.
+/// - An [`Owner`](crate::Owner)'s `Idempotency-Key` is replaced by one that no other owner's can equal.
 /// - A stream that fails after its commit ends with an error event.
 #[derive(Clone)]
 pub struct RelayLayer {
@@ -102,11 +104,10 @@ impl RelayLayer {
         }
         if let Some(failure) = head.extensions.get::<Failure>() {
             label("x-belay-attempts", &failure.attempts().to_string());
-            let error = Error::from(failure.clone());
-            if error.is_final_for_relay() {
+            if Error::from(failure.clone()).is_final_for_relay() {
                 label("x-should-retry", "false");
             }
-            if error.hides_doubt() {
+            if failure.is_in_doubt() {
                 label(IN_DOUBT, "true");
             }
         }
@@ -177,6 +178,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         crate::model::remember_run(&mut request);
+        keys::keep_apart(&mut request);
         headers::going_up(request.headers_mut());
         let layer = self.layer.clone();
         if let Some(interval) = layer.keep_alive.filter(|_| layer.api != Api::Plain) {

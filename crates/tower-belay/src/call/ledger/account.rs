@@ -92,6 +92,12 @@ impl Streak {
         self.limit.is_some_and(|limit| self.length() >= limit)
     }
 
+    /// Whatever made the calls fail may have passed, so a job that resumes gets one more try.
+    pub(super) fn restore(&self, length: u64) {
+        let most = self.limit.map_or(u64::MAX, |limit| limit - 1);
+        self.length.fetch_max(length.min(most), AcqRel);
+    }
+
     #[inline]
     pub(super) fn record(&self, succeeded: bool) {
         if !succeeded {

@@ -1,6 +1,6 @@
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::repeats::Repeats;
 use crate::call::event::What;
 use crate::call::{Charge, Events, Run};
 use crate::failure::{Failure, Limit};
-use crate::util::{after, earliest, lock};
+use crate::util::{after, lock};
 
 /// Limits, and what has been spent against them. Clones share one ledger.
 ///
@@ -47,7 +47,11 @@ pub(super) struct Ledger {
     /// What to do if none ever does.
     pub(super) if_unmetered: OnceLock<Box<dyn Fn() + Send + Sync>>,
     states: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
-    deadline: Option<Instant>,
+    time: Option<Duration>,
+    /// What earlier processes took, in milliseconds.
+    time_restored: AtomicU64,
+    /// It has a limit on time, or is within a budget that has.
+    has_deadline: bool,
     events: Option<Events>,
 }
 
@@ -70,7 +74,6 @@ impl Budget {
 
     pub(super) fn start(limits: &Values) -> Self {
         let started = Instant::now();
-        let own_deadline = limits.time.map(|time| after(started, time));
         let mut ancestors: Vec<Self> = Vec::new();
         for budget in limits.parents.iter().rev().flat_map(Self::lineage) {
             if !ancestors.iter().any(|known| known.is(budget)) {
@@ -98,7 +101,9 @@ impl Budget {
             started,
             pool: limits.pool.clone(),
             events: limits.events.clone(),
-            deadline: ancestors.iter().map(Self::deadline).fold(own_deadline, earliest),
+            time: limits.time,
+            time_restored: AtomicU64::new(0),
+            has_deadline: limits.time.is_some() || ancestors.iter().any(|it| it.0.has_deadline),
             ancestors,
             in_flight: InFlight::default(),
             states: Mutex::default(),
@@ -143,7 +148,13 @@ impl Budget {
         Arc::as_ptr(&outermost.unwrap_or(self).0).addr() as u64
     }
 
-    pub(crate) fn state<'a, T: Default + Send + Sync + 'static>(
+    /// This budget's one value of type `T`, made on first use. Unlike [`Run::state`], it is never
+    /// shared with another budget.
+    pub fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.state_among(std::iter::empty())
+    }
+
+    pub(crate) fn state_among<'a, T: Default + Send + Sync + 'static>(
         &self,
         mut around: impl Iterator<Item = &'a Self>,
     ) -> Arc<T> {
@@ -167,7 +178,7 @@ impl Budget {
         match what {
             Limit::FailuresInARow => self.0.failures.length(),
             Limit::Repeats => self.0.repeats.as_ref().map_or(0, |(_, seen)| lock(seen).most),
-            Limit::Time => millis(self.0.started.elapsed()),
+            Limit::Time => millis(self.0.time_until(Instant::now())),
             _ => match self.0.pool(what) {
                 Some(pool) => pool.spent(what),
                 None => self.0.account(what).map_or(0, Account::spent),
@@ -185,7 +196,7 @@ impl Budget {
         match what {
             Limit::FailuresInARow => self.0.failures.limit(),
             Limit::Repeats => self.0.repeats.as_ref().map(|(limit, _)| *limit),
-            Limit::Time => self.0.deadline.map(|deadline| millis(deadline - self.0.started)),
+            Limit::Time => self.deadline().map(|deadline| millis(self.0.time_until(deadline))),
             _ => self
                 .0
                 .pool(what)
@@ -207,7 +218,7 @@ impl Budget {
     /// When time runs out, for this budget or any that it is within.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.deadline
+        self.0.has_deadline.then(|| self.lineage().filter_map(|it| it.0.own_deadline()).min())?
     }
 
     /// Counts one round of an agent reconsidering its own work, or refuses it.
@@ -232,12 +243,16 @@ impl Budget {
             .unwrap_or_else(|| self.clone())
     }
 
-    /// Counts calls, tokens, money or reflections that an earlier process spent on the same job.
+    /// Counts calls, tokens, money, reflections or milliseconds that an earlier process spent on the
+    /// same job. Its failures in a row count too, but always leave room for one more call.
     /// Budgets that this one is within are left alone: they were charged at the time. In a
     /// [periodic](Limits::every) budget, it counts in the current period.
     pub fn restore(&self, what: Limit, spent: u64) {
-        if matches!(what, Limit::Tokens | Limit::Money) && spent > 0 {
-            self.0.awaits_meter.store(false, Relaxed);
+        match what {
+            Limit::Tokens | Limit::Money if spent > 0 => self.0.awaits_meter.store(false, Relaxed),
+            Limit::Time => _ = self.0.time_restored.fetch_add(spent, Relaxed),
+            Limit::FailuresInARow => self.0.failures.restore(spent),
+            _ => {}
         }
         self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
         // A pool that is kept elsewhere has not forgotten.
@@ -248,6 +263,18 @@ impl Budget {
 }
 
 impl Ledger {
+    fn time_restored(&self) -> Duration {
+        Duration::from_millis(self.time_restored.load(Relaxed))
+    }
+
+    fn time_until(&self, instant: Instant) -> Duration {
+        (instant - self.started).saturating_add(self.time_restored())
+    }
+
+    fn own_deadline(&self) -> Option<Instant> {
+        Some(after(self.started, self.time?.saturating_sub(self.time_restored())))
+    }
+
     #[inline]
     pub(super) fn pool(&self, what: Limit) -> Option<&dyn Pool> {
         self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.counts(what))

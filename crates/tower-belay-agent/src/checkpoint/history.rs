@@ -1,0 +1,251 @@
+//! The toolbox's turns, effects and questions in a run, indexed so that a turn need not search.
+//!
+//! It only says where to look. What a step has come to is always read from its row.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Mutex;
+
+use serde::Deserialize;
+use tower_belay::Effect;
+
+use super::approval::Question;
+use super::record::{EffectOrigin, Origin, Record, State};
+use super::{Checkpoint, CheckpointError, Row};
+use crate::ToolCall;
+use crate::util::lock;
+
+#[derive(Default)]
+pub(crate) struct History {
+    turns: HashMap<String, TurnsPast>,
+    last_order: u64,
+    /// By step. A step's name is its family's, and then how many of those came before.
+    effects: HashMap<String, EffectsPast>,
+    latest: HashMap<String, u64>,
+    forgotten: BTreeSet<Listed>,
+    /// The steps that answer a call other than their own, by their family.
+    lent: HashMap<String, HashSet<String>>,
+    /// By tool: each question's step and call, unless it is known to be approved.
+    pub(crate) questions: HashMap<String, HashMap<String, ToolCall>>,
+}
+
+/// An effect's place in the conversation, and its step.
+type Listed = ((u64, usize), String);
+
+#[derive(Default)]
+struct TurnsPast {
+    order: u64,
+    /// The digest of its calls.
+    calls: Option<String>,
+    /// This process has seen it through to the end.
+    is_completed: bool,
+    effects: BTreeSet<Listed>,
+}
+
+struct EffectsPast {
+    origin: Origin,
+    effect: EffectOrigin,
+    may_have_run: bool,
+    /// This process has had it, or has replayed it.
+    is_current: bool,
+}
+
+/// The part of an effect's step that is the same each time that the effect is had.
+pub(crate) fn family_of(step: &str) -> &str {
+    step.rsplit_once('/').map_or(step, |(family, _)| family)
+}
+
+impl Checkpoint {
+    pub(crate) async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
+        let read = async {
+            let mut history = History::default();
+            self.0.journal.each(|row, record| history.read(&row.step, &record)).await?;
+            Ok(Mutex::new(history))
+        };
+        self.0.history.get_or_try_init(|| read).await
+    }
+
+    /// Saves which calls a turn has, so that it is known if they change.
+    pub(crate) async fn save_turn(
+        &self,
+        turn: &Origin,
+        calls: String,
+    ) -> Result<(), CheckpointError> {
+        let origin = Origin { calls: Some(calls), ..turn.clone() };
+        if let Some(mut step) =
+            self.take(&format!("{}/calls", turn.turn), String::new(), Effect::Repeatable).await?
+        {
+            step.set_origin(origin.clone());
+            step.perform(std::future::ready(Ok(().into()))).await?;
+        }
+        lock(self.history().await?).turn(&origin);
+        Ok(())
+    }
+
+    /// Moves an effect's step to another turn, or marks it as forgotten.
+    pub(crate) async fn move_effect(
+        &self,
+        step: &str,
+        origin: Origin,
+    ) -> Result<(), CheckpointError> {
+        let change = |row: &Row, record: &mut Record| {
+            record.origin = Some(origin.clone());
+            !self.is_at_work(row)
+        };
+        self.edit(step, change).await?;
+        lock(self.history().await?).add_effect(step, origin, true, false);
+        Ok(())
+    }
+}
+
+impl History {
+    pub(super) fn read(&mut self, step: &str, record: &Record) {
+        if let Some(Question { call, decision }) = Question::read(step, record) {
+            // The name of a question from 0.2 cannot be worked out from its call.
+            if record.origin.is_none() || !decision.is_some_and(|it| it.approved) {
+                self.questions.entry(call.name().into()).or_default().insert(step.into(), call);
+            }
+        }
+        let is_effect = step.starts_with("effect/") && record.input.is_empty();
+        if is_effect {
+            self.count(step);
+        }
+        match record
+            .origin
+            .clone()
+            .or_else(|| origin_in_receipt(step, record).filter(|_| is_effect))
+        {
+            Some(origin) if origin.effect.is_some() => {
+                self.add_effect(step, origin, record.may_have_run(), false)
+            }
+            Some(origin) => _ = self.turn(&origin),
+            None => {}
+        }
+    }
+
+    fn turn(&mut self, origin: &Origin) -> &mut TurnsPast {
+        self.last_order = self.last_order.max(origin.order.0);
+        let new = || TurnsPast { order: origin.order.0, ..TurnsPast::default() };
+        let turn = self.turns.entry(origin.turn.clone()).or_insert_with(new);
+        turn.order = turn.order.min(origin.order.0);
+        turn.calls = origin.calls.clone().or(turn.calls.take());
+        turn
+    }
+
+    /// The origin for a turn's rows, the digest of the calls that it had before, and whether this
+    /// process has completed it.
+    pub(crate) fn begin(&mut self, name: &str) -> (Origin, Option<String>, bool) {
+        let order = self.turns.get(name).map_or(self.last_order + 1, |it| it.order);
+        let origin = Origin { turn: name.into(), order: (order, 0), ..Origin::default() };
+        let TurnsPast { calls, is_completed, .. } = self.turn(&origin);
+        (origin, calls.clone(), *is_completed)
+    }
+
+    pub(crate) fn complete(&mut self, turn: &Origin) {
+        self.turn(turn).is_completed = true;
+    }
+
+    pub(crate) fn count(&mut self, step: &str) {
+        let number = step.rsplit('/').next().and_then(|it| it.parse().ok()).unwrap_or(0);
+        let latest = self.latest.entry(family_of(step).into()).or_default();
+        *latest = number.max(*latest);
+    }
+
+    /// The number of the family's latest step. Only that one can be unfinished.
+    pub(crate) fn latest(&self, family: &str) -> Option<u64> {
+        self.latest.get(family).copied()
+    }
+
+    pub(crate) fn add_effect(
+        &mut self,
+        step: &str,
+        origin: Origin,
+        may_have_run: bool,
+        is_current: bool,
+    ) {
+        self.count(step);
+        if let Some(EffectsPast { origin, .. }) = self.effects.remove(step) {
+            let listed = (origin.order, step.to_owned());
+            self.forgotten.remove(&listed);
+            self.turn(&origin).effects.remove(&listed);
+            self.lent.get_mut(family_of(step)).map(|it| it.remove(step));
+        }
+        let (effect, listed) =
+            (origin.effect.clone().unwrap_or_default(), (origin.order, step.to_owned()));
+        self.turn(&origin);
+        match effect.is_forgotten {
+            true => self.forgotten.extend(may_have_run.then_some(listed)),
+            false => _ = self.turn(&origin).effects.insert(listed),
+        }
+        if effect.asked_for != family_of(step) && may_have_run {
+            self.lent.entry(family_of(step).into()).or_default().insert(step.into());
+        }
+        self.effects.insert(step.into(), EffectsPast { origin, effect, may_have_run, is_current });
+    }
+
+    pub(crate) fn note_current(&mut self, step: &str) {
+        self.effects.get_mut(step).into_iter().for_each(|it| it.is_current = true);
+    }
+
+    pub(super) fn note_ending(&mut self, step: &str, record: &Record) {
+        if let Some(EffectsPast { origin, is_current, .. }) = self.effects.get(step) {
+            self.add_effect(step, origin.clone(), record.may_have_run(), *is_current);
+        }
+    }
+
+    pub(crate) fn effect(&self, step: &str) -> EffectOrigin {
+        self.effects.get(step).map(|it| it.effect.clone()).unwrap_or_default()
+    }
+
+    /// The steps of the effects that a turn may have had, in order, each with the family that the turn asked for.
+    pub(crate) fn effects_of(&self, turn: &str) -> Vec<(String, String)> {
+        let listed = self.turns.get(turn).into_iter().flat_map(|it| &it.effects);
+        let listed = listed.filter(|(_, step)| self.effects[step].may_have_run);
+        listed.map(|(_, step)| (step.clone(), self.effect(step).asked_for)).collect()
+    }
+
+    /// The effects that a changed turn leaves behind: its own, and those of the turns that followed it.
+    pub(crate) fn left_behind(&self, turn: &Origin) -> Vec<(String, Origin)> {
+        let is_left = |it: &EffectsPast| {
+            let is_later = it.origin.order.0 >= turn.order.0 && !it.is_current;
+            it.may_have_run && !it.effect.is_forgotten && (is_later || it.origin.turn == turn.turn)
+        };
+        let left = self.effects.iter().filter(|(_, it)| is_left(it));
+        let mut left = Vec::from_iter(left.map(|(step, it)| (step.clone(), it.origin.clone())));
+        left.sort_by(|a, b| (a.1.order, &a.0).cmp(&(b.1.order, &b.0)));
+        left
+    }
+
+    /// The effects that the model no longer knows of, oldest first.
+    pub(crate) fn forgotten(&self) -> impl Iterator<Item = &str> {
+        self.forgotten.iter().map(|(_, step)| &**step)
+    }
+
+    /// An effect that has been had, and that the model does not know to be the one it now asks for.
+    pub(crate) fn unclaimed(&self, family: &str, turn: &str) -> Option<String> {
+        let is_it = |step: &&str| {
+            family_of(step) == family || self.effects[*step].effect.asked_for == family
+        };
+        let lent = self
+            .lent
+            .get(family)
+            .into_iter()
+            .flatten()
+            .filter(|it| self.effects[*it].origin.turn != turn);
+        self.forgotten().find(is_it).or(lent.min().map(String::as_str)).map(Into::into)
+    }
+}
+
+/// In 0.2, only a finished effect said whose it was.
+fn origin_in_receipt(step: &str, record: &Record) -> Option<Origin> {
+    #[derive(Deserialize)]
+    struct Receipt {
+        by: String,
+    }
+
+    let State::Done { value, .. } = &record.state else { return None };
+    let Receipt { by } = serde_json::from_str(value.get()).ok()?;
+    let (turn, index) = by.rsplit_once('/')?;
+    let effect =
+        Some(EffectOrigin { asked_for: family_of(step).into(), ..EffectOrigin::default() });
+    Some(Origin { turn: turn.into(), order: (0, index.parse().ok()?), effect, ..Origin::default() })
+}

@@ -1,0 +1,118 @@
+//! Whether a step has ended, or is due, by what the journal says of it.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
+
+use super::error::unsuitable;
+use super::record::{Record, State};
+use super::{Checkpoint, CheckpointError, Ending, Step};
+use crate::status::{causes, will_pass};
+use crate::util::{canonical, digest};
+
+/// What the checkpoint has to say about a step.
+pub(crate) enum Lookup<'a, T> {
+    /// It has ended, and must not run again.
+    Ended(Ending<T>),
+    /// Somebody else is at work on it.
+    Taken,
+    Due(Box<Step<'a>>),
+}
+
+impl Checkpoint {
+    pub(crate) async fn look_up<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        input: String,
+        effect: Effect,
+    ) -> Result<Lookup<'_, T>, CheckpointError> {
+        let Some(mut step) = self.take(name, input, effect).await? else {
+            return Ok(Lookup::Taken);
+        };
+        let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
+        let ending = match &earlier.state {
+            State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
+            State::Started { once: true } => {
+                // Writing this down also refuses the late result of a worker that was only paused.
+                let doubt = step.give_up(interrupted()).await?;
+                return Ok(doubt.map_or(Lookup::Taken, |it| Lookup::Ended(Err(it))));
+            }
+            State::Done { provenance, .. } if earlier.input != step.record.input => {
+                self.check_new_input(name, earlier, &step, provenance.role())?;
+                None
+            }
+            State::Done { .. } if let Some(why) = &earlier.unreadable => {
+                return Err(unsaved(name, why, true));
+            }
+            State::Done { value, provenance } => {
+                let value = serde_json::from_str(value.get()).map_err(|error| {
+                    unsuitable(format!(
+                        "the saved result of {name:?} does not fit its type: {error}"
+                    ))
+                })?;
+                Some(Ok(Outcome::new(value, provenance.clone())))
+            }
+            State::Failed(failure) if earlier.input == step.record.input => {
+                Some(Err(failure.clone()))
+            }
+            State::Failed(_) | State::Started { once: false } | State::NotDone => None,
+        };
+        Ok(match ending.filter(|ending| stands(ending, self.0.lease)) {
+            Some(ending) => Lookup::Ended(ending),
+            None => Lookup::Due(step),
+        })
+    }
+
+    /// Refuses to do a finished step again with another input, where that would be a mistake.
+    fn check_new_input(
+        &self,
+        name: &str,
+        earlier: &Record,
+        step: &Step,
+        role: Role,
+    ) -> Result<(), CheckpointError> {
+        if earlier.nonce >> 32 == u64::from(self.0.writer) {
+            return Err(unsuitable(format!(
+                "{name:?} is the name of two steps; give each a name of its own"
+            )));
+        }
+        // With a new input, a keyed step is a new effect under a new key.
+        let had_unkeyed_effect = earlier.has_effect == Some(true) && earlier.key.is_none();
+        let would_repeat = step.effect == Effect::Once || had_unkeyed_effect;
+        if would_repeat && role != Role::Default {
+            let why = "has had its effect, and its input has changed since";
+            return Err(unsuitable(format!("the step {name:?} {why}; to repeat it, call `redo`")));
+        }
+        Ok(())
+    }
+}
+
+/// An owner that resumes tries failures and defaults again. Workers that share a run, under a
+/// `lease`, would only repeat each other, so they accept a failure that will not pass.
+fn stands<T>(ending: &Ending<T>, lease: Option<Duration>) -> bool {
+    let answered = ending.as_ref().is_ok_and(|it| it.provenance.role() != Role::Default);
+    let lasting = |failure: &Failure| {
+        !will_pass(failure) && failure.limit().is_none() && !failure.is_in_doubt()
+    };
+    answered || (lease.is_some() && causes(ending).into_iter().all(lasting))
+}
+
+pub(crate) fn fingerprint(input: &(impl Serialize + ?Sized)) -> Result<String, CheckpointError> {
+    Ok(digest(
+        &canonical(input).map_err(|error| unsuitable(format!("an input is not JSON: {error}")))?,
+    ))
+}
+
+pub(super) fn unsaved(name: &str, why: &str, has_effect: bool) -> CheckpointError {
+    let next =
+        if has_effect { "; it has had its effect, so give it a result with `resolve`" } else { "" };
+    unsuitable(format!("the result of {name:?} could not be saved, because {why}{next}"))
+}
+
+pub(super) fn interrupted() -> Failure {
+    let failure =
+        Failure::new(Kind::Unknown).with_message("the step began, and never recorded its end");
+    failure.with_stop(Stop::OutcomeUnknown)
+}

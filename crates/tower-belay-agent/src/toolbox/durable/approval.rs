@@ -1,0 +1,75 @@
+//! Whether a call may run. A person's decision stands, whatever the tool's rule has become.
+
+use super::{Call, Taking};
+use crate::ToolCall;
+use crate::checkpoint::{CheckpointError, Decision, Verdict, question_name};
+use crate::util::lock;
+
+/// A decision has the approver's note.
+pub(super) enum Consent {
+    Given(String),
+    Refused(String),
+    Pending,
+}
+
+impl Taking<'_> {
+    /// An approval covers the call once, in `scope`: the step of its effect, or else its turn.
+    pub(super) async fn consent(
+        &self,
+        call: &Call<'_>,
+        scope: &str,
+    ) -> Result<Consent, CheckpointError> {
+        let (planned, tool) = (call.planned, call.planned.call.name());
+        let own = question_name(scope, &planned.content);
+        let mut needs_approval = planned.terms.needs_approval;
+        let questions = lock(self.history).questions.get(tool).cloned().unwrap_or_default();
+        let mut questions: Vec<(String, ToolCall)> =
+            questions.into_iter().filter(|it| it.0 != own).collect();
+        questions.sort_by(|a, b| a.0.cmp(&b.0));
+        for (step, asked) in questions {
+            let asked = self.toolbox.plan(asked);
+            let is_same = asked.content == planned.content;
+            // If today's rule would not have asked, it cannot be trusted with the same call in other words.
+            let is_alike = planned.terms.effect_name.is_none() || asked.family == planned.family;
+            let is_waived = is_alike && !asked.terms.needs_approval;
+            if !is_same && !is_waived {
+                continue;
+            }
+            match call.checkpoint.verdict(&step).await? {
+                // 0.2 named a question after its call's place.
+                Verdict::Decided(Decision { approved: true, note })
+                    if is_same && step.starts_with(&question_name(&call.place, "")) =>
+                {
+                    return Ok(Consent::Given(note));
+                }
+                Verdict::Decided(Decision { approved: true, .. }) => {}
+                Verdict::Decided(Decision { note, .. }) if is_same => {
+                    return Ok(Consent::Refused(note));
+                }
+                Verdict::Pending if is_same => return Ok(Consent::Pending),
+                _ => needs_approval = true,
+            }
+        }
+
+        let verdict = call.checkpoint.verdict(&own).await?;
+        let is_approved = matches!(verdict, Verdict::Decided(Decision { approved: true, .. }));
+        {
+            let mut history = lock(self.history);
+            let questions = history.questions.entry(tool.into()).or_default();
+            needs_approval |= questions.remove(&own).is_some();
+            if !is_approved && (needs_approval || !matches!(verdict, Verdict::NotAsked)) {
+                questions.insert(own.clone(), planned.call.clone());
+            }
+        }
+        Ok(match verdict {
+            Verdict::Decided(Decision { approved: true, note }) => Consent::Given(note),
+            Verdict::Decided(Decision { note, .. }) => Consent::Refused(note),
+            Verdict::Pending => Consent::Pending,
+            Verdict::NotAsked if needs_approval => {
+                call.checkpoint.ask(&own, &planned.call, call.origin.clone()).await?;
+                Consent::Pending
+            }
+            Verdict::NotAsked => Consent::Given(String::new()),
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Finds the step of a call's effect, and has the effect there if nobody has.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tower_belay::{Effect, Failure, Kind, Outcome, Stop};
+
+use super::{Call, Taking};
+use crate::checkpoint::{
+    CheckpointError, EffectOrigin, Lookup, Origin, Step, WHILE_TAKEN, family_of,
+};
+use crate::toolbox::result::{Output, Saved};
+use crate::toolbox::{Guard, ToolResult, unacceptable};
+use crate::util::lock;
+
+/// What an effect's step keeps.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    /// The step of the call that had the effect.
+    by: String,
+    result: Saved,
+}
+
+pub(super) enum Found<'a> {
+    /// The result that makes it needless to run the call.
+    Known(Box<ToolResult>),
+    /// The call is to be run, in this step if it has an effect.
+    Due(Option<Due<'a>>),
+}
+
+pub(super) struct Due<'a> {
+    pub(super) name: String,
+    step: Box<Step<'a>>,
+}
+
+enum State<'a> {
+    Done(ToolResult),
+    /// An operator has resolved it, with a result of their own.
+    Resolved(ToolResult),
+    Stopped(Failure),
+    Due(Box<Step<'a>>),
+}
+
+impl Taking<'_> {
+    /// `earlier` is the call's own step, from when its turn was taken before. A call that `was_in_doubt`
+    /// then asks for no further effect.
+    pub(super) async fn find_effect<'a>(
+        &self,
+        call: &'a Call<'_>,
+        earlier: Option<String>,
+        was_in_doubt: bool,
+    ) -> Result<Found<'a>, CheckpointError> {
+        let (planned, known) = (call.planned, |result| Ok(Found::Known(Box::new(result))));
+        if let Some(step) = earlier {
+            let is_same = family_of(&step) == planned.family;
+            let content = lock(self.history).effect(&step).content;
+            match self.state(call, &step).await? {
+                State::Done(result) | State::Resolved(result) if !is_same => {
+                    return known(result.in_place_of(&planned.call, &self.describe(&step)));
+                }
+                State::Done(result) if content.is_empty() || content == planned.content => {
+                    return known(result.for_call(&planned.call));
+                }
+                State::Done(result) | State::Resolved(result) => {
+                    return known(result.repeated_for(&planned.call));
+                }
+                State::Due(due) if is_same => {
+                    return Ok(Found::Due(Some(Due { name: step, step: due })));
+                }
+                State::Stopped(failure) => return known(self.stopped(call, &step, failure)),
+                State::Due(mut due) => {
+                    if let Some(doubt) = due.abandon().await? {
+                        return known(self.stopped(call, &step, doubt));
+                    }
+                }
+            }
+        }
+        let latest = lock(self.history).latest(&planned.family);
+        if !planned.has_effect() && latest.is_none() {
+            return Ok(Found::Due(None));
+        }
+        let mut number = latest.unwrap_or(0);
+        let due = loop {
+            let name = format!("{}/{number}", planned.family);
+            match self.state(call, &name).await? {
+                State::Due(step) => break Due { name, step },
+                State::Stopped(failure) => return known(self.unanswered(call, failure)),
+                State::Done(_) if planned.terms.effect_name.is_none() && !was_in_doubt => {
+                    number += 1
+                }
+                State::Done(result) | State::Resolved(result) => {
+                    return known(result.repeated_for(&planned.call));
+                }
+            }
+        };
+        match self.may_reword(planned) {
+            Some(earlier) => known(ToolResult::held_back(&planned.call, &earlier)),
+            None => Ok(Found::Due(Some(due))),
+        }
+    }
+
+    fn stopped(&self, call: &Call, step: &str, failure: Failure) -> ToolResult {
+        let mut result = self.unanswered(call, failure);
+        if family_of(step) != call.planned.family {
+            result.add_note(&format!(
+                "This call was not run. The doubt is about an earlier one: {}.",
+                self.describe(step)
+            ));
+        }
+        result
+    }
+
+    async fn state<'a>(
+        &self,
+        call: &'a Call<'_>,
+        step: &str,
+    ) -> Result<State<'a>, CheckpointError> {
+        let saved = loop {
+            match call
+                .checkpoint
+                .look_up::<Value>(step, String::new(), call.planned.step_effect())
+                .await?
+            {
+                Lookup::Due(step) => return Ok(State::Due(step)),
+                Lookup::Ended(Err(failure)) => return Ok(State::Stopped(failure)),
+                Lookup::Ended(Ok(saved)) => break saved.value,
+                Lookup::Taken => tokio::time::sleep(WHILE_TAKEN).await,
+            }
+        };
+        Ok(match Receipt::deserialize(&saved) {
+            Ok(Receipt { result, .. }) => State::Done(result.into()),
+            Err(_) => {
+                let (output, most) = (Ok(Output::of(saved).into()), self.toolbox.0.max_result);
+                State::Resolved(ToolResult::new(&call.planned.call, output, most))
+            }
+        })
+    }
+
+    pub(super) async fn have_effect(
+        &self,
+        call: &Call<'_>,
+        Due { name, mut step }: Due<'_>,
+    ) -> Result<ToolResult, CheckpointError> {
+        let key = call.planned.terms.key.clone().map(|key| step.use_key(key));
+        self.note_effect(call, &name, &mut step);
+        let mut answer = None;
+        let work = async {
+            let result =
+                answer.insert(self.toolbox.answer(call.planned, Guard::Checkpoint(key)).await);
+            if result.status().is_answered() {
+                return Ok(Outcome::from(Receipt {
+                    by: call.place.clone(),
+                    result: result.clone().into(),
+                }));
+            }
+            Err(result
+                .failure()
+                .cloned()
+                .unwrap_or_else(|| unacceptable("the tool reported an error")))
+        };
+        Ok(match (step.perform(work).await?, answer) {
+            (Some(Err(failure)), _) if failure.is_in_doubt() => self.unanswered(call, failure),
+            (_, Some(result)) => result,
+            (_, None) => {
+                let taken =
+                    Failure::new(Kind::Unknown).with_message("another worker has this call");
+                self.unanswered(call, taken.with_stop(Stop::OutcomeUnknown))
+            }
+        })
+    }
+
+    pub(super) async fn record_doubt(
+        &self,
+        call: &Call<'_>,
+        doubt: &Failure,
+    ) -> Result<(), CheckpointError> {
+        let name = format!("{}/0", call.planned.family);
+        if let Some(mut step) = call.checkpoint.take(&name, String::new(), Effect::Once).await? {
+            self.note_effect(call, &name, &mut step);
+            step.perform(std::future::ready(Err::<Outcome<()>, _>(doubt.clone()))).await?;
+        }
+        Ok(())
+    }
+
+    fn note_effect(&self, call: &Call, name: &str, step: &mut Step) {
+        let arguments = call.planned.summary();
+        let (content, asked_for) = (call.planned.content.clone(), call.planned.family.clone());
+        let effect = Some(EffectOrigin { content, arguments, asked_for, is_forgotten: false });
+        let origin = Origin { effect, ..call.origin.clone() };
+        lock(self.history).add_effect(name, origin.clone(), true, true);
+        step.set_origin(origin);
+    }
+}

@@ -1,0 +1,204 @@
+//! A turn that survives its process, and can wait for approval.
+//!
+//! Each call's result is a step, so that a conversation replays as it happened. An effect is a second
+//! step, named after what it does, so that any later call finds it.
+
+mod approval;
+mod effect;
+mod resuming;
+
+use std::sync::Mutex;
+
+use futures_util::future::join_all;
+use tower_belay::{Effect, Failure};
+
+use self::approval::Consent;
+use self::effect::Found;
+use self::resuming::digest_of;
+use super::effects::Planned;
+use super::result::Saved;
+use super::{Guard, ToolCall, ToolResult, Toolbox, in_order};
+use crate::Status;
+use crate::checkpoint::{Checkpoint, CheckpointError, History, Origin, WHILE_TAKEN, fingerprint};
+use crate::util::lock;
+
+/// How [`Toolbox::turn_in`] ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Turn {
+    /// Every call has its result, in the order of the calls.
+    Done(Vec<ToolResult>),
+    /// These calls wait for [approval](crate::checkpoint::awaiting_approval). Those before the first
+    /// have run. Once they are decided, take the same turn again, in this process or another.
+    Paused(Vec<ToolCall>),
+}
+
+/// A turn that is being taken.
+struct Taking<'a> {
+    toolbox: &'a Toolbox,
+    checkpoint: &'a Checkpoint,
+    history: &'a Mutex<History>,
+    origin: Origin,
+    /// The effects that it had when it was taken before: each step, and the family that was asked for.
+    earlier_effects: Mutex<Vec<(String, String)>>,
+    /// What the model has to be told with its next new result.
+    reminder: Mutex<Option<String>>,
+}
+
+/// One of its calls.
+struct Call<'a> {
+    planned: &'a Planned,
+    /// The name of its result's step.
+    place: String,
+    origin: Origin,
+    /// It reports under the tool's name.
+    checkpoint: Checkpoint,
+}
+
+enum Answer {
+    Fresh(ToolResult),
+    Replayed(ToolResult),
+    AwaitsApproval,
+    /// An earlier call awaits approval.
+    Held,
+}
+
+impl Toolbox {
+    /// Like [`turn`](Self::turn), but each call is journalled, so that a killed agent can resume.
+    ///
+    /// Give each turn a `name` of its own, and make the model's reply a step too. Results that were
+    /// saved come back as they were. A `Once` call that was cut off is in doubt, and is listed by
+    /// [`Checkpoint::in_doubt`]. Calls that a limit skipped are tried again.
+    ///
+    /// If a resumed model gives the turn other calls, it is told of the effects that it has had, and
+    /// its next call to the same tool gets the first result and is not run.
+    pub async fn turn_in(
+        &self,
+        checkpoint: &Checkpoint,
+        name: &str,
+        calls: impl IntoIterator<Item = ToolCall>,
+    ) -> Result<Turn, CheckpointError> {
+        let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        checkpoint
+            .in_run(async {
+                Taking::begin(self, checkpoint, name, &calls).await?.take(&calls).await
+            })
+            .await
+    }
+}
+
+impl Taking<'_> {
+    async fn take(&self, calls: &[Planned]) -> Result<Turn, CheckpointError> {
+        let (mut results, mut fresh, mut waiting, mut index) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        for group in in_order(calls) {
+            let may_run = waiting.is_empty();
+            let answers =
+                Vec::from_iter((index..).zip(group).map(|(at, it)| self.answer(at, it, may_run)));
+            // One call's trouble with the store must not cut off another.
+            for (planned, answer) in group.iter().zip(join_all(answers).await) {
+                match answer? {
+                    Answer::Fresh(result) => {
+                        fresh.push(results.len());
+                        results.push(result);
+                    }
+                    Answer::Replayed(result) => results.push(result),
+                    Answer::AwaitsApproval => waiting.push(planned.call.clone()),
+                    Answer::Held => {}
+                }
+            }
+            index += group.len();
+        }
+        if !waiting.is_empty() {
+            return Ok(Turn::Paused(waiting));
+        }
+        if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {
+            // Any row saves the run's failures in a row, and this may be the process's last.
+            self.checkpoint.save_turn(&self.origin, digest_of(calls)?).await?;
+        }
+        lock(self.history).complete(&self.origin);
+        Ok(Turn::Done(results))
+    }
+
+    async fn answer(
+        &self,
+        index: usize,
+        planned: &Planned,
+        may_run: bool,
+    ) -> Result<Answer, CheckpointError> {
+        let call = &Call {
+            planned,
+            place: format!("{}/{index}", self.origin.turn),
+            origin: Origin { order: (self.origin.order.0, index), ..self.origin.clone() },
+            checkpoint: self
+                .checkpoint
+                .clone()
+                .events(self.toolbox.0.events.clone().tool(planned.call.name())),
+        };
+        let step = loop {
+            match call
+                .checkpoint
+                .take(&call.place, fingerprint(&planned.call)?, Effect::Repeatable)
+                .await?
+            {
+                Some(step) => break step,
+                None => tokio::time::sleep(WHILE_TAKEN).await,
+            }
+        };
+        let saved = step.saved::<Saved>().and_then(|(input, saved)| {
+            let result = ToolResult::from(saved);
+            let as_before = ToolCall { id: result.id().into(), ..planned.call.clone() };
+            (fingerprint(&as_before).ok()? == input).then(|| result.for_call(&planned.call))
+        });
+        // A doubt may have been resolved since, so it is looked into again.
+        let was_in_doubt = saved.as_ref().is_some_and(|it| it.status() == Status::InDoubt);
+        let earlier = self.take_earlier_effect(planned);
+        let stands =
+            |it: &ToolResult| it.status().is_answered() || (!was_in_doubt && earlier.is_none());
+        if let Some(result) = saved.clone().filter(stands) {
+            return Ok(Answer::Replayed(result));
+        }
+
+        let mut result = match self.find_effect(call, earlier, was_in_doubt).await? {
+            Found::Known(result) => *result,
+            Found::Due(effect) => {
+                let scope = effect.as_ref().map_or(&self.origin.turn, |it| &it.name);
+                let (mut result, note) = match self.consent(call, scope).await? {
+                    Consent::Pending => return Ok(Answer::AwaitsApproval),
+                    _ if !may_run => return Ok(Answer::Held),
+                    Consent::Refused(note) => (ToolResult::rejected(&planned.call), note),
+                    Consent::Given(note) => match effect {
+                        Some(effect) => (self.have_effect(call, effect).await?, note),
+                        None => (self.read(call).await?, note),
+                    },
+                };
+                if !note.is_empty() {
+                    result.add_note(&format!("The approver's note: {note}"));
+                }
+                result
+            }
+        };
+        // The same words keep the model's saved replies valid.
+        if let Some(saved) = saved.filter(|_| was_in_doubt && result.status() == Status::InDoubt) {
+            return Ok(Answer::Replayed(saved));
+        }
+        lock(&self.reminder).take().iter().for_each(|it| result.add_note(it));
+        if result.status() != Status::Skipped {
+            step.perform(std::future::ready(Ok(Saved::from(result.clone()).into()))).await?;
+        }
+        Ok(Answer::Fresh(result))
+    }
+
+    /// A call that is declared repeatable may still leave an effect in doubt, through a stack inside it.
+    async fn read(&self, call: &Call<'_>) -> Result<ToolResult, CheckpointError> {
+        let result = self.toolbox.answer(call.planned, Guard::Checkpoint(None)).await;
+        if let Some(doubt) = result.failure().filter(|it| it.is_in_doubt()) {
+            self.record_doubt(call, doubt).await?;
+        }
+        Ok(result)
+    }
+
+    fn unanswered(&self, call: &Call, failure: Failure) -> ToolResult {
+        ToolResult::new(&call.planned.call, Err(failure), self.toolbox.0.max_result)
+    }
+}

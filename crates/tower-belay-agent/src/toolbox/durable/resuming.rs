@@ -1,0 +1,177 @@
+//! Matches a turn's calls with the effects that the run had before it was interrupted.
+//!
+//! A resumed model may reword, reorder or drop its calls. The effects of a turn that has changed, and
+//! of the turns after it, are then marked as forgotten, until a call asks for each again.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use super::Taking;
+use crate::Toolbox;
+use crate::checkpoint::{
+    Checkpoint, CheckpointError, EffectOrigin, Origin, family_of, fingerprint,
+};
+use crate::toolbox::effects::Planned;
+use crate::util::lock;
+
+/// The forgotten effects that the model is reminded of.
+const MOST_NAMED: usize = 10;
+
+impl<'a> Taking<'a> {
+    pub(super) async fn begin(
+        toolbox: &'a Toolbox,
+        checkpoint: &'a Checkpoint,
+        name: &str,
+        calls: &[Planned],
+    ) -> Result<Self, CheckpointError> {
+        let history = checkpoint.history().await?;
+        let (digest, (origin, earlier, is_completed)) =
+            (digest_of(calls)?, lock(history).begin(name));
+        let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
+        if has_other_calls && is_completed {
+            let why = format!("{name:?} is the name of two turns; give each a name of its own");
+            return Err(CheckpointError::Unsuitable(why));
+        }
+        let (earlier_effects, reminder) = Default::default();
+        let turn = Self { toolbox, checkpoint, history, origin, earlier_effects, reminder };
+
+        // A turn from 0.2 did not save its calls.
+        let has_changed =
+            has_other_calls || (earlier.is_none() && !turn.unmatched(calls).0.is_empty());
+        if has_changed {
+            let left_behind = lock(history).left_behind(&turn.origin);
+            for (step, mut origin) in left_behind {
+                origin.effect.iter_mut().for_each(|it| it.is_forgotten = true);
+                checkpoint.move_effect(&step, origin).await?;
+            }
+        }
+        for index in turn.unmatched(calls).1 {
+            let Some(step) = lock(history).unclaimed(&calls[index].family, name) else { continue };
+            turn.claim(&step, index, &calls[index]).await?;
+        }
+        while let Some((step, index)) = turn.likeliest_rewording(calls) {
+            turn.claim(&step, index, &calls[index]).await?;
+        }
+        if earlier.as_ref() != Some(&digest) {
+            checkpoint.save_turn(&turn.origin, digest).await?;
+        }
+        let earlier_effects = turn.effects();
+        let reminder = turn.reminder().filter(|_| has_changed);
+        Ok(Self {
+            earlier_effects: Mutex::new(earlier_effects),
+            reminder: Mutex::new(reminder),
+            ..turn
+        })
+    }
+
+    /// A forgotten effect, and the new call to its tool that has most of its words. That only decides
+    /// which call gets its result: the turn's other new calls to the tool are not run either.
+    fn likeliest_rewording(&self, calls: &[Planned]) -> Option<(String, usize)> {
+        lock(self.history).forgotten().next()?;
+        let (new, history) = (self.unmatched(calls).1, lock(self.history));
+        let was_asked = |it: &Planned| {
+            history
+                .questions
+                .get(it.call.name())
+                .is_some_and(|all| all.values().any(|asked| asked.arguments == it.call.arguments))
+        };
+        // A tool that names its effects has said which calls are the same.
+        let new = new
+            .into_iter()
+            .filter(|at| calls[*at].terms.effect_name.is_none() && !was_asked(&calls[*at]));
+        let pairs = new.flat_map(|at| {
+            history
+                .forgotten()
+                .filter(move |step| tool_of(step) == calls[at].call.name())
+                .map(move |step| (step, at))
+        });
+        let in_common = |(step, at): &(&str, usize)| {
+            words(&history.effect(step).arguments)
+                .intersection(&words(&calls[*at].summary()))
+                .count()
+        };
+        pairs.min_by_key(|pair| Reverse(in_common(pair))).map(|(step, at)| (step.into(), at))
+    }
+
+    /// The earlier calls that this turn may have reworded, if this call may be one of them too.
+    pub(super) fn may_reword(&self, planned: &Planned) -> Option<String> {
+        let effects = self.effects();
+        let is_reworded = |(step, asked_for): &&(String, String)| {
+            tool_of(step) == planned.call.name() && family_of(step) != asked_for
+        };
+        let calls =
+            Vec::from_iter(effects.iter().filter(is_reworded).map(|(step, _)| self.describe(step)));
+        (planned.terms.effect_name.is_none() && !calls.is_empty()).then(|| calls.join("; "))
+    }
+
+    fn effects(&self) -> Vec<(String, String)> {
+        lock(self.history).effects_of(&self.origin.turn)
+    }
+
+    /// The turn's earlier effects that no call asks for, and the calls that have no earlier effect.
+    fn unmatched(&self, calls: &[Planned]) -> (Vec<(String, String)>, Vec<usize>) {
+        let mut effects = self.effects();
+        let is_new = |index: &usize| take_asked_for(&mut effects, &calls[*index]).is_none();
+        let new = Vec::from_iter((0..calls.len()).filter(is_new));
+        (effects, new)
+    }
+
+    pub(super) fn take_earlier_effect(&self, planned: &Planned) -> Option<String> {
+        let step = take_asked_for(&mut lock(&self.earlier_effects), planned)?;
+        lock(self.history).note_current(&step);
+        Some(step)
+    }
+
+    /// Makes an earlier effect the answer to this call.
+    async fn claim(
+        &self,
+        step: &str,
+        index: usize,
+        planned: &Planned,
+    ) -> Result<(), CheckpointError> {
+        let earlier = lock(self.history).effect(step);
+        let effect = Some(EffectOrigin {
+            asked_for: planned.family.clone(),
+            is_forgotten: false,
+            ..earlier
+        });
+        let origin = Origin { order: (self.origin.order.0, index), effect, ..self.origin.clone() };
+        self.checkpoint.move_effect(step, origin).await?;
+        lock(self.history).note_current(step);
+        Ok(())
+    }
+
+    fn reminder(&self) -> Option<String> {
+        let steps =
+            Vec::from_iter(lock(self.history).forgotten().take(MOST_NAMED).map(str::to_owned));
+        let calls = Vec::from_iter(steps.iter().map(|step| self.describe(step))).join("; ");
+        let lead =
+            "This job was interrupted. Before that, it made these calls, so do not repeat them";
+        (!steps.is_empty()).then(|| format!("{lead}: {calls}."))
+    }
+
+    pub(super) fn describe(&self, step: &str) -> String {
+        format!("{} {}", tool_of(step), lock(self.history).effect(step).arguments).trim_end().into()
+    }
+}
+
+/// It does not depend on their ids or their order.
+pub(super) fn digest_of(calls: &[Planned]) -> Result<String, CheckpointError> {
+    let mut contents = Vec::from_iter(calls.iter().map(|it| &it.content));
+    contents.sort();
+    fingerprint(&contents)
+}
+
+fn tool_of(step: &str) -> &str {
+    step.split('/').nth(1).unwrap_or_default()
+}
+
+fn words(text: &str) -> HashSet<&str> {
+    text.split(|it: char| !it.is_alphanumeric()).collect()
+}
+
+fn take_asked_for(effects: &mut Vec<(String, String)>, planned: &Planned) -> Option<String> {
+    let at = effects.iter().position(|(_, family)| *family == planned.family)?;
+    Some(effects.remove(at).0)
+}

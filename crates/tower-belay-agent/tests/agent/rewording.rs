@@ -1,0 +1,117 @@
+//! A resumed model that does not say what it said before.
+
+use tower::service_fn;
+use tower_belay::{Attempt, Stack};
+use tower_belay_agent::Tool;
+
+use crate::durable::{crash, open, store, turn};
+use crate::effects::{Refund, refund, shop};
+use crate::*;
+
+fn told(results: &[ToolResult]) -> Vec<(Status, bool)> {
+    results.iter().map(|it| (it.status(), it.already_done())).collect()
+}
+
+#[tokio::test]
+async fn a_reworded_call_gets_the_first_result_each_time_and_a_further_call_is_run() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap();
+    for dollars in [6, 6, 7] {
+        let results = turn(&toolbox, &store, "1", &[refund("A", dollars)]).await.unwrap();
+        assert_eq!(
+            (told(&results), results[0].data()),
+            (vec![(Status::Degraded, true)], Some(&json!("paid")))
+        );
+        assert!(results[0].message().unwrap().contains(r#""dollars":5"#));
+    }
+    assert_eq!(bank.calls(), 1);
+    assert_eq!(
+        told(&turn(&toolbox, &store, "2", &[refund("B", 5)]).await.unwrap()),
+        [(Status::Succeeded, false)]
+    );
+}
+
+#[tokio::test]
+async fn reordered_calls_each_find_their_effect_and_reworded_ones_are_all_held_back() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    turn(&toolbox, &store, "1", &[refund("A", 5), refund("B", 5)]).await.unwrap();
+    let results = turn(&toolbox, &store, "1", &[refund("C", 5), refund("B", 5), refund("A", 5)])
+        .await
+        .unwrap();
+    assert_eq!((told(&results), bank.calls()), (vec![(Status::Succeeded, false); 3], 3));
+
+    let calls = [refund("D", 9), refund("A", 9), refund("B", 5), refund("C", 5)];
+    let results = turn(&toolbox, &store, "1", &calls).await.unwrap();
+    assert_eq!(
+        (&told(&results)[..2], bank.calls()),
+        (&[(Status::Failed, false), (Status::Degraded, true)][..], 3)
+    );
+}
+
+#[tokio::test]
+async fn an_effect_is_found_in_an_earlier_or_a_later_turn_and_the_model_is_reminded() {
+    let look = |text: &str| [ToolCall::new("0", "look", json!({ "text": text }))];
+    for (first, second) in [
+        ([look("a"), [refund("A", 5)]], [[refund("A", 6)], look("b")]),
+        ([[refund("A", 5)], look("a")], [look("b"), [refund("A", 6)]]),
+    ] {
+        let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+        let mut results = Vec::new();
+        for (name, calls) in ["1", "2", "1", "2"].into_iter().zip(first.iter().chain(&second)) {
+            results.extend(turn(&toolbox, &store, name, calls).await.unwrap());
+        }
+        assert!(results[2].message().unwrap().contains(r#"refund {"#), "{:?}", results[2]);
+        assert_eq!(bank.calls(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_reworded_call_shares_the_doubt_of_one_that_was_cut_off_even_if_it_is_keyed() {
+    for effect in [Effect::Once, Effect::keyed("key")] {
+        let (bank, (store, _folder)) = (Script::<Refund, ()>::new([Step::hang()]), store().await);
+        let toolbox =
+            Toolbox::builder().tool(Tool::new("refund", "", effect, bank.clone())).build().unwrap();
+        crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+        let results = turn(&toolbox, &store, "1", &[refund("A", 6)]).await.unwrap();
+        assert_eq!((results[0].status(), bank.calls()), (Status::InDoubt, 1));
+        assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_had_an_effect_is_not_silently_done_again_for_a_new_input() {
+    let (store, _folder) = store().await;
+    let mailer =
+        Stack::new(Effect::Once).named("mail").layer(service_fn(async |()| Ok::<_, Failure>(())));
+    for (text, is_done) in [("Hello", true), ("Hi", false)] {
+        let work = async { mailer.clone().oneshot(()).await.map(Outcome::from) };
+        assert_eq!(
+            open(&store).await.step("send", text, Effect::Repeatable, work).await.is_ok(),
+            is_done
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_checkpoint_a_call_in_doubt_keeps_its_key_or_is_not_run_again() {
+    let keys = Script::<Option<String>, ()>::new([Step::fail(Kind::Unknown)]);
+    let backend = keys.clone();
+    let send = move |_: Refund| {
+        let backend = backend.clone();
+        async move { backend.oneshot(Attempt::current().idempotency_key().map(Into::into)).await }
+    };
+    let random = |_: &Refund| Effect::keyed(rand::random::<u64>().to_string());
+    let inner = Stack::new(Effect::Once).named("bank").layer(service_fn(send.clone()));
+    for (tool, requests) in [
+        (Tool::from_fn("refund", "", random, send), 2),
+        (Tool::new("refund", "", Effect::Repeatable, inner), 3),
+    ] {
+        let toolbox = Toolbox::builder().tool(tool).build().unwrap();
+        let run = unlimited();
+        for _ in 0..2 {
+            run.scope(toolbox.turn([refund("A", 5)])).await;
+        }
+        assert_eq!(keys.calls(), requests);
+    }
+    assert_eq!(keys.requests()[0], keys.requests()[1]);
+}

@@ -1,0 +1,160 @@
+//! Refuses a request that its run has sent before, if that one may have had its effect.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::Request;
+use sha2::{Digest, Sha256};
+use tokio::sync::OwnedMutexGuard;
+use tokio::time::Instant;
+use tower::{Layer, Service, ServiceExt};
+use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
+
+use crate::model::run_of;
+use crate::wire::lock;
+use crate::{Dialect, Owner, Replay};
+
+const REMEMBERED_FOR: Duration = Duration::from_hours(24);
+const MOST_FOR_AN_OWNER: usize = 100_000;
+
+/// When a request came to be in doubt. It is locked while the request is being sent.
+type Doubt = tokio::sync::Mutex<Option<Instant>>;
+type Requests = HashMap<[u8; 32], Arc<Doubt>>;
+
+/// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
+///
+/// A `Once` request that has the header `x-belay-run` is known by that, its [`Owner`], method, URL and
+/// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
+/// is refused as in doubt. While it is being sent, the same request waits to learn how it ends.
+#[derive(Clone, Debug, Default)]
+pub struct DoubtLayer {
+    effect: Option<Effect>,
+    owners: Arc<Mutex<HashMap<Option<Owner>, Requests>>>,
+}
+
+impl DoubtLayer {
+    /// Each request's method and `Idempotency-Key` say whether it is `Once`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Says what every request's effect is, as [`Upstream::effect`](crate::Upstream::effect) does.
+    #[must_use]
+    pub fn effect(self, effect: Effect) -> Self {
+        Self { effect: Some(effect), ..self }
+    }
+
+    fn entry(&self, request: &Request<Replay>) -> Result<Option<Entry>, Failure> {
+        let effect = self.effect.clone().unwrap_or_else(|| Dialect::http().effect(request));
+        let run = run_of(request).filter(|_| effect == Effect::Once);
+        let Some((run, body)) = run.zip(request.body().bytes()) else { return Ok(None) };
+        let line = format!("{run} {} {}\n", request.method(), request.uri());
+        let key = Sha256::new_with_prefix(line).chain_update(body).finalize().into();
+
+        let (owner, mut owners) =
+            (request.extensions().get::<Owner>().cloned(), lock(&self.owners));
+        let requests = owners.entry(owner.clone()).or_default();
+        if requests.len() >= MOST_FOR_AN_OWNER {
+            requests.retain(|_, it| !is_idle(it, 1));
+        }
+        if requests.len() >= MOST_FOR_AN_OWNER {
+            let full =
+                Failure::new(Kind::Overloaded).with_message("too many requests are in doubt");
+            return Err(full.with_delivery(Delivery::NotSent));
+        }
+        let doubt = requests.entry(key).or_default().clone();
+        Ok(Some(Entry { layer: self.clone(), owner, key, doubt }))
+    }
+}
+
+/// Whether there is nothing to remember, and nobody but so many `holders` is using it.
+fn is_idle(doubt: &Arc<Doubt>, holders: usize) -> bool {
+    Arc::strong_count(doubt) == holders && doubt.try_lock().is_ok_and(|since| !is_recent(*since))
+}
+
+fn is_recent(since: Option<Instant>) -> bool {
+    since.is_some_and(|it| it.elapsed() < REMEMBERED_FOR)
+}
+
+struct Entry {
+    layer: DoubtLayer,
+    owner: Option<Owner>,
+    key: [u8; 32],
+    doubt: Arc<Doubt>,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut owners = lock(&self.layer.owners);
+        owners
+            .get_mut(&self.owner)
+            .filter(|_| is_idle(&self.doubt, 2))
+            .map(|it| it.remove(&self.key));
+    }
+}
+
+/// A request that is being sent. If it is dropped so, its attempts say whether it may have run.
+struct Sending {
+    attempts: Attempts,
+    since: OwnedMutexGuard<Option<Instant>>,
+    is_in_doubt: Option<bool>,
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        *self.since = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat()).then(Instant::now);
+    }
+}
+
+impl<S> Layer<S> for DoubtLayer {
+    type Service = Doubts<S>;
+
+    fn layer(&self, inner: S) -> Doubts<S> {
+        Doubts { inner, layer: self.clone() }
+    }
+}
+
+/// The service of a [`DoubtLayer`]. It is always ready, and waits for the inner one in its future.
+#[derive(Clone, Debug)]
+pub struct Doubts<S> {
+    inner: S,
+    layer: DoubtLayer,
+}
+
+impl<S> Service<Request<Replay>> for Doubts<S>
+where
+    S: Service<Request<Replay>, Response: Send, Error = Failure, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+{
+    type Response = S::Response;
+    type Error = Failure;
+    type Future = BoxFuture<'static, Result<S::Response, Failure>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Replay>) -> Self::Future {
+        let (entry, call) = (self.layer.entry(&request), self.inner.clone().oneshot(request));
+        Box::pin(async move {
+            let Some(entry) = entry? else { return call.await };
+            let since = entry.doubt.clone().lock_owned().await;
+            if is_recent(*since) {
+                let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
+                return Err(Failure::new(Kind::Unknown)
+                    .with_message(why)
+                    .with_stop(Stop::OutcomeUnknown));
+            }
+            let attempts = Attempts::new(Effect::Repeatable, &Events::new());
+            let mut sending = Sending { attempts, since, is_in_doubt: None };
+            let result = sending.attempts.run(call).await;
+            sending.is_in_doubt = Some(result.as_ref().is_err_and(Failure::is_in_doubt));
+            result
+        })
+    }
+}
