@@ -109,13 +109,15 @@ async fn share_a_batch<S: Store>(
     let (first, second, _after) =
         tokio::join!(first, second, async { (effects.reach(4 + round % 20).await, fault.await) });
     let (done, listed) = (effects.each_once(), first.1.in_doubt().await.expect("it is up"));
-    for item in first.0.items.iter().chain(&second.0.items) {
-        match item.status() {
-            Status::Succeeded => assert!(done.contains(&item.id().parse().expect("a number"))),
-            status => assert!(
-                status == Status::InDoubt && listed.iter().any(|it| it == item.id()),
-                "{item:?}"
-            ),
+    for (one, other) in first.0.items.iter().zip(&second.0.items) {
+        // A doubt ends if the worker that had the item saves its result after all.
+        if [one.status(), other.status()].contains(&Status::Succeeded) {
+            assert!(done.contains(&one.id().parse().expect("a number")));
+        } else {
+            assert!(
+                one.status() == Status::InDoubt && listed.iter().any(|it| it == one.id()),
+                "{one:?}"
+            );
         }
     }
     println!("{} effects, and {} items in doubt", done.len(), listed.len());

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tower_belay::Effect;
 
 use super::approval::Question;
-use super::record::{EffectOrigin, Origin, Record, State};
+use super::record::{self, EffectOrigin, Origin, Record, State};
 use super::{Checkpoint, CheckpointError, Row};
 use crate::ToolCall;
 use crate::util::lock;
@@ -54,14 +54,32 @@ pub(crate) fn family_of(step: &str) -> &str {
     step.rsplit_once('/').map_or(step, |(family, _)| family)
 }
 
+fn turn_step(name: &str) -> String {
+    format!("{name}/calls")
+}
+
 impl Checkpoint {
-    pub(crate) async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
+    async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
         let read = async {
             let mut history = History::default();
             self.0.journal.each(|row, record| history.read(&row.step, &record)).await?;
             Ok(Mutex::new(history))
         };
         self.0.history.get_or_try_init(|| read).await
+    }
+
+    /// The history, read again if other workers have taken the turn called `name` since it was read.
+    pub(crate) async fn history_for(&self, name: &str) -> Result<&Mutex<History>, CheckpointError> {
+        let history = self.history().await?;
+        if self.0.is_owner() {
+            return Ok(history);
+        }
+        let Some(row) = self.0.journal.get(&turn_step(name)).await? else { return Ok(history) };
+        let known = lock(history).turns.get(name).map(|it| it.calls.clone());
+        if known != record::decode::<Record>(&row)?.origin.map(|it| it.calls) {
+            self.0.journal.each(|row, record| lock(history).read(&row.step, &record)).await?;
+        }
+        Ok(history)
     }
 
     /// Saves which calls a turn has, so that it is known if they change.
@@ -72,7 +90,7 @@ impl Checkpoint {
     ) -> Result<(), CheckpointError> {
         let origin = Origin { calls: Some(calls), ..turn.clone() };
         if let Some(mut step) =
-            self.take(&format!("{}/calls", turn.turn), String::new(), Effect::Repeatable).await?
+            self.take(&turn_step(&turn.turn), String::new(), Effect::Repeatable).await?
         {
             step.set_origin(origin.clone());
             step.perform(std::future::ready(Ok(().into()))).await?;
@@ -115,7 +133,9 @@ impl History {
             .or_else(|| origin_in_receipt(step, record).filter(|_| is_effect))
         {
             Some(origin) if origin.effect.is_some() => {
-                self.add_effect(step, origin, record.may_have_run(), false)
+                let is_current =
+                    self.effects.get(step).is_some_and(|it| it.is_current && it.origin == origin);
+                self.add_effect(step, origin, record.may_have_run(), is_current);
             }
             Some(origin) => _ = self.turn(&origin),
             None => {}
@@ -163,12 +183,7 @@ impl History {
         is_current: bool,
     ) {
         self.count(step);
-        if let Some(EffectsPast { origin, .. }) = self.effects.remove(step) {
-            let listed = (origin.order, step.to_owned());
-            self.forgotten.remove(&listed);
-            self.turn(&origin).effects.remove(&listed);
-            self.lent.get_mut(family_of(step)).map(|it| it.remove(step));
-        }
+        self.remove_effect(step);
         let (effect, listed) =
             (origin.effect.clone().unwrap_or_default(), (origin.order, step.to_owned()));
         self.turn(&origin);
@@ -180,6 +195,19 @@ impl History {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
         }
         self.effects.insert(step.into(), EffectsPast { origin, effect, may_have_run, is_current });
+    }
+
+    pub(crate) fn remove_effect(&mut self, step: &str) {
+        if let Some(EffectsPast { origin, .. }) = self.effects.remove(step) {
+            let listed = (origin.order, step.to_owned());
+            self.forgotten.remove(&listed);
+            self.turn(&origin).effects.remove(&listed);
+            self.lent.get_mut(family_of(step)).map(|it| it.remove(step));
+        }
+    }
+
+    pub(crate) fn has_effect(&self, step: &str) -> bool {
+        self.effects.get(step).is_some_and(|it| it.may_have_run)
     }
 
     pub(crate) fn note_current(&mut self, step: &str) {

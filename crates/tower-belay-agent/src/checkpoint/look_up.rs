@@ -79,8 +79,7 @@ impl Checkpoint {
             )));
         }
         // With a new input, a keyed step is a new effect under a new key.
-        let had_unkeyed_effect = earlier.has_effect == Some(true) && earlier.key.is_none();
-        let would_repeat = step.effect == Effect::Once || had_unkeyed_effect;
+        let would_repeat = step.effect == Effect::Once || earlier.hides_effect;
         if would_repeat && role != Role::Default {
             let why = "has had its effect, and its input has changed since";
             return Err(unsuitable(format!("the step {name:?} {why}; to repeat it, call `redo`")));

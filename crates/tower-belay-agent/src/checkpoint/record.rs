@@ -70,6 +70,9 @@ pub(super) struct Record {
     /// Whether doing the step again would repeat an effect. Rows from 0.2 do not say.
     #[serde(default)]
     pub(super) has_effect: Option<bool>,
+    /// It is declared repeatable, and its work has had an effect through a stack.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) hides_effect: bool,
     /// Why the result, although the step is done, cannot be given back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unreadable: Option<String>,
@@ -125,6 +128,7 @@ impl Record {
             spent,
             share,
             has_effect: Some(false),
+            hides_effect: false,
             unreadable,
             progress,
             origin,

@@ -154,6 +154,7 @@ impl Step<'_> {
         let (ending, has_inner_effect) = self.work(Box::pin(work)).await;
         let ending =
             in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
+        self.record.hides_effect = has_inner_effect && !has_effect;
         let has_effect = has_effect || has_inner_effect;
         self.record.has_effect = Some(has_effect);
 

@@ -3,6 +3,7 @@
 use tower::service_fn;
 use tower_belay::{Attempt, Stack};
 use tower_belay_agent::Tool;
+use tower_belay_agent::checkpoint::Checkpoint;
 
 use crate::durable::{crash, open, store, turn};
 use crate::effects::{Refund, refund, shop};
@@ -114,4 +115,19 @@ async fn without_a_checkpoint_a_call_in_doubt_keeps_its_key_or_is_not_run_again(
         assert_eq!(keys.calls(), requests);
     }
     assert_eq!(keys.requests()[0], keys.requests()[1]);
+}
+
+#[tokio::test]
+async fn workers_that_share_a_conversation_find_each_others_effects() {
+    let ((toolbox, bank), (store, _folder)) =
+        (shop(Step::ok("paid").after(secs(1) / 20), |it| it), store().await);
+    let join = async || Checkpoint::join(store.clone(), "run", secs(60)).await.unwrap();
+    let (first, second) = (join().await, join().await);
+    let take = async |worker, name, dollars| {
+        unlimited().scope(toolbox.turn_in(worker, name, [refund("A", dollars)])).await.unwrap()
+    };
+    tokio::join!(take(&first, "1", 5), take(&second, "1", 5));
+    take(&first, "2", 6).await;
+    take(&second, "2", 7).await;
+    assert_eq!(bank.calls(), 2);
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tower_belay::{Effect, Failure, Kind, Outcome, Stop};
+use tower_belay::{Effect, Failure, Outcome};
 
 use super::{Call, Taking};
 use crate::checkpoint::{
@@ -33,7 +33,8 @@ pub(super) struct Due<'a> {
 }
 
 enum State<'a> {
-    Done(ToolResult),
+    /// With the step of the call that had it.
+    Done(ToolResult, String),
     /// An operator has resolved it, with a result of their own.
     Resolved(ToolResult),
     Stopped(Failure),
@@ -54,13 +55,13 @@ impl Taking<'_> {
             let is_same = family_of(&step) == planned.family;
             let content = lock(self.history).effect(&step).content;
             match self.state(call, &step).await? {
-                State::Done(result) | State::Resolved(result) if !is_same => {
+                State::Done(result, _) | State::Resolved(result) if !is_same => {
                     return known(result.in_place_of(&planned.call, &self.describe(&step)));
                 }
-                State::Done(result) if content.is_empty() || content == planned.content => {
+                State::Done(result, _) if content.is_empty() || content == planned.content => {
                     return known(result.for_call(&planned.call));
                 }
-                State::Done(result) | State::Resolved(result) => {
+                State::Done(result, _) | State::Resolved(result) => {
                     return known(result.repeated_for(&planned.call));
                 }
                 State::Due(due) if is_same => {
@@ -84,10 +85,16 @@ impl Taking<'_> {
             match self.state(call, &name).await? {
                 State::Due(step) => break Due { name, step },
                 State::Stopped(failure) => return known(self.unanswered(call, failure)),
-                State::Done(_) if planned.terms.effect_name.is_none() && !was_in_doubt => {
+                // Another worker has taken this same turn meanwhile.
+                State::Done(result, by)
+                    if by == call.place && !lock(self.history).has_effect(&name) =>
+                {
+                    return known(result.for_call(&planned.call));
+                }
+                State::Done(..) if planned.terms.effect_name.is_none() && !was_in_doubt => {
                     number += 1
                 }
-                State::Done(result) | State::Resolved(result) => {
+                State::Done(result, _) | State::Resolved(result) => {
                     return known(result.repeated_for(&planned.call));
                 }
             }
@@ -127,7 +134,7 @@ impl Taking<'_> {
             }
         };
         Ok(match Receipt::deserialize(&saved) {
-            Ok(Receipt { result, .. }) => State::Done(result.into()),
+            Ok(Receipt { result, by }) => State::Done(result.into(), by),
             Err(_) => {
                 let (output, most) = (Ok(Output::of(saved).into()), self.toolbox.0.max_result);
                 State::Resolved(ToolResult::new(&call.planned.call, output, most))
@@ -135,11 +142,12 @@ impl Taking<'_> {
         })
     }
 
+    /// `None` if the step's row has changed since it was read, and the call has not been run.
     pub(super) async fn have_effect(
         &self,
         call: &Call<'_>,
         Due { name, mut step }: Due<'_>,
-    ) -> Result<ToolResult, CheckpointError> {
+    ) -> Result<Option<ToolResult>, CheckpointError> {
         let key = call.planned.terms.key.clone().map(|key| step.use_key(key));
         self.note_effect(call, &name, &mut step);
         let mut answer = None;
@@ -158,13 +166,14 @@ impl Taking<'_> {
                 .unwrap_or_else(|| unacceptable("the tool reported an error")))
         };
         Ok(match (step.perform(work).await?, answer) {
-            (Some(Err(failure)), _) if failure.is_in_doubt() => self.unanswered(call, failure),
-            (_, Some(result)) => result,
-            (_, None) => {
-                let taken =
-                    Failure::new(Kind::Unknown).with_message("another worker has this call");
-                self.unanswered(call, taken.with_stop(Stop::OutcomeUnknown))
+            (Some(Err(failure)), _) if failure.is_in_doubt() => {
+                Some(self.unanswered(call, failure))
             }
+            (None, None) => {
+                lock(self.history).remove_effect(&name);
+                None
+            }
+            (_, result) => result,
         })
     }
 

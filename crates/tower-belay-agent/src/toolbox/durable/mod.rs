@@ -154,39 +154,59 @@ impl Taking<'_> {
         let was_in_doubt = saved.as_ref().is_some_and(|it| it.status() == Status::InDoubt);
         let earlier = self.take_earlier_effect(planned);
         let stands =
-            |it: &ToolResult| it.status().is_answered() || (!was_in_doubt && earlier.is_none());
-        if let Some(result) = saved.clone().filter(stands) {
-            return Ok(Answer::Replayed(result));
-        }
-
-        let mut result = match self.find_effect(call, earlier, was_in_doubt).await? {
-            Found::Known(result) => *result,
-            Found::Due(effect) => {
-                let scope = effect.as_ref().map_or(&self.origin.turn, |it| &it.name);
-                let (mut result, note) = match self.consent(call, scope).await? {
-                    Consent::Pending => return Ok(Answer::AwaitsApproval),
-                    _ if !may_run => return Ok(Answer::Held),
-                    Consent::Refused(note) => (ToolResult::rejected(&planned.call), note),
-                    Consent::Given(note) => match effect {
-                        Some(effect) => (self.have_effect(call, effect).await?, note),
-                        None => (self.read(call).await?, note),
-                    },
-                };
-                if !note.is_empty() {
-                    result.add_note(&format!("The approver's note: {note}"));
-                }
-                result
-            }
+            |it: &ToolResult| !was_in_doubt && self.is_still_true(it, planned, earlier.as_deref());
+        let mut result = match saved.clone().filter(stands) {
+            Some(result) if lock(&self.reminder).is_none() => return Ok(Answer::Replayed(result)),
+            Some(result) => result,
+            None => match self.settle(call, earlier, was_in_doubt, may_run).await? {
+                Answer::Fresh(result) => result,
+                other => return Ok(other),
+            },
         };
         // The same words keep the model's saved replies valid.
-        if let Some(saved) = saved.filter(|_| was_in_doubt && result.status() == Status::InDoubt) {
+        let reminder = lock(&self.reminder).take();
+        let is_same = was_in_doubt && result.status() == Status::InDoubt && reminder.is_none();
+        if let Some(saved) = saved.filter(|_| is_same) {
             return Ok(Answer::Replayed(saved));
         }
-        lock(&self.reminder).take().iter().for_each(|it| result.add_note(it));
+        reminder.iter().for_each(|it| result.add_note(it));
         if result.status() != Status::Skipped {
             step.perform(std::future::ready(Ok(Saved::from(result.clone()).into()))).await?;
         }
         Ok(Answer::Fresh(result))
+    }
+
+    /// Finds the call's result among the run's effects, or runs it if it may.
+    async fn settle(
+        &self,
+        call: &Call<'_>,
+        mut earlier: Option<String>,
+        was_in_doubt: bool,
+        may_run: bool,
+    ) -> Result<Answer, CheckpointError> {
+        loop {
+            let effect = match self.find_effect(call, earlier.take(), was_in_doubt).await? {
+                Found::Known(result) => return Ok(Answer::Fresh(*result)),
+                Found::Due(effect) => effect,
+            };
+            let scope = effect.as_ref().map_or(&self.origin.turn, |it| &it.name);
+            let (result, note) = match (self.consent(call, scope).await?, effect) {
+                (Consent::Pending, _) => return Ok(Answer::AwaitsApproval),
+                _ if !may_run => return Ok(Answer::Held),
+                (Consent::Refused(note), _) => {
+                    (Some(ToolResult::rejected(&call.planned.call)), note)
+                }
+                (Consent::Given(note), Some(effect)) => {
+                    (self.have_effect(call, effect).await?, note)
+                }
+                (Consent::Given(note), None) => (Some(self.read(call).await?), note),
+            };
+            let Some(mut result) = result else { continue };
+            if !note.is_empty() {
+                result.add_note(&format!("The approver's note: {note}"));
+            }
+            return Ok(Answer::Fresh(result));
+        }
     }
 
     /// A call that is declared repeatable may still leave an effect in doubt, through a stack inside it.

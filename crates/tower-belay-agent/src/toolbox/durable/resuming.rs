@@ -8,12 +8,12 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use super::Taking;
-use crate::Toolbox;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, EffectOrigin, Origin, family_of, fingerprint,
 };
 use crate::toolbox::effects::Planned;
 use crate::util::lock;
+use crate::{Status, ToolResult, Toolbox};
 
 /// The forgotten effects that the model is reminded of.
 const MOST_NAMED: usize = 10;
@@ -25,7 +25,7 @@ impl<'a> Taking<'a> {
         name: &str,
         calls: &[Planned],
     ) -> Result<Self, CheckpointError> {
-        let history = checkpoint.history().await?;
+        let history = checkpoint.history_for(name).await?;
         let (digest, (origin, earlier, is_completed)) =
             (digest_of(calls)?, lock(history).begin(name));
         let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
@@ -121,6 +121,26 @@ impl<'a> Taking<'a> {
         let step = take_asked_for(&mut lock(&self.earlier_effects), planned)?;
         lock(self.history).note_current(&step);
         Some(step)
+    }
+
+    /// Whether a saved result agrees with the `earlier` effect that the call has been matched with now.
+    pub(super) fn is_still_true(
+        &self,
+        saved: &ToolResult,
+        planned: &Planned,
+        earlier: Option<&str>,
+    ) -> bool {
+        let stood_in = saved.already_done() && saved.status() == Status::Degraded;
+        match earlier {
+            Some(step) if family_of(step) != planned.family => {
+                stood_in
+                    && saved
+                        .message()
+                        .is_some_and(|it| it.contains(&format!("{},", self.describe(step))))
+            }
+            Some(_) => saved.status().is_answered() && !stood_in,
+            None => !stood_in || planned.terms.effect_name.is_some(),
+        }
     }
 
     /// Makes an earlier effect the answer to this call.
