@@ -121,7 +121,8 @@ impl Shared {
             self.repair(memory).await?;
             row = self.journal.get(step).await?;
         }
-        if let Some(row) = &row {
+        // A step that is under way may not have reached a replica yet, and then it has not run.
+        if let Some(row) = row.as_ref().filter(|it| !it.leased) {
             self.remember(step, row.version, &record::decode(row)?, Seen::Read).await?;
         }
         Ok(row)

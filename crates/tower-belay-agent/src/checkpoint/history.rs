@@ -21,6 +21,8 @@ pub(crate) struct History {
     /// By step. A step's name is its family's, and then how many of those came before.
     effects: HashMap<String, EffectsPast>,
     latest: HashMap<String, u64>,
+    /// The latest step of each call, by its content.
+    by_content: HashMap<String, String>,
     forgotten: BTreeSet<Listed>,
     /// The steps that answer a call other than their own, by their family.
     lent: HashMap<String, HashSet<String>>,
@@ -194,6 +196,7 @@ impl History {
         if effect.asked_for != family_of(step) && may_have_run {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
         }
+        self.by_content.insert(effect.content.clone(), step.into());
         self.effects.insert(step.into(), EffectsPast { origin, effect, may_have_run, is_current });
     }
 
@@ -208,6 +211,14 @@ impl History {
 
     pub(crate) fn has_effect(&self, step: &str) -> bool {
         self.effects.get(step).is_some_and(|it| it.may_have_run)
+    }
+
+    /// The step of the same call, from before its tool changed how it names its effects.
+    pub(crate) fn under_another_name(&self, content: &str, family: &str) -> Option<String> {
+        self.by_content
+            .get(content)
+            .filter(|it| family_of(it) != family && self.has_effect(it))
+            .cloned()
     }
 
     pub(crate) fn note_current(&mut self, step: &str) {

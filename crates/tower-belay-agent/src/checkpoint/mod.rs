@@ -51,7 +51,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower_belay::{Effect, Events, Failure, Outcome, Run};
+use tower_belay::{Effect, Events, Failure, Limit, Outcome, Run};
 
 pub use self::approval::{Approval, awaiting_approval};
 pub(crate) use self::approval::{Decision, Verdict, question_name};
@@ -188,6 +188,7 @@ impl Checkpoint {
                     ))
                     .into());
                 }
+                Lookup::Due(_) if self.is_past_deadline().await => Some(Err(Limit::Time.reached())),
                 Lookup::Due(step) => {
                     step.perform(async { work.take().expect("just checked").await }).await?
                 }
@@ -229,7 +230,8 @@ impl Checkpoint {
             None => State::NotDone,
         };
         let settle = |row: &Row, record: &mut Record| {
-            let may = self.is_in_doubt(row, record) || record.unreadable.take().is_some();
+            let may = (record.is_unsettled() && !self.is_at_work(row))
+                || record.unreadable.take().is_some();
             record.state = state.clone();
             may
         };
@@ -273,6 +275,11 @@ impl Checkpoint {
             Some(spending) => spending.run.scope(work).await,
             None => work.await,
         }
+    }
+
+    async fn is_past_deadline(&self) -> bool {
+        let deadline = self.in_run(async { Run::current()?.deadline() }).await;
+        deadline.is_some_and(|it| it <= tokio::time::Instant::now())
     }
 
     /// Rewrites a step's row if it has one, and `change` says so.

@@ -135,18 +135,17 @@ impl Record {
         }
     }
 
-    /// It may have run, and cannot be run again.
+    /// It may have run, and somebody has to find out.
     pub(super) fn is_in_doubt(&self) -> bool {
-        matches!(self.state, State::InDoubt(_) | State::Started { once: true })
+        match &self.state {
+            State::Failed(failure) => failure.is_in_doubt(),
+            state => matches!(state, State::InDoubt(_) | State::Started { once: true }),
+        }
     }
 
-    /// The same, or it can be run again, but only with its key.
+    /// The same, or it was cut off, and sending it again with its key will tell.
     pub(super) fn is_unsettled(&self) -> bool {
-        match &self.state {
-            State::Started { .. } if self.key.is_some() => true,
-            State::Failed(failure) => failure.is_in_doubt(),
-            _ => self.is_in_doubt(),
-        }
+        self.is_in_doubt() || (self.key.is_some() && matches!(self.state, State::Started { .. }))
     }
 
     pub(super) fn may_have_run(&self) -> bool {

@@ -152,6 +152,9 @@ impl Step<'_> {
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
         let (ending, has_inner_effect) = self.work(Box::pin(work)).await;
+        // That this try was turned down says nothing of the one before.
+        let was_unsettled = self.earlier.as_ref().is_some_and(Record::is_unsettled);
+        let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
         let ending =
             in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
         self.record.hides_effect = has_inner_effect && !has_effect;
@@ -175,10 +178,6 @@ impl Step<'_> {
             // A keyed step is safe to send again with its key.
             Err(failure) if failure.is_in_doubt() && !matches!(self.effect, Effect::Keyed(_)) => {
                 State::InDoubt(failure.clone())
-            }
-            // This try was turned down, and that says nothing of the one before.
-            Err(failure) if self.earlier.as_ref().is_some_and(Record::is_unsettled) => {
-                State::Failed(in_doubt(failure))
             }
             Err(failure) => State::Failed(failure.clone()),
         };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use serde_json::Value;
 use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
 use super::ToolCall;
@@ -35,17 +36,28 @@ pub(super) struct Planned {
 }
 
 impl Planned {
-    pub(super) fn new(call: ToolCall, terms: Terms) -> Self {
+    pub(super) fn new(call: ToolCall, terms: Terms, schema: Option<&Value>) -> Self {
         let digest_with =
-            |what: &serde_json::Value| digest(&canonical(&(&call.name, what)).unwrap_or_default());
-        let content =
-            digest_with(&call.parsed_arguments().unwrap_or_else(|_| call.arguments.clone()));
+            |what: &Value| digest(&canonical(&(&call.name, what)).unwrap_or_default());
+        let mut arguments = call.parsed_arguments().unwrap_or_else(|_| call.arguments.clone());
+        let content = digest_with(&arguments);
         let label = match &terms.effect_name {
             Some(name) if name.len() <= 200 => name.escape_debug().to_string(),
             Some(name) => digest_with(&name.as_str().into()),
-            None => content.clone(),
+            None => {
+                schema.iter().for_each(|it| drop_unknown_fields(&mut arguments, it));
+                digest_with(&plainly(arguments))
+            }
         };
         Self { family: format!("effect/{}/{label}", call.name), content, call, terms }
+    }
+
+    /// The family that 0.2 gave it, which goes by how its arguments are spelt.
+    pub(super) fn family_as_spelt(&self) -> Option<String> {
+        self.terms
+            .effect_name
+            .is_none()
+            .then(|| format!("effect/{}/{}", self.call.name, self.content))
     }
 
     pub(super) fn has_effect(&self) -> bool {
@@ -62,6 +74,37 @@ impl Planned {
     /// What its effect's step is declared as.
     pub(super) fn step_effect(&self) -> Effect {
         self.terms.key.clone().filter(|_| !self.terms.is_once).map_or(Effect::Once, Effect::Keyed)
+    }
+}
+
+fn drop_unknown_fields(arguments: &mut Value, schema: &Value) {
+    let may_read_others =
+        ["additionalProperties", "patternProperties", "oneOf", "anyOf", "allOf", "$ref"];
+    if let (Some(fields), Some(known)) =
+        (arguments.as_object_mut(), schema["properties"].as_object())
+        && may_read_others.iter().all(|it| schema.get(it).is_none())
+    {
+        fields.retain(|name, _| known.contains_key(name));
+    }
+}
+
+/// `5.0` is `5`, and a field that is `null` is not there.
+fn plainly(value: Value) -> Value {
+    match value {
+        Value::Number(it)
+            if let Some(whole) = it
+                .as_f64()
+                .filter(|float| it.is_f64() && float.fract() == 0.0 && float.abs() < 1e15) =>
+        {
+            (whole as i64).into()
+        }
+        Value::Array(items) => items.into_iter().map(plainly).collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .filter(|it| !it.1.is_null())
+            .map(|(name, it)| (name, plainly(it)))
+            .collect(),
+        other => other,
     }
 }
 
@@ -128,4 +171,15 @@ impl EffectLog {
 fn earlier_in_doubt() -> Failure {
     let why = "an earlier call may have had this effect, so it was not run again";
     Failure::new(Kind::Unknown).with_message(why).with_stop(Stop::OutcomeUnknown)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn whole_numbers_and_nulls_have_one_spelling() {
+        let plain = super::plainly(json!({ "a": [5.0, 5.5, null, 1e300], "b": { "c": null } }));
+        assert_eq!(plain, json!({ "a": [5, 5.5, null, 1e300], "b": {} }));
+    }
 }

@@ -113,7 +113,8 @@ impl Toolbox {
                 catch_unwind(AssertUnwindSafe(|| (tool.terms)(arguments)))
                     .unwrap_or_else(|_| cautious())
             });
-        Planned::new(call, terms.unwrap_or_default())
+        let schema = self.tool_for(&call).map(|tool| &tool.schema.json);
+        Planned::new(call, terms.unwrap_or_default(), schema)
     }
 
     /// A turn is one failure in a row, and only if all of its calls failed. It says whether they did.

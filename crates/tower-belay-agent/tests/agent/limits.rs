@@ -83,13 +83,11 @@ async fn the_time_that_a_run_has_worked_is_restored_and_the_time_between_is_not(
         let inner = Run::builder().within(run.budget()).build().unwrap();
         let checkpoint = Checkpoint::open(store.clone(), "run", &run).await.unwrap();
         assert_eq!(inner.deadline(), Some(Instant::now() + secs(left)));
-        checkpoint
-            .step(name, &(), Effect::Repeatable, async {
-                advance(secs(25)).await;
-                Ok(().into())
-            })
-            .await
-            .unwrap();
+        let work = async {
+            advance(secs(25)).await;
+            Ok(().into())
+        };
+        assert_eq!(checkpoint.step(name, &(), Effect::Once, work).await.is_ok(), left > 0);
         advance(secs(3_600)).await;
     }
 }

@@ -6,7 +6,7 @@ use tower_belay_agent::Tool;
 use tower_belay_agent::checkpoint::Checkpoint;
 
 use crate::durable::{crash, open, store, turn};
-use crate::effects::{Refund, refund, shop};
+use crate::effects::{Refund, by_order, refund, shop};
 use crate::*;
 
 fn told(results: &[ToolResult]) -> Vec<(Status, bool)> {
@@ -130,4 +130,46 @@ async fn workers_that_share_a_conversation_find_each_others_effects() {
     take(&first, "2", 6).await;
     take(&second, "2", 7).await;
     assert_eq!(bank.calls(), 2);
+}
+
+#[tokio::test]
+async fn a_doubt_holds_when_its_arguments_are_respelt_or_its_tool_begins_to_name_its_effects() {
+    let (store, _folder) = store().await;
+    let ((unnamed, first), (named, second)) =
+        (shop(Step::fail(Kind::Timeout), |it| it), shop(Step::ok("paid"), by_order));
+    let respelt = ToolCall::new(
+        "1",
+        "refund",
+        r#"{"order": "A", "dollars": 5, "why": "again", "note": null}"#,
+    );
+    for (toolbox, name, call) in [
+        (&unnamed, "1", refund("A", 5)),
+        (&unnamed, "2", respelt),
+        (&named, "1", refund("A", 5)),
+        (&named, "3", refund("A", 5)),
+    ] {
+        assert_eq!(
+            turn(toolbox, &store, name, &[call]).await.unwrap()[0].status(),
+            Status::InDoubt
+        );
+    }
+    assert_eq!((first.calls(), second.calls()), (1, 0));
+}
+
+#[tokio::test]
+async fn a_keyed_call_whose_resending_is_refused_is_listed_as_in_doubt() {
+    let (bank, (store, _folder)) = (
+        Script::<Refund, ()>::new([Step::hang(), Step::fail(Kind::InvalidRequest)]),
+        store().await,
+    );
+    let toolbox = Toolbox::builder()
+        .tool(Tool::new("refund", "", Effect::keyed("key"), bank.clone()))
+        .build()
+        .unwrap();
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    assert_eq!(
+        turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap()[0].status(),
+        Status::InDoubt
+    );
+    assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
 }

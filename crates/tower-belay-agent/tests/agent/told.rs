@@ -63,6 +63,8 @@ async fn neither_the_model_nor_the_log_gets_a_secret_from_a_url() {
     for url in [
         "https://api.example/botmarker/send",
         "https://api.example#marker",
+        r"https:\/\/api.example\/marker",
+        "https://u:marker#1@api.example/x",
         "https://u:marker@api.example/x?marker",
     ] {
         let result = unlimited()

@@ -1,12 +1,15 @@
 //! Refuses a request that its run has sent before, if that one may have had its effect.
 
 use std::collections::HashMap;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::Request;
+use http::{Request, Response};
+use http_body::{Body as _, Frame};
 use sha2::{Digest, Sha256};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
@@ -15,7 +18,7 @@ use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 
 use crate::model::run_of;
 use crate::wire::lock;
-use crate::{Dialect, Owner, Replay};
+use crate::{Body, Dialect, Owner, Replay};
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
 const MOST_FOR_AN_OWNER: usize = 100_000;
@@ -109,6 +112,30 @@ impl Drop for Sending {
     }
 }
 
+/// A reply whose request is in doubt, unless it comes to its end.
+struct Streaming {
+    body: Body,
+    until_its_end: Option<(Sending, Entry)>,
+}
+
+impl http_body::Body for Streaming {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if let Some((sending, _)) =
+            &mut self.until_its_end.take_if(|_| !matches!(frame, Some(Ok(_))))
+        {
+            sending.is_in_doubt = Some(frame.is_some());
+        }
+        Poll::Ready(frame)
+    }
+}
+
 impl<S> Layer<S> for DoubtLayer {
     type Service = Doubts<S>;
 
@@ -126,7 +153,7 @@ pub struct Doubts<S> {
 
 impl<S> Service<Request<Replay>> for Doubts<S>
 where
-    S: Service<Request<Replay>, Response: Send, Error = Failure, Future: Send>
+    S: Service<Request<Replay>, Response = Response<Body>, Error = Failure, Future: Send>
         + Clone
         + Send
         + 'static,
@@ -153,8 +180,14 @@ where
             let attempts = Attempts::new(Effect::Repeatable, &Events::new());
             let mut sending = Sending { attempts, since, is_in_doubt: None };
             let result = sending.attempts.run(call).await;
-            sending.is_in_doubt = Some(result.as_ref().is_err_and(Failure::is_in_doubt));
-            result
+            let is_streaming =
+                result.as_ref().is_ok_and(|it| it.body().size_hint().exact().is_none());
+            sending.is_in_doubt =
+                Some(is_streaming || result.as_ref().is_err_and(Failure::is_in_doubt));
+            Ok(result?.map(|body| match is_streaming {
+                true => Body::new(Streaming { body, until_its_end: Some((sending, entry)) }),
+                false => body,
+            }))
         })
     }
 }

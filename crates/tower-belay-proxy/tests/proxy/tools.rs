@@ -83,3 +83,21 @@ async fn a_post_that_a_shutdown_cuts_off_is_in_doubt() {
     server.signal("TERM").await;
     assert_eq!(waiting.await.unwrap().headers()["x-belay-in-doubt"], "true");
 }
+
+#[tokio::test]
+async fn a_post_whose_stream_is_cut_is_in_doubt_and_one_whose_stream_ends_is_not() {
+    let events = || {
+        Reply::status(200)
+            .header("content-type", "text/event-stream")
+            .body("data: 1\n\n")
+            .pause(ms(50))
+    };
+    let proxy = Proxy::start(vec![events(), events().then_hang_up()], vec![streamed()]).await;
+    for calls in [1, 2, 2] {
+        _ = send(proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1"))
+            .await
+            .text()
+            .await;
+        assert_eq!(proxy.main.calls(), calls);
+    }
+}

@@ -119,9 +119,15 @@ impl fmt::Debug for Failure {
 /// HTTP clients print the URL in their errors, and any part of it but the host can hold a key.
 fn without_url_secrets(text: &str) -> String {
     let clean = |word: &str| {
-        let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
-        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        let host = authority.rsplit('@').next().unwrap_or_default();
+        // JSON may escape its slashes.
+        let Some((scheme, rest)) = word.split_once("://").or_else(|| word.split_once(r":\/\/"))
+        else {
+            return word.to_owned();
+        };
+        let user = rest.split('/').next().and_then(|authority| authority.rfind('@'));
+        let address = &rest[user.map_or(0, |at| at + 1)..];
+        let (host, path) =
+            address.split_at(address.find(['/', '\\', '?', '#']).unwrap_or(address.len()));
         let closing = &path[path.trim_end_matches([')', '"', '\'', ',', ':']).len()..];
         let mark = if path.len() > closing.len() + 1 { "/…" } else { "" };
         format!("{scheme}://{host}{mark}{closing}")

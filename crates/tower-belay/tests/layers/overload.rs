@@ -115,8 +115,12 @@ async fn a_stream_is_not_started_so_late_that_its_deadline_would_cut_it() {
     let reader = service_fn(move |number| {
         let (head, run) =
             (model.clone().oneshot(number), Run::builder().max_time(secs(40)).build().unwrap());
-        let read =
-            async move { Ok((run.scope(head).await?, sleep(secs(10)).await).0.succeed(None)) };
+        let read = async move {
+            let stream = run.scope(head).await?;
+            sleep(secs(10)).await;
+            stream.succeed(None);
+            Ok(())
+        };
         async move { timeout(secs(40), read).await.unwrap_or_else(|_| Err(Failure::new(Kind::Timeout))) }
     });
     let answered = answered(&arriving(&reader, 2, secs(300)).await);
@@ -289,7 +293,8 @@ async fn attempts_that_hang_after_an_overload_do_not_keep_its_window_shut() {
 async fn late_failures_go_on_being_retried_while_most_retries_are_answered() {
     let backend = Script::from_fn(|number: &u32| {
         let attempt = Attempt::current().number();
-        let fails = (attempt == 1 && number % 10 == 0) || (attempt == 2 && number % 50 == 40);
+        let fails =
+            (attempt == 1 && number.is_multiple_of(10)) || (attempt == 2 && number % 50 == 40);
         if fails { Step::fail(Kind::ServerError).after(secs(60)) } else { usual() }
     });
     let results = arriving(&llm().rivals(false).named("model").layer(backend), 1, secs(900)).await;

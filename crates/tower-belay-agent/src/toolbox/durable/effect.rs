@@ -75,6 +75,19 @@ impl Taking<'_> {
                 }
             }
         }
+        let renamed = lock(self.history).under_another_name(&planned.content, &planned.family);
+        if let Some(step) = renamed {
+            match self.state(call, &step).await? {
+                State::Done(..) if planned.terms.effect_name.is_none() && !was_in_doubt => {}
+                State::Done(result, _) | State::Resolved(result) => {
+                    return known(result.repeated_for(&planned.call));
+                }
+                State::Stopped(failure) => return known(self.unanswered(call, failure)),
+                State::Due(step_due) => {
+                    return Ok(Found::Due(Some(Due { name: step, step: step_due })));
+                }
+            }
+        }
         let latest = lock(self.history).latest(&planned.family);
         if !planned.has_effect() && latest.is_none() {
             return Ok(Found::Due(None));

@@ -78,10 +78,15 @@ impl Toolbox {
         name: &str,
         calls: impl IntoIterator<Item = ToolCall>,
     ) -> Result<Turn, CheckpointError> {
-        let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        let mut calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        let history = checkpoint.history_for(name).await?;
+        for call in &mut calls {
+            let stored = call.family_as_spelt().filter(|it| lock(history).latest(it).is_some());
+            call.family = stored.unwrap_or_else(|| call.family.clone());
+        }
         checkpoint
             .in_run(async {
-                Taking::begin(self, checkpoint, name, &calls).await?.take(&calls).await
+                Taking::begin(self, (checkpoint, history), name, &calls).await?.take(&calls).await
             })
             .await
     }

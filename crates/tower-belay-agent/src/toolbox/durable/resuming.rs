@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use super::Taking;
 use crate::checkpoint::{
-    Checkpoint, CheckpointError, EffectOrigin, Origin, family_of, fingerprint,
+    Checkpoint, CheckpointError, EffectOrigin, History, Origin, family_of, fingerprint,
 };
 use crate::toolbox::effects::Planned;
 use crate::util::lock;
@@ -21,11 +21,10 @@ const MOST_NAMED: usize = 10;
 impl<'a> Taking<'a> {
     pub(super) async fn begin(
         toolbox: &'a Toolbox,
-        checkpoint: &'a Checkpoint,
+        (checkpoint, history): (&'a Checkpoint, &'a Mutex<History>),
         name: &str,
         calls: &[Planned],
     ) -> Result<Self, CheckpointError> {
-        let history = checkpoint.history_for(name).await?;
         let (digest, (origin, earlier, is_completed)) =
             (digest_of(calls)?, lock(history).begin(name));
         let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
@@ -36,9 +35,8 @@ impl<'a> Taking<'a> {
         let (earlier_effects, reminder) = Default::default();
         let turn = Self { toolbox, checkpoint, history, origin, earlier_effects, reminder };
 
-        // A turn from 0.2 did not save its calls.
-        let has_changed =
-            has_other_calls || (earlier.is_none() && !turn.unmatched(calls).0.is_empty());
+        // A turn from 0.2 did not save its calls, and a crash can come before they are saved.
+        let has_changed = has_other_calls || !turn.unmatched(calls).0.is_empty();
         if has_changed {
             let left_behind = lock(history).left_behind(&turn.origin);
             for (step, mut origin) in left_behind {
