@@ -30,6 +30,7 @@
 
 mod approval;
 mod conformance;
+mod enclosing;
 mod error;
 mod failover;
 mod history;
@@ -56,6 +57,7 @@ use tower_belay::{Effect, Events, Failure, Limit, Outcome, Run};
 pub use self::approval::{Approval, awaiting_approval};
 pub(crate) use self::approval::{Decision, Verdict, question_name};
 pub use self::conformance::conformance;
+pub(crate) use self::enclosing::Enclosing;
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
@@ -202,7 +204,7 @@ impl Checkpoint {
 
     /// Inside the work of a keyed step, the key that the step had when it first began.
     pub fn key() -> Option<Arc<str>> {
-        step::KEY.try_with(Clone::clone).ok().flatten()
+        Enclosing::current()?.key.clone()
     }
 
     /// The steps that may have taken effect, and are waiting to be [resolved](Self::resolve).

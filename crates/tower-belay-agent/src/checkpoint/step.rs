@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -16,22 +17,18 @@ use super::journal::check_name;
 use super::look_up::{interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{Checkpoint, CheckpointError, Observed, Shared, readback};
+use super::{Checkpoint, CheckpointError, Enclosing, Observed, Shared, readback};
 use crate::Status;
 use crate::status::causes;
 use crate::toolbox::EffectLog;
 use crate::util::lock;
-
-tokio::task_local! {
-    pub(super) static KEY: Option<Arc<str>>;
-}
 
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
 /// A step that is ours to do.
 pub(crate) struct Step<'a> {
     active: Active<'a>,
-    events: Events,
+    checkpoint: &'a Checkpoint,
     pub(super) effect: Effect,
     version: u64,
     pub(super) record: Record,
@@ -79,10 +76,10 @@ impl Checkpoint {
         }
         let is_vouched_for =
             had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
-        let (events, version) = (self.1.clone(), row.map_or(0, |it| it.version));
+        let version = row.map_or(0, |it| it.version);
         let mut step = Step {
             active,
-            events,
+            checkpoint: self,
             effect: effect.clone(),
             version,
             record,
@@ -132,7 +129,7 @@ impl Step<'_> {
         let record =
             self.earlier.take().filter(Record::is_unsettled).unwrap_or_else(|| self.record.clone());
         self.record = Record { state: State::InDoubt(doubt.clone()), ..record };
-        Ok(self.save(Duration::ZERO, true).await?.then(|| self.events.report_doubt(doubt)))
+        Ok(self.save(Duration::ZERO, true).await?.then(|| self.checkpoint.1.report_doubt(doubt)))
     }
 
     /// `None` if another worker has taken the step: before the work began, or while it ran.
@@ -156,7 +153,7 @@ impl Step<'_> {
         let was_unsettled = self.earlier.as_ref().is_some_and(Record::is_unsettled);
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
         let ending =
-            in_doubt_if_once(&self.effect, ending).map_err(|it| self.events.report_doubt(it));
+            in_doubt_if_once(&self.effect, ending).map_err(|it| self.checkpoint.1.report_doubt(it));
         self.record.hides_effect = has_inner_effect && !has_effect;
         let has_effect = has_effect || has_inner_effect;
         self.record.has_effect = Some(has_effect);
@@ -205,9 +202,17 @@ impl Step<'_> {
         let limits = reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone()));
         let own = limits.build().ok().filter(|_| !outer.is_empty());
 
-        let mut has_effect = false;
+        // A step that is to be done again on somebody's word has its effects again too.
+        let is_ordered = self.earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
+        let enclosing = Arc::new(Enclosing {
+            checkpoint: self.checkpoint.clone(),
+            step: self.active.name.clone(),
+            key: self.record.key.clone(),
+            earlier_effects: is_ordered.then(Vec::new).into(),
+            has_had_effect: false.into(),
+        });
         let work =
-            KEY.scope(self.record.key.clone(), deduplicated(watch_effects(work, &mut has_effect)));
+            enclosing.clone().scope(deduplicated(watch_effects(work, &enclosing.has_had_effect)));
         let done = CancellationToken::new();
         let work = async {
             let _done = done.drop_guard_ref();
@@ -225,7 +230,7 @@ impl Step<'_> {
         let (ending, ()) = tokio::join!(work, keep_row_current);
         reservations.iter().for_each(|it| it.written(None));
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
-        (ending, has_effect)
+        (ending, enclosing.has_had_effect.load(Relaxed))
     }
 
     /// While an attempt is in flight, the row counts its reservation as spent.
@@ -269,17 +274,19 @@ impl Step<'_> {
 pub(crate) async fn in_doubt_after_effects<T>(
     work: Pin<Box<impl Future<Output = Ending<T>>>>,
 ) -> Ending<T> {
-    watch_effects(work, &mut false).await
+    watch_effects(work, &false.into()).await
 }
 
 async fn watch_effects<T>(
     work: Pin<Box<impl Future<Output = Ending<T>>>>,
-    has_effect: &mut bool,
+    has_effect: &AtomicBool,
 ) -> Ending<T> {
     let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
     let ending = attempts.run(work).await;
-    *has_effect = !attempts.may_repeat();
-    let hides_effect = ending.is_ok() && !Status::of(&ending).is_answered() && *has_effect;
+    has_effect.fetch_or(!attempts.may_repeat(), Relaxed);
+    let is_told = ending.as_ref().is_err_and(Failure::is_in_doubt)
+        || (ending.is_err() && !attempts.may_repeat());
+    let hides_effect = !is_told && !Status::of(&ending).is_answered() && has_effect.load(Relaxed);
     match causes(&ending).pop().filter(|_| hides_effect) {
         Some(failure) => Err(in_doubt(failure)),
         None => ending,

@@ -36,7 +36,7 @@ pub use self::streamed::StreamedCalls;
 pub use self::tool::Tool;
 use self::tool::{Entry, KEY};
 use crate::Status;
-use crate::checkpoint::Observed;
+use crate::checkpoint::{Enclosing, Observed};
 use crate::util::{canonical, digest, opaque_debug, without_panic};
 
 /// An agent's tools. Every call is counted against the current [`Run`], and ends in a
@@ -94,11 +94,19 @@ impl Toolbox {
         let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
         let mut results = Vec::new();
         for group in in_order(&calls) {
-            let answers = Vec::from_iter(group.iter().map(|it| self.answer(it, Guard::Run)));
+            let answers = Vec::from_iter(group.iter().map(|it| self.answer_where_it_is(it)));
             results.extend(join_all(answers).await);
         }
         self.count_turn(results.iter());
         results
+    }
+
+    async fn answer_where_it_is(&self, planned: &Planned) -> ToolResult {
+        match Enclosing::current().filter(|_| planned.has_effect() && !planned.terms.needs_approval)
+        {
+            Some(step) => Box::pin(self.answer_inside(&step, planned)).await,
+            None => self.answer(planned, Guard::Run).await,
+        }
     }
 
     fn tool_for(&self, call: &ToolCall) -> Option<&Entry> {
@@ -161,11 +169,7 @@ impl Toolbox {
         let work = |key| KEY.scope(key, (tool.call)(arguments));
         match (guard, Run::current()) {
             (Guard::Checkpoint(key), _) => work(key).await,
-            _ if planned.terms.needs_approval => {
-                let failure =
-                    unacceptable("it needs approval, and nobody can be asked for that here");
-                Err(failure.with_source("only `Toolbox::turn_in` can wait for an approval"))
-            }
+            _ if planned.terms.needs_approval => Err(unapproved()),
             (Guard::Run, Some(run)) => run.state::<EffectLog>().guard(planned, work).await,
             (Guard::Run, None) => work(planned.terms.key.clone()).await,
         }
@@ -183,6 +187,11 @@ enum Guard {
     Run,
     /// With the key that the effect's step has kept.
     Checkpoint(Option<Arc<str>>),
+}
+
+fn unapproved() -> Failure {
+    let failure = unacceptable("it needs approval, and nobody can be asked for that here");
+    failure.with_source("only `Toolbox::turn_in` can wait for an approval")
 }
 
 fn unacceptable(why: impl Display) -> Failure {

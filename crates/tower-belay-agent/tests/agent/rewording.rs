@@ -173,3 +173,26 @@ async fn a_keyed_call_whose_resending_is_refused_is_listed_as_in_doubt() {
     );
     assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn a_plain_turn_inside_a_step_lists_its_doubt_and_repeats_nothing_after_a_crash() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    bank.switch_to([Step::ok("paid"), Step::fail(Kind::Timeout), Step::hang()]);
+    let agent = async |name, calls: Vec<ToolCall>| {
+        let work = async { Ok(told(&toolbox.turn(calls).await).into()) };
+        open(&store).await.step::<Vec<_>>(name, &(), Effect::Repeatable, work).await.unwrap().value
+    };
+    crash(agent("a", vec![refund("A", 5), refund("B", 5), refund("C", 5)]), || bank.calls() == 3)
+        .await;
+    let again = agent("a", vec![refund("A", 5), refund("B", 5), refund("C", 6)]).await;
+    assert_eq!(
+        again,
+        [(Status::Succeeded, false), (Status::InDoubt, false), (Status::InDoubt, false)]
+    );
+    assert_eq!(agent("b", vec![refund("B", 5)]).await[0].0, Status::InDoubt);
+    assert_eq!(
+        turn(&toolbox, &store, "1", &[refund("B", 5)]).await.unwrap()[0].status(),
+        Status::InDoubt
+    );
+    assert_eq!((open(&store).await.in_doubt().await.unwrap().len(), bank.calls()), (2, 3));
+}

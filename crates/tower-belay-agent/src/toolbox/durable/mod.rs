@@ -5,6 +5,7 @@
 
 mod approval;
 mod effect;
+mod inside;
 mod resuming;
 
 use std::sync::Mutex;

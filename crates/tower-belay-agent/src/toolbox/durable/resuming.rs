@@ -181,7 +181,7 @@ pub(super) fn digest_of(calls: &[Planned]) -> Result<String, CheckpointError> {
     fingerprint(&contents)
 }
 
-fn tool_of(step: &str) -> &str {
+pub(super) fn tool_of(step: &str) -> &str {
     step.split('/').nth(1).unwrap_or_default()
 }
 
@@ -189,7 +189,10 @@ fn words(text: &str) -> HashSet<&str> {
     text.split(|it: char| !it.is_alphanumeric()).collect()
 }
 
-fn take_asked_for(effects: &mut Vec<(String, String)>, planned: &Planned) -> Option<String> {
+pub(super) fn take_asked_for(
+    effects: &mut Vec<(String, String)>,
+    planned: &Planned,
+) -> Option<String> {
     let at = effects.iter().position(|(_, family)| *family == planned.family)?;
     Some(effects.remove(at).0)
 }

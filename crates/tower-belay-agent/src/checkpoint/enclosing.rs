@@ -1,0 +1,29 @@
+//! The step whose work is being done, for a toolbox inside it to record its effects in.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use super::Checkpoint;
+
+tokio::task_local! {
+    static CURRENT: Arc<Enclosing>;
+}
+
+pub(crate) struct Enclosing {
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) step: String,
+    pub(super) key: Option<Arc<str>>,
+    /// The effects of earlier tries that this one has not asked for yet, once they have been looked up.
+    pub(crate) earlier_effects: Mutex<Option<Vec<(String, String)>>>,
+    pub(crate) has_had_effect: AtomicBool,
+}
+
+impl Enclosing {
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Clone::clone).ok()
+    }
+
+    pub(super) fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+}
