@@ -16,9 +16,9 @@ use tokio::time::Instant;
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 
-use crate::model::run_of;
-use crate::wire::lock;
-use crate::{Body, Dialect, Owner, Replay};
+use crate::dialect::Dialect;
+use crate::model::{Owner, run_of};
+use crate::wire::{Body, Replay, lock};
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
 const MOST_FOR_AN_OWNER: usize = 100_000;

@@ -3,7 +3,7 @@
 use http::{HeaderValue, Request};
 use sha2::{Digest, Sha256};
 
-use crate::Owner;
+use crate::model::Owner;
 
 /// The new key is the same after a restart. It has the form of a UUID, as some backends demand.
 pub(super) fn keep_apart<B>(request: &mut Request<B>) {
