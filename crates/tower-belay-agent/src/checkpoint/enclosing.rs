@@ -1,6 +1,6 @@
 //! The step whose work is being done, for a toolbox inside it to record its effects in.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use super::Checkpoint;
@@ -14,8 +14,15 @@ pub(crate) struct Enclosing {
     pub(crate) step: String,
     pub(super) key: Option<Arc<str>>,
     /// The effects of earlier tries that this one has not asked for yet, once they have been looked up.
-    pub(crate) earlier_effects: Mutex<Option<Vec<(String, String)>>>,
+    pub(crate) earlier_effects: Mutex<Option<Vec<EarlierEffect>>>,
+    pub(crate) turns: AtomicU32,
     pub(crate) has_had_effect: AtomicBool,
+}
+
+pub(crate) struct EarlierEffect {
+    pub(crate) step: String,
+    /// The turn in which its result was given for a call in other words.
+    pub(crate) lent_in: Option<u32>,
 }
 
 impl Enclosing {

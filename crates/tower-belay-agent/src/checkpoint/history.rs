@@ -10,7 +10,7 @@ use tower_belay::Effect;
 
 use super::approval::Question;
 use super::record::{self, EffectOrigin, Origin, Record, State};
-use super::{Checkpoint, CheckpointError, Row};
+use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::ToolCall;
 use crate::util::lock;
 
@@ -157,7 +157,8 @@ impl History {
     /// process has completed it.
     pub(crate) fn begin(&mut self, name: &str) -> (Origin, Option<String>, bool) {
         let order = self.turns.get(name).map_or(self.last_order + 1, |it| it.order);
-        let origin = Origin { turn: name.into(), order: (order, 0), ..Origin::default() };
+        let within = Enclosing::current().map(|it| it.step.clone()).unwrap_or_default();
+        let origin = Origin { turn: name.into(), within, order: (order, 0), ..Origin::default() };
         let TurnsPast { calls, is_completed, .. } = self.turn(&origin);
         (origin, calls.clone(), *is_completed)
     }
@@ -245,7 +246,9 @@ impl History {
     /// The effects that a changed turn leaves behind: its own, and those of the turns that followed it.
     pub(crate) fn left_behind(&self, turn: &Origin) -> Vec<(String, Origin)> {
         let is_left = |it: &EffectsPast| {
-            let is_later = it.origin.order.0 >= turn.order.0 && !it.is_current;
+            let is_later = it.origin.order.0 >= turn.order.0
+                && it.origin.within == turn.within
+                && !it.is_current;
             it.may_have_run && !it.effect.is_forgotten && (is_later || it.origin.turn == turn.turn)
         };
         let left = self.effects.iter().filter(|(_, it)| is_left(it));
@@ -255,22 +258,21 @@ impl History {
     }
 
     /// The effects that the model no longer knows of, oldest first.
-    pub(crate) fn forgotten(&self) -> impl Iterator<Item = &str> {
-        self.forgotten.iter().map(|(_, step)| &**step)
+    pub(crate) fn forgotten<'a>(&'a self, turn: &'a Origin) -> impl Iterator<Item = &'a str> {
+        let steps = self.forgotten.iter().map(|(_, step)| &**step);
+        steps.filter(|step| self.effects[*step].origin.within == turn.within)
     }
 
     /// An effect that has been had, and that the model does not know to be the one it now asks for.
-    pub(crate) fn unclaimed(&self, family: &str, turn: &str) -> Option<String> {
+    pub(crate) fn unclaimed(&self, family: &str, turn: &Origin) -> Option<String> {
         let is_it = |step: &&str| {
             family_of(step) == family || self.effects[*step].effect.asked_for == family
         };
-        let lent = self
-            .lent
-            .get(family)
-            .into_iter()
-            .flatten()
-            .filter(|it| self.effects[*it].origin.turn != turn);
-        self.forgotten().find(is_it).or(lent.min().map(String::as_str)).map(Into::into)
+        let lent = self.lent.get(family).into_iter().flatten().filter(|it| {
+            let origin = &self.effects[*it].origin;
+            origin.within == turn.within && origin.turn != turn.turn
+        });
+        self.forgotten(turn).find(is_it).or(lent.min().map(String::as_str)).map(Into::into)
     }
 }
 

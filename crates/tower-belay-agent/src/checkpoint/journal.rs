@@ -81,7 +81,7 @@ impl Journal {
         }
     }
 
-    pub(super) async fn has_unsettled_steps(&self) -> Result<bool, CheckpointError> {
+    async fn has_unsettled_steps(&self) -> Result<bool, CheckpointError> {
         let mut has_any = false;
         self.each(|_, record| has_any |= record.is_unsettled()).await?;
         Ok(has_any)

@@ -54,10 +54,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower_belay::{Effect, Events, Failure, Limit, Outcome, Run};
 
+use self::approval::Question;
 pub use self::approval::{Approval, awaiting_approval};
 pub(crate) use self::approval::{Decision, Verdict, question_name};
 pub use self::conformance::conformance;
-pub(crate) use self::enclosing::Enclosing;
+pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
@@ -257,12 +258,19 @@ impl Checkpoint {
     }
 
     /// Marks the run as finished, so that opening it again starts afresh. A run that has an effect in
-    /// doubt stays unfinished, since starting afresh could repeat that effect.
+    /// doubt, or a call that awaits approval, stays unfinished, since starting afresh would lose that.
     pub async fn finish(&self) -> Result<(), CheckpointError> {
         let Shared { journal, spending, .. } = &*self.0;
         self.0.check_before_an_effect().await?;
         let Some(mut row) = journal.get("").await? else { return Ok(()) };
-        if journal.has_unsettled_steps().await? {
+        let mut is_open = false;
+        let awaits_approval = |row: &Row, record: &Record| {
+            Question::read(&row.step, record).is_some_and(|it| it.decision.is_none())
+        };
+        journal
+            .each(|row, record| is_open |= record.is_unsettled() || awaits_approval(row, &record))
+            .await?;
+        if is_open {
             return Ok(());
         }
         spending.iter().for_each(Spending::finish);

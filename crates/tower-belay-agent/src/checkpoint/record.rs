@@ -96,6 +96,9 @@ pub(super) struct Progress {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Origin {
     pub(crate) turn: String,
+    /// The step that the turn was taken in, if any. Each, such as a batch's item, has its own conversation.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) within: String,
     /// The turn's place in the conversation, and the call's in the turn.
     pub(crate) order: (u64, usize),
     /// In the turn's own row, the digest of all its calls.

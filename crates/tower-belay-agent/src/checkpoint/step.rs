@@ -209,6 +209,7 @@ impl Step<'_> {
             step: self.active.name.clone(),
             key: self.record.key.clone(),
             earlier_effects: is_ordered.then(Vec::new).into(),
+            turns: 0.into(),
             has_had_effect: false.into(),
         });
         let work =

@@ -15,6 +15,7 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use futures_util::future::{BoxFuture, join_all};
@@ -93,6 +94,7 @@ impl Toolbox {
     pub async fn turn(&self, calls: impl IntoIterator<Item = ToolCall>) -> Vec<ToolResult> {
         let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
         let mut results = Vec::new();
+        Enclosing::current().inspect(|step| _ = step.turns.fetch_add(1, Relaxed));
         for group in in_order(&calls) {
             let answers = Vec::from_iter(group.iter().map(|it| self.answer_where_it_is(it)));
             results.extend(join_all(answers).await);

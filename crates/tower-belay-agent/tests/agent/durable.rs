@@ -195,6 +195,7 @@ async fn nothing_runs_ahead_of_a_call_that_awaits_approval() {
         (turn(&toolbox, &store, "1", &calls).await.unwrap_err(), bank.calls()),
         (calls[..1].to_vec(), 0)
     );
+    open(&store).await.finish().await.unwrap();
     checkpoint::awaiting_approval(&store).await.unwrap()[0].approve(&store, "").await.unwrap();
     turn(&toolbox, &store, "1", &calls).await.unwrap();
     assert_eq!(Vec::from_iter(bank.requests().into_iter().map(|it| it.order)), ["A", "B"]);

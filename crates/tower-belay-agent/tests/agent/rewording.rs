@@ -196,3 +196,49 @@ async fn a_plain_turn_inside_a_step_lists_its_doubt_and_repeats_nothing_after_a_
     );
     assert_eq!((open(&store).await.in_doubt().await.unwrap().len(), bank.calls()), (2, 3));
 }
+
+#[tokio::test]
+async fn a_step_whose_model_has_been_told_of_an_effect_may_have_further_ones() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    let agent = async |turns: Vec<Vec<ToolCall>>, crashes| {
+        let work = async {
+            let mut results = Vec::new();
+            for calls in turns {
+                results.extend(told(&toolbox.turn(calls).await));
+            }
+            if crashes {
+                bank.switch_to([Step::hang()]);
+                bank.clone().oneshot(Refund { order: String::new(), dollars: 0 }).await?;
+            }
+            Ok(results.into())
+        };
+        open(&store).await.step::<Vec<_>>("a", &(), Effect::Repeatable, work).await.unwrap().value
+    };
+    crash(agent(vec![vec![refund("A", 5)]], true), || bank.calls() == 2).await;
+    bank.switch_to([Step::ok("paid")]);
+    let results =
+        agent(vec![vec![refund("B", 9), refund("A", 6)], vec![refund("B", 9)]], false).await;
+    assert_eq!(
+        results,
+        [(Status::Degraded, true), (Status::Degraded, true), (Status::Succeeded, false)]
+    );
+}
+
+#[tokio::test]
+async fn one_items_change_of_mind_does_not_touch_anothers_calls() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    let look = ToolCall::new("0", "look", json!({}));
+    for items in
+        [[("a", refund("A", 5)), ("b", refund("B", 5))], [("a", look), ("c", refund("A", 5))]]
+    {
+        let checkpoint = open(&store).await;
+        for (item, call) in items {
+            let work = async {
+                toolbox.turn_in(&checkpoint, &format!("{item}/1"), [call]).await.unwrap();
+                Err::<Outcome<()>, _>(Kind::Overloaded.into())
+            };
+            checkpoint.step(item, &(), Effect::Repeatable, work).await.unwrap_err();
+        }
+    }
+    assert_eq!(bank.calls(), 3);
+}

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tower_belay::{Failure, Kind, Stop};
 
-use super::resuming::{take_asked_for, tool_of};
+use super::resuming::{tool_of, words_in_common};
 use super::{Answer, Call, Taking};
-use crate::checkpoint::{CheckpointError, Enclosing, Origin};
+use crate::checkpoint::{CheckpointError, EarlierEffect, Enclosing, History, Origin, family_of};
 use crate::toolbox::effects::Planned;
 use crate::toolbox::unapproved;
 use crate::util::lock;
@@ -41,19 +41,13 @@ impl Toolbox {
         planned: &Planned,
     ) -> Result<ToolResult, CheckpointError> {
         let Enclosing { checkpoint, step, .. } = enclosing;
-        let origin = Origin { turn: format!("{step}/inside"), ..Origin::default() };
-        let history = checkpoint.history_for(&origin.turn).await?;
-        let earlier = {
-            let mut earlier = lock(&enclosing.earlier_effects);
-            let earlier = earlier.get_or_insert_with(|| lock(history).effects_of(&origin.turn));
-            // While an earlier try's effect has not been asked for again, any call to its tool may be that one.
-            take_asked_for(earlier, planned).or_else(|| {
-                let is_alike = |step: &&String| {
-                    tool_of(step) == planned.call.name() && planned.terms.effect_name.is_none()
-                };
-                earlier.iter().map(|(step, _)| step).find(is_alike).cloned()
-            })
+        let origin = Origin {
+            turn: format!("{step}/inside"),
+            within: format!("{step}/inside"),
+            ..Origin::default()
         };
+        let history = checkpoint.history_for(&origin.turn).await?;
+        let earlier = earlier_effect(enclosing, &lock(history), &origin.turn, planned);
         let checkpoint = checkpoint.clone().events(self.0.events.clone().tool(planned.call.name()));
         let call = Call {
             planned,
@@ -75,4 +69,33 @@ impl Toolbox {
             Answer::AwaitsApproval | Answer::Held => turn.unanswered(&call, unapproved()),
         })
     }
+}
+
+/// The effect of an earlier try that this call asks for, or may ask for in other words. Once the model
+/// has been told of an effect, a later turn's call is a further action.
+fn earlier_effect(
+    enclosing: &Enclosing,
+    history: &History,
+    name: &str,
+    planned: &Planned,
+) -> Option<String> {
+    let mut all = lock(&enclosing.earlier_effects);
+    let unasked = |(step, _)| EarlierEffect { step, lent_in: None };
+    let all =
+        all.get_or_insert_with(|| history.effects_of(name).into_iter().map(unasked).collect());
+    if let Some(at) = all.iter().position(|it| family_of(&it.step) == planned.family) {
+        return Some(all.remove(at).step);
+    }
+    let turn = enclosing.turns.load(Relaxed);
+    let may_be_it = |it: &&mut EarlierEffect| {
+        tool_of(&it.step) == planned.call.name()
+            && it.lent_in.is_none_or(|it| it == turn)
+            && planned.terms.effect_name.is_none()
+    };
+    let likeness = |it: &&mut EarlierEffect| {
+        (words_in_common(&history.effect(&it.step).arguments, planned), it.lent_in.is_none())
+    };
+    let likeliest = all.iter_mut().rev().filter(may_be_it).max_by_key(likeness)?;
+    likeliest.lent_in = Some(turn);
+    Some(likeliest.step.clone())
 }

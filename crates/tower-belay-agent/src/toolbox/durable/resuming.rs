@@ -41,11 +41,14 @@ impl<'a> Taking<'a> {
             let left_behind = lock(history).left_behind(&turn.origin);
             for (step, mut origin) in left_behind {
                 origin.effect.iter_mut().for_each(|it| it.is_forgotten = true);
+                origin.within.clone_from(&turn.origin.within);
                 checkpoint.move_effect(&step, origin).await?;
             }
         }
         for index in turn.unmatched(calls).1 {
-            let Some(step) = lock(history).unclaimed(&calls[index].family, name) else { continue };
+            let Some(step) = lock(history).unclaimed(&calls[index].family, &turn.origin) else {
+                continue;
+            };
             turn.claim(&step, index, &calls[index]).await?;
         }
         while let Some((step, index)) = turn.likeliest_rewording(calls) {
@@ -66,7 +69,7 @@ impl<'a> Taking<'a> {
     /// A forgotten effect, and the new call to its tool that has most of its words. That only decides
     /// which call gets its result: the turn's other new calls to the tool are not run either.
     fn likeliest_rewording(&self, calls: &[Planned]) -> Option<(String, usize)> {
-        lock(self.history).forgotten().next()?;
+        lock(self.history).forgotten(&self.origin).next()?;
         let (new, history) = (self.unmatched(calls).1, lock(self.history));
         let was_asked = |it: &Planned| {
             history
@@ -80,14 +83,12 @@ impl<'a> Taking<'a> {
             .filter(|at| calls[*at].terms.effect_name.is_none() && !was_asked(&calls[*at]));
         let pairs = new.flat_map(|at| {
             history
-                .forgotten()
+                .forgotten(&self.origin)
                 .filter(move |step| tool_of(step) == calls[at].call.name())
                 .map(move |step| (step, at))
         });
         let in_common = |(step, at): &(&str, usize)| {
-            words(&history.effect(step).arguments)
-                .intersection(&words(&calls[*at].summary()))
-                .count()
+            words_in_common(&history.effect(step).arguments, &calls[*at])
         };
         pairs.min_by_key(|pair| Reverse(in_common(pair))).map(|(step, at)| (step.into(), at))
     }
@@ -161,8 +162,9 @@ impl<'a> Taking<'a> {
     }
 
     fn reminder(&self) -> Option<String> {
-        let steps =
-            Vec::from_iter(lock(self.history).forgotten().take(MOST_NAMED).map(str::to_owned));
+        let steps = Vec::from_iter(
+            lock(self.history).forgotten(&self.origin).take(MOST_NAMED).map(str::to_owned),
+        );
         let calls = Vec::from_iter(steps.iter().map(|step| self.describe(step))).join("; ");
         let lead =
             "This job was interrupted. Before that, it made these calls, so do not repeat them";
@@ -185,14 +187,14 @@ pub(super) fn tool_of(step: &str) -> &str {
     step.split('/').nth(1).unwrap_or_default()
 }
 
-fn words(text: &str) -> HashSet<&str> {
-    text.split(|it: char| !it.is_alphanumeric()).collect()
+pub(super) fn words_in_common(arguments: &str, call: &Planned) -> usize {
+    fn words(text: &str) -> HashSet<&str> {
+        text.split(|it: char| !it.is_alphanumeric()).collect()
+    }
+    words(arguments).intersection(&words(&call.summary())).count()
 }
 
-pub(super) fn take_asked_for(
-    effects: &mut Vec<(String, String)>,
-    planned: &Planned,
-) -> Option<String> {
+fn take_asked_for(effects: &mut Vec<(String, String)>, planned: &Planned) -> Option<String> {
     let at = effects.iter().position(|(_, family)| *family == planned.family)?;
     Some(effects.remove(at).0)
 }
