@@ -91,11 +91,13 @@ impl Checkpoint {
         calls: String,
     ) -> Result<(), CheckpointError> {
         let origin = Origin { calls: Some(calls), ..turn.clone() };
-        if let Some(mut step) =
+        while let Some(mut step) =
             self.take(&turn_step(&turn.turn), String::new(), Effect::Repeatable).await?
         {
             step.set_origin(origin.clone());
-            step.perform(std::future::ready(Ok(().into()))).await?;
+            if step.perform(std::future::ready(Ok(().into()))).await?.is_some() {
+                break;
+            }
         }
         lock(self.history().await?).turn(&origin);
         Ok(())
