@@ -14,6 +14,9 @@ use crate::call::event::What;
 use crate::call::{Attempts, Dropping, Failed, Readiness, Run, Terms, Turn, Watch};
 use crate::failure::{Failure, Kind, Limit};
 
+/// A rival that is refused at once may itself ask for another, and that must not go on for ever.
+const RIVALS_IN_A_POLL: u32 = 4;
+
 pin_project! {
     /// The future of [`Retry`](super::Retry).
     #[project = Projection]
@@ -88,7 +91,7 @@ where
     /// Polls the attempt, and its rivals if it has been overdue.
     #[inline]
     fn poll_attempt(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Response, Failed>> {
-        loop {
+        for _ in 0..RIVALS_IN_A_POLL {
             let poll = match self.rivals {
                 None => self.turn.as_mut().poll(self.attempts, cx),
                 Some(_) => self.poll_race(cx),
@@ -97,6 +100,7 @@ where
                 return poll;
             }
         }
+        self.poll_race(cx)
     }
 
     #[cold]

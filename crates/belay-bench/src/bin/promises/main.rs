@@ -92,3 +92,8 @@ fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
         });
     assert!(effects.sum::<usize>() > 200);
 }
+
+#[test]
+fn rivals_that_are_refused_at_once_do_not_spin() {
+    assert_eq!(check_layers(610_375, false), Ok(()));
+}
