@@ -35,8 +35,12 @@ impl Question {
     }
 
     pub(super) fn read(step: &str, record: &Record) -> Option<Self> {
-        let State::Done { value, .. } = &record.state else { return None };
-        serde_json::from_str(value.get()).ok().filter(|_| step.starts_with(PREFIX))
+        match &record.state {
+            State::Done { value, .. } if step.starts_with(PREFIX) => {
+                serde_json::from_str(value.get()).ok()
+            }
+            _ => None,
+        }
     }
 }
 

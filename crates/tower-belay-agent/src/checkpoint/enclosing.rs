@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use super::Checkpoint;
+use super::{Checkpoint, Trail};
 
 tokio::task_local! {
     static CURRENT: Arc<Enclosing>;
@@ -16,6 +16,7 @@ pub(crate) struct Enclosing {
     /// The effects of earlier tries that this one has not asked for yet, once they have been looked up.
     pub(crate) earlier_effects: Mutex<Option<Vec<EarlierEffect>>>,
     pub(crate) turns: AtomicU32,
+    pub(super) trail: Mutex<Trail>,
     pub(crate) has_had_effect: AtomicBool,
 }
 

@@ -97,9 +97,13 @@ impl Memory {
 }
 
 impl Remembered {
+    fn is_newer_than(&self, row: Option<&Row>) -> bool {
+        row.is_none_or(|it| it.version < self.version)
+    }
+
     /// The row to write, if `row` no longer says that the step may have had its effect, and for which call.
     fn stand_in(&self, row: Option<&Row>) -> Option<Record> {
-        if row.is_some_and(|it| it.version >= self.version) {
+        if !self.is_newer_than(row) {
             return None;
         }
         match row.and_then(|it| record::decode(it).ok()).filter(Record::may_have_run) {
@@ -117,7 +121,8 @@ impl Shared {
     pub(super) async fn get(&self, step: &str) -> Result<Option<Row>, CheckpointError> {
         let mut row = self.journal.get(step).await?;
         let Some(memory) = &self.memory else { return Ok(row) };
-        if memory.stand_in(step, row.as_ref()).is_some() {
+        let is_old = memory.effect(step).is_some_and(|it| it.is_newer_than(row.as_ref()));
+        if is_old && self.shows_a_loss(memory, step).await? {
             self.repair(memory).await?;
             row = self.journal.get(step).await?;
         }
@@ -151,16 +156,32 @@ impl Shared {
         self.history.get().iter().for_each(|it| lock(it).note_ending(step, record));
         let Some(memory) = &self.memory else { return Ok(()) };
         match memory.note(step, version, record, seen).filter(|before| before != step) {
-            Some(before) if self.is_lost(memory, &before).await? => self.repair(memory).await,
+            Some(before) if self.shows_a_loss(memory, &before).await? => self.repair(memory).await,
             _ => Ok(()),
         }
     }
 
-    async fn is_lost(&self, memory: &Memory, step: &str) -> Result<bool, CheckpointError> {
-        // A write that ends during the read must not make the row look old.
-        let Some(effect) = memory.effect(step) else { return Ok(false) };
+    /// Whether the step's row has gone back in time, and any effect has been lost with it.
+    async fn shows_a_loss(&self, memory: &Memory, step: &str) -> Result<bool, CheckpointError> {
+        // A write that ends during a read must not make the row look old, so memory is read first.
+        let Some(witness) = memory.effect(step) else { return Ok(false) };
         let row = self.journal.get(step).await?;
-        Ok(effect.stand_in(row.as_ref()).is_some() && memory.effect(step).is_some())
+        if !witness.is_newer_than(row.as_ref()) {
+            return Ok(false);
+        }
+        // This row may need no repair, while others that were written since its version do.
+        let effects = lock(&memory.known).effects.clone();
+        for (step, effect) in effects {
+            let row = self.journal.get(&step).await?;
+            if effect.stand_in(row.as_ref()).is_some() && memory.effect(&step).is_some() {
+                return Ok(true);
+            }
+        }
+        let known = &mut *lock(&memory.known);
+        if let Some(it) = known.effects.get_mut(step).filter(|it| it.version == witness.version) {
+            it.version = row.map_or(0, |it| it.version);
+        }
+        Ok(false)
     }
 
     pub(super) async fn check_owner(&self) -> Result<(), CheckpointError> {
@@ -170,13 +191,13 @@ impl Shared {
         }
     }
 
-    /// For a step whose start has just been written. It says whether the run has gaps.
-    pub(super) async fn check_before_an_effect(&self) -> Result<bool, CheckpointError> {
+    /// Makes good what the store has lost, and says whether the run has gaps.
+    pub(super) async fn check_for_losses(&self) -> Result<bool, CheckpointError> {
         let Some(memory) = &self.memory else { return Ok(false) };
         let latest = lock(&memory.known).latest.clone();
         let mut is_intact = self.has_same_header(memory).await?;
         for step in latest.iter().flatten() {
-            is_intact &= !self.is_lost(memory, step).await?;
+            is_intact &= !self.shows_a_loss(memory, step).await?;
         }
         if !is_intact {
             self.repair(memory).await?;

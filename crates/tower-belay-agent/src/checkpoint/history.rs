@@ -18,12 +18,18 @@ use crate::util::lock;
 pub(crate) struct History {
     turns: HashMap<String, TurnsPast>,
     last_order: u64,
+    /// For each result that a step has had, the order and name of the first turn that followed it.
+    followers: HashMap<String, HashMap<String, (u64, String)>>,
+    /// For each conversation, the order of the first turn that followed a step which has changed since.
+    replaced_from: HashMap<String, u64>,
     /// By step. A step's name is its family's, and then how many of those came before.
     effects: HashMap<String, EffectsPast>,
     latest: HashMap<String, u64>,
     /// The latest step of each call, by its content.
     by_content: HashMap<String, String>,
     forgotten: BTreeSet<Listed>,
+    /// The keyed effects that will be sent again if they are asked for.
+    resendable: HashSet<String>,
     /// The steps that answer a call other than their own, by their family.
     lent: HashMap<String, HashSet<String>>,
     /// By tool: each question's step and call, unless it is known to be approved.
@@ -45,10 +51,15 @@ struct TurnsPast {
 
 struct EffectsPast {
     origin: Origin,
-    effect: EffectOrigin,
     may_have_run: bool,
     /// This process has had it, or has replayed it.
     is_current: bool,
+}
+
+impl EffectsPast {
+    fn is_forgotten(&self) -> bool {
+        self.origin.effect.as_ref().is_some_and(|it| it.is_forgotten)
+    }
 }
 
 /// The part of an effect's step that is the same each time that the effect is had.
@@ -70,36 +81,42 @@ impl Checkpoint {
         self.0.history.get_or_try_init(|| read).await
     }
 
-    /// The history, read again if other workers have taken the turn called `name` since it was read.
+    /// The history, read again if other workers may have taken the turn called `name` since it was read.
     pub(crate) async fn history_for(&self, name: &str) -> Result<&Mutex<History>, CheckpointError> {
         let history = self.history().await?;
         if self.0.is_owner() {
             return Ok(history);
         }
-        let Some(row) = self.0.journal.get(&turn_step(name)).await? else { return Ok(history) };
-        let known = lock(history).turns.get(name).map(|it| it.calls.clone());
-        if known != record::decode::<Record>(&row)?.origin.map(|it| it.calls) {
+        let is_stale = match self.0.journal.get(&turn_step(name)).await? {
+            Some(row) => {
+                let known = lock(history).turns.get(name).map(|it| it.calls.clone());
+                known != record::decode::<Record>(&row)?.origin.map(|it| it.calls)
+            }
+            // They may have called it something else.
+            None => self.with_trail(|it| it.has_redone_step),
+        };
+        if is_stale {
             self.0.journal.each(|row, record| lock(history).read(&row.step, &record)).await?;
         }
         Ok(history)
     }
 
-    /// Saves which calls a turn has, so that it is known if they change.
-    pub(crate) async fn save_turn(
-        &self,
-        turn: &Origin,
-        calls: String,
-    ) -> Result<(), CheckpointError> {
-        let origin = Origin { calls: Some(calls), ..turn.clone() };
+    /// The steps of this conversation since its latest turn.
+    pub(crate) fn take_trail(&self) -> Vec<(String, String)> {
+        self.with_trail(std::mem::take).steps.into()
+    }
+
+    /// Saves which calls a turn has, and which steps led to it, so that it is known if they change.
+    pub(crate) async fn save_turn(&self, origin: &Origin) -> Result<(), CheckpointError> {
         while let Some(mut step) =
-            self.take(&turn_step(&turn.turn), String::new(), Effect::Repeatable).await?
+            self.take(&turn_step(&origin.turn), String::new(), Effect::Repeatable).await?
         {
             step.set_origin(origin.clone());
             if step.perform(std::future::ready(Ok(().into()))).await?.is_some() {
                 break;
             }
         }
-        lock(self.history().await?).turn(&origin);
+        lock(self.history().await?).turn(origin);
         Ok(())
     }
 
@@ -139,7 +156,7 @@ impl History {
             Some(origin) if origin.effect.is_some() => {
                 let is_current =
                     self.effects.get(step).is_some_and(|it| it.is_current && it.origin == origin);
-                self.add_effect(step, origin, record.may_have_run(), is_current);
+                self.add_record(step, origin, record, is_current);
             }
             Some(origin) => _ = self.turn(&origin),
             None => {}
@@ -148,6 +165,12 @@ impl History {
 
     fn turn(&mut self, origin: &Origin) -> &mut TurnsPast {
         self.last_order = self.last_order.max(origin.order.0);
+        for (step, result) in origin.after.iter().cloned() {
+            let own = (origin.order.0, origin.turn.clone());
+            let first =
+                self.followers.entry(step).or_default().entry(result).or_insert(own.clone());
+            *first = own.min(first.clone());
+        }
         let new = || TurnsPast { order: origin.order.0, ..TurnsPast::default() };
         let turn = self.turns.entry(origin.turn.clone()).or_insert_with(new);
         turn.order = turn.order.min(origin.order.0);
@@ -163,6 +186,23 @@ impl History {
         let origin = Origin { turn: name.into(), within, order: (order, 0), ..Origin::default() };
         let TurnsPast { calls, is_completed, .. } = self.turn(&origin);
         (origin, calls.clone(), *is_completed)
+    }
+
+    /// Notes the turns that followed other results of the steps on `trail`. It says whether the conversation has any.
+    pub(crate) fn note_replaced(&mut self, turn: &Origin, trail: &[(String, String)]) -> bool {
+        let replaced = trail.iter().flat_map(|(step, result)| {
+            let followers = self.followers.get(step).into_iter().flatten();
+            followers.filter(move |it| it.0 != result).map(|(_, (order, _))| *order)
+        });
+        let first = replaced.chain(self.replaced_from.get(&turn.within).copied()).min();
+        self.replaced_from.extend(first.map(|it| (turn.within.clone(), it)));
+        first.is_some()
+    }
+
+    /// The name that a turn had when it first followed its latest step.
+    pub(crate) fn first_name<'a>(&'a self, turn: &'a Origin) -> &'a str {
+        let followers = turn.after.last().and_then(|(step, _)| self.followers.get(step));
+        followers.and_then(|it| it.values().min()).map_or(&turn.turn, |(_, name)| name)
     }
 
     pub(crate) fn complete(&mut self, turn: &Origin) {
@@ -200,7 +240,7 @@ impl History {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
         }
         self.by_content.insert(effect.content.clone(), step.into());
-        self.effects.insert(step.into(), EffectsPast { origin, effect, may_have_run, is_current });
+        self.effects.insert(step.into(), EffectsPast { origin, may_have_run, is_current });
     }
 
     pub(crate) fn remove_effect(&mut self, step: &str) {
@@ -230,12 +270,24 @@ impl History {
 
     pub(super) fn note_ending(&mut self, step: &str, record: &Record) {
         if let Some(EffectsPast { origin, is_current, .. }) = self.effects.get(step) {
-            self.add_effect(step, origin.clone(), record.may_have_run(), *is_current);
+            self.add_record(step, origin.clone(), record, *is_current);
         }
     }
 
+    fn add_record(&mut self, step: &str, origin: Origin, record: &Record, is_current: bool) {
+        self.add_effect(step, origin, record.may_have_run(), is_current);
+        _ = match record.is_resendable() {
+            true => self.resendable.insert(step.into()),
+            false => self.resendable.remove(step),
+        };
+    }
+
+    pub(crate) fn is_resendable(&self, step: &str) -> bool {
+        self.resendable.contains(step)
+    }
+
     pub(crate) fn effect(&self, step: &str) -> EffectOrigin {
-        self.effects.get(step).map(|it| it.effect.clone()).unwrap_or_default()
+        self.effects.get(step).and_then(|it| it.origin.effect.clone()).unwrap_or_default()
     }
 
     /// The steps of the effects that a turn may have had, in order, each with the family that the turn asked for.
@@ -245,13 +297,14 @@ impl History {
         listed.map(|(_, step)| (step.clone(), self.effect(step).asked_for)).collect()
     }
 
-    /// The effects that a changed turn leaves behind: its own, and those of the turns that followed it.
-    pub(crate) fn left_behind(&self, turn: &Origin) -> Vec<(String, Origin)> {
+    /// The effects that a changed turn leaves behind: its own, and those of the turns that followed it
+    /// or have been replaced.
+    pub(crate) fn left_behind(&mut self, turn: &Origin) -> Vec<(String, Origin)> {
+        let from = self.replaced_from.remove(&turn.within).unwrap_or(u64::MAX).min(turn.order.0);
         let is_left = |it: &EffectsPast| {
-            let is_later = it.origin.order.0 >= turn.order.0
-                && it.origin.within == turn.within
-                && !it.is_current;
-            it.may_have_run && !it.effect.is_forgotten && (is_later || it.origin.turn == turn.turn)
+            let is_later =
+                it.origin.order.0 >= from && it.origin.within == turn.within && !it.is_current;
+            it.may_have_run && !it.is_forgotten() && (is_later || it.origin.turn == turn.turn)
         };
         let left = self.effects.iter().filter(|(_, it)| is_left(it));
         let mut left = Vec::from_iter(left.map(|(step, it)| (step.clone(), it.origin.clone())));
@@ -267,9 +320,8 @@ impl History {
 
     /// An effect that has been had, and that the model does not know to be the one it now asks for.
     pub(crate) fn unclaimed(&self, family: &str, turn: &Origin) -> Option<String> {
-        let is_it = |step: &&str| {
-            family_of(step) == family || self.effects[*step].effect.asked_for == family
-        };
+        let is_it =
+            |step: &&str| family_of(step) == family || self.effect(step).asked_for == family;
         let lent = self.lent.get(family).into_iter().flatten().filter(|it| {
             let origin = &self.effects[*it].origin;
             origin.within == turn.within && origin.turn != turn.turn

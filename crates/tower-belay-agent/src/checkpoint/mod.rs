@@ -45,6 +45,7 @@ mod spending;
 mod sqlite;
 mod step;
 mod store;
+mod trail;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -74,6 +75,7 @@ use self::spending::Spending;
 pub use self::sqlite::SqliteStore;
 pub(crate) use self::step::{Ending, Step, in_doubt_after_effects, in_doubt_if_once};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
+use self::trail::Trail;
 use crate::util::opaque_debug;
 
 /// How soon to look again at a step that somebody else is doing.
@@ -94,6 +96,7 @@ struct Shared {
     memory: Option<Memory>,
     /// Read by the time that a toolbox first takes a turn.
     history: tokio::sync::OnceCell<Mutex<History>>,
+    trail: Mutex<Trail>,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
     /// Marks the rows that this checkpoint has written.
@@ -104,8 +107,8 @@ struct Shared {
 impl Shared {
     fn new(journal: Journal, header: Header, writer: u32) -> Self {
         let memory = journal.store.can_fail_over().then(|| Memory::new(header));
-        let (spending, history, lease, active, _ownership) = Default::default();
-        Self { journal, spending, memory, history, lease, active, writer, _ownership }
+        let (spending, history, trail, lease, active, _ownership) = Default::default();
+        Self { journal, spending, memory, history, trail, lease, active, writer, _ownership }
     }
 
     fn is_owner(&self) -> bool {
@@ -180,7 +183,7 @@ impl Checkpoint {
         effect: Effect,
         work: impl Future<Output = Result<Outcome<T>, Failure>>,
     ) -> Result<Outcome<T>, StepError> {
-        let (input, mut work) = (fingerprint(input)?, Some(work));
+        let (input, mut work, mut is_redone) = (fingerprint(input)?, Some(work), false);
         loop {
             let ending = match self.look_up(name, input.clone(), effect.clone()).await? {
                 Lookup::Ended(ending) => Some(ending),
@@ -193,13 +196,16 @@ impl Checkpoint {
                 }
                 Lookup::Due(_) if self.is_past_deadline().await => Some(Err(Limit::Time.reached())),
                 Lookup::Due(step) => {
+                    is_redone = step.earlier.is_some();
                     step.perform(async { work.take().expect("just checked").await }).await?
                 }
             };
-            match ending {
-                Some(ending) => return Ok(ending?),
-                None => tokio::time::sleep(WHILE_TAKEN).await,
+            if let Some(ending) = ending {
+                let result = ending.as_ref().ok().and_then(|it| fingerprint(&it.value).ok());
+                self.with_trail(|it| it.add(name, result.unwrap_or_default(), is_redone));
+                return Ok(ending?);
             }
+            tokio::time::sleep(WHILE_TAKEN).await;
         }
     }
 
@@ -210,7 +216,7 @@ impl Checkpoint {
 
     /// The steps that may have taken effect, and are waiting to be [resolved](Self::resolve).
     pub async fn in_doubt(&self) -> Result<Vec<String>, CheckpointError> {
-        self.0.check_before_an_effect().await?;
+        self.0.check_for_losses().await?;
         let mut steps = Vec::new();
         let visit = |row: &Row, record| {
             steps.extend(self.is_in_doubt(row, &record).then(|| row.step.clone()));
@@ -261,7 +267,7 @@ impl Checkpoint {
     /// doubt, or a call that awaits approval, stays unfinished, since starting afresh would lose that.
     pub async fn finish(&self) -> Result<(), CheckpointError> {
         let Shared { journal, spending, .. } = &*self.0;
-        self.0.check_before_an_effect().await?;
+        self.0.check_for_losses().await?;
         let Some(mut row) = journal.get("").await? else { return Ok(()) };
         let mut is_open = false;
         let awaits_approval = |row: &Row, record: &Record| {

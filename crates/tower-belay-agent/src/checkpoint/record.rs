@@ -104,6 +104,9 @@ pub(crate) struct Origin {
     /// In the turn's own row, the digest of all its calls.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) calls: Option<String>,
+    /// In the turn's own row, the steps that led up to it, each with the digest of its result.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) after: Vec<(String, String)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) effect: Option<EffectOrigin>,
 }
@@ -140,15 +143,26 @@ impl Record {
 
     /// It may have run, and somebody has to find out.
     pub(super) fn is_in_doubt(&self) -> bool {
+        let effect = self.origin.as_ref().and_then(|it| it.effect.as_ref());
         match &self.state {
             State::Failed(failure) => failure.is_in_doubt(),
-            state => matches!(state, State::InDoubt(_) | State::Started { once: true }),
+            State::InDoubt(_) | State::Started { once: true } => true,
+            // No turn is going to send it again.
+            _ => self.is_resendable() && effect.is_some_and(|it| it.is_forgotten),
         }
     }
 
-    /// The same, or it was cut off, and sending it again with its key will tell.
+    /// It may have run, and sending it again with its key will tell.
+    pub(super) fn is_resendable(&self) -> bool {
+        self.key.is_some()
+            && match &self.state {
+                State::Failed(failure) => failure.is_in_doubt(),
+                state => matches!(state, State::Started { once: false }),
+            }
+    }
+
     pub(super) fn is_unsettled(&self) -> bool {
-        self.is_in_doubt() || (self.key.is_some() && matches!(self.state, State::Started { .. }))
+        self.is_in_doubt() || self.is_resendable()
     }
 
     pub(super) fn may_have_run(&self) -> bool {

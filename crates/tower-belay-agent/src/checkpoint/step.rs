@@ -28,7 +28,6 @@ pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 /// A step that is ours to do.
 pub(crate) struct Step<'a> {
     active: Active<'a>,
-    checkpoint: &'a Checkpoint,
     pub(super) effect: Effect,
     version: u64,
     pub(super) record: Record,
@@ -39,13 +38,13 @@ pub(crate) struct Step<'a> {
 
 /// Keeps a second call in this process off the same step.
 struct Active<'a> {
-    shared: &'a Shared,
+    checkpoint: &'a Checkpoint,
     name: String,
 }
 
 impl Drop for Active<'_> {
     fn drop(&mut self) {
-        lock(&self.shared.active).remove(&self.name);
+        lock(&self.checkpoint.0.active).remove(&self.name);
     }
 }
 
@@ -62,7 +61,8 @@ impl Checkpoint {
         if !lock(&shared.active).insert(name.into()) {
             return Ok(None);
         }
-        let (active, had_gaps) = (Active { shared, name: name.into() }, shared.has_gaps());
+        let (active, had_gaps) =
+            (Active { checkpoint: self, name: name.into() }, shared.has_gaps());
         let row = shared.get(name).await?;
         if row.as_ref().is_some_and(|it| it.leased) {
             return Ok(None);
@@ -77,15 +77,8 @@ impl Checkpoint {
         let is_vouched_for =
             had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
         let version = row.map_or(0, |it| it.version);
-        let mut step = Step {
-            active,
-            checkpoint: self,
-            effect: effect.clone(),
-            version,
-            record,
-            earlier,
-            is_vouched_for,
-        };
+        let mut step =
+            Step { active, effect: effect.clone(), version, record, earlier, is_vouched_for };
         if let Effect::Keyed(key) = effect {
             step.use_key(key);
         }
@@ -93,7 +86,11 @@ impl Checkpoint {
     }
 }
 
-impl Step<'_> {
+impl<'a> Step<'a> {
+    fn shared(&self) -> &'a Shared {
+        &self.active.checkpoint.0
+    }
+
     /// Gives it `key`, unless it has one from an earlier try.
     pub(crate) fn use_key(&mut self, key: Arc<str>) -> Arc<str> {
         let is_same_effect = |it: &&Record| it.input == self.record.input || it.is_unsettled();
@@ -129,7 +126,10 @@ impl Step<'_> {
         let record =
             self.earlier.take().filter(Record::is_unsettled).unwrap_or_else(|| self.record.clone());
         self.record = Record { state: State::InDoubt(doubt.clone()), ..record };
-        Ok(self.save(Duration::ZERO, true).await?.then(|| self.checkpoint.1.report_doubt(doubt)))
+        Ok(self
+            .save(Duration::ZERO, true)
+            .await?
+            .then(|| self.active.checkpoint.1.report_doubt(doubt)))
     }
 
     /// `None` if another worker has taken the step: before the work began, or while it ran.
@@ -137,13 +137,13 @@ impl Step<'_> {
         mut self: Box<Self>,
         work: impl Future<Output = Ending<T>>,
     ) -> Result<Option<Ending<T>>, CheckpointError> {
-        let (shared, has_effect) = (self.active.shared, self.effect != Effect::Repeatable);
+        let (shared, has_effect) = (self.shared(), self.effect != Effect::Repeatable);
         if has_effect || shared.lease.is_some() {
             let (name, terms) = (&self.active.name, (shared.lease.unwrap_or_default(), has_effect));
             if !shared.put(name, &mut self.version, &self.record, terms).await? {
                 return Ok(None);
             }
-            if has_effect && shared.check_before_an_effect().await? && !self.is_vouched_for {
+            if has_effect && shared.check_for_losses().await? && !self.is_vouched_for {
                 return Ok(self.give_up(forgotten()).await?.map(Err));
             }
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
@@ -152,8 +152,8 @@ impl Step<'_> {
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.earlier.as_ref().is_some_and(Record::is_unsettled);
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
-        let ending =
-            in_doubt_if_once(&self.effect, ending).map_err(|it| self.checkpoint.1.report_doubt(it));
+        let ending = in_doubt_if_once(&self.effect, ending)
+            .map_err(|it| self.active.checkpoint.1.report_doubt(it));
         self.record.hides_effect = has_inner_effect && !has_effect;
         let has_effect = has_effect || has_inner_effect;
         self.record.has_effect = Some(has_effect);
@@ -188,7 +188,7 @@ impl Step<'_> {
         &mut self,
         work: Pin<Box<impl Future<Output = Ending<T>>>>,
     ) -> (Ending<T>, bool) {
-        let owners = self.active.shared.spending.as_ref().map(|it| &it.run);
+        let owners = self.shared().spending.as_ref().map(|it| &it.run);
         let outer = Vec::from_iter(Run::current().into_iter().chain(owners.cloned()));
         // What the toolbox remembers has to outlast the step.
         outer
@@ -205,11 +205,12 @@ impl Step<'_> {
         // A step that is to be done again on somebody's word has its effects again too.
         let is_ordered = self.earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
         let enclosing = Arc::new(Enclosing {
-            checkpoint: self.checkpoint.clone(),
+            checkpoint: self.active.checkpoint.clone(),
             step: self.active.name.clone(),
             key: self.record.key.clone(),
             earlier_effects: is_ordered.then(Vec::new).into(),
             turns: 0.into(),
+            trail: Default::default(),
             has_had_effect: false.into(),
         });
         let work =
@@ -236,7 +237,7 @@ impl Step<'_> {
 
     /// While an attempt is in flight, the row counts its reservation as spent.
     async fn record_reservations(&mut self, reservations: &Reservations, done: &CancellationToken) {
-        let shared = self.active.shared;
+        let shared = self.shared();
         while let Some(cover) = done.run_until_cancelled(reservations.next()).await {
             shared.spending.iter().for_each(|it| it.record(&mut self.record));
             let settled = self.record.share.clone();
@@ -250,14 +251,14 @@ impl Step<'_> {
 
     /// Stops at the first trouble, which the write of the result will meet and report.
     async fn renew_until(&mut self, done: &CancellationToken) {
-        let Some(lease) = self.active.shared.lease else { return };
+        let Some(lease) = self.shared().lease else { return };
         while done.run_until_cancelled(sleep(lease / 3)).await.is_some()
             && self.save(lease, false).await.unwrap_or(false)
         {}
     }
 
     async fn save(&mut self, lease: Duration, is_durable: bool) -> Result<bool, CheckpointError> {
-        let Active { shared, name } = &self.active;
+        let (shared, name) = (self.shared(), &self.active.name);
         while !shared.put(name, &mut self.version, &self.record, (lease, is_durable)).await? {
             // Only a store that has gone back in time has an older row, and we know better.
             match shared.get(name).await?.map_or(0, |row| row.version) {

@@ -242,3 +242,32 @@ async fn one_items_change_of_mind_does_not_touch_anothers_calls() {
     }
     assert_eq!(bank.calls(), 3);
 }
+
+#[tokio::test]
+async fn a_turn_that_follows_a_new_reply_replaces_the_old_one_whatever_it_is_called() {
+    for (is_asked_again, payments) in [(true, 1), (false, 2)] {
+        let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+        for process in [0, 1] {
+            let (checkpoint, time) = (open(&store).await, process * u32::from(is_asked_again));
+            for step in ["model", "log"] {
+                let value = if step == "model" { time } else { 0 };
+                let work = async { Ok(value.into()) };
+                checkpoint.step::<u32>(step, &value, Effect::Repeatable, work).await.unwrap();
+            }
+            let name = format!("call {process}");
+            toolbox.turn_in(&checkpoint, &name, [refund("A", 5 + process)]).await.unwrap();
+        }
+        assert_eq!(bank.calls(), payments);
+    }
+}
+
+#[tokio::test]
+async fn a_keyed_call_that_was_cut_off_and_is_not_asked_for_again_is_listed_as_in_doubt() {
+    let (bank, (store, _folder)) = (Script::<Refund, ()>::new([Step::hang()]), store().await);
+    let tool = Tool::new("refund", "", Effect::keyed("key"), bank.clone());
+    let toolbox = Toolbox::builder().tool(tool).build().unwrap();
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    let results = turn(&toolbox, &store, "1", &[ToolCall::new("0", "look", "{}")]).await.unwrap();
+    assert!(!results[0].message().unwrap().contains("do not repeat"));
+    assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
+}

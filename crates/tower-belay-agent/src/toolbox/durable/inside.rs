@@ -60,6 +60,7 @@ impl Toolbox {
             toolbox: self,
             checkpoint: &enclosing.checkpoint,
             history,
+            own_row: origin.clone(),
             origin,
             earlier_effects,
             reminder,

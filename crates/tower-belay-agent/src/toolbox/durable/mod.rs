@@ -15,7 +15,6 @@ use tower_belay::{Effect, Failure};
 
 use self::approval::Consent;
 use self::effect::Found;
-use self::resuming::digest_of;
 use super::effects::Planned;
 use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order};
@@ -40,6 +39,8 @@ struct Taking<'a> {
     checkpoint: &'a Checkpoint,
     history: &'a Mutex<History>,
     origin: Origin,
+    /// The origin of its own row, which says more than its calls' do.
+    own_row: Origin,
     /// The effects that it had when it was taken before: each step, and the family that was asked for.
     earlier_effects: Mutex<Vec<(String, String)>>,
     /// What the model has to be told with its next new result.
@@ -120,7 +121,7 @@ impl Taking<'_> {
         }
         if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {
             // Any row saves the run's failures in a row, and this may be the process's last.
-            self.checkpoint.save_turn(&self.origin, digest_of(calls)?).await?;
+            self.checkpoint.save_turn(&self.own_row).await?;
         }
         lock(self.history).complete(&self.origin);
         Ok(Turn::Done(results))
@@ -195,8 +196,11 @@ impl Taking<'_> {
                 Found::Known(result) => return Ok(Answer::Fresh(*result)),
                 Found::Due(effect) => effect,
             };
-            let scope = effect.as_ref().map_or(&self.origin.turn, |it| &it.name);
-            let (result, note) = match (self.consent(call, scope).await?, effect) {
+            let scope = match &effect {
+                Some(effect) => effect.name.clone(),
+                None => lock(self.history).first_name(&self.own_row).into(),
+            };
+            let (result, note) = match (self.consent(call, &scope).await?, effect) {
                 (Consent::Pending, _) => return Ok(Answer::AwaitsApproval),
                 _ if !may_run => return Ok(Answer::Held),
                 (Consent::Refused(note), _) => {

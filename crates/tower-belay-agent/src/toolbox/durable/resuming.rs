@@ -32,11 +32,16 @@ impl<'a> Taking<'a> {
             let why = format!("{name:?} is the name of two turns; give each a name of its own");
             return Err(CheckpointError::Unsuitable(why));
         }
+        let after = checkpoint.take_trail();
+        let replaces_another = lock(history).note_replaced(&origin, &after) && earlier.is_none();
+        let own_row = Origin { calls: Some(digest), after, ..origin.clone() };
         let (earlier_effects, reminder) = Default::default();
-        let turn = Self { toolbox, checkpoint, history, origin, earlier_effects, reminder };
+        let turn =
+            Self { toolbox, checkpoint, history, origin, own_row, earlier_effects, reminder };
 
         // A turn from 0.2 did not save its calls, and a crash can come before they are saved.
-        let has_changed = has_other_calls || !turn.unmatched(calls).0.is_empty();
+        let has_changed =
+            has_other_calls || replaces_another || !turn.unmatched(calls).0.is_empty();
         if has_changed {
             let left_behind = lock(history).left_behind(&turn.origin);
             for (step, mut origin) in left_behind {
@@ -54,8 +59,8 @@ impl<'a> Taking<'a> {
         while let Some((step, index)) = turn.likeliest_rewording(calls) {
             turn.claim(&step, index, &calls[index]).await?;
         }
-        if earlier.as_ref() != Some(&digest) {
-            checkpoint.save_turn(&turn.origin, digest).await?;
+        if earlier != turn.own_row.calls {
+            checkpoint.save_turn(&turn.own_row).await?;
         }
         let earlier_effects = turn.effects();
         let reminder = turn.reminder().filter(|_| has_changed);
@@ -162,9 +167,11 @@ impl<'a> Taking<'a> {
     }
 
     fn reminder(&self) -> Option<String> {
-        let steps = Vec::from_iter(
-            lock(self.history).forgotten(&self.origin).take(MOST_NAMED).map(str::to_owned),
-        );
+        let history = lock(self.history);
+        // One that may not have happened, and is safe to send again, had better be asked for again.
+        let steps = history.forgotten(&self.origin).filter(|it| !history.is_resendable(it));
+        let steps = Vec::from_iter(steps.take(MOST_NAMED).map(str::to_owned));
+        drop(history);
         let calls = Vec::from_iter(steps.iter().map(|step| self.describe(step))).join("; ");
         let lead =
             "This job was interrupted. Before that, it made these calls, so do not repeat them";
@@ -177,7 +184,7 @@ impl<'a> Taking<'a> {
 }
 
 /// It does not depend on their ids or their order.
-pub(super) fn digest_of(calls: &[Planned]) -> Result<String, CheckpointError> {
+fn digest_of(calls: &[Planned]) -> Result<String, CheckpointError> {
     let mut contents = Vec::from_iter(calls.iter().map(|it| &it.content));
     contents.sort();
     fingerprint(&contents)

@@ -18,6 +18,8 @@ pub(crate) struct Job {
     /// From this process on, no tool asks for approval.
     pub(super) lax_from: usize,
     pub(super) max_tokens: u64,
+    /// The program names each turn after its first call's id, and not after its place.
+    pub(super) names_turns_by_id: bool,
 }
 
 /// One thing that the user wants done once.
@@ -93,6 +95,7 @@ impl Job {
             faults,
             lax_from: if dice.random_bool(0.4) { dice.random_range(1..4) } else { usize::MAX },
             max_tokens: if dice.random_bool(0.2) { dice.random_range(10..100) } else { AMPLE },
+            names_turns_by_id: dice.random_bool(0.3),
         };
         if job.loses_durable_writes() {
             // A decision may be among them, and then only the rule asks for it again.

@@ -167,8 +167,12 @@ impl Trial<'_> {
             if calls.is_empty() {
                 break;
             }
+            let name = match self.job.names_turns_by_id {
+                true => calls[0].id().to_owned(),
+                false => format!("tools {turn}"),
+            };
             let Turn::Done(results) =
-                self.toolbox.turn_in(checkpoint, &format!("tools {turn}"), calls.clone()).await?
+                self.toolbox.turn_in(checkpoint, &name, calls.clone()).await?
             else {
                 return Ok(false);
             };

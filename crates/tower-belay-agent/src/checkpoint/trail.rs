@@ -1,0 +1,39 @@
+//! The steps that led up to a toolbox's turn, among which is the model's reply.
+//!
+//! If one of them comes to have another result, the turn has been replaced, even if no turn of its
+//! name is taken again.
+
+use std::collections::VecDeque;
+
+use super::{Checkpoint, Enclosing};
+use crate::util::lock;
+
+const MOST_STEPS: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Trail {
+    /// Each step since the latest turn, and the digest of its result.
+    pub(super) steps: VecDeque<(String, String)>,
+    /// Somebody had begun one of them before.
+    pub(super) has_redone_step: bool,
+}
+
+impl Trail {
+    pub(super) fn add(&mut self, step: &str, result: String, is_redone: bool) {
+        if self.steps.len() == MOST_STEPS {
+            self.steps.pop_front();
+        }
+        self.steps.push_back((step.into(), result));
+        self.has_redone_step |= is_redone;
+    }
+}
+
+impl Checkpoint {
+    /// A conversation inside a step has a trail of its own.
+    pub(super) fn with_trail<T>(&self, visit: impl FnOnce(&mut Trail) -> T) -> T {
+        match Enclosing::current() {
+            Some(step) => visit(&mut lock(&step.trail)),
+            None => visit(&mut lock(&self.0.trail)),
+        }
+    }
+}
