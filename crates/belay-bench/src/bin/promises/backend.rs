@@ -63,7 +63,13 @@ impl Backend {
         }
 
         let has_replied = std::sync::atomic::AtomicBool::new(false);
-        let _cut_off = OnDrop(|| world.state().all_is_certain &= has_replied.load(Relaxed));
+        let is_alone = world.state().awaiting_reply.insert(request.effect);
+        world.state().all_is_certain &= is_alone;
+        let _cut_off = OnDrop(|| {
+            let state = &mut *world.state();
+            state.awaiting_reply.remove(&request.effect);
+            state.all_is_certain &= has_replied.load(Relaxed);
+        });
         let result = async {
             self.take_steps(request).await?;
             if latency > 0 {

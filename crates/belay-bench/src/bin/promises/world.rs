@@ -67,6 +67,8 @@ pub(crate) struct State {
     pub(crate) doubts: u32,
     /// No request with an effect has yet been left without a clear refusal.
     pub(crate) all_is_certain: bool,
+    /// The effects whose request a backend has not replied to yet.
+    pub(crate) awaiting_reply: std::collections::HashSet<u64>,
     pub(crate) is_healed: bool,
     pub(crate) accounts: Vec<Arc<Account>>,
     pub(crate) gates: Vec<AdmissionHandle>,
@@ -85,6 +87,7 @@ impl World {
             effects: HashMap::new(),
             doubts: 0,
             all_is_certain: true,
+            awaiting_reply: Default::default(),
             is_healed: false,
             accounts: Vec::new(),
             gates: Vec::new(),
