@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use super::{Checkpoint, Trail};
+use super::{Change, Checkpoint, Trail};
 
 tokio::task_local! {
     static CURRENT: Arc<Enclosing>;
@@ -12,6 +12,9 @@ tokio::task_local! {
 pub(crate) struct Enclosing {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) step: String,
+    /// The step around it, if any, and how the steps in there have changed.
+    pub(crate) within: String,
+    pub(crate) change: Change,
     pub(super) key: Option<Arc<str>>,
     /// The effects of earlier tries that this one has not asked for yet, once they have been looked up.
     pub(crate) earlier_effects: Mutex<Option<Vec<EarlierEffect>>>,
@@ -22,6 +25,8 @@ pub(crate) struct Enclosing {
 
 pub(crate) struct EarlierEffect {
     pub(crate) step: String,
+    /// A call in other words may be taken for it.
+    pub(crate) may_be_reworded: bool,
     /// The turn in which its result was given for a call in other words.
     pub(crate) lent_in: Option<u32>,
 }

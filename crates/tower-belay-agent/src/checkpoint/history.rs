@@ -44,6 +44,7 @@ struct TurnsPast {
     order: u64,
     /// The digest of its calls.
     calls: Option<String>,
+    reply: String,
     /// This process has seen it through to the end.
     is_completed: bool,
     effects: BTreeSet<Listed>,
@@ -65,6 +66,11 @@ impl EffectsPast {
 /// The part of an effect's step that is the same each time that the effect is had.
 pub(crate) fn family_of(step: &str) -> &str {
     step.rsplit_once('/').map_or(step, |(family, _)| family)
+}
+
+/// The turn that the effects of plain turns inside `step` belong to.
+pub(crate) fn inside(step: &str) -> String {
+    format!("{step}/inside")
 }
 
 fn turn_step(name: &str) -> String {
@@ -174,8 +180,21 @@ impl History {
         let new = || TurnsPast { order: origin.order.0, ..TurnsPast::default() };
         let turn = self.turns.entry(origin.turn.clone()).or_insert_with(new);
         turn.order = turn.order.min(origin.order.0);
+        if origin.calls.is_some() {
+            turn.reply.clone_from(&origin.reply);
+        }
         turn.calls = origin.calls.clone().or(turn.calls.take());
         turn
+    }
+
+    /// The name under which an earlier process took this very reply, after the same step, or else `name`.
+    pub(crate) fn known_name(&self, name: &str, reply: &str, trail: &[(String, String)]) -> String {
+        let first = trail.last().and_then(|(step, result)| self.followers.get(step)?.get(result));
+        let is_it = |known: &&str| {
+            !self.turns.contains_key(name)
+                && self.turns.get(*known).is_some_and(|it| it.reply == reply && !it.is_completed)
+        };
+        first.map(|(_, known)| &**known).filter(is_it).unwrap_or(name).into()
     }
 
     /// The origin for a turn's rows, the digest of the calls that it had before, and whether this
@@ -316,6 +335,39 @@ impl History {
     pub(crate) fn forgotten<'a>(&'a self, turn: &'a Origin) -> impl Iterator<Item = &'a str> {
         let steps = self.forgotten.iter().map(|(_, step)| &**step);
         steps.filter(|step| self.effects[*step].origin.within == turn.within)
+    }
+
+    /// One of the effects that answer a call in other words, in another turn of the same conversation.
+    pub(crate) fn find_lent(
+        &self,
+        turn: &Origin,
+        is_it: impl Fn(&str, &EffectOrigin) -> bool,
+    ) -> Option<(String, Origin)> {
+        let lent = self.lent.values().flatten().map(|step| (step, &self.effects[step].origin));
+        let matching = lent.filter(|(step, origin)| {
+            origin.within == turn.within
+                && origin.turn != turn.turn
+                && origin.effect.as_ref().is_some_and(|it| is_it(step, it))
+        });
+        matching.min_by_key(|it| it.0).map(|(step, origin)| (step.clone(), origin.clone()))
+    }
+
+    /// The effects inside the neighbours of `turn`'s step that this process has not come to.
+    pub(crate) fn not_reached(&self, turn: &Origin) -> Vec<String> {
+        let is_ahead = |it: &EffectsPast| {
+            it.may_have_run
+                && !it.is_current
+                && it.origin.within == turn.within
+                && it.origin.turn != turn.turn
+        };
+        let ahead = self.effects.iter().filter(|(_, it)| is_ahead(it));
+        let ahead = BTreeSet::from_iter(ahead.map(|(step, it)| (it.origin.order, step.clone())));
+        ahead.into_iter().map(|(_, step)| step).collect()
+    }
+
+    /// This process has done the step, or has skipped it.
+    pub(super) fn note_passed(&mut self, step: &str) {
+        self.effects_of(&inside(step)).iter().for_each(|(effect, _)| self.note_current(effect));
     }
 
     /// An effect that has been had, and that the model does not know to be the one it now asks for.

@@ -63,20 +63,21 @@ pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
-pub(crate) use self::history::{History, family_of};
+pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
 pub(crate) use self::look_up::{Lookup, fingerprint};
 pub(crate) use self::record::{EffectOrigin, Origin, Spent};
 use self::record::{Header, Record, State};
 pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
 pub(crate) use self::spending::Observed;
-use self::spending::Spending;
+use self::spending::{Earlier, Spending};
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 pub(crate) use self::step::{Ending, Step, in_doubt_after_effects, in_doubt_if_once};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
+pub(crate) use self::trail::Change;
 use self::trail::Trail;
-use crate::util::opaque_debug;
+use crate::util::{lock, opaque_debug};
 
 /// How soon to look again at a step that somebody else is doing.
 pub(crate) const WHILE_TAKEN: Duration = Duration::from_millis(250);
@@ -94,7 +95,7 @@ struct Shared {
     spending: Option<Spending>,
     /// Only for a store that can fail over.
     memory: Option<Memory>,
-    /// Read by the time that a toolbox first takes a turn.
+    /// A worker reads it when a toolbox first takes a turn.
     history: tokio::sync::OnceCell<Mutex<History>>,
     trail: Mutex<Trail>,
     lease: Option<Duration>,
@@ -127,22 +128,20 @@ impl Checkpoint {
         let (journal, writer) = (Journal::new(store, name)?, rand::random());
         let ownership = journal.store.own(name).await?;
         let header = journal.take_over(writer).await?;
-        let spending = Some(Spending::restore(run, &journal, &header).await?);
-        let shared = Shared {
-            spending,
-            _ownership: Some(ownership),
-            ..Shared::new(journal, header, writer)
+        let mut shared = Shared::new(journal, header.clone(), writer);
+        let (mut history, mut earlier) = (History::default(), Earlier::default());
+        let visit = |row: &Row, record| {
+            // These must know what the store held before it could go back.
+            shared
+                .memory
+                .iter()
+                .for_each(|it| _ = it.note(&row.step, row.version, &record, Seen::Read));
+            history.read(&row.step, &record);
+            earlier.read(record);
         };
-        if let Some(memory) = &shared.memory {
-            // Both must know what the store held before it could go back.
-            let mut history = History::default();
-            let visit = |row: &Row, record| {
-                memory.note(&row.step, row.version, &record, Seen::Read);
-                history.read(&row.step, &record);
-            };
-            shared.journal.each(visit).await?;
-            _ = shared.history.set(history.into());
-        }
+        shared.journal.each(visit).await?;
+        shared.spending = Some(Spending::restore(run, name, &header, earlier).await);
+        (shared.history, shared._ownership) = (Mutex::new(history).into(), Some(ownership));
         Ok(Self(Arc::new(shared), Events::new()))
     }
 
@@ -197,12 +196,14 @@ impl Checkpoint {
                 Lookup::Due(_) if self.is_past_deadline().await => Some(Err(Limit::Time.reached())),
                 Lookup::Due(step) => {
                     is_redone = step.earlier.is_some();
+                    self.with_trail(|it| it.begin(step.has_new_input()));
                     step.perform(async { work.take().expect("just checked").await }).await?
                 }
             };
             if let Some(ending) = ending {
                 let result = ending.as_ref().ok().and_then(|it| fingerprint(&it.value).ok());
                 self.with_trail(|it| it.add(name, result.unwrap_or_default(), is_redone));
+                self.0.history.get().iter().for_each(|it| lock(it).note_passed(name));
                 return Ok(ending?);
             }
             tokio::time::sleep(WHILE_TAKEN).await;
@@ -323,6 +324,6 @@ impl Checkpoint {
     }
 
     fn is_at_work(&self, row: &Row) -> bool {
-        row.leased || crate::util::lock(&self.0.active).contains(&row.step)
+        row.leased || lock(&self.0.active).contains(&row.step)
     }
 }

@@ -104,6 +104,9 @@ pub(crate) struct Origin {
     /// In the turn's own row, the digest of all its calls.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) calls: Option<String>,
+    /// In the turn's own row, the digest of its calls as the model gave them, with their ids.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) reply: String,
     /// In the turn's own row, the steps that led up to it, each with the digest of its result.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) after: Vec<(String, String)>,
@@ -120,6 +123,12 @@ pub(crate) struct EffectOrigin {
     pub(crate) asked_for: String,
     /// A resumed model has taken another way, and has not asked for it again.
     pub(crate) is_forgotten: bool,
+    /// How many of its words the call that was taken for it has.
+    #[serde(default)]
+    pub(crate) likeness: usize,
+    /// The later calls that were more like it, and so were held back once: each one's family and turn.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) held_back: Vec<(String, String)>,
 }
 
 impl Record {

@@ -5,8 +5,6 @@ use std::sync::{Arc, Mutex};
 
 use tower_belay::{Limit, Run};
 
-use super::CheckpointError;
-use super::journal::Journal;
 use super::record::{Header, Progress, Record, Spent};
 use crate::util::lock;
 
@@ -60,22 +58,27 @@ struct Books {
     failures_in_a_row: u64,
 }
 
+/// What the journal's rows add up to.
+#[derive(Default)]
+pub(super) struct Earlier {
+    saved: Spent,
+    progress: Vec<Progress>,
+}
+
+impl Earlier {
+    pub(super) fn read(&mut self, record: Record) {
+        self.saved.add(&record.share);
+        self.progress.extend(record.progress);
+    }
+}
+
 impl Spending {
-    /// Charges `run` with what the journal holds, and the run has not counted.
-    pub(super) async fn restore(
-        run: &Run,
-        journal: &Journal,
-        header: &Header,
-    ) -> Result<Self, CheckpointError> {
-        let (mut saved, mut progress) = (Spent::default(), Vec::new());
-        let visit = |_: &_, record: Record| {
-            saved.add(&record.share);
-            progress.extend(record.progress);
-        };
-        journal.each(visit).await?;
+    /// Charges `run` with what the journal called `name` holds, and the run has not counted.
+    pub(super) async fn restore(run: &Run, name: &str, header: &Header, earlier: Earlier) -> Self {
+        let Earlier { saved, mut progress } = earlier;
         progress.sort_by_key(|it| it.order);
 
-        let (id, budget) = ((journal.run.clone(), header.started, header.id), run.budget());
+        let (id, budget) = ((name.to_owned(), header.started, header.id), run.budget());
         let mut known = lock(&budget.state::<Closed>().0).remove(&id).unwrap_or_default();
         known.saved.add(&known.unsaved);
         saved
@@ -99,7 +102,7 @@ impl Spending {
         let counted =
             Counted { unsaved: known.saved.since(&saved), saved, order: order.max(known.order) };
         let books = Mutex::new(Books { counted, totals: totals(run), failures_in_a_row });
-        Ok(Self { run: run.clone(), id: Mutex::new(Some(id)), books })
+        Self { run: run.clone(), id: Mutex::new(Some(id)), books }
     }
 
     /// Adds to `record` what has happened since the last row that was written.

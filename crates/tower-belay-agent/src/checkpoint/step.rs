@@ -98,6 +98,10 @@ impl<'a> Step<'a> {
         self.record.key.insert(first.unwrap_or(key)).clone()
     }
 
+    pub(super) fn has_new_input(&self) -> bool {
+        self.earlier.as_ref().is_some_and(|it| it.input != self.record.input)
+    }
+
     pub(crate) fn set_origin(&mut self, origin: Origin) {
         self.record.origin = Some(origin);
     }
@@ -211,6 +215,8 @@ impl<'a> Step<'a> {
             earlier_effects: is_ordered.then(Vec::new).into(),
             turns: 0.into(),
             trail: Default::default(),
+            within: Enclosing::current().map(|it| it.step.clone()).unwrap_or_default(),
+            change: self.active.checkpoint.with_trail(|it| it.change),
             has_had_effect: false.into(),
         });
         let work =

@@ -16,9 +16,27 @@ pub(crate) struct Trail {
     pub(super) steps: VecDeque<(String, String)>,
     /// Somebody had begun one of them before.
     pub(super) has_redone_step: bool,
+    pub(super) change: Change,
+}
+
+/// Whether a finished step is being done again for a new input, as a model's is when its prompt has changed.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Change {
+    #[default]
+    None,
+    InThisStep,
+    InAnEarlierStep,
 }
 
 impl Trail {
+    pub(super) fn begin(&mut self, has_new_input: bool) {
+        self.change = match self.change {
+            Change::None if has_new_input => Change::InThisStep,
+            Change::None => Change::None,
+            Change::InThisStep | Change::InAnEarlierStep => Change::InAnEarlierStep,
+        };
+    }
+
     pub(super) fn add(&mut self, step: &str, result: String, is_redone: bool) {
         if self.steps.len() == MOST_STEPS {
             self.steps.pop_front();

@@ -46,6 +46,9 @@ pub struct ToolResult {
     failure: Option<Failure>,
     #[serde(skip)]
     images: Vec<Image>,
+    /// The step of the earlier effect whose result it is, if the call was taken for that one in other words.
+    #[serde(skip)]
+    pub(super) stands_for: Option<String>,
     status: Status,
     #[serde(skip_serializing_if = "Option::is_none")]
     message: Option<String>,
@@ -72,17 +75,20 @@ pub(super) struct Saved {
     told: ToolResult,
     failure: Option<Failure>,
     images: Vec<Image>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stands_for: Option<String>,
 }
 
 impl From<ToolResult> for Saved {
     fn from(mut told: ToolResult) -> Self {
-        Self { failure: told.failure.take(), images: std::mem::take(&mut told.images), told }
+        let (failure, stands_for) = (told.failure.take(), told.stands_for.take());
+        Self { failure, stands_for, images: std::mem::take(&mut told.images), told }
     }
 }
 
 impl From<Saved> for ToolResult {
-    fn from(Saved { told, failure, images }: Saved) -> Self {
-        Self { failure, images, ..told }
+    fn from(Saved { told, failure, images, stands_for }: Saved) -> Self {
+        Self { failure, images, stands_for, ..told }
     }
 }
 
@@ -99,6 +105,7 @@ impl ToolResult {
             limit: unanswered.and(limit_behind(&result)),
             failure: unanswered.map(|failure| (*failure).clone()),
             images: Vec::new(),
+            stands_for: None,
             status,
             message: message(status, unanswered.copied(), result.is_ok()),
             source: None,
@@ -159,8 +166,8 @@ impl ToolResult {
         Self { id: call.id.clone(), ..self }
     }
 
-    /// For a call that is probably the `earlier` one in other words.
-    pub(super) fn in_place_of(self, call: &ToolCall, earlier: &str) -> Self {
+    /// For a call that is probably the `earlier` one, which is in `step`, in other words.
+    pub(super) fn in_place_of(self, call: &ToolCall, step: &str, earlier: &str) -> Self {
         let message = format!(
             "This call was not run. Before this job was interrupted, it had already called {earlier}, and `data` \
              is that call's result. Call again only if this is a further action."
@@ -168,6 +175,7 @@ impl ToolResult {
         Self {
             status: Status::Degraded,
             already_done: true,
+            stands_for: Some(step.into()),
             message: Some(message),
             ..self.for_call(call)
         }

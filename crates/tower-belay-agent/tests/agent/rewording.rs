@@ -271,3 +271,71 @@ async fn a_keyed_call_that_was_cut_off_and_is_not_asked_for_again_is_listed_as_i
     assert!(!results[0].message().unwrap().contains("do not repeat"));
     assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
 }
+
+async fn reply(
+    checkpoint: &Checkpoint,
+    name: &str,
+    time: u32,
+    calls: &[ToolCall],
+) -> Vec<ToolCall> {
+    let work = async { Ok(calls.to_vec().into()) };
+    checkpoint.step(name, &time, Effect::Repeatable, work).await.expect("a sound store").value
+}
+
+#[tokio::test]
+async fn a_replayed_reply_is_the_same_turn_under_any_name() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for name in ["first try", "second try", "third try"] {
+        let checkpoint = open(&store).await;
+        let calls = reply(&checkpoint, "model", 0, &[refund("A", 5)]).await;
+        toolbox.turn_in(&checkpoint, name, calls).await.unwrap();
+    }
+    assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_call_that_moves_to_another_step_finds_its_effect() {
+    for dollars in [5, 6] {
+        let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+        let conversations = [vec![vec![], vec![refund("A", 5)]], vec![vec![refund("A", dollars)]]];
+        for (time, turns) in (0..).zip(conversations) {
+            let checkpoint = open(&store).await;
+            for (at, calls) in turns.iter().enumerate() {
+                let calls = reply(&checkpoint, &format!("model {at}"), time, calls).await;
+                let work = async { Ok(toolbox.turn(calls.clone()).await.len().into()) };
+                let name = format!("turn {at}");
+                checkpoint.step::<usize>(&name, &calls, Effect::Repeatable, work).await.unwrap();
+            }
+        }
+        assert_eq!(bank.calls(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_later_call_that_is_more_like_the_earlier_one_is_held_back_once_and_replays_so() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    turn(&toolbox, &store, "0", &[refund("A", 5)]).await.unwrap();
+    let calls = [("B", 7, 1), ("B", 7, 2), ("A", 6, 2), ("A", 5, 2), ("A", 6, 3)];
+    for is_replay in [false, true] {
+        for (at, (order, dollars, payments)) in calls.into_iter().enumerate() {
+            turn(&toolbox, &store, &at.to_string(), &[refund(order, dollars)]).await.unwrap();
+            assert_eq!(bank.calls(), if is_replay { 3 } else { payments }, "{at}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_rejected_or_pending_effect_needs_approval_for_a_smaller_sum_too() {
+    for is_rejected in [true, false] {
+        let (toolbox, bank) =
+            shop(Step::ok("paid"), |it| by_order(it).needs_approval(|it| it.dollars > 9));
+        let (store, _folder) = store().await;
+        turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap_err();
+        if is_rejected {
+            let waiting = tower_belay_agent::checkpoint::awaiting_approval(&store).await.unwrap();
+            waiting[0].reject(&store, "").await.unwrap();
+        }
+        turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap_err();
+        assert_eq!(bank.calls(), 0);
+    }
+}

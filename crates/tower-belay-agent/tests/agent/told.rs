@@ -76,7 +76,7 @@ async fn neither_the_model_nor_the_log_gets_a_secret_from_a_url() {
             .await
             .remove(0);
         let said = format!("{} {:#} {result:?}", seen(&result), result.failure().unwrap());
-        assert!(said.contains("(https://api.example/…)") && !said.contains("marker"), "{said}");
+        assert!(said.contains("/api.example/…)") && !said.contains("marker"), "{said}");
     }
 }
 
@@ -91,5 +91,18 @@ async fn the_model_gets_no_advice_that_is_for_the_programmer() {
     for (result, advice) in [(&in_a_run[0], "check the key"), (&outside[0], "run.scope")] {
         assert!(result.failure().unwrap().to_string().contains(advice));
         assert!(!result.message().unwrap().contains(advice), "{result:?}");
+    }
+}
+
+#[test]
+fn a_url_is_cut_to_its_host_in_a_message_too_and_however_it_is_written() {
+    for (text, shown) in [
+        ("for url (https://h.test/send?key=SECRET)", "for url (https://h.test/…)"),
+        ("at api.h.test/botSECRET/send failed", "at api.h.test/… failed"),
+        ("next=https%3A%2F%2Fh.test%2FSECRET", "next=https%3A%2F%2Fh.test/…"),
+        ("and/or 1.5/2 in ./src/main.rs", "and/or 1.5/2 in ./src/main.rs"),
+    ] {
+        let failure = Failure::new(Kind::Unknown).with_message(text);
+        assert_eq!(failure.without_advice().to_string(), format!("failed: {shown}"));
     }
 }

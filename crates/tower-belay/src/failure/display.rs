@@ -2,6 +2,7 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
+use super::urls::without_url_secrets;
 use super::{Failure, Kind, Stop, causes};
 
 impl Failure {
@@ -114,27 +115,6 @@ impl fmt::Debug for Failure {
             .field("earlier", &self.earlier())
             .finish_non_exhaustive()
     }
-}
-
-/// HTTP clients print the URL in their errors, and any part of it but the host can hold a key.
-fn without_url_secrets(text: &str) -> String {
-    let clean = |word: &str| {
-        // JSON may escape its slashes.
-        let Some((scheme, rest)) = word.split_once("://").or_else(|| word.split_once(r":\/\/"))
-        else {
-            return word.to_owned();
-        };
-        let user = rest.split('/').next().and_then(|authority| authority.rfind('@'));
-        let address = &rest[user.map_or(0, |at| at + 1)..];
-        let (host, path) =
-            address.split_at(address.find(['/', '\\', '?', '#']).unwrap_or(address.len()));
-        let closing = &path[path.trim_end_matches([')', '"', '\'', ',', ':']).len()..];
-        let mark = if path.len() > closing.len() + 1 { "/…" } else { "" };
-        format!("{scheme}://{host}{mark}{closing}")
-    };
-    text.split_inclusive(char::is_whitespace)
-        .map(|it| clean(it.trim_end()) + &it[it.trim_end().len()..])
-        .collect()
 }
 
 /// Text from a backend must not forge log lines or steer a terminal.

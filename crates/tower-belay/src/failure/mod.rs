@@ -8,6 +8,7 @@ mod limit;
 mod recognise;
 #[cfg(feature = "serde")]
 mod stored;
+mod urls;
 mod usage;
 
 use std::borrow::Cow;
@@ -111,10 +112,15 @@ impl Failure {
         }))
     }
 
-    /// Adds detail. For unusable output, this is the complaint that a repair receives.
+    /// Adds detail, with each URL cut to its host. For unusable output, this is the complaint that a
+    /// repair receives.
     #[must_use]
     pub fn with_message(self, message: impl Into<Cow<'static, str>>) -> Self {
-        self.edit(|facts| facts.message = Some(message.into()))
+        let mut message = message.into();
+        if message.contains(['/', '%']) {
+            message = urls::without_url_secrets(&message).into();
+        }
+        self.edit(|facts| facts.message = Some(message))
     }
 
     /// Attaches the underlying error.

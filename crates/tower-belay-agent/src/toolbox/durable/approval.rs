@@ -32,7 +32,8 @@ impl Taking<'_> {
             // If today's rule would not have asked, it cannot be trusted with the same call in other words.
             let is_alike = planned.terms.effect_name.is_none() || asked.family == planned.family;
             let is_waived = is_alike && !asked.terms.needs_approval;
-            if !is_same && !is_waived {
+            let is_same_effect = asked.family == planned.family;
+            if !is_same && !is_waived && !is_same_effect {
                 continue;
             }
             match call.checkpoint.verdict(&step).await? {

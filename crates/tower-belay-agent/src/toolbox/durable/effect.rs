@@ -56,7 +56,7 @@ impl Taking<'_> {
             let content = lock(self.history).effect(&step).content;
             match self.state(call, &step).await? {
                 State::Done(result, _) | State::Resolved(result) if !is_same => {
-                    return known(result.in_place_of(&planned.call, &self.describe(&step)));
+                    return known(result.in_place_of(&planned.call, &step, &self.describe(&step)));
                 }
                 State::Done(result, _) if content.is_empty() || content == planned.content => {
                     return known(result.for_call(&planned.call));
@@ -112,7 +112,7 @@ impl Taking<'_> {
                 }
             }
         };
-        match self.may_reword(planned) {
+        match self.may_reword(planned).await? {
             Some(earlier) => known(ToolResult::held_back(&planned.call, &earlier)),
             None => Ok(Found::Due(Some(due))),
         }
@@ -206,7 +206,8 @@ impl Taking<'_> {
     fn note_effect(&self, call: &Call, name: &str, step: &mut Step) {
         let arguments = call.planned.summary();
         let (content, asked_for) = (call.planned.content.clone(), call.planned.family.clone());
-        let effect = Some(EffectOrigin { content, arguments, asked_for, is_forgotten: false });
+        let effect =
+            Some(EffectOrigin { content, arguments, asked_for, ..EffectOrigin::default() });
         let origin = Origin { effect, ..call.origin.clone() };
         lock(self.history).add_effect(name, origin.clone(), true, true);
         step.set_origin(origin);

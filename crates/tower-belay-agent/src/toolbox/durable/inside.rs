@@ -7,7 +7,9 @@ use tower_belay::{Failure, Kind, Stop};
 
 use super::resuming::{tool_of, words_in_common};
 use super::{Answer, Call, Taking};
-use crate::checkpoint::{CheckpointError, EarlierEffect, Enclosing, History, Origin, family_of};
+use crate::checkpoint::{
+    Change, CheckpointError, EarlierEffect, Enclosing, History, Origin, family_of, inside,
+};
 use crate::toolbox::effects::Planned;
 use crate::toolbox::unapproved;
 use crate::util::lock;
@@ -40,14 +42,11 @@ impl Toolbox {
         enclosing: &Enclosing,
         planned: &Planned,
     ) -> Result<ToolResult, CheckpointError> {
-        let Enclosing { checkpoint, step, .. } = enclosing;
-        let origin = Origin {
-            turn: format!("{step}/inside"),
-            within: format!("{step}/inside"),
-            ..Origin::default()
-        };
+        let Enclosing { checkpoint, step, within, .. } = enclosing;
+        let origin = Origin { turn: inside(step), within: inside(within), ..Origin::default() };
         let history = checkpoint.history_for(&origin.turn).await?;
-        let earlier = earlier_effect(enclosing, &lock(history), &origin.turn, planned);
+        let earlier = earlier_effect(enclosing, &lock(history), &origin, planned);
+        earlier.iter().for_each(|it| lock(history).note_current(it));
         let checkpoint = checkpoint.clone().events(self.0.events.clone().tool(planned.call.name()));
         let call = Call {
             planned,
@@ -77,19 +76,30 @@ impl Toolbox {
 fn earlier_effect(
     enclosing: &Enclosing,
     history: &History,
-    name: &str,
+    origin: &Origin,
     planned: &Planned,
 ) -> Option<String> {
     let mut all = lock(&enclosing.earlier_effects);
-    let unasked = |(step, _)| EarlierEffect { step, lent_in: None };
-    let all =
-        all.get_or_insert_with(|| history.effects_of(name).into_iter().map(unasked).collect());
+    let all = all.get_or_insert_with(|| {
+        let own = history.effects_of(&origin.turn).into_iter().map(|(step, _)| (step, true));
+        // A model that is asked again may move a call to another step. With no change before this
+        // step, its neighbours are more likely to be other jobs, whose calls are only alike.
+        let ahead = match enclosing.change {
+            Change::None => Vec::new(),
+            _ => history.not_reached(origin),
+        };
+        let ahead = ahead.into_iter().map(|it| (it, enclosing.change == Change::InAnEarlierStep));
+        let unasked =
+            |(step, may_be_reworded)| EarlierEffect { step, may_be_reworded, lent_in: None };
+        own.chain(ahead).map(unasked).collect()
+    });
     if let Some(at) = all.iter().position(|it| family_of(&it.step) == planned.family) {
         return Some(all.remove(at).step);
     }
     let turn = enclosing.turns.load(Relaxed);
     let may_be_it = |it: &&mut EarlierEffect| {
         tool_of(&it.step) == planned.call.name()
+            && it.may_be_reworded
             && it.lent_in.is_none_or(|it| it == turn)
             && planned.terms.effect_name.is_none()
     };

@@ -13,7 +13,7 @@ use crate::checkpoint::{
 };
 use crate::toolbox::effects::Planned;
 use crate::util::lock;
-use crate::{Status, ToolResult, Toolbox};
+use crate::{ToolResult, Toolbox};
 
 /// The forgotten effects that the model is reminded of.
 const MOST_NAMED: usize = 10;
@@ -25,16 +25,17 @@ impl<'a> Taking<'a> {
         name: &str,
         calls: &[Planned],
     ) -> Result<Self, CheckpointError> {
-        let (digest, (origin, earlier, is_completed)) =
-            (digest_of(calls)?, lock(history).begin(name));
+        let (digest, after) = (digest_of(calls)?, checkpoint.take_trail());
+        let reply = fingerprint(&Vec::from_iter(calls.iter().map(|it| &it.call)))?;
+        let name = lock(history).known_name(name, &reply, &after);
+        let (origin, earlier, is_completed) = lock(history).begin(&name);
         let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
         if has_other_calls && is_completed {
             let why = format!("{name:?} is the name of two turns; give each a name of its own");
             return Err(CheckpointError::Unsuitable(why));
         }
-        let after = checkpoint.take_trail();
         let replaces_another = lock(history).note_replaced(&origin, &after) && earlier.is_none();
-        let own_row = Origin { calls: Some(digest), after, ..origin.clone() };
+        let own_row = Origin { calls: Some(digest), reply, after, ..origin.clone() };
         let (earlier_effects, reminder) = Default::default();
         let turn =
             Self { toolbox, checkpoint, history, origin, own_row, earlier_effects, reminder };
@@ -99,14 +100,39 @@ impl<'a> Taking<'a> {
     }
 
     /// The earlier calls that this turn may have reworded, if this call may be one of them too.
-    pub(super) fn may_reword(&self, planned: &Planned) -> Option<String> {
-        let effects = self.effects();
-        let is_reworded = |(step, asked_for): &&(String, String)| {
+    pub(super) async fn may_reword(
+        &self,
+        planned: &Planned,
+    ) -> Result<Option<String>, CheckpointError> {
+        if planned.terms.effect_name.is_some() {
+            return Ok(None);
+        }
+        let is_reworded = |(step, asked_for): &(String, String)| {
             tool_of(step) == planned.call.name() && family_of(step) != asked_for
         };
-        let calls =
-            Vec::from_iter(effects.iter().filter(is_reworded).map(|(step, _)| self.describe(step)));
-        (planned.terms.effect_name.is_none() && !calls.is_empty()).then(|| calls.join("; "))
+        let mut steps =
+            Vec::from_iter(self.effects().into_iter().filter(is_reworded).map(|it| it.0));
+        if steps.is_empty() {
+            steps.extend(self.hold_back_once(planned).await?);
+        }
+        let calls = Vec::from_iter(steps.iter().map(|step| self.describe(step)));
+        Ok((!calls.is_empty()).then(|| calls.join("; ")))
+    }
+
+    /// An effect that an earlier turn's call was taken for, although this call is more like it.
+    async fn hold_back_once(&self, planned: &Planned) -> Result<Option<String>, CheckpointError> {
+        let own = (planned.family.clone(), self.origin.turn.clone());
+        let is_it = |step: &str, effect: &EffectOrigin| {
+            tool_of(step) == planned.call.name()
+                && words_in_common(&effect.arguments, planned) > effect.likeness
+                && effect.held_back.iter().all(|it| it.0 != own.0 || *it == own)
+        };
+        let Some((step, mut origin)) = lock(self.history).find_lent(&self.origin, is_it) else {
+            return Ok(None);
+        };
+        origin.effect.iter_mut().for_each(|it| it.held_back.push(own.clone()));
+        self.checkpoint.move_effect(&step, origin).await?;
+        Ok(Some(step))
     }
 
     fn effects(&self) -> Vec<(String, String)> {
@@ -134,16 +160,11 @@ impl<'a> Taking<'a> {
         planned: &Planned,
         earlier: Option<&str>,
     ) -> bool {
-        let stood_in = saved.already_done() && saved.status() == Status::Degraded;
-        match earlier {
-            Some(step) if family_of(step) != planned.family => {
-                stood_in
-                    && saved
-                        .message()
-                        .is_some_and(|it| it.contains(&format!("{},", self.describe(step))))
-            }
-            Some(_) => saved.status().is_answered() && !stood_in,
-            None => !stood_in || planned.terms.effect_name.is_some(),
+        match (earlier, saved.stands_for.as_deref()) {
+            (Some(step), stood_for) if family_of(step) != planned.family => stood_for == Some(step),
+            (Some(_), stood_for) => saved.status().is_answered() && stood_for.is_none(),
+            // A later call may have proved to be the one, and the model has acted on this result since.
+            (None, stood_for) => stood_for.is_none_or(|it| lock(self.history).has_effect(it)),
         }
     }
 
@@ -158,6 +179,8 @@ impl<'a> Taking<'a> {
         let effect = Some(EffectOrigin {
             asked_for: planned.family.clone(),
             is_forgotten: false,
+            likeness: words_in_common(&earlier.arguments, planned),
+            held_back: Vec::new(),
             ..earlier
         });
         let origin = Origin { order: (self.origin.order.0, index), effect, ..self.origin.clone() };

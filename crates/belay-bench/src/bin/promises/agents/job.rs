@@ -20,6 +20,10 @@ pub(crate) struct Job {
     pub(super) max_tokens: u64,
     /// The program names each turn after its first call's id, and not after its place.
     pub(super) names_turns_by_id: bool,
+    /// Each process adds its own number to a turn's name.
+    pub(super) renames_turns: bool,
+    /// A crash takes with it the writes that were not durable, as a power cut does.
+    pub(super) has_power_cuts: bool,
 }
 
 /// One thing that the user wants done once.
@@ -96,6 +100,8 @@ impl Job {
             lax_from: if dice.random_bool(0.4) { dice.random_range(1..4) } else { usize::MAX },
             max_tokens: if dice.random_bool(0.2) { dice.random_range(10..100) } else { AMPLE },
             names_turns_by_id: dice.random_bool(0.3),
+            renames_turns: dice.random_bool(0.15),
+            has_power_cuts: dice.random_bool(0.2),
         };
         if job.loses_durable_writes() {
             // A decision may be among them, and then only the rule asks for it again.
@@ -114,6 +120,7 @@ impl Job {
 
     pub(super) fn loses_writes(&self) -> bool {
         self.loses_durable_writes()
+            || self.has_power_cuts
             || self.faults.iter().flatten().any(|(_, it)| *it == Fault::FailsOver)
     }
 }

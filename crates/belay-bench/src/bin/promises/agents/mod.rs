@@ -109,6 +109,10 @@ impl Trial<'_> {
                     let (first, second) = tokio::join!(first, self.process(store.for_process(number + 1), number + 1));
                     Ok(first? | second?)
                 }
+                _ if self.job.has_power_cuts => {
+                    store.server().keep_only_durable();
+                    Ok(false)
+                }
                 _ => Ok(false),
             },
         }
@@ -169,6 +173,7 @@ impl Trial<'_> {
             }
             let name = match self.job.names_turns_by_id {
                 true => calls[0].id().to_owned(),
+                false if self.job.renames_turns => format!("tools {turn} of {process}"),
                 false => format!("tools {turn}"),
             };
             let Turn::Done(results) =

@@ -62,6 +62,10 @@ impl Server {
         }
     }
 
+    pub(super) fn keep_only_durable(&mut self) {
+        self.undo(self.log.iter().rev().take_while(|it| !it.2).count());
+    }
+
     fn next_fault(&mut self) -> Option<Fault> {
         self.fault.filter(|(_, it)| self.has_witness || !matches!(it, Fault::GoesBack(_)))?;
         self.fault.iter_mut().for_each(|(left, _)| *left = left.saturating_sub(1));
@@ -69,7 +73,7 @@ impl Server {
         match fault {
             Fault::Crash { .. } => {}
             Fault::LosesLock => self.lock = None,
-            Fault::FailsOver => self.undo(self.log.iter().rev().take_while(|it| !it.2).count()),
+            Fault::FailsOver => self.keep_only_durable(),
             Fault::GoesBack(count) => self.undo(count),
         }
         Some(fault)
