@@ -155,22 +155,39 @@ async fn a_budget_starts_again_each_period() {
         let key = format!("belay:v1:budget:tokens:{key}:long");
         let ends = std::time::UNIX_EPOCH + ms(redis.ask(&["HGET", &key, "ends"]).await.unwrap());
         assert!(humantime::format_rfc3339(ends).to_string().ends_with(date));
-        assert!((0..=31 * 86_400).contains(&redis.ask::<i64>(&["TTL", &key]).await.unwrap()));
     }
+    drop(budget);
+    let brief = ["EXISTS", "belay:v1:budget:tokens:2000:brief"];
+    eventually(async || redis.ask::<u8>(&brief).await.unwrap() == 0).await;
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn the_lease_script_ignores_a_repeated_or_late_request() {
     let redis = Redis::start().await;
-    let script = include_str!("../../crates/tower-belay-fleet/src/budget/lease.lua");
-    let ask = async |sequence, need| {
-        let words =
-            ["EVAL", script, "1", "key", "node", sequence, "forever", "0", "100", "0", need, "0"];
-        redis.ask::<(u64, u64, u64, u64)>(&words).await.unwrap().3
+    let script = concat!(
+        include_str!("../../crates/tower-belay-fleet/src/budget/ledger.lua"),
+        include_str!("../../crates/tower-belay-fleet/src/budget/lease.lua")
+    );
+    redis.ask::<u8>(&["HSET", "ledger", "id", "1"]).await.unwrap();
+    let ask = async |sequence: u8, need: u8| {
+        let ask = json!({ "holder": "node", "sequence": sequence, "need": need, "period": 0, "keep": 0, "want": 0, "spent": 0, "epoch": 0 });
+        let words = [
+            "EVAL",
+            script,
+            "4",
+            "ledger",
+            "ends",
+            "key",
+            "live",
+            "forever",
+            "100",
+            &ask.to_string(),
+        ];
+        redis.ask::<[u64; 8]>(&words).await.unwrap()[3]
     };
     assert_eq!(
-        [ask("2", "30").await, ask("2", "30").await, ask("1", "0").await, ask("3", "0").await],
+        [ask(2, 30).await, ask(2, 30).await, ask(1, 0).await, ask(3, 0).await],
         [30, 30, 30, 0]
     );
 }
@@ -210,5 +227,92 @@ async fn each_tenant_has_one_budget_across_the_fleet() {
         let tenants = fleet.budget("tenants", Period::Forever).max_tokens(1_000).keyed(10).unwrap();
         assert_eq!(exhaust(&tenants.get(tenant).unwrap()).await.0, calls, "{tenant}");
         fleet.shutdown().await;
+    }
+}
+
+fn tokens(fleet: &Fleet, period: Period, limit: u64) -> Budget {
+    fleet.budget("acme", period).max_tokens(limit).replace_other_periods().build().expect("valid")
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_spent_budget_does_not_refill_when_redis_loses_it() {
+    let mut redis = Redis::start().await;
+    let (stopped, idle) = (join(&redis.url).await, join(&redis.url).await);
+    assert_eq!(exhaust(&tokens(&stopped, Period::Day, 505)).await.0, 50);
+    stopped.shutdown().await;
+    assert_eq!(exhaust(&tokens(&idle, Period::Day, 805)).await.0, 30);
+    let raised = tokens(&idle, Period::Day, 1_005);
+    assert_eq!(exhaust(&raised).await.0, 20);
+
+    for loss in ["restart", "FLUSHALL", "DEL belay:v1:budget:tokens:86400000:acme"] {
+        if loss == "restart" {
+            redis.kill();
+            redis.restart().await;
+        } else {
+            redis.ask::<()>(&Vec::from_iter(loss.split(' '))).await.unwrap();
+        }
+        let newcomer = join(&redis.url).await;
+        assert_eq!(exhaust(&tokens(&newcomer, Period::Day, 1_005)).await.0, 0, "{loss}");
+        newcomer.shutdown().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn spending_outlasts_a_change_of_period_and_a_volatile_eviction_policy() {
+    let redis = Redis::start().await;
+    for (period, limit, calls) in [
+        (Period::Day, 305, 30),
+        (Period::Month, 505, 20),
+        (Period::Day, 605, 10),
+        (Period::Forever, 605, 0),
+    ] {
+        let fleet = join(&redis.url).await;
+        assert_eq!(exhaust(&tokens(&fleet, period, limit)).await.0, calls, "{period:?}");
+        fleet.shutdown().await;
+    }
+    for key in redis.ask::<Vec<String>>(&["KEYS", "belay:v1:budget:*"]).await.unwrap() {
+        assert_eq!(redis.ask::<i64>(&["TTL", &key]).await.unwrap(), -1);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_busy_node_gives_back_what_it_has_not_spent() {
+    let redis = Redis::start().await;
+    let call = async |budget: &Budget| {
+        let meter = Meter::tokens(|()| Usage::new(600_000, 0), |()| Some(Usage::new(10, 0)));
+        let model = service_fn(async |()| Ok::<_, Failure>(sleep(ms(20)).await));
+        SpendLayer::new(meter.budget(budget)).layer(model).oneshot(()).await
+    };
+    let fleets = [join(&redis.url).await, join(&redis.url).await];
+    let [busy, other] = fleets.each_ref().map(|it| tokens(it, Period::Day, 1_000_000));
+    call(&busy).await.unwrap();
+    tokio::select! {
+        refusal = async { loop { if let Err(it) = call(&busy).await { break it } } } => panic!("{refusal}"),
+        () = async { for _ in 0..5 { call(&other).await.unwrap() } } => {}
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_redis_that_takes_no_writes_is_trouble_for_as_long_as_that_lasts() {
+    let redis = Redis::start().await;
+    let fleet = join(&redis.url).await;
+    fleet.share(&tower_belay::BreakerLayer::<()>::new("model").handle());
+    let _budget = tokens(&fleet, Period::Day, 100);
+    for (cause, cure, trouble) in [
+        ("REPLICAOF 127.0.0.1 1", "REPLICAOF NO ONE", "it is read-only"),
+        ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0", "it is full"),
+    ] {
+        redis.ask::<()>(&Vec::from_iter(cause.split(' '))).await.unwrap();
+        eventually(async || fleet.trouble().is_some_and(|it| it == trouble)).await;
+        for _ in 0..20 {
+            sleep(ms(40)).await;
+            assert!(!fleet.is_connected());
+        }
+        redis.ask::<()>(&Vec::from_iter(cure.split(' '))).await.unwrap();
+        eventually(async || fleet.is_connected()).await;
     }
 }

@@ -286,8 +286,9 @@ async fn an_oddly_typed_field_does_not_hide_a_requests_limit() {
     let (host, run) =
         (provider([Reply::chat("Oslo.")]).await, Run::builder().max_tokens(9_000).build().unwrap());
     let request = post("/chat/completions", r#"{"stream":1,"n":0,"max_tokens":32000.0}"#);
-    let failure = run.scope(chain([model("m", &host)]).send(request)).await.unwrap_err();
-    assert_eq!((failure.limit(), host.calls()), (Some(Limit::Tokens), 0));
+    run.scope(chain([model("m", &host)]).send(request)).await.unwrap();
+    let sent: serde_json::Value = serde_json::from_slice(host.requests()[0].body()).unwrap();
+    assert!(sent["max_tokens"].as_u64().unwrap() < 9_000);
 }
 
 #[tokio::test]

@@ -130,7 +130,7 @@ async fn a_decompressed_answer_has_headers_to_match_and_one_too_large_to_hold_pa
 }
 
 #[tokio::test]
-async fn an_answer_too_large_to_hold_passes_through_and_is_charged_as_an_estimate() {
+async fn an_answer_too_large_to_hold_passes_through_and_is_charged_its_usage() {
     let long = "x".repeat(200_000);
     let stream =
         Reply::chat_stream().text("A").text(&long[..50_000]).text(&long[..50_000]).finish("stop");
@@ -143,8 +143,7 @@ async fn an_answer_too_large_to_hold_passes_through_and_is_charged_as_an_estimat
             let run = Run::builder().build().unwrap();
             let answer = text(run.scope(client.send(chat(!is_json))).await.unwrap()).await.unwrap();
             assert!(answer.matches('x').count() >= 100_000);
-            assert_eq!((run.budget().estimated_tokens() > 0, limit.used()), (is_json, 0));
-            assert!(run.budget().spent(Limit::Tokens) > 0);
+            assert_eq!((run.budget().spent(Limit::Tokens), limit.used()), (30, 0));
         }
     }
 }

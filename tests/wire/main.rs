@@ -2,6 +2,7 @@
 
 mod adapters;
 mod axum_server;
+mod budgets;
 mod clients;
 mod credentials;
 mod first_use;
@@ -17,6 +18,7 @@ mod resuming;
 mod streams;
 mod support_agent;
 mod translation;
+mod usage;
 
 use std::time::Duration;
 

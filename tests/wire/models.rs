@@ -7,7 +7,7 @@ use tower_belay_http::{Replay, strict_token_meter, token_meter};
 use crate::*;
 
 fn user(content: &Value) -> Value {
-    json!({ "max_tokens": 100, "messages": [{ "role": "user", "content": content }] })
+    json!({ "max_tokens": 10, "messages": [{ "role": "user", "content": content }] })
 }
 
 /// The tokens of input that `meter` reserves, in thousands.
@@ -27,7 +27,7 @@ async fn media_are_reserved_by_what_providers_charge_and_text_realistically() {
     let (data, english) = ("A".repeat(1_333_334), "plain words ".repeat(10_000));
     let source = |media_type| json!({ "data": data, "type": "base64", "media_type": media_type });
     for (body, thousands) in [
-        (user(&json!(english)), 34),
+        (user(&json!(english)), 22),
         (
             user(
                 &json!([{ "type": "image_url", "image_url": { "url": format!("data:image/png;base64,{data}") } }]),
@@ -48,7 +48,7 @@ async fn media_are_reserved_by_what_providers_charge_and_text_realistically() {
             4,
         ),
         (user(&json!([{ "type": "document", "source": source("application/pdf") }])), 40),
-        (user(&json!([{ "type": "document", "source": source("text/plain") }])), 381),
+        (user(&json!([{ "type": "document", "source": source("text/plain") }])), 825),
         (
             user(
                 &json!([{ "type": "input_audio", "input_audio": { "data": data, "format": "mp3" } }]),
@@ -65,7 +65,7 @@ async fn media_are_reserved_by_what_providers_charge_and_text_realistically() {
         ),
         (json!({ "messages": [{ "images": [data] }] }), 4),
         (json!({ "input": "Go on.", "previous_response_id": "resp_unknown" }), 10),
-        (json!({ "max_tokens": vec![0; 1_000], "input": "Odd." }), 0),
+        (json!({ "max_tokens": vec![0; 1_000], "input": "Odd." }), 2),
     ] {
         assert_eq!(reserved(token_meter(0), &body).await, thousands, "{:.200}", body.to_string());
     }

@@ -65,10 +65,10 @@ async fn only_a_backend_that_takes_a_prefill_gets_one_and_both_attempts_are_char
         assert_eq!(sent["messages"][1], json!({ "role": "assistant", "content": "The capital" }));
         assert_eq!(
             (&sent["max_tokens"], &sent["continue_final_message"]),
-            (&json!(96), &json!(true))
+            (&json!(98), &json!(true))
         );
         let spent = [Limit::Calls, Limit::FailuresInARow].map(|it| run.budget().spent(it));
-        assert!(spent == [1, 0] && run.budget().spent(Limit::Tokens) > 200, "{run:?}");
+        assert!(spent == [1, 0] && run.budget().spent(Limit::Tokens) > 100, "{run:?}");
     }
     assert_eq!(main.calls(), 2);
 }

@@ -119,7 +119,7 @@ async fn a_reader_who_leaves_closes_the_connection_and_is_charged_an_estimate() 
     eventually(|| host.in_flight() == 0).await;
     assert_eq!(
         (run.budget().estimated_tokens(), run.budget().reserved(Limit::Tokens)),
-        (reserved, 0)
+        (reserved - 99, 0)
     );
     assert!(reserved > 100);
 }

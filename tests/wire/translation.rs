@@ -95,3 +95,18 @@ async fn an_error_and_a_cut_reach_the_caller_as_such_in_its_own_api() {
     let response = client.send(messages(r#","stream":true"#)).await.unwrap();
     assert_eq!(text(response).await.unwrap_err().kind(), Kind::Unreachable);
 }
+
+#[tokio::test]
+async fn groqs_own_place_for_usage_reaches_a_translated_caller() {
+    let end = json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }], "x_groq": { "usage": { "prompt_tokens": 30, "completion_tokens": 2 } } });
+    let groq = provider([Reply::chat_stream()
+        .text("Oslo")
+        .body(format!("data: {end}\n\ndata: [DONE]\n\n"))])
+    .await;
+    let client = chain([speaking("groq", &groq, ModelApi::Chat)]);
+    let events = text(client.send(messages(r#","stream":true"#)).await.unwrap()).await.unwrap();
+    assert!(
+        events.contains(r#""input_tokens":30"#) && events.contains(r#""output_tokens":2"#),
+        "{events}"
+    );
+}

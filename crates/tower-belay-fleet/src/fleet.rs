@@ -1,7 +1,8 @@
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use redis::Script;
+use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tower_belay::InvalidSetting;
@@ -9,7 +10,7 @@ use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 
 use crate::advice::Advice;
-use crate::budget::Home;
+use crate::budget::{Home, Notice};
 use crate::link::{Link, will_pass};
 use crate::{BudgetBuilder, ConnectError, Period, lock};
 
@@ -31,6 +32,8 @@ pub(crate) struct Node {
     pub(crate) link: Link,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
+    /// Set when its first budget is built.
+    pub(crate) notices: OnceLock<watch::Receiver<Notice>>,
 }
 
 /// Builds a [`Fleet`].
@@ -83,7 +86,12 @@ impl Fleet {
         crate::RedisStore::new(self.node.clone())
     }
 
-    /// Whether the latest exchange with Redis worked.
+    /// Why the latest exchange with Redis failed, if it did. With a budget, Redis must take writes too.
+    pub fn trouble(&self) -> Option<String> {
+        self.node.link.trouble()
+    }
+
+    /// Whether there is no [trouble](Self::trouble).
     pub fn is_connected(&self) -> bool {
         self.node.link.is_up()
     }
@@ -125,8 +133,12 @@ impl FleetBuilder {
             }
             _ => {}
         }
-        let node =
-            Arc::new(Node { link, tasks: TaskTracker::new(), stopping: CancellationToken::new() });
+        let node = Arc::new(Node {
+            link,
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            notices: OnceLock::new(),
+        });
         let (advice, sharing) =
             (Arc::new(Advice::new(self.reporters)), node.stopping.child_token());
         node.tasks.spawn(

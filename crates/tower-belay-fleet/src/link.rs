@@ -13,6 +13,8 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio::sync::Mutex;
 use tower_belay::InvalidSetting;
 
+use crate::lock;
+
 /// For one exchange, connecting included.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -20,7 +22,9 @@ pub(crate) struct Link {
     pub(crate) client: Client,
     prefix: String,
     connection: Mutex<Option<MultiplexedConnection>>,
-    up: AtomicBool,
+    trouble: std::sync::Mutex<Option<String>>,
+    /// Only a write shows that trouble is over, as a Redis that is read-only or full still answers.
+    needs_writes: AtomicBool,
 }
 
 impl Link {
@@ -38,7 +42,8 @@ impl Link {
             client,
             prefix: format!("{prefix}:v1"),
             connection: Mutex::default(),
-            up: true.into(),
+            trouble: None.into(),
+            needs_writes: false.into(),
         })
     }
 
@@ -46,7 +51,13 @@ impl Link {
     #[cfg(feature = "checkpoint")]
     pub(crate) fn another(&self) -> Self {
         let (client, prefix) = (self.client.clone(), self.prefix.clone());
-        Self { client, prefix, connection: Mutex::default(), up: true.into() }
+        Self {
+            client,
+            prefix,
+            connection: Mutex::default(),
+            trouble: None.into(),
+            needs_writes: false.into(),
+        }
     }
 
     pub(crate) fn key(&self, family: &str, name: &str) -> String {
@@ -54,7 +65,15 @@ impl Link {
     }
 
     pub(crate) fn is_up(&self) -> bool {
-        self.up.load(Relaxed)
+        lock(&self.trouble).is_none()
+    }
+
+    pub(crate) fn trouble(&self) -> Option<String> {
+        lock(&self.trouble).clone()
+    }
+
+    pub(crate) fn require_writes(&self) {
+        self.needs_writes.store(true, Relaxed);
     }
 
     pub(crate) async fn run<T: FromRedisValue>(
@@ -62,14 +81,38 @@ impl Link {
         script: &ScriptInvocation<'_>,
     ) -> RedisResult<T> {
         let result = self.exchange(script).await;
-        match (&result, self.up.swap(result.is_ok(), Relaxed)) {
-            (Err(error), true) => {
-                tracing::warn!("Redis is unavailable, so this node acts alone: {error}")
-            }
-            (Ok(_), false) => tracing::info!("Redis is back, and this node has rejoined the fleet"),
-            _ => {}
+        if result.is_err() || !self.needs_writes.load(Relaxed) {
+            self.note(result.as_ref().err());
         }
         result
+    }
+
+    /// For a script that always writes.
+    pub(crate) async fn write<T: FromRedisValue>(
+        &self,
+        script: &ScriptInvocation<'_>,
+    ) -> RedisResult<T> {
+        let result = self.exchange(script).await;
+        self.note(result.as_ref().err());
+        result
+    }
+
+    fn note(&self, error: Option<&RedisError>) {
+        let why = error.map(|error| match error.code() {
+            Some("READONLY") => "it is read-only".to_owned(),
+            Some("OOM") => "it is full".to_owned(),
+            _ => error.to_string(),
+        });
+        let earlier = std::mem::replace(&mut *lock(&self.trouble), why.clone());
+        match (earlier, why) {
+            (None, Some(why)) => {
+                tracing::warn!("Redis is unavailable, so this node acts alone: {why}")
+            }
+            (Some(_), None) => {
+                tracing::info!("Redis is back, and this node has rejoined the fleet")
+            }
+            _ => {}
+        }
     }
 
     /// As [`run`](Self::run), without a word in the log.

@@ -3,7 +3,8 @@
 local key = KEYS[1]
 local commands = {
   { 'TIME' }, { 'HGETALL', key }, { 'HGET', key, '' }, { 'HMGET', key, '' }, { 'HSET', key, '', '' },
-  { 'PEXPIRE', key, 1 }, { 'PEXPIREAT', key, 1 }, { 'HDEL', key, '' },
+  { 'PERSIST', key }, { 'PEXPIRE', key, 1 }, { 'HDEL', key, '' }, { 'ZADD', key, 0, '' }, { 'ZSCORE', key, '' },
+  { 'ZRANGEBYSCORE', key, 0, 0 }, { 'ZREM', key, '' }, { 'DEL', key },
 }
 for _, command in ipairs(commands) do
   local reply = redis.pcall(unpack(command))

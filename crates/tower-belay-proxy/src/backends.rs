@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tower_belay::{
-    AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Stack,
+    AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Speed, Stack,
 };
 use tower_belay_http::{Dialect, Endpoint, Upstream, strict_token_meter, token_meter};
 
-use crate::config::{Backend, Config, Defaults, Money, Secret};
+use crate::config::{Backend, Config, Defaults, Money, PriceFactors, Secret};
 
 /// For one of the keys of the backend called `name`. `usual` is its dialect, unless it has its own.
 pub(crate) fn upstream(
@@ -20,15 +20,8 @@ pub(crate) fn upstream(
     let (backend, Config { budget, limits, .. }) = (&config.backends[name], config);
     let (settings, dialect) =
         (backend.settings(&config.defaults), backend.dialect.clone().unwrap_or(usual));
-    let price = match (backend.input_price, backend.output_price) {
-        (Some(Money(input)), Some(Money(output))) => {
-            let cached = |price: Option<Money>| price.map_or(input, |Money(price)| price);
-            let (read, write) =
-                (cached(backend.cache_read_price), cached(backend.cache_write_price));
-            Some(Price::per_million_tokens(input, output).with_cache(read, write))
-        }
-        _ => backend.call_price.map(|Money(call)| Price::per_call(call)),
-    };
+    let price =
+        token_price(backend).or(backend.call_price.map(|Money(call)| Price::per_call(call)));
     let token_meter = if budget.strict_estimates { strict_token_meter } else { token_meter };
     let meter = match dialect.is_model() {
         true => Some(
@@ -61,6 +54,27 @@ pub(crate) fn upstream(
                 .iter()
                 .fold(inspect, |it, limit| it.first_token_timeout(limit.0))
         }))
+}
+
+fn token_price(backend: &Backend) -> Option<Price> {
+    let (Money(input), Money(output)) = backend.input_price.zip(backend.output_price)?;
+    let [read, write] =
+        [backend.cache_read_price, backend.cache_write_price].map(|it| it.map_or(input, |it| it.0));
+    let price = Price::per_million_tokens(input, output).with_cache(read, write);
+    let price =
+        backend.hour_cache_write_price.iter().fold(price, |it, hour| it.with_hour_cache(hour.0));
+    let price = backend.search_price.iter().fold(price, |it, each| it.with_search(each.0));
+    let price = backend
+        .long_context
+        .iter()
+        .fold(price, |it, long| it.above(long.above, long.input_price.0, long.output_price.0));
+    let PriceFactors { fast, priority, flex } = backend.price_factors;
+    let factors = [(Speed::Fast, fast), (Speed::Priority, priority), (Speed::Flex, flex)];
+    Some(
+        factors
+            .into_iter()
+            .fold(price, |it, (speed, factor)| factor.map_or(it, |by| it.at_speed(speed, by.0))),
+    )
 }
 
 pub(crate) fn endpoint(
@@ -138,6 +152,10 @@ fn admission_policy(backend: &Backend) -> Result<Option<AdmissionPolicy>, Invali
         .fold(policy, |it, most| it.requests_per_minute(most.get()));
     let policy =
         backend.tokens_per_minute.iter().fold(policy, |it, most| it.tokens_per_minute(most.get()));
+    let is_anthropic = backend.dialect.as_ref().is_some_and(|it| it.name() == "anthropic");
+    let counts_cache_reads =
+        backend.tokens_per_minute.is_none() || backend.count_cache_reads.unwrap_or(!is_anthropic);
+    let policy = policy.count_cache_reads(counts_cache_reads);
     let policy = backend.max_queue.iter().fold(policy, |it, most| it.max_queue(*most));
     let policy =
         backend.max_queue_wait.iter().fold(policy, |it, most| it.max_queue_wait(most.0)).build()?;

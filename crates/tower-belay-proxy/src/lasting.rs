@@ -12,7 +12,7 @@ use tower_belay_http::DoubtLayer;
 use tower_belay_monitor::Monitor;
 
 use crate::access_log::AccessLog;
-use crate::config::Config;
+use crate::config::{Config, Money};
 use crate::cutoff::Cutoff;
 use crate::transport::Transport;
 
@@ -31,7 +31,7 @@ pub(crate) struct Lasting {
 
 impl Lasting {
     pub(crate) async fn start(config: &Config, transport: Transport) -> anyhow::Result<Arc<Self>> {
-        let monitor = Monitor::builder().prometheus().money_unit(1_000_000);
+        let monitor = Monitor::builder().prometheus().money_unit(Money::UNIT);
         let monitor =
             config.webhooks()?.into_iter().fold(monitor, |it, hook| it.receiver(hook)).start()?;
         let budgets = match &config.budget.state_file {
@@ -54,7 +54,9 @@ impl Lasting {
                     "This proxy acts alone, and a budget refuses every call once its lease is used up."
                 }
             };
-            monitor.depend_on("Redis", move || (!watched.is_connected()).then(|| effect.into()));
+            monitor.depend_on("Redis", move || {
+                watched.trouble().map(|why| format!("{effect} The cause: {why}."))
+            });
         }
         Ok(Arc::new(Self {
             monitor,

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use anyhow::Context;
 use http::{HeaderMap, HeaderValue};
 use tower_belay::budget::KeyedBudgets;
 use tower_belay::{Budget, Failure, Kind, Run};
 use tower_belay_fleet::Period;
 use tower_belay_monitor::Monitor;
 
-use crate::config::{self, Caps, Config};
+use crate::config::{self, Caps, Config, Money};
 use crate::lasting::Lasting;
 
 const RUN_HEADER: &str = "x-belay-run";
@@ -43,6 +44,15 @@ impl Spending {
         lasting: &Lasting,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Self> {
+        if let Some(file) = &config.budget.default_state_file {
+            let why = || {
+                let file = file.display();
+                format!(
+                    "budget.state_file: this limit must outlast a restart, and {file} cannot keep it; name another file"
+                )
+            };
+            lasting.budgets.keep_in(file).with_context(why)?;
+        }
         let mut spending =
             Self { budgets: HashMap::new(), purses: HashMap::new(), needs_redis: false };
         let overall = spending.add_budget(
@@ -64,8 +74,9 @@ impl Spending {
                 .build()?;
             let runs = config.budget.run.as_ref().map(|run| {
                 let Caps { calls, tokens, money } = run.caps();
-                let limits =
-                    calls.into_iter().fold(Budget::builder(), |it, most| it.max_calls(most));
+                let limits = calls
+                    .into_iter()
+                    .fold(Budget::builder().money_unit(Money::UNIT), |it, most| it.max_calls(most));
                 let limits = tokens.into_iter().fold(limits, |it, most| it.max_tokens(most));
                 let limits = money.into_iter().fold(limits, |it, most| it.max_money(most));
                 let lasts = run.lasts.map_or(DAY, |lasts| lasts.0);
@@ -106,6 +117,7 @@ impl Spending {
                     || lasting.budgets.budget(&name, period),
                     |it| it.budget(&name, period),
                 );
+                let limits = limits.money_unit(Money::UNIT).replace_other_periods();
                 let limits = caps.calls.into_iter().fold(limits, |it, most| it.max_calls(most));
                 let limits = caps.tokens.into_iter().fold(limits, |it, most| it.max_tokens(most));
                 let limits = caps.money.into_iter().fold(limits, |it, most| it.max_money(most));

@@ -86,7 +86,7 @@ pub use call::{
     event,
 };
 pub use classify::{Classifier, ClassifyLayer};
-pub use failure::{Category, Delivery, Failure, Kind, Kinds, Price, Stop, Usage};
+pub use failure::{Category, Delivery, Failure, Kind, Kinds, Price, Speed, Stop, Usage};
 pub use fallback::{Backend, FallbackLayer, Hedge, Outcome, Provenance, Quality, Role};
 pub use repair::RepairLayer;
 pub use retry::{RetryLayer, RetryPolicy};

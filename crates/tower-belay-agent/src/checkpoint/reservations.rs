@@ -10,7 +10,8 @@ use tower_belay::{Failure, Kind, Limit, Run};
 use super::record::Spent;
 use crate::util::lock;
 
-/// A pool with no limit, in which a claim waits for a write.
+/// A pool with no limit, in which a claim waits for a write. It covers what an attempt is likely to
+/// use, since a crash ends the attempt as a timeout would.
 pub(super) struct Reservations {
     /// Claiming money would make a price necessary where no budget needs one.
     counts_money: bool,
@@ -73,7 +74,7 @@ impl Pool for Reservations {
 
     fn reserve(
         &self,
-        Claim { what, amount, .. }: Claim,
+        Claim { what, likely: amount, .. }: Claim,
         waker: &Waker,
     ) -> Poll<Result<(), Failure>> {
         let state = &mut *lock(&self.state);
@@ -93,7 +94,7 @@ impl Pool for Reservations {
         Poll::Pending
     }
 
-    fn settle(&self, Claim { what, amount, .. }: Claim, used: u64) {
+    fn settle(&self, Claim { what, likely: amount, .. }: Claim, used: u64) {
         let State { held, spent, .. } = &mut *lock(&self.state);
         held.0.insert(what, held.get(what).saturating_sub(amount));
         spent.0.insert(what, spent.get(what).saturating_add(used));

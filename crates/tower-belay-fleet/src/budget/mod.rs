@@ -2,6 +2,7 @@
 
 mod lease;
 mod pool;
+mod watch;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -14,6 +15,7 @@ use tower_belay::{Budget, InvalidSetting, Limit};
 
 use self::lease::{LARGEST, Lease};
 use self::pool::{Account, Leases};
+pub(crate) use self::watch::Notice;
 use crate::fleet::Node;
 use crate::local::Book;
 
@@ -29,6 +31,18 @@ pub enum Period {
     Every(Duration),
     /// Never.
     Forever,
+}
+
+impl Period {
+    /// As Redis's keys and the lease script have it.
+    fn name(self) -> String {
+        match self {
+            Self::Day => "86400000".into(),
+            Self::Month => "month".into(),
+            Self::Forever => "forever".into(),
+            Self::Every(length) => length.as_millis().to_string(),
+        }
+    }
 }
 
 /// Where a budget's spending is kept.
@@ -48,12 +62,23 @@ pub struct BudgetBuilder {
     limits: [(Limit, Option<u64>); 3],
     chunks: u64,
     fails_open: bool,
+    money_unit: u64,
+    replaces_other_periods: bool,
 }
 
 impl BudgetBuilder {
     pub(crate) fn new(home: Home, name: &str, period: Period) -> Self {
         let limits = [Limit::Calls, Limit::Tokens, Limit::Money].map(|what| (what, None));
-        Self { home, name: name.into(), period, limits, chunks: 20, fails_open: false }
+        Self {
+            home,
+            name: name.into(),
+            period,
+            limits,
+            chunks: 20,
+            fails_open: false,
+            money_unit: 1,
+            replaces_other_periods: false,
+        }
     }
 
     /// Limits calls in each period.
@@ -72,6 +97,17 @@ impl BudgetBuilder {
     pub fn max_money(mut self, money: u64) -> Self {
         self.limits[2].1 = Some(money);
         self
+    }
+
+    /// Says how many units of money make one of your currency, so that messages give sums in that.
+    pub fn money_unit(self, money_unit: u64) -> Self {
+        Self { money_unit, ..self }
+    }
+
+    /// Takes the place of any budget of the same name by the day, by the month or for ever, and counts
+    /// what that has spent. Use it where a setting chooses the period. A local budget always does this.
+    pub fn replace_other_periods(self) -> Self {
+        Self { replaces_other_periods: true, ..self }
     }
 
     /// Leases at most one of this many parts of a limit at a time, unless one call needs more. More
@@ -116,31 +152,39 @@ impl BudgetBuilder {
     /// Checks the settings, and starts the task that leases for it.
     pub fn build(self) -> Result<Budget, InvalidSetting> {
         self.check()?;
-        let Self { home, name, period, limits, chunks, fails_open } = self;
+        let Self {
+            home,
+            name,
+            period,
+            limits,
+            chunks,
+            fails_open,
+            money_unit,
+            replaces_other_periods,
+        } = self;
+        let budget = Budget::builder().money_unit(money_unit);
         let node = match home {
             Home::Redis(node) => node,
             Home::Local(book) => {
-                return Budget::builder()
-                    .pool(book.pool(&name, period, limits.map(|(_, it)| it)))
-                    .build();
+                return budget.pool(book.pool(&name, period, limits.map(|(_, it)| it))).build();
             }
         };
         let limits = limits.into_iter().filter_map(|(what, limit)| Some((what, limit?)));
-        let period: String = match period {
-            Period::Day => "86400000".into(),
-            Period::Month => "month".into(),
-            Period::Forever => "forever".into(),
-            Period::Every(length) => length.as_millis().to_string(),
-        };
+        let others = [Period::Day, Period::Month, Period::Forever].into_iter();
+        let others = others.filter(|it| replaces_other_periods && it.name() != period.name());
         let closing = node.stopping.child_token();
         let start = |(what, limit)| {
+            let key = |family, period: Period| {
+                node.link.key(family, &format!("{what}:{}:{name}", period.name()))
+            };
+            let own = [key("budget", period), key("unspent", period)];
             let account = Arc::new(Account {
-                key: node.link.key("budget", &format!("{what}:{period}:{name}")),
+                keys: own.into_iter().chain(others.clone().map(|it| key("budget", it))).collect(),
                 state: Mutex::new((
                     Lease::new(limit, limit / chunks, fails_open, Instant::now()),
                     Vec::new(),
                 )),
-                period: period.clone(),
+                period: period.name(),
                 low: Notify::new(),
                 closing: closing.clone(),
                 what,
@@ -150,7 +194,7 @@ impl BudgetBuilder {
             account
         };
         let accounts = limits.map(start).collect();
-        Budget::builder().pool(Arc::new(Leases { accounts, _open: closing.drop_guard() })).build()
+        budget.pool(Arc::new(Leases { accounts, _open: closing.drop_guard() })).build()
     }
 }
 

@@ -1,21 +1,28 @@
 //! Drives leases: calls spend them locally, and a task for each keeps it topped up.
 
+use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use futures_util::future::select;
 use redis::Script;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_belay::budget::{Claim, Pool};
 use tower_belay::{Failure, Limit};
 
 use super::lease::{Lease, Refusal};
+use super::watch::Notice;
 use crate::fleet::Node;
 use crate::lock;
 
-static LEASE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lease.lua")));
+static LEASE: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("ledger.lua"), include_str!("lease.lua"))));
+
+/// How soon to ask again, when other nodes have yet to report.
+const PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Leases {
     pub(super) accounts: Vec<Arc<Account>>,
@@ -26,7 +33,8 @@ pub(super) struct Leases {
 pub(super) struct Account {
     pub(super) what: Limit,
     pub(super) limit: u64,
-    pub(super) key: String,
+    /// Those that the lease script takes, after the ledger's. The first is the budget's own.
+    pub(super) keys: Vec<String>,
     pub(super) period: String,
     pub(super) state: Mutex<(Lease, Vec<Waker>)>,
     pub(super) low: Notify,
@@ -48,6 +56,10 @@ impl Pool for Leases {
         self.account(what).map_or(0, |account| lock(&account.state).0.spent_by_all())
     }
 
+    fn held_elsewhere(&self, what: Limit) -> u64 {
+        self.account(what).map_or(0, |account| lock(&account.state).0.held_elsewhere())
+    }
+
     fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
         let Some(account) = self.account(claim.what) else { return Poll::Ready(Ok(())) };
         let (lease, waiters) = &mut *lock(&account.state);
@@ -65,7 +77,7 @@ impl Pool for Leases {
             waiters.push(waker.clone());
             return Poll::Pending;
         };
-        Poll::Ready(verdict.map_err(|refusal| account.explain(refusal, claim)))
+        Poll::Ready(verdict.map_err(|refusal| account.explain(refusal, claim, lease)))
     }
 
     fn settle(&self, claim: Claim, used: u64) {
@@ -77,56 +89,62 @@ impl Pool for Leases {
 
 impl Account {
     pub(super) async fn keep_topped_up(self: Arc<Self>, node: Arc<Node>) {
+        let mut notices = node.notices();
         loop {
-            let leaving = self.closing.is_cancelled();
+            let (leaving, ledger) =
+                (self.closing.is_cancelled(), notices.borrow_and_update().ledger);
             let ask = lock(&self.state).0.ask(leaving, Instant::now());
-            let mut script = LEASE.key(&self.key);
-            script
-                .arg(format!("{:016x}", ask.holder))
-                .arg(ask.sequence)
-                .arg(&self.period)
-                .arg(ask.period);
-            let grant = node
-                .link
-                .run(script.arg(self.limit).arg(ask.keep).arg(ask.need).arg(ask.want))
-                .await;
-
+            let mut script = LEASE.key(&node.ledger_keys());
+            script.key(&self.keys).arg(&self.period).arg(self.limit);
+            script.arg(serde_json::to_string(&ask).expect("it has only numbers and text"));
+            let pauses = match node.link.run::<[u64; 8]>(&script).await {
+                Ok(grant) => lock(&self.state).0.granted(&ask, grant.into(), Instant::now()),
+                Err(_) => {
+                    lock(&self.state).0.unanswered(Instant::now());
+                    false
+                }
+            };
+            if pauses {
+                sleep(PAUSE).await;
+            }
             let (waiters, heartbeat) = {
                 let (lease, waiters) = &mut *lock(&self.state);
-                match grant {
-                    Ok(grant) => lease.granted(ask, grant, Instant::now()),
-                    Err(_) => lease.unanswered(Instant::now()),
-                }
                 (std::mem::take(waiters), lease.heartbeat())
             };
             waiters.into_iter().for_each(Waker::wake);
             if leaving {
                 return;
             }
-            let low = async {
-                while !lock(&self.state).0.is_low() {
-                    self.low.notified().await;
-                }
-            };
-            self.closing.run_until_cancelled(timeout(heartbeat, low)).await;
+            let (low, noticed) =
+                (pin!(self.until_low()), pin!(self.until_noticed(&mut notices, ledger)));
+            self.closing.run_until_cancelled(timeout(heartbeat, select(low, noticed))).await;
         }
     }
 
-    fn explain(&self, refusal: Refusal, Claim { what, amount, .. }: Claim) -> Failure {
-        let limit = self.limit;
-        let because = |why: &str| {
-            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"))
-        };
+    async fn until_low(&self) {
+        while !lock(&self.state).0.is_low() {
+            self.low.notified().await;
+        }
+    }
+
+    async fn until_noticed(&self, notices: &mut watch::Receiver<Notice>, known_ledger: u64) {
+        while notices.changed().await.is_ok() {
+            let Notice { ledger, wanted } = &*notices.borrow_and_update();
+            if wanted.contains(&self.keys[0]) {
+                return lock(&self.state).0.note_wanted();
+            } else if *ledger != known_ledger {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn explain(&self, refusal: Refusal, claim: Claim, lease: &Lease) -> Failure {
         match refusal {
-            Refusal::Spent => because(&format!("the fleet has spent or leased its {limit}")),
-            Refusal::Reserved => {
-                because(&format!("calls in flight hold the last of the fleet's {limit}"))
-                    .until_others_settle()
-            }
-            Refusal::Unavailable => {
-                because("this node's lease is used up, and Redis is unavailable")
-                    .with_retry_after(Duration::from_secs(1))
-            }
+            Refusal::Short => claim.refusal(self.limit, lease.spent_by_all(), lease.held_in_all()),
+            Refusal::Unavailable => claim
+                .refused_because("this node's lease is used up, and Redis is unavailable")
+                .with_retry_after(Duration::from_secs(1)),
         }
     }
 }

@@ -40,8 +40,7 @@ pub(super) struct Sum {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Refusal {
-    Spent { limit: u64 },
-    Reserved { limit: u64 },
+    Short { limit: u64 },
     Unsaved,
 }
 
@@ -61,6 +60,13 @@ impl Account {
         let ends = end_of(period, origin, now);
         if self.ends != ends {
             self.start(ends);
+        }
+    }
+
+    /// Takes in what a file says of a budget that has been in memory until now.
+    pub(super) fn add(&mut self, saved: Saved, now: u64) {
+        for (sum, earlier) in self.at(now).iter_mut().zip(Self::from(saved).at(now)) {
+            sum.spent = sum.spent.saturating_add(earlier.spent);
         }
     }
 
@@ -119,10 +125,8 @@ impl Sum {
     ) -> Result<(), Refusal> {
         if let Some(limit) = limit.filter(|_| amount > 0) {
             let total = self.claimed().saturating_add(amount);
-            if self.spent.saturating_add(amount) > limit {
-                return Err(Refusal::Spent { limit });
-            } else if total > limit {
-                return Err(Refusal::Reserved { limit });
+            if total > limit {
+                return Err(Refusal::Short { limit });
             }
             if has_file {
                 let (needed, ahead) = (total.saturating_add(self.waiting), limit / PARTS);
@@ -220,7 +224,7 @@ mod tests {
         account.set_period(Period::Day, None, LATE);
         assert_eq!(
             account.at(LATE + 9)[0].reserve(1, Some(5), true, LATE),
-            Err(Refusal::Spent { limit: 5 })
+            Err(Refusal::Short { limit: 5 })
         );
         assert_eq!(account.at(LATE + 10)[0].reserve(1, Some(5), true, LATE), Err(Refusal::Unsaved));
     }

@@ -44,6 +44,7 @@ fn checksum(budgets: &Budgets) -> io::Result<String> {
 
 impl StateFile {
     pub(super) fn open(path: &Path) -> io::Result<(Self, Budgets)> {
+        let path = &through_links(path)?;
         let lock = File::create(path.with_added_extension("lock"))?;
         lock.try_lock()
             .map_err(|_| io::Error::new(ErrorKind::ResourceBusy, "another process is using it"))?;
@@ -66,8 +67,22 @@ impl StateFile {
         file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
         file.sync_all()?;
         fs::rename(draft, &self.path)?;
+        // A rename outlasts a power cut only once its folder is synced.
+        #[cfg(unix)]
+        self.path.parent().map(|folder| File::open(folder)?.sync_all()).transpose()?;
         self.written = Some(contents.budgets);
         Ok(())
+    }
+}
+
+/// The file that `path` leads to, which need not exist yet. A rename would replace a link to it.
+fn through_links(path: &Path) -> io::Result<PathBuf> {
+    match (fs::canonicalize(path), fs::read_link(path)) {
+        (Err(error), Ok(target)) if error.kind() == ErrorKind::NotFound => {
+            through_links(&path.with_file_name("").join(target))
+        }
+        (Err(error), _) if error.kind() == ErrorKind::NotFound => std::path::absolute(path),
+        (real, _) => real,
     }
 }
 

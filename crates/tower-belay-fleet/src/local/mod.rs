@@ -4,8 +4,9 @@ mod account;
 mod file;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::Path;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, UNIX_EPOCH};
@@ -39,9 +40,9 @@ pub struct LocalBudgets(Arc<Book>);
 
 pub(crate) struct Book {
     accounts: Mutex<BTreeMap<String, Arc<Mutex<Account>>>>,
-    /// When the process started, if periods count from then and not by the calendar.
-    origin: Option<u64>,
-    saving: Option<Saving>,
+    /// Periods count from then while there is no file.
+    started: u64,
+    saving: OnceLock<Saving>,
 }
 
 struct Saving {
@@ -57,7 +58,7 @@ fn now() -> u64 {
 impl LocalBudgets {
     /// With no file. Periods count from now, and a month is 30 days.
     pub fn in_memory() -> Self {
-        Self(Arc::new(Book { accounts: Mutex::default(), origin: Some(now()), saving: None }))
+        Self(Arc::new(Book { accounts: Mutex::default(), started: now(), saving: OnceLock::new() }))
     }
 
     /// Keeps spending in the file at `path`, which is made if it is missing. Periods follow the calendar.
@@ -66,29 +67,34 @@ impl LocalBudgets {
     /// while calls are being made, so a crash can count that much too many, and never too few.
     /// A file that is damaged, newer or in use is refused, and left as it is.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        let (file, saved) = StateFile::open(path.as_ref())?;
-        let accounts =
-            saved.into_iter().map(|(name, it)| (name, Arc::new(Mutex::new(Account::from(it)))));
-        let (hand_over, handed) = std::sync::mpsc::channel::<Weak<Book>>();
+        let budgets = Self::in_memory();
+        budgets.keep_in(path).map(|()| budgets)
+    }
+
+    /// From now on, it is as if it had been [opened](Self::open) at `path`, and what it has spent is
+    /// added to what the file holds. It does nothing if there is a file already.
+    pub fn keep_in(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let mut accounts = lock(&self.0.accounts);
+        if self.0.saving.get().is_some() {
+            return Ok(());
+        }
+        let ((file, saved), book) = (StateFile::open(path.as_ref())?, Arc::downgrade(&self.0));
         let writer = thread::Builder::new().name("belay-budgets".into()).spawn(move || {
-            let book = handed.recv().unwrap_or_default();
+            thread::park_timeout(SAVE_EVERY);
             while book.upgrade().map(|book| book.save(true)).is_some() {
                 thread::park_timeout(SAVE_EVERY);
             }
         })?;
-        let saving = Saving {
-            file: Mutex::new(file),
-            writer: writer.thread().clone(),
-            trouble: Mutex::default(),
-        };
-        let book = Arc::new(Book {
-            accounts: Mutex::new(accounts.collect()),
-            origin: None,
-            saving: Some(saving),
-        });
-        book.save(false)?;
-        _ = hand_over.send(Arc::downgrade(&book));
-        Ok(Self(book))
+        for (name, saved) in saved {
+            match accounts.entry(name) {
+                Entry::Occupied(account) => lock(account.get()).add(saved, now()),
+                Entry::Vacant(place) => _ = place.insert(Arc::new(Mutex::new(saved.into()))),
+            }
+        }
+        let (file, writer) = (Mutex::new(file), writer.thread().clone());
+        _ = self.0.saving.set(Saving { file, writer, trouble: Mutex::default() });
+        drop(accounts);
+        self.save()
     }
 
     /// The budget called `name`. It has no leases, so it ignores `chunks` and `fail_open`.
@@ -103,7 +109,7 @@ impl LocalBudgets {
 
     /// Why the file cannot be written, if it cannot. Calls that it does not cover are then refused.
     pub fn trouble(&self) -> Option<String> {
-        lock(&self.0.saving.as_ref()?.trouble).clone()
+        lock(&self.0.saving.get()?.trouble).clone()
     }
 }
 
@@ -115,12 +121,16 @@ impl Book {
         limits: [Option<u64>; 3],
     ) -> Arc<dyn Pool> {
         let account = lock(&self.accounts).entry(name.into()).or_default().clone();
-        lock(&account).set_period(period, self.origin, now());
+        lock(&account).set_period(
+            period,
+            self.saving.get().is_none().then_some(self.started),
+            now(),
+        );
         Arc::new(LocalPool { book: self, account, limits })
     }
 
     fn save(&self, runs_ahead: bool) -> io::Result<()> {
-        let Some(Saving { file, trouble, .. }) = &self.saving else { return Ok(()) };
+        let Some(Saving { file, trouble, .. }) = self.saving.get() else { return Ok(()) };
         let (mut file, accounts) = (lock(file), lock(&self.accounts).clone());
         let saved: BTreeMap<_, _> = accounts
             .iter()
@@ -165,33 +175,22 @@ impl Pool for LocalPool {
         position(what).map_or(0, |at| lock(&self.account).at(now())[at].spent)
     }
 
-    fn reserve(
-        &self,
-        Claim { what, amount, .. }: Claim,
-        waker: &Waker,
-    ) -> Poll<Result<(), Failure>> {
-        let Some(at) = position(what) else { return Poll::Ready(Ok(())) };
-        let (mut account, saving) = (lock(&self.account), self.book.saving.as_ref());
+    fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
+        let Some(at) = position(claim.what) else { return Poll::Ready(Ok(())) };
+        let (mut account, saving) = (lock(&self.account), self.book.saving.get());
         // Counting a claim again each time that it is polled would run the file further ahead.
         if account.waiters.last().is_some_and(|waiter| waiter.will_wake(waker)) {
             return Poll::Pending;
         }
         let sum = &mut account.at(now())[at];
-        let verdict = sum.reserve(amount, self.limits[at], saving.is_some(), now());
+        let verdict = sum.reserve(claim.amount, self.limits[at], saving.is_some(), now());
         saving.filter(|_| sum.is_low()).into_iter().for_each(|it| it.writer.unpark());
-        let because = |why: String| {
-            what.reached().with_message(format!("{what}: {why}, and this needs {amount}"))
-        };
         Poll::Ready(Err(match verdict {
             Ok(()) => return Poll::Ready(Ok(())),
-            Err(Refusal::Spent { limit }) => because(format!("{} of {limit} spent", sum.spent)),
-            Err(Refusal::Reserved { limit }) => {
-                let (spent, held) = (sum.spent, sum.reserved);
-                because(format!("{spent} of {limit} spent, {held} held by calls in flight"))
-                    .until_others_settle()
-            }
+            Err(Refusal::Short { limit }) => claim.refusal(limit, sum.spent, sum.reserved),
             Err(Refusal::Unsaved) => match saving.and_then(|it| lock(&it.trouble).clone()) {
-                Some(trouble) => because(format!("spending cannot be saved ({trouble})"))
+                Some(trouble) => claim
+                    .refused_because(&format!("spending cannot be saved ({trouble})"))
                     .with_retry_after(SAVE_EVERY),
                 None => {
                     account.waiters.push(waker.clone());
@@ -207,7 +206,12 @@ impl Pool for LocalPool {
             let sum = &mut account.at(now())[at];
             sum.settle(claim.amount, used);
             let outran_the_file = used > claim.amount && sum.is_low();
-            self.book.saving.iter().filter(|_| outran_the_file).for_each(|it| it.writer.unpark());
+            self.book
+                .saving
+                .get()
+                .iter()
+                .filter(|_| outran_the_file)
+                .for_each(|it| it.writer.unpark());
         }
     }
 }

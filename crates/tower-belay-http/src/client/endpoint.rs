@@ -86,7 +86,7 @@ impl Endpoint {
     }
 
     /// Asks streamed chat completions to report their tokens, so that a budget is charged the real
-    /// amount and not its reservation. A caller who did not ask does not get the extra event.
+    /// amount and not an estimate. A caller who did not ask does not get the extra event.
     /// An [`Upstream`](crate::Upstream) whose backend refuses the question stops asking.
     #[must_use]
     pub fn ask_for_usage(self) -> Self {

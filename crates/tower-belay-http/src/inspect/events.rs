@@ -22,6 +22,7 @@ pub(super) struct EventReader {
     partial: Buffer,
     chunk: Bytes,
     at_end: bool,
+    may_comment: bool,
     /// Comes after the events that were ahead of it in its chunk.
     failure: Option<Failure>,
     pub(super) largest_event: usize,
@@ -38,6 +39,7 @@ impl EventReader {
             partial: Buffer::new(limit),
             chunk: Bytes::new(),
             at_end: false,
+            may_comment: format == Format::ServerSent,
             failure: None,
             largest_event: usize::MAX,
             hides_usage: false,
@@ -98,6 +100,18 @@ impl EventReader {
         Ok(!(self.hides_usage && self.progress.was_usage_only))
     }
 
+    /// Says so in a comment if a budget has cut the answer short. The headers have gone by then.
+    fn labelled(&mut self, events: Bytes) -> Bytes {
+        if !(self.may_comment
+            && self.stage() >= Stage::Complete
+            && self.report().is_cut_by_budget())
+        {
+            return events;
+        }
+        self.may_comment = false;
+        [b": x-belay-cut-by: budget\n\n", &events[..]].concat().into()
+    }
+
     fn check_size(&self, event: usize) -> Result<(), Failure> {
         let fits = event <= self.largest_event;
         fits.then_some(()).ok_or_else(|| too_large("one event", self.largest_event, "max_event"))
@@ -125,7 +139,7 @@ impl Reader for EventReader {
                 events = self.continued_event()?;
             }
             if !events.is_empty() {
-                return Ok(Some(Frame::data(events)));
+                return Ok(Some(Frame::data(self.labelled(events))));
             }
         }
         Ok(None)
@@ -145,6 +159,10 @@ impl Reader for EventReader {
 
     fn report(&self) -> Report {
         self.progress.report()
+    }
+
+    fn awaits_count(&self) -> bool {
+        self.stage() == Stage::Complete && self.progress.awaits_count()
     }
 
     fn billed(&self, failure: Failure) -> Failure {

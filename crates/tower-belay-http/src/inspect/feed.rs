@@ -4,16 +4,21 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use http_body::{Body as _, Frame};
-use tower_belay::{Failure, Kinds, Settlement};
+use tokio::time::{Sleep, sleep, timeout};
+use tower_belay::{Failure, Kinds, Settlement, Usage};
 
 use super::patience::Patience;
 use super::reader::Reader;
-use crate::model::{Report, Stage, cut_short};
+use crate::model::{Report, Skim, Stage, cut_short};
 use crate::wire::{Body, Buffer};
+
+/// How long a finish reason is kept back for the usage that follows it. Many callers stop reading there.
+const COUNT_PATIENCE: Duration = Duration::from_millis(250);
 
 pub(super) struct Feed {
     body: Body,
@@ -27,7 +32,16 @@ pub(super) struct Feed {
     at_end: bool,
     has_failed: bool,
     settlement: Option<Settlement>,
+    /// The piece with the finish reason, and how long it may wait.
+    finish: Option<(Frame<Bytes>, Pin<Box<Sleep>>)>,
+    /// What was read behind it.
+    after_finish: Option<Piece>,
+    has_waited_for_count: bool,
+    has_been_read: bool,
+    skim: Option<Box<Skim>>,
 }
+
+type Piece = Result<Option<Frame<Bytes>>, Failure>;
 
 /// Why holding stopped.
 #[derive(PartialEq)]
@@ -56,6 +70,11 @@ impl Feed {
             at_end: false,
             has_failed: false,
             settlement: None,
+            finish: None,
+            after_finish: None,
+            has_waited_for_count: false,
+            has_been_read: false,
+            skim: None,
         }
     }
 
@@ -96,6 +115,21 @@ impl Feed {
         rest.unwrap_or_default().after(self.held.take())
     }
 
+    /// Reads on for a moment, if what is held ends with the finish reason and has no usage.
+    pub(super) async fn hold_for_count(&mut self, largest: usize) -> Result<Held, Failure> {
+        if !self.reader.awaits_count() || self.after_held.is_some() {
+            return Ok(Held::Enough);
+        }
+        self.has_waited_for_count = true;
+        timeout(COUNT_PATIENCE, self.hold(Stage::Ended, largest)).await.unwrap_or(Ok(Held::Enough))
+    }
+
+    /// For JSON that is too large to hold.
+    pub(super) fn skim(&mut self, mut skim: Skim) {
+        skim.push(self.held.as_slice());
+        self.skim = Some(skim.into());
+    }
+
     /// Commits. The layers above hear the result when the body ends.
     pub(super) fn go_live(mut self) -> Body {
         (self.settlement, self.patience.is_live) = (Some(Settlement::defer()), true);
@@ -103,10 +137,28 @@ impl Feed {
         Body::from_frames(self).after(held)
     }
 
-    fn poll_next_piece(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
+    /// The next piece for the caller.
+    fn poll_live(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+        if let Some(piece) = self.after_finish.take() {
+            return Poll::Ready(piece);
+        }
+        if self.finish.is_none() {
+            match ready!(self.poll_next_piece(cx))? {
+                Some(frame) if self.reader.awaits_count() && !self.has_waited_for_count => {
+                    self.finish = Some((frame, Box::pin(sleep(COUNT_PATIENCE))));
+                    self.has_waited_for_count = true;
+                }
+                frame => return Poll::Ready(Ok(frame)),
+            }
+        }
+        match self.poll_next_piece(cx) {
+            Poll::Ready(piece) => self.after_finish = Some(piece),
+            Poll::Pending => ready!(self.finish.as_mut().expect("it is set").1.as_mut().poll(cx)),
+        }
+        Poll::Ready(Ok(self.finish.take().map(|(frame, _)| frame)))
+    }
+
+    fn poll_next_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
         while self.stage() < Stage::Ended {
             if let Some(frame) = self.reader.pull()? {
                 return Poll::Ready(Ok(Some(frame)));
@@ -135,9 +187,13 @@ impl Feed {
     fn settle(&mut self, failure: Option<&Failure>) {
         match (self.settlement.take(), failure) {
             (Some(settlement), Some(failure)) => settlement.fail(failure),
-            (Some(settlement), None) => settlement.succeed(self.reader.report().usage()),
+            (Some(settlement), None) => settlement.succeed(self.billed()),
             (None, _) => {}
         }
+    }
+
+    fn billed(&self) -> Option<Usage> {
+        self.skim.as_ref().map_or_else(|| self.reader.report().billed(), |it| it.usage())
     }
 }
 
@@ -145,13 +201,20 @@ impl Stream for Feed {
     type Item = Result<Frame<Bytes>, Failure>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if !std::mem::replace(&mut self.has_been_read, true) {
+            self.settlement.iter().for_each(Settlement::start_reading);
+        }
         let mut next = match self.after_held.take() {
             _ if self.has_failed => return Poll::Ready(None),
             Some(frame) => Ok(Some(frame)),
-            None => ready!(self.poll_next_piece(cx)),
+            None => ready!(self.poll_live(cx)),
         };
+        if let (Some(skim), Ok(Some(frame))) = (&mut self.skim, &next) {
+            skim.push(frame.data_ref().map_or(&[], |it| it));
+        }
         // Settling before the last event goes out matters, because SDKs stop reading at it.
-        if next.is_ok() && (self.stage() == Stage::Ended || matches!(next, Ok(None))) {
+        let is_last = self.stage() == Stage::Ended && self.after_finish.is_none();
+        if next.is_ok() && (is_last || matches!(next, Ok(None))) {
             next = self.report().and(next);
             self.settle(next.as_ref().err());
         }
@@ -167,5 +230,6 @@ impl Drop for Feed {
         if self.reader.may_be_left() {
             self.settle(None);
         }
+        self.settlement.iter().zip(self.billed()).for_each(|(it, usage)| it.delivered(usage));
     }
 }

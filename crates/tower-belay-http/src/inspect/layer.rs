@@ -6,6 +6,7 @@ use tower_belay::Kinds;
 use tower_belay::classify::OrderCheck;
 
 use super::Inspect;
+use super::ceilings::Ceilings;
 use super::denials::Denials;
 use crate::dialect::Dialect;
 use crate::model::Issued;
@@ -25,7 +26,8 @@ pub enum Hold {
 /// The classify layer for HTTP and gRPC. It goes innermost, just above the transport.
 ///
 /// It reads each response until it commits, and turns errors into failures, whether they come as a
-/// status, under a 200 or in a stream. Successes get a [`Report`](crate::Report).
+/// status, under a 200 or in a stream. Successes get a [`Report`](crate::Report). It also writes into
+/// the request any limit on output that a [`token_meter`](crate::token_meter) above has set.
 ///
 /// - **Readiness** is the inner service's.
 /// - **Cloning** is needed of the service, which is called at the first poll.
@@ -47,6 +49,7 @@ pub struct InspectLayer {
     pub(super) own_handlers: bool,
     pub(super) order: OrderCheck,
     pub(super) denials: Arc<Denials>,
+    pub(super) ceilings: Arc<Ceilings>,
     pub(super) issued: Option<Arc<Issued>>,
 }
 
@@ -67,6 +70,7 @@ impl InspectLayer {
             own_handlers: false,
             order: OrderCheck::default(),
             denials: Arc::default(),
+            ceilings: Arc::default(),
             issued: None,
         }
     }

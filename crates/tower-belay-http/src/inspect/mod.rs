@@ -1,5 +1,6 @@
 //! One attempt over HTTP: send the request, and read the response until it commits.
 
+mod ceilings;
 mod denials;
 mod events;
 mod feed;
@@ -20,10 +21,12 @@ use futures_util::TryFutureExt;
 use futures_util::future::{BoxFuture, Either, select};
 use http::{Method, Request, Response};
 use tokio::time::{Instant, timeout};
-use tower::{BoxError, Service};
+use tower::{BoxError, Service, ServiceExt};
 use tower_belay::timeout::OwnTime;
 use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop, TimeoutLayer};
 
+#[cfg(feature = "translate")]
+pub(crate) use self::ceilings::Ceiling;
 pub(crate) use self::events::AskedForUsage;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
@@ -56,13 +59,40 @@ where
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
         let clone = self.inner.clone();
-        let mut ready = std::mem::replace(&mut self.inner, clone);
-        let send = move |request| -> BoxFuture<'static, _> {
-            let response = ready.call(request).map_ok(|response| response.map(Body::new));
-            Box::pin(response.map_err(errors::failure))
+        let (mut ready, settings) =
+            (std::mem::replace(&mut self.inner, clone), self.settings.clone());
+        let Some(mut limiting) = settings.ceilings.limiting(&request) else {
+            return Box::pin(attempt(
+                settings,
+                (request, None),
+                transport(move |it| ready.call(it)),
+            ));
         };
-        Box::pin(attempt(self.settings.clone(), request, Box::new(send)))
+        let spare = self.inner.clone();
+        Box::pin(async move {
+            let mut send = transport(move |it| ready.call(it));
+            loop {
+                match attempt(settings.clone(), limiting.apply(&settings.dialect), send).await {
+                    // The caller's request was fine until we added to it.
+                    Err(failure) if limiting.learn(&failure) => {}
+                    result => return result.inspect(|_| settings.ceilings.remember(limiting)),
+                }
+                let spare = spare.clone();
+                send = transport(move |it| spare.oneshot(it));
+            }
+        })
     }
+}
+
+fn transport<F, B, E>(send: impl FnOnce(Request<Replay>) -> F + Send + 'static) -> Transport
+where
+    F: Future<Output = Result<Response<B>, E>> + Send + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    E: Into<BoxError> + 'static,
+{
+    Box::new(move |request| {
+        Box::pin(send(request).map_ok(|response| response.map(Body::new)).map_err(errors::failure))
+    })
 }
 
 type Transport =
@@ -86,7 +116,11 @@ struct Exchange {
 }
 
 impl Exchange {
-    fn new(settings: Arc<InspectLayer>, request: &Request<Replay>) -> Self {
+    fn new(
+        settings: Arc<InspectLayer>,
+        request: &Request<Replay>,
+        output_limit: Option<u64>,
+    ) -> Self {
         let (body, is_model) = (request.body(), settings.dialect.is_model());
         let prompt = body.original().filter(|_| is_model).cloned();
         let asked = Asked {
@@ -95,6 +129,7 @@ impl Exchange {
             owner: request.extensions().get().cloned(),
             stores: is_model && path::manages_state(request.uri().path()),
             continues: is_model.then(|| ModelRequest::of(body)?.continues.clone()).flatten(),
+            output_limit,
         };
         Self {
             settings,
@@ -113,7 +148,7 @@ impl Exchange {
 
 async fn attempt(
     settings: Arc<InspectLayer>,
-    mut request: Request<Replay>,
+    (mut request, output_limit): (Request<Replay>, Option<u64>),
     send: Transport,
 ) -> Result<Response<Body>, Failure> {
     let once = request.body().original().is_none().then(|| request.body().clone());
@@ -133,7 +168,7 @@ async fn attempt(
 
     let sends: Sends = request.extensions().get().cloned().unwrap_or_default();
     sends.count_one();
-    let exchange = Exchange::new(settings, &request);
+    let exchange = Exchange::new(settings, &request, output_limit);
     let result = async {
         let head = send(request);
         let response = match () {

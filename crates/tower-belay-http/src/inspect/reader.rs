@@ -29,6 +29,11 @@ pub(super) trait Reader: Send + 'static {
         Report::default()
     }
 
+    /// Whether the answer is complete, and the count of its tokens may be just behind it.
+    fn awaits_count(&self) -> bool {
+        false
+    }
+
     /// Adds what is known of the cost to a failure from outside the protocol.
     fn billed(&self, failure: Failure) -> Failure {
         failure

@@ -18,7 +18,7 @@ use super::patience::Patience;
 use super::reader::{Opaque, Reader, too_large};
 use super::{Exchange, Hold};
 use crate::dialect::{Found, Reply, Scope};
-use crate::model::{Asked, Report, Stage, Tally};
+use crate::model::{Asked, Report, Skim, Stage, Tally};
 use crate::wire::decode::decode;
 use crate::wire::framing::Format;
 use crate::wire::{Body, Buffer, Sends, errors, media};
@@ -33,7 +33,8 @@ impl Exchange {
         sends: &Sends,
     ) -> Result<Response<Body>, Failure> {
         let (mut head, body) = response.into_parts();
-        let (body, mut report) = self.read_body(&mut head, body).await?;
+        let (body, report) = self.read_body(&mut head, body).await?;
+        let mut report = report.under(self.asked.output_limit);
         self.settings.denials.clear();
         report.attempts = sends.so_far();
         head.extensions.insert(report);
@@ -142,6 +143,9 @@ impl Exchange {
         feed.patience.set_idle_timeout(Duration::MAX);
         if !self.hold_to_end(&mut feed, length).await? {
             feed.patience.set_idle_timeout(settings.idle_timeout);
+            if settings.dialect.is_model() {
+                feed.skim(Skim::new(self.stream_tally()));
+            }
             return Ok((feed.go_live().with_length(length), Report::default()));
         }
         let (bytes, tally) =
@@ -166,6 +170,9 @@ impl Exchange {
         if held == Held::Enough && feed.stage() < until {
             // From here on the feed keeps time, as it does for a live stream.
             held = exempt(feed.hold(until, largest)).await?;
+        }
+        if held == Held::Enough {
+            held = feed.hold_for_count(largest).await?;
         }
         match held {
             Held::TooLarge if feed.stage() < Stage::Committed => {

@@ -41,6 +41,34 @@ pub(super) const APIS: [Api; 7] = [CHAT, RESPONSES, MESSAGES, GEMINI, CONVERSE, 
 /// Lists of alternative answers, each with an `index` and its own reason for stopping.
 pub(super) const CHOICES: &[&str] = &["choices/*", "candidates/*"];
 
+/// Where an answer has what the model wrote, for when nobody has counted its tokens.
+pub(super) const WRITTEN: &[&str] = &[
+    "choices/*/text",
+    "choices/*/delta/content",
+    "choices/*/delta/refusal",
+    "choices/*/delta/reasoning",
+    "choices/*/delta/reasoning_content",
+    "choices/*/delta/tool_calls/*/function/name",
+    "choices/*/delta/tool_calls/*/function/arguments",
+    "choices/*/message/content",
+    "choices/*/message/reasoning_content",
+    "choices/*/message/tool_calls/*/function/arguments",
+    "delta",
+    "delta/text",
+    "delta/thinking",
+    "delta/partial_json",
+    "content/*/text",
+    "content/*/thinking",
+    "output/*/content/*/text",
+    "output/*/arguments",
+    "output/message/content/*/text",
+    "candidates/*/content/parts/*/text",
+    "response",
+    "thinking",
+    "message/content",
+    "message/thinking",
+];
+
 const CHAT: Api = Api {
     signs: &[
         (Recognised, &[Key("choices")]),

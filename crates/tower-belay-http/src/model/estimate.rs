@@ -1,7 +1,7 @@
 //! How many tokens a prompt's parts are likely to take, from what providers charge for them.
 
-/// English takes a token for about four bytes, and code, Chinese and Claude's tokenizer more.
-pub(crate) fn text(bytes: u64) -> u64 {
+/// For text that cannot be read. English takes a token for about four bytes, and code more.
+pub(super) fn unread_text(bytes: u64) -> u64 {
     bytes.saturating_mul(2).div_ceil(7)
 }
 
@@ -26,6 +26,8 @@ pub(super) enum Medium {
     Image,
     Sound,
     File,
+    /// A model's own reasoning, which it has signed or encrypted.
+    Sealed,
 }
 
 impl Medium {
@@ -46,6 +48,7 @@ impl Medium {
         let bytes = payload.len() as u64 * 3 / 4;
         match self {
             Self::Image => IMAGE,
+            Self::Sealed => unread_text(bytes),
             _ if is_link => UNSEEN,
             // The base64 of `RIFF`.
             Self::Sound if start.windows(5).any(|it| it == b"UklGR") => bytes / WAV_BYTES_A_TOKEN,

@@ -2,8 +2,8 @@
 
 use tower_belay::Kind;
 
-use super::apis::{self, APIS, CHOICES, Meaning};
-use super::usage::{Count, ITERATIONS, PLACES, Tokens};
+use super::apis::{self, APIS, CHOICES, Meaning, WRITTEN};
+use super::usage::{Count, GOOGLE_SEARCHES, HOSTED_CALLS, ITERATIONS, PLACES, SPEEDS, Tokens};
 use crate::dialect::{Dialect, Sign};
 use crate::wire::json::{Invalid, Json, Paths};
 
@@ -27,6 +27,10 @@ enum Question {
     Finish(usize),
     Count(Count),
     Iteration,
+    Speed,
+    HostedCall,
+    Search,
+    Written,
     ChoiceIndex,
     ChoiceEnd,
     Wrapped,
@@ -49,6 +53,8 @@ pub(super) struct Findings<'a> {
     /// For each API, the worst reason for stopping, and what is wrong with it.
     finishes: [Option<(&'a [u8], Option<Kind>)>; APIS.len()],
     pub(super) tokens: Tokens,
+    /// An estimate of the tokens that the model wrote in it.
+    pub(super) written: u64,
     pub(super) choices: Choices,
     /// The Responses API wraps its object in its events, and Groq its errors and usage.
     pub(super) wrapped: Option<Json<'a>>,
@@ -98,6 +104,10 @@ impl Questions {
             self.paths.add(choice, Question::ChoiceEnd);
         }
         self.paths.add(ITERATIONS, Question::Iteration);
+        SPEEDS.iter().for_each(|path| self.paths.add(path, Question::Speed));
+        WRITTEN.iter().for_each(|path| self.paths.add(path, Question::Written));
+        self.paths.add(HOSTED_CALLS, Question::HostedCall);
+        self.paths.add(GOOGLE_SEARCHES, Question::Search);
         self.paths.add("response", Question::Wrapped);
         self.paths.add("x_groq", Question::Wrapped);
         self.paths.add("id", Question::Id);
@@ -144,6 +154,12 @@ impl<'a> Findings<'a> {
             Question::Finish(api) => self.take_finish(api, value),
             Question::Count(count) => self.tokens.set(count, value),
             Question::Iteration => self.tokens.add_iteration(value),
+            Question::Speed => self.tokens.set_speed(value),
+            Question::HostedCall => self.tokens.add_hosted_call(value),
+            Question::Search => self.tokens.add_search(),
+            Question::Written => {
+                self.written += value.inside_quotes().map_or(0, super::text::in_answer)
+            }
             Question::ChoiceIndex => self.choice.0 = value.as_u64().unwrap_or(0),
             Question::ChoiceEnd => {
                 let (index, is_finished) = std::mem::take(&mut self.choice);

@@ -2,26 +2,32 @@
 
 mod apis;
 mod conversation;
-pub(crate) mod estimate;
+mod estimate;
 mod findings;
 mod issued;
 mod meter;
+mod output;
 pub(crate) mod path;
 mod prompt;
 mod report;
 mod request;
 mod response;
+mod skim;
 mod stream;
 mod tally;
+pub(crate) mod text;
 pub(crate) mod usage;
 
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
 pub use self::issued::Owner;
 pub(crate) use self::issued::{Issued, StoredTokens};
+pub(crate) use self::meter::Granted;
 pub use self::meter::{strict_token_meter, token_meter};
+pub(crate) use self::output::Home;
 #[cfg(feature = "translate")]
 pub(crate) use self::report::Dropped;
 pub use self::report::Report;
 pub(crate) use self::request::{ModelRequest, asks_for_stream, effect};
+pub(crate) use self::skim::Skim;
 pub(crate) use self::stream::{Progress, Stage, cut_short};
 pub(crate) use self::tally::{Asked, Tally};

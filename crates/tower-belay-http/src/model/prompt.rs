@@ -1,17 +1,23 @@
 //! Finds the images, sounds and files in a prompt, which are not charged by their bytes.
 
+use std::ops::Range;
+
 use super::estimate::Medium;
 use super::request::name;
 use crate::wire::json::{Cursor, Invalid, Json};
 
 const DEEPEST_PART: u8 = 8;
 const MOST_FILES: usize = 16;
+/// Shorter media cost little as text, and the list of them stays small beside the request.
+const SHORTEST_MEDIA: usize = 256;
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Prompt {
-    /// The bytes of the request that are media, and the most tokens that those are likely to take.
-    pub(super) media_bytes: u64,
+    /// The addresses of the request's media, and the most tokens that those are likely to take.
+    media: Vec<Range<usize>>,
     pub(super) media_tokens: u64,
+    /// It asks for some of itself to be cached for an hour.
+    pub(super) caches_for_an_hour: bool,
     /// The ids of the first few stored files.
     pub(super) files: Vec<String>,
 }
@@ -23,6 +29,10 @@ struct Part<'a> {
     media_type: Option<&'a [u8]>,
     kind: &'a [u8],
     file_id: Option<Json<'a>>,
+    /// These are media only in a part of the right kind.
+    result: &'a [u8],
+    sealed: &'a [u8],
+    ttl: &'a [u8],
 }
 
 impl Prompt {
@@ -33,7 +43,7 @@ impl Prompt {
         cursor: &mut Cursor<'_>,
     ) -> Result<(), Invalid> {
         match key {
-            b"messages" | b"input" | b"contents" | b"system" | b"images" => {
+            b"messages" | b"input" | b"contents" | b"system" | b"images" | b"cache_control" => {
                 self.read(key, cursor, 0)
             }
             _ => cursor.skip(),
@@ -77,6 +87,11 @@ impl Prompt {
             self.add_file(id);
             self.add(if part.kind == b"input_image" { Medium::Image } else { Medium::File }, b"");
         }
+        self.caches_for_an_hour |= part.ttl == b"1h";
+        if part.kind == b"image_generation_call" && !part.result.is_empty() {
+            self.add(Medium::Image, part.result);
+        }
+        self.add(Medium::Sealed, part.sealed);
         if let Some((guess, payload)) = part.payload {
             let media_type = part.media_type.or(payload.strip_prefix(b"data:"));
             let medium = media_type.map_or(Some(guess), Medium::of);
@@ -89,8 +104,21 @@ impl Prompt {
         self.files.extend(name(id).filter(|_| self.files.len() < MOST_FILES));
     }
 
+    /// The bytes and the likely tokens of all that is not media in `request`, which it was read from.
+    pub(super) fn text(&mut self, request: &[u8]) -> (u64, u64) {
+        let start = request.as_ptr().addr();
+        let media = std::mem::take(&mut self.media).into_iter();
+        let mut media = Vec::from_iter(media.map(|it| it.start - start..it.end - start));
+        media.sort_by_key(|it| it.start);
+        let bytes = request.len() - media.iter().map(Range::len).sum::<usize>();
+        (bytes as u64, super::text::in_prompt(request, &media))
+    }
+
     fn add(&mut self, medium: Medium, payload: &[u8]) {
-        self.media_bytes += payload.len() as u64;
+        if payload.len() >= SHORTEST_MEDIA {
+            let Range { start, end } = payload.as_ptr_range();
+            self.media.push(start.addr()..end.addr());
+        }
         self.media_tokens = self.media_tokens.saturating_add(medium.tokens(payload));
     }
 }
@@ -102,11 +130,18 @@ impl<'a> Part<'a> {
             (_, b"type") => return self.kind = text,
             (_, b"media_type" | b"mimeType" | b"mime_type") => return self.media_type = Some(text),
             (_, b"file_id") => return self.file_id = Some(value),
+            (_, b"result") => return self.result = text,
+            (b"cache_control", b"ttl") => return self.ttl = text,
+            (
+                _,
+                b"signature" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature",
+            )
+            | (b"content" | b"reasoning_details", b"data") => return self.sealed = text,
             (b"source", b"url") if text.ends_with(b".pdf") => Medium::File,
             (_, b"image_url")
             | (b"image_url", b"url")
             | (b"source", b"url" | b"data" | b"bytes") => Medium::Image,
-            (b"input_audio", b"data") | (b"audio_url", b"url") => Medium::Sound,
+            (b"input_audio", b"data") | (b"audio_url", b"url") | (_, b"audio_url") => Medium::Sound,
             (_, b"file_data" | b"file_url" | b"fileUri" | b"file_uri")
             | (b"inlineData" | b"inline_data", b"data")
             | (b"video_url", b"url") => Medium::File,

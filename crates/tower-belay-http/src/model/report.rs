@@ -9,6 +9,7 @@ use tower_belay::{Failure, Kind, Usage};
 pub struct Report {
     flaw: Option<Kind>,
     usage: Option<Usage>,
+    output_limit: Option<u64>,
     pub(crate) attempts: u32,
     pub(crate) dropped: Dropped,
 }
@@ -38,8 +39,17 @@ impl Dropped {
 }
 
 impl Report {
-    pub(crate) fn new(flaw: Option<Kind>, usage: Option<Usage>) -> Self {
-        Self { flaw, usage, ..Self::default() }
+    pub(crate) fn new(flaw: Option<Kind>, usage: Option<Usage>, output_limit: Option<u64>) -> Self {
+        Self { flaw, usage, output_limit, ..Self::default() }
+    }
+
+    /// Takes `counted` in place of an estimate.
+    pub(super) fn or_counted(self, counted: Option<Usage>) -> Self {
+        Self { usage: self.usage().or(counted).or(self.usage), ..self }
+    }
+
+    pub(crate) fn under(self, output_limit: Option<u64>) -> Self {
+        Self { output_limit, ..self }
     }
 
     /// `Truncated`, `Empty`, `Refusal` or `ContentFilter`, if the model's answer was that, or
@@ -53,7 +63,25 @@ impl Report {
 
     /// The tokens that the provider reported.
     pub fn usage(self) -> Option<Usage> {
+        self.usage.filter(|it| !it.is_estimate())
+    }
+
+    /// The same, or an estimate from what was delivered.
+    pub(crate) fn billed(self) -> Option<Usage> {
         self.usage
+    }
+
+    /// The limit on output that a budget gave the request, if it could not cover the request's own.
+    pub fn output_limit(self) -> Option<u64> {
+        self.output_limit
+    }
+
+    /// Whether the answer is truncated because it reached that limit.
+    pub fn is_cut_by_budget(self) -> bool {
+        // A full context, or a limit of the server's own, stops an answer sooner.
+        let has_reached =
+            |limit: u64| self.usage().is_none_or(|it| it.output() >= limit - limit / 10);
+        self.flaw == Some(Kind::Truncated) && self.output_limit.is_some_and(has_reached)
     }
 
     /// How many requests the call had sent by now, to all backends.
@@ -68,7 +96,15 @@ impl Report {
 
     pub(crate) fn rejecting(self, kinds: tower_belay::Kinds) -> Result<Self, Failure> {
         match self.flaw.filter(|flaw| kinds.contains(*flaw)) {
-            Some(flaw) => Err(self.usage.into_iter().fold(flaw.into(), Failure::with_usage)),
+            Some(flaw) => {
+                let failure = self.usage.into_iter().fold(flaw.into(), Failure::with_usage);
+                Err(match self.output_limit.filter(|_| self.is_cut_by_budget()) {
+                    Some(limit) => failure.with_message(format!(
+                        "the budget had room for only {limit} tokens of output"
+                    )),
+                    None => failure,
+                })
+            }
             None => Ok(self),
         }
     }

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use http::{Method, Request};
-use tower_belay::{Delivery, Effect, Failure, Kind};
+use tower_belay::{Delivery, Effect, Failure, Kind, Speed};
 
+use super::output::{Home, Output};
 use super::path::manages_state;
 use super::prompt::Prompt;
+use super::usage::speed;
 use crate::dialect::Dialect;
 use crate::wire::Replay;
 use crate::wire::json::{Cursor, Invalid, Json};
@@ -21,14 +23,16 @@ const LONGEST_NAME: usize = 1_024;
 pub(crate) struct ModelRequest {
     /// Each value of `model`, up to two. Servers disagree on which of two counts.
     models: Vec<Range<usize>>,
-    model: Option<String>,
+    pub(crate) model: Option<String>,
     pub(super) stream: bool,
     stream_options: Option<Range<usize>>,
     background: bool,
     /// The provider itself calls MCP servers for it.
     has_hosted_tools: bool,
-    pub(super) max_output: Option<u64>,
-    pub(super) choices: Option<u64>,
+    pub(crate) output: Output,
+    pub(super) speed: Speed,
+    /// The bytes and the likely tokens of all but its media.
+    pub(super) text: (u64, u64),
     /// The stored response or conversation that it continues.
     pub(crate) continues: Option<String>,
     pub(super) prompt: Prompt,
@@ -54,7 +58,9 @@ impl ModelRequest {
             request.take_field(key, value, text);
             Ok(())
         })?;
-        cursor.end().map(|()| request)
+        cursor.end()?;
+        request.text = request.prompt.text(text);
+        Ok(request)
     }
 
     fn take_field(&mut self, key: &[u8], value: Json<'_>, text: &[u8]) {
@@ -74,29 +80,19 @@ impl ModelRequest {
                     tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
             }),
             b"messages" | b"input" | b"contents" => self.turns = Some(value.range_in(text)),
-            b"n" => self.choices = count(value),
+            b"speed" | b"service_tier" => self.speed = speed(value).unwrap_or(self.speed),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
                 self.continues =
                     name(value).or_else(|| value.find("id", name)).or(self.continues.take());
             }
             b"input_file_id" => self.prompt.add_file(value),
-            b"options" | b"generationConfig" | b"generation_config" | b"inferenceConfig" => {
-                value.fields(|key, value| self.take_limit(key, value));
-            }
-            _ => self.take_limit(key, value),
+            _ => self.output.read(key, value, text),
         }
     }
 
-    fn take_limit(&mut self, key: &[u8], value: Json<'_>) {
-        if let b"max_tokens"
-        | b"max_completion_tokens"
-        | b"max_output_tokens"
-        | b"maxOutputTokens"
-        | b"maxTokens"
-        | b"num_predict" = key
-        {
-            self.max_output = self.max_output.max(count(value));
-        }
+    /// The edit that gives it a limit on output called `name`. An object with no fields is no request.
+    pub(crate) fn add_limit(&self, field: (Home, &str), tokens: u64) -> Option<Edit> {
+        self.has_fields.then(|| self.output.add(field, tokens, self.start))
     }
 
     /// The ids of what it needs from a backend's store.
@@ -147,7 +143,7 @@ pub(super) fn name(value: Json<'_>) -> Option<String> {
 }
 
 /// Servers also take `100.0` and `"100"`. A negative limit means none, to llama.cpp and Ollama.
-fn count(value: Json<'_>) -> Option<u64> {
+pub(super) fn count(value: Json<'_>) -> Option<u64> {
     let number: f64 =
         (value.text().len() <= LONGEST_NAME).then(|| value.as_text())??.parse().ok()?;
     (number >= 0.0).then_some(number.ceil() as u64)
@@ -247,7 +243,7 @@ mod tests {
             let Some(read) = read else { return Ok(()) };
             prop_assert_eq!(body.model().ok(), value["model"].as_str());
             let limit = value["max_tokens"].as_f64().filter(|it| *it >= 0.0);
-            prop_assert_eq!((read.stream, read.max_output), (value["stream"] == true, limit.map(|it| it.ceil() as u64)));
+            prop_assert_eq!((read.stream, read.output.largest()), (value["stream"] == true, limit.map(|it| it.ceil() as u64)));
 
             let mut edits = Vec::from_iter(read.ask_for_usage(body.original().unwrap()));
             read.set_model(&r#""other""#.into(), &mut edits);

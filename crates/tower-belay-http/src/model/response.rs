@@ -82,15 +82,15 @@ impl Tally {
                 return Err(failure.with_source(invalid));
             }
         }
-        let report = self.report();
-        Ok(Report::new(report.flaw(), report.usage().or_else(|| usage::in_headers(headers))))
+        Ok(self.report().or_counted(usage::in_headers(headers)))
     }
 
-    fn absorb_whole(
+    pub(super) fn absorb_whole(
         &mut self,
         body: &[u8],
         headers: &HeaderMap,
     ) -> Result<Result<(), Failure>, Invalid> {
+        self.note_whole();
         // Gemini streams as one JSON array unless it is asked for events.
         if !(self.dialect().is_model() && body.trim_ascii_start().starts_with(b"[")) {
             return self.absorb(body, headers).map(|verdict| verdict.map(drop));

@@ -99,6 +99,11 @@ impl Progress {
         self.tally.recognised
     }
 
+    /// Whether the model has finished, and its tokens have not been reported yet.
+    pub(crate) fn awaits_count(&self) -> bool {
+        self.tally.awaits_count()
+    }
+
     pub(crate) fn report(&self) -> Report {
         self.tally.report()
     }

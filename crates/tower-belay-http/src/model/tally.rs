@@ -24,6 +24,8 @@ pub(crate) struct Asked {
     pub(crate) stores: bool,
     /// The stored response or conversation that the request continues.
     pub(crate) continues: Option<String>,
+    /// The limit on output that a budget gave it.
+    pub(crate) output_limit: Option<u64>,
 }
 
 /// What one body or event was.
@@ -56,6 +58,10 @@ pub(crate) struct Tally {
     may_be_empty: bool,
     flaw: Option<Kind>,
     tokens: Tokens,
+    /// An estimate of the output so far.
+    written: u64,
+    /// The output was counted when the model had finished.
+    has_final_count: bool,
 }
 
 impl Tally {
@@ -73,6 +79,8 @@ impl Tally {
             may_be_empty: false,
             flaw: None,
             tokens: Tokens::default(),
+            written: 0,
+            has_final_count: false,
         }
     }
 
@@ -88,14 +96,20 @@ impl Tally {
     ) -> Result<Result<Piece, Failure>, Invalid> {
         let mut findings = Findings::default();
         let json = findings.read(&self.dialect, text)?;
+        let mut has_counts = findings.tokens.is_reported();
         if let Some(wrapped) = findings.wrapped {
             let mut inner = Findings::default();
             inner.read(&self.dialect, wrapped.text())?;
+            // The last event repeats all that the others have delivered.
+            inner.written = inner.written.saturating_sub(self.written);
+            has_counts |= inner.tokens.is_reported();
             if let Err(failure) = self.take(&inner, wrapped, headers) {
                 return Ok(Err(failure));
             }
         }
-        Ok(self.take(&findings, json, headers))
+        let piece = self.take(&findings, json, headers);
+        self.has_final_count |= has_counts && (self.finished || self.ended);
+        Ok(piece)
     }
 
     fn take(
@@ -104,9 +118,8 @@ impl Tally {
         json: Json<'_>,
         headers: &HeaderMap,
     ) -> Result<Piece, Failure> {
-        if findings.tokens.is_reported() {
-            self.tokens.update(&findings.tokens);
-        }
+        self.tokens.update(&findings.tokens);
+        self.written = self.written.saturating_add(findings.written);
         if findings.fails {
             return Err(self.error(Found::Late(None), headers, json.text()));
         }
@@ -134,7 +147,8 @@ impl Tally {
         self.working |= has_output || shows(Meaning::Thinking);
 
         if let Some((reason, kind)) = findings.finish(api) {
-            self.finished = true;
+            (self.finished, self.has_final_count) =
+                (true, self.has_final_count || findings.tokens.is_reported());
             if let Some(kind) = kind.filter(|kind| is_failure(*kind)) {
                 let reason = shorten(String::from_utf8_lossy(reason).into_owned());
                 let failure = Failure::new(kind).with_delivery(Delivery::PossiblyExecuted);
@@ -163,7 +177,7 @@ impl Tally {
 
     fn remember(&self, findings: &Findings<'_>) {
         let Some(issued) = &self.asked.issued else { return };
-        let tokens = self.usage().map(Usage::total);
+        let tokens = self.tokens.usage().map(Usage::total);
         findings
             .id
             .and_then(name)
@@ -182,19 +196,48 @@ impl Tally {
     /// The flaw is one of a complete answer, though it may be what the caller asked for.
     pub(super) fn report(&self) -> Report {
         let empty = self.recognised && !self.answered && !self.may_be_empty;
-        Report::new(self.flaw.or(empty.then_some(Kind::Empty)), self.usage())
+        let flaw = self.flaw.or(empty.then_some(Kind::Empty));
+        Report::new(flaw, self.usage(), self.asked.output_limit)
     }
 
+    /// For a body that is no stream, whose counts cannot be from before its end.
+    pub(super) fn note_whole(&mut self) {
+        self.has_final_count = true;
+    }
+
+    pub(super) fn awaits_count(&self) -> bool {
+        self.finished && !self.has_final_count
+    }
+
+    /// What the backend has reported, with estimates for what it has not.
     fn usage(&self) -> Option<Usage> {
-        self.tokens.usage()
+        let reported = self.tokens.usage();
+        let known = reported.unwrap_or_else(|| self.tokens.with_items(Usage::default()));
+        let is_counted =
+            (self.has_final_count && known.output() > 0) || self.written <= known.output();
+        let output = if is_counted { known.output() } else { self.written };
+        let usage = Usage::new(known.input(), output)
+            .with_cache(known.cache_read(), known.cache_write())
+            .with_hour_cache(known.hour_cache_write());
+        match reported {
+            // No request has an empty prompt.
+            Some(reported)
+                if is_counted && known.input() > 0 && (self.has_final_count || self.ended) =>
+            {
+                Some(reported)
+            }
+            None if !self.working => None,
+            _ => Some(self.tokens.with_items(usage).estimated()),
+        }
     }
 
-    /// Adds what a failed answer has cost. Counts from before the finish may be far too low.
+    /// Adds what a failed answer has cost.
     pub(crate) fn billed(&self, failure: Failure) -> Failure {
-        match self.usage().filter(|_| self.finished || self.ended || !self.working) {
-            Some(usage) => failure.with_usage(usage),
-            None if self.working => failure.after_output(),
-            None => failure,
+        match (self.working, self.tokens.usage()) {
+            (false, reported) => reported.into_iter().fold(failure, Failure::with_usage),
+            // Reasoning out of sight may have taken any number of tokens.
+            (true, _) if self.written == 0 && !self.has_final_count => failure.after_output(),
+            (true, _) => self.usage().into_iter().fold(failure.after_output(), Failure::with_usage),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Where each API reports its tokens, and how the counts add up.
 
 use http::HeaderMap;
-use tower_belay::Usage;
+use tower_belay::{Speed, Usage};
 
 use crate::wire::json::Json;
 
@@ -17,14 +17,18 @@ pub(super) enum Count {
     /// Parts of the input.
     Read,
     Written,
+    WrittenForAnHour,
     Output,
     Thoughts,
+    Searches,
+    /// Tokens that have a price of their own.
+    Audio,
     Total,
 }
 
 use Count::*;
 
-/// The objects that hold counts, and the counts in them. Groq and Moonshot have their own places.
+/// The objects that hold counts, and the counts in them. Moonshot and llama.cpp have their own places.
 pub(super) const PLACES: &[(&[&str], &[(&str, Count)])] = &[
     (
         &["usage", "choices/*/usage", "message/usage"],
@@ -41,6 +45,11 @@ pub(super) const PLACES: &[(&[&str], &[(&str, Count)])] = &[
             ("input_tokens_details/cache_write_tokens", Written),
             ("cache_read_input_tokens", ExtraRead),
             ("cache_creation_input_tokens", ExtraWritten),
+            ("cache_creation/ephemeral_1h_input_tokens", WrittenForAnHour),
+            ("server_tool_use/web_search_requests", Searches),
+            ("num_search_queries", Searches),
+            ("prompt_tokens_details/audio_tokens", Audio),
+            ("completion_tokens_details/audio_tokens", Audio),
             ("inputTokens", Input),
             ("outputTokens", Output),
             ("cacheReadInputTokens", ExtraRead),
@@ -57,18 +66,42 @@ pub(super) const PLACES: &[(&[&str], &[(&str, Count)])] = &[
             ("thoughtsTokenCount", Thoughts),
         ],
     ),
+    (&["timings"], &[("prompt_n", Input), ("cache_n", ExtraRead), ("predicted_n", Output)]),
     (&[""], &[("prompt_eval_count", Input), ("eval_count", Output)]),
 ];
 
-/// Anthropic lists here each step of an answer. Its other counts leave out the compactions.
+/// Anthropic lists here each pass of an answer. Its other counts leave out compactions and advisors.
 pub(super) const ITERATIONS: &str = "usage/iterations/*";
+pub(super) const SPEEDS: &[&str] = &[
+    "service_tier",
+    "usage/service_tier",
+    "usage/speed",
+    "message/usage/service_tier",
+    "message/usage/speed",
+];
+/// What the provider's own tools have done.
+pub(super) const HOSTED_CALLS: &str = "output/*/type";
+pub(super) const GOOGLE_SEARCHES: &str = "candidates/*/groundingMetadata/webSearchQueries/*";
+
+/// `None` for the standard one.
+pub(super) fn speed(name: Json<'_>) -> Option<Speed> {
+    match name.inside_quotes()? {
+        b"fast" => Some(Speed::Fast),
+        b"priority" => Some(Speed::Priority),
+        b"flex" => Some(Speed::Flex),
+        _ => None,
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tokens {
     counts: [u64; Total as usize + 1],
     is_reported: bool,
-    /// Input, output, and the input that was read from and written to the cache.
-    compactions: [u64; 4],
+    /// Of the passes that are part of the answer, and of the others: the input beside the cache, the
+    /// output, and what was read from the cache, written to it, and written for an hour.
+    passes: [[u64; 5]; 2],
+    speed: Option<Speed>,
+    has_extras: bool,
 }
 
 impl Tokens {
@@ -84,26 +117,49 @@ impl Tokens {
     }
 
     pub(super) fn add_iteration(&mut self, iteration: Json<'_>) {
-        if iteration.find("type", Json::inside_quotes) == Some(b"compaction") {
-            let names = [
-                "input_tokens",
-                "output_tokens",
-                "cache_read_input_tokens",
-                "cache_creation_input_tokens",
-            ];
-            for (sum, name) in self.compactions.iter_mut().zip(names) {
-                *sum = sum.saturating_add(iteration.find(name, Json::as_u64).unwrap_or(0));
-            }
+        let kind = iteration.find("type", Json::inside_quotes).unwrap_or_default();
+        self.has_extras |= kind == b"advisor_message";
+        let names = [
+            "input_tokens",
+            "output_tokens",
+            "cache_read_input_tokens",
+            "cache_creation_input_tokens",
+            "cache_creation/ephemeral_1h_input_tokens",
+        ];
+        let is_apart = matches!(kind, b"compaction" | b"advisor_message");
+        for (sum, name) in self.passes[usize::from(is_apart)].iter_mut().zip(names) {
+            *sum = sum.saturating_add(iteration.find(name, Json::as_u64).unwrap_or(0));
         }
+    }
+
+    pub(super) fn add_search(&mut self) {
+        self.counts[Searches as usize] += 1;
+    }
+
+    pub(super) fn add_hosted_call(&mut self, kind: Json<'_>) {
+        match kind.inside_quotes().unwrap_or_default() {
+            b"web_search_call" => self.add_search(),
+            b"file_search_call" | b"code_interpreter_call" | b"image_generation_call" => {
+                self.has_extras = true
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn set_speed(&mut self, name: Json<'_>) {
+        self.speed = self.speed.or(speed(name));
     }
 
     /// Streams repeat running totals. Some leave a count out of a later event, or give it as zero.
     pub(super) fn update(&mut self, later: &Self) {
-        let known = self.counts.iter_mut().chain(&mut self.compactions);
-        for (known, later) in known.zip(later.counts.iter().chain(&later.compactions)) {
+        let known = self.counts.iter_mut().chain(self.passes.as_flattened_mut());
+        for (known, later) in known.zip(later.counts.iter().chain(later.passes.as_flattened())) {
             *known = if *later > 0 { *later } else { *known };
         }
         self.is_reported |= later.is_reported;
+        self.has_extras |= later.has_extras;
+        // A response may begin at the tier that was asked for, and end at the one that it got.
+        self.speed = later.speed.or(self.speed.filter(|_| later.counts[Total as usize] == 0));
     }
 
     /// Takes in a `usage` object of either chat API.
@@ -133,13 +189,30 @@ impl Tokens {
             (0, 0) => (beyond_input, 0),
             (input, output) => (input, output.max(beyond_input)),
         };
-        let [more_input, more_output, more_read, more_written] = self.compactions;
-        let input =
-            [more_input, more_read, more_written].into_iter().fold(input, u64::saturating_add);
-        let read = sum(&[Read]).max(sum(&[ExtraRead])).saturating_add(more_read);
-        let written = sum(&[Written]).max(sum(&[ExtraWritten])).saturating_add(more_written);
-        let usage = Usage::new(input, output.saturating_add(more_output));
-        self.is_reported.then(|| usage.with_cache(read, written))
+        let (read, written) =
+            (sum(&[Read]).max(sum(&[ExtraRead])), sum(&[Written]).max(sum(&[ExtraWritten])));
+        let with_cache = |[input, output, read, written, hour]: [u64; 5]| {
+            [input.saturating_add(read).saturating_add(written), output, read, written, hour]
+        };
+        let [listed, apart] = self.passes.map(with_cache);
+        // After a compaction, a stream's own input is still that of the pass which it began with.
+        let own = match listed {
+            [0, ..] => [input, output, read, written, sum(&[WrittenForAnHour])],
+            [input, listed, read, written, hour] => {
+                [input, listed.max(output), read, written, hour.max(sum(&[WrittenForAnHour]))]
+            }
+        };
+        let [input, output, read, written, hour] =
+            std::array::from_fn(|at| own[at].saturating_add(apart[at]));
+        let usage = Usage::new(input, output).with_cache(read, written).with_hour_cache(hour);
+        self.is_reported.then(|| self.with_items(usage))
+    }
+
+    /// Adds what is billed beside the tokens.
+    pub(super) fn with_items(&self, usage: Usage) -> Usage {
+        let searches = self.counts[Searches as usize].try_into().unwrap_or(u32::MAX);
+        let usage = usage.with_searches(searches).at_speed(self.speed.unwrap_or_default());
+        if self.has_extras || self.counts[Audio as usize] > 0 { usage.with_extras() } else { usage }
     }
 }
 

@@ -13,7 +13,7 @@ use tower_belay::Usage;
 pub(crate) use self::request::{Asked, Method};
 pub(crate) use self::seam::Diverged;
 use self::seam::Seam;
-use crate::model::estimate;
+use crate::model::text;
 use crate::model::usage::Tokens;
 use crate::translate::ModelApi;
 use crate::translate::answer::usage_in;
@@ -63,15 +63,8 @@ struct Flow {
 #[derive(Default)]
 struct Spent {
     reported: Tokens,
-    /// Of all that it wrote. A piece is one token at least.
-    bytes: u64,
-    pieces: u64,
-}
-
-impl Spent {
-    fn output(&self) -> u64 {
-        self.pieces.max(estimate::text(self.bytes))
-    }
+    /// An estimate of all that it wrote.
+    output: u64,
 }
 
 impl Joiner {
@@ -135,7 +128,7 @@ impl Joiner {
     /// The text that the caller has, and about how many tokens that is, if the stream can go on.
     pub(crate) fn delivered(&self) -> Option<(&str, u64)> {
         let Flow { can_resume, text, text_tokens, .. } = &self.flow;
-        can_resume.then(|| (&**text, estimate::text(text.len() as u64).max(*text_tokens)))
+        can_resume.then(|| (&**text, text::in_answer(text.as_bytes()).max(*text_tokens)))
     }
 
     /// What follows is a continuation, which was asked for by `method`.
@@ -204,8 +197,7 @@ impl Flow {
     /// Counts something that the model wrote.
     fn count(&mut self, piece: &Value) {
         if let Some(piece) = piece.as_str().filter(|it| !it.is_empty()) {
-            self.attempt.bytes += piece.len() as u64;
-            self.attempt.pieces += 1;
+            self.attempt.output += text::in_answer(piece.as_bytes());
         }
     }
 
@@ -233,7 +225,7 @@ impl Flow {
             let known = cut.reported.usage().unwrap_or_default();
             let prompt = if known.input() > 0 { known } else { own };
             let add = |part: fn(Usage) -> u64| part(sum).saturating_add(part(prompt));
-            let output = sum.output().saturating_add(known.output().max(cut.output()));
+            let output = sum.output().saturating_add(known.output().max(cut.output));
             Usage::new(add(Usage::input), output)
                 .with_cache(add(Usage::cache_read), add(Usage::cache_write))
         });

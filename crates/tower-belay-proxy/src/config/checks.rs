@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, bail, ensure};
 use tower_belay_monitor::Webhook;
 
-use super::{AlertFormat, Backend, Config, Stream};
+use super::{AlertFormat, Backend, Config, PriceFactors, Stream};
 
 impl Config {
     pub(super) fn check(&self) -> anyhow::Result<()> {
@@ -133,10 +133,10 @@ impl Config {
                 "backends.{name}.tokens_per_minute: a plain tool reports no tokens; use requests_per_minute"
             );
             let shapes_requests = !(backend.refuses.is_empty() && backend.sets.is_empty())
-                || backend.max_output_tokens.or(backend.default_output_tokens).is_some();
+                || backend.default_output_tokens.is_some();
             ensure!(
                 !shapes_requests || !backend.speaks.is_empty(),
-                "backends.{name}: refuses, sets, max_output_tokens and default_output_tokens apply to \
+                "backends.{name}: refuses, sets and default_output_tokens apply to \
                  translated requests; say what it speaks, such as speaks = [\"chat\"]"
             );
             let by_token = (backend.input_price.is_some(), backend.output_price.is_some());
@@ -144,10 +144,22 @@ impl Config {
                 by_token.0 == by_token.1,
                 "backends.{name}: give both input_price and output_price"
             );
-            ensure!(
-                by_token.0 || backend.cache_read_price.or(backend.cache_write_price).is_none(),
-                "backends.{name}: a cache price needs input_price and output_price too"
-            );
+            let PriceFactors { fast, priority, flex } = backend.price_factors;
+            let cache_price = backend
+                .cache_read_price
+                .or(backend.cache_write_price)
+                .or(backend.hour_cache_write_price);
+            for (what, is_given) in [
+                ("a cache price", cache_price.is_some()),
+                ("search_price", backend.search_price.is_some()),
+                ("long_context", backend.long_context.is_some()),
+                ("price_factors", fast.or(priority).or(flex).is_some()),
+            ] {
+                ensure!(
+                    by_token.0 || !is_given,
+                    "backends.{name}: {what} needs input_price and output_price too"
+                );
+            }
             ensure!(
                 !by_token.0 || backend.call_price.is_none(),
                 "backends.{name}: give prices by the token or by the call, not both"

@@ -8,7 +8,10 @@ use super::{Config, Secret};
 
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(&read_text(path)?, path.parent().unwrap_or(path))
+        let mut config = Self::parse(&read_text(path)?, path.parent().unwrap_or(path))?;
+        let needs_file = config.has_long_limit() && config.redis.is_none();
+        config.budget.default_state_file = needs_file.then(|| path.with_extension("state.json"));
+        Ok(config)
     }
 
     /// Paths in `text` are relative to `folder`.

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tower_belay::{Hedge, Kind, Quality};
 use tower_belay_http::{Dialect, ModelApi};
 
-pub(crate) use self::values::{Money, Secret, Span, Url};
+pub(crate) use self::values::{Factor, Money, Secret, Span, Url};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -49,6 +49,12 @@ impl Config {
     fn caps(&self) -> impl Iterator<Item = Caps> {
         let runs = self.budget.run.iter().map(RunBudget::caps);
         runs.chain([self.budget.caps()]).chain(self.clients.values().map(Client::caps))
+    }
+
+    /// Whether it has a limit by the month or for ever.
+    fn has_long_limit(&self) -> bool {
+        let mut caps = self.clients.values().map(Client::caps).chain([self.budget.caps()]);
+        self.budget.period != Period::Day && caps.any(|it| it != Caps::default())
     }
 
     pub(crate) fn limits_money(&self) -> bool {
@@ -180,10 +186,16 @@ pub(crate) struct Backend {
     pub(crate) output_price: Option<Money>,
     pub(crate) cache_read_price: Option<Money>,
     pub(crate) cache_write_price: Option<Money>,
+    pub(crate) hour_cache_write_price: Option<Money>,
+    pub(crate) search_price: Option<Money>,
+    pub(crate) long_context: Option<LongContext>,
+    #[serde(default)]
+    pub(crate) price_factors: PriceFactors,
     pub(crate) call_price: Option<Money>,
     pub(crate) max_concurrent: Option<NonZeroU32>,
     pub(crate) requests_per_minute: Option<NonZeroU64>,
     pub(crate) tokens_per_minute: Option<NonZeroU64>,
+    pub(crate) count_cache_reads: Option<bool>,
     pub(crate) max_queue: Option<usize>,
     pub(crate) max_queue_wait: Option<Span>,
     #[serde(default, deserialize_with = "values::apis")]
@@ -206,6 +218,22 @@ pub(crate) struct Backend {
     breaker_failures: Option<NonZeroU32>,
     breaker_cooldown: Option<Span>,
     max_wait_with_backup: Option<Span>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LongContext {
+    pub(crate) above: u64,
+    pub(crate) input_price: Money,
+    pub(crate) output_price: Money,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PriceFactors {
+    pub(crate) fast: Option<Factor>,
+    pub(crate) priority: Option<Factor>,
+    pub(crate) flex: Option<Factor>,
 }
 
 impl Backend {
@@ -293,6 +321,9 @@ pub(crate) struct Budget {
     pub(crate) assumed_output_tokens: Option<u64>,
     pub(crate) strict_estimates: bool,
     pub(crate) state_file: Option<PathBuf>,
+    /// For a limit that has to outlast a restart, and has been given nowhere to do so.
+    #[serde(skip)]
+    pub(crate) default_state_file: Option<PathBuf>,
     pub(crate) run: Option<RunBudget>,
 }
 

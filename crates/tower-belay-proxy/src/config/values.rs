@@ -64,6 +64,10 @@ impl TryFrom<String> for Secret {
 #[serde(try_from = "f64")]
 pub(crate) struct Money(pub(crate) u64);
 
+impl Money {
+    pub(crate) const UNIT: u64 = 1_000_000;
+}
+
 impl TryFrom<f64> for Money {
     type Error = &'static str;
 
@@ -72,6 +76,20 @@ impl TryFrom<f64> for Money {
         valid
             .then(|| Self((amount * 1e6).round() as u64))
             .ok_or("must be 0, or from 0.000001 to 1000000000")
+    }
+}
+
+/// What a price is multiplied by, kept as a percentage.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub(crate) struct Factor(pub(crate) u16);
+
+impl TryFrom<f64> for Factor {
+    type Error = &'static str;
+
+    fn try_from(factor: f64) -> Result<Self, Self::Error> {
+        let is_valid = (0.01..=100.0).contains(&factor);
+        is_valid.then(|| Self((factor * 100.0).round() as u16)).ok_or("must be from 0.01 to 100")
     }
 }
 

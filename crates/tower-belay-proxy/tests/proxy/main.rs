@@ -1,5 +1,6 @@
 //! The real program, between real sockets.
 
+mod budgets;
 mod clients;
 mod configuration;
 mod faults;

@@ -103,7 +103,7 @@ where
         let Config { handle, meter, learn, run_of, events, of_order } = &**this.config;
         // The breaker must not send a call that has had its turn to the back of the line.
         this.waited.filter(|_| this.permit.is_some()).into_iter().for_each(Terms::note_held);
-        let admit = |service: &mut S, request: &Req| {
+        let admit = |service: &mut S, request: &mut Req| {
             while this.permit.is_none() {
                 let arrival = match this.queued {
                     Some((arrival, queued)) => {

@@ -62,7 +62,9 @@ impl Gate {
             queued: 0,
             times: Times::default(),
             share: 1.0,
-            rates: rates.map(|(counted, limit)| Rate::new(counted, limit, now)).collect(),
+            rates: rates
+                .map(|(counted, limit)| Rate::new(counted, limit, policy.counts_cache_reads, now))
+                .collect(),
             demand_since: now,
             was_held_back: false,
         }
@@ -91,7 +93,13 @@ impl Gate {
         for (rate, draw) in self.rates.iter_mut().zip(ticket.draws) {
             rate.refill(now);
             match end {
-                End::Sent(used) => rate.settle(draw, ticket.estimate, used),
+                End::Sent(used) => {
+                    rate.settle(
+                        draw,
+                        ticket.estimate,
+                        used.map(|it| it.completed_by(ticket.estimate)),
+                    );
+                }
                 End::Unsent => rate.refund(draw),
             }
         }

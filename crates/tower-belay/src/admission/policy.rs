@@ -8,6 +8,7 @@ pub struct AdmissionPolicy {
     pub(super) max_concurrent: Option<u32>,
     pub(super) requests_per_minute: Option<u64>,
     pub(super) tokens_per_minute: Option<u64>,
+    pub(super) counts_cache_reads: bool,
     pub(super) max_queue: usize,
     pub(super) max_queue_wait: Duration,
 }
@@ -18,6 +19,7 @@ impl Default for AdmissionPolicy {
             max_concurrent: None,
             requests_per_minute: None,
             tokens_per_minute: None,
+            counts_cache_reads: true,
             max_queue: 10_000,
             max_queue_wait: Duration::from_secs(120),
         }
@@ -50,6 +52,12 @@ impl AdmissionPolicyBuilder {
     /// Limits the rate of tokens, in and out. It needs a [`Meter`](crate::Meter) of tokens.
     pub fn tokens_per_minute(self, tokens: u64) -> Self {
         Self(AdmissionPolicy { tokens_per_minute: Some(tokens), ..self.0 })
+    }
+
+    /// Says whether input that is read from the provider's cache counts towards the rate of tokens.
+    /// Anthropic leaves it out. Default: it counts.
+    pub fn count_cache_reads(self, counts_cache_reads: bool) -> Self {
+        Self(AdmissionPolicy { counts_cache_reads, ..self.0 })
     }
 
     /// How many calls may wait. With 0, a call that finds no room fails at once. Default: 10,000.

@@ -66,6 +66,7 @@ pub(super) struct Rate {
     pub(super) counted: Counted,
     /// The configured limit for a minute. Without one, the rate is learnt.
     configured: Option<f64>,
+    counts_cache_reads: bool,
     bucket: Option<Bucket>,
     /// All that attempts have been charged as they were sent, and the part not yet settled.
     taken: f64,
@@ -86,13 +87,20 @@ pub(super) struct Draw {
 }
 
 impl Rate {
-    pub(super) fn new(counted: Counted, per_minute: Option<u64>, now: Instant) -> Self {
+    pub(super) fn new(
+        counted: Counted,
+        per_minute: Option<u64>,
+        counts_cache_reads: bool,
+        now: Instant,
+    ) -> Self {
         let configured = per_minute.map(|limit| limit as f64);
         let bucket =
             configured.map(|_| Bucket { capacity: 0.0, per_second: 0.0, level: f64::MAX, at: now });
         let mut rate = Self {
             counted,
             configured,
+            // If a learnt limit counts them, its next figures will say so.
+            counts_cache_reads: counts_cache_reads && configured.is_some(),
             bucket,
             taken: 0.0,
             unsettled: 0.0,
@@ -123,8 +131,7 @@ impl Rate {
     }
 
     fn amount(&self, usage: Usage) -> f64 {
-        // Some providers do not count what they read from their cache. If one does, it will say so.
-        let free = if self.configured.is_some() { 0 } else { usage.cache_read() };
+        let free = if self.counts_cache_reads { 0 } else { usage.cache_read() };
         (match self.counted {
             Counted::Requests => 1,
             Counted::Tokens => usage.total() - free,

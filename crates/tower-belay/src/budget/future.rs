@@ -10,7 +10,7 @@ use tower::{BoxError, Service};
 use super::Config;
 use crate::call::event::What;
 use crate::call::{
-    Deferred, Dropping, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers,
+    Claim, Deferred, Dropping, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers,
     ResponseNote, WarnOnce,
 };
 use crate::failure::{Delivery, Failure, Limit};
@@ -66,7 +66,7 @@ impl Call {
     #[inline]
     fn settle(&mut self, was_sent: bool) {
         if std::mem::take(&mut self.reserved) {
-            self.payers.settle(Limit::Calls, 1, was_sent.into());
+            self.payers.settle(Claim::new(Limit::Calls, 1), was_sent.into());
         }
     }
 

@@ -75,6 +75,8 @@ named_enum! {
         Other = "other",
         /// Breaker: an attempt was dropped before its end, as when its rival has answered.
         AttemptCancelled = "attempt_cancelled",
+        /// Spend: an answer has reached the limit on output that a budget gave it.
+        CutByBudget = "cut_by_budget",
     }
 }
 
@@ -398,11 +400,11 @@ impl<'a> Event<'a> {
     }
 }
 
-/// Only warnings, doubt, and an outage's start and end, reach `INFO`: a line for each failure or probe would bury them.
+/// Only warnings, doubt, cut answers, and an outage's start and end, reach `INFO`: a line for each failure or probe would bury them.
 #[inline]
 fn level(what: What) -> Level {
     match what {
-        What::Opened | What::InDoubt | What::Warning => Level::WARN,
+        What::Opened | What::InDoubt | What::Warning | What::CutByBudget => Level::WARN,
         What::Closed => Level::INFO,
         What::AttemptSucceeded | What::Answered | What::Charged | What::RunEnded => Level::TRACE,
         _ => Level::DEBUG,

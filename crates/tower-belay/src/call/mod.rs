@@ -25,7 +25,7 @@ pub use self::context::{Attempt, OwnTime, exempt, expiring_at};
 pub use self::effect::{Effect, EffectOf};
 pub use self::event::Events;
 pub(crate) use self::event::WarnOnce;
-pub(crate) use self::ledger::{Amounts, Funding, Payers};
+pub(crate) use self::ledger::{Amounts, Funding, Left, Payers};
 pub use self::ledger::{Budget, Claim, KeyedBudgets, Limits, Pool};
 pub(crate) use self::order::Roles;
 pub use self::quality::Quality;
@@ -35,7 +35,7 @@ pub(crate) use self::sending::{
 };
 pub use self::settlement::{Ending, Settlement};
 pub(crate) use self::settlement::{Party, Unsettled};
-pub use self::spending::{Charge, Meter};
-pub(crate) use self::spending::{Held, Order, Outer, Reservation, UsageFn};
+pub use self::spending::{Charge, Meter, OutputLimit};
+pub(crate) use self::spending::{Held, Order, Outer, Reservation, Setting, Standing, UsageFn};
 pub(crate) use self::waiting::{Door, Hold, Line, Reason, Waiting};
 pub(crate) use self::watch::Watch;

@@ -181,7 +181,7 @@ impl<S, Req, F> Deferred<S, Req, F> {
     #[inline]
     pub(crate) fn start(
         mut self: Pin<&mut Self>,
-        admit: impl FnOnce(&mut S, &Req) -> Poll<Result<(), Failure>>,
+        admit: impl FnOnce(&mut S, &mut Req) -> Poll<Result<(), Failure>>,
     ) -> Poll<Result<Pin<&mut F>, Failure>>
     where
         S: Service<Req, Future = F>,

@@ -11,7 +11,7 @@ use crate::util::lock;
 /// A backend that returns before it knows the result calls [`Settlement::defer`] and gives the
 /// value to its response body. The breaker and budgets above then wait for the body's word instead
 /// of counting a success. Dropping it means that the reader left: the breaker takes no view, and
-/// the budget charges its reservation as an estimate.
+/// the budget charges what was [delivered](Self::delivered), or else an estimate.
 ///
 /// ```
 /// use tower_belay::{Failure, Settlement, Usage};
@@ -64,6 +64,8 @@ struct State {
     waiting: Vec<Box<dyn FnOnce(Ending<'_>) + Send>>,
     /// Kept for layers that get the response only after its end.
     ended: Option<Ended>,
+    delivered: Option<Usage>,
+    is_being_read: bool,
 }
 
 #[derive(Clone)]
@@ -138,6 +140,16 @@ impl Settlement {
         result
     }
 
+    /// Says how many tokens the reader has had so far, which are charged if the end reports none.
+    pub fn delivered(&self, so_far: Usage) {
+        lock(&self.0.0).delivered = Some(so_far);
+    }
+
+    /// Says that the reader has begun. Only then do its task's other calls wait for its budget.
+    pub fn start_reading(&self) {
+        lock(&self.0.0).is_being_read = true;
+    }
+
     /// The response arrived whole, and used these tokens if they are known.
     pub fn succeed(self, usage: Option<Usage>) {
         self.0.end(&Ended::Succeeded(usage));
@@ -156,6 +168,14 @@ impl Drop for Settlement {
 }
 
 impl Unsettled {
+    pub(crate) fn is_being_read(&self) -> bool {
+        lock(&self.0).is_being_read
+    }
+
+    pub(crate) fn delivered(&self) -> Option<Usage> {
+        lock(&self.0).delivered
+    }
+
     /// Whether none of `parties` has joined. A stream that was dropped is nobody's response.
     pub(crate) fn is_free_of(&self, parties: &[Party]) -> bool {
         let state = lock(&self.0);

@@ -5,6 +5,7 @@ mod hidden;
 mod history;
 mod kind;
 mod limit;
+mod price;
 mod recognise;
 #[cfg(feature = "serde")]
 mod stored;
@@ -21,8 +22,9 @@ use tower::BoxError;
 pub(crate) use self::history::History;
 pub use self::kind::{Category, Delivery, Kind, Kinds, Stop};
 pub use self::limit::Limit;
+pub use self::price::Price;
 pub(crate) use self::recognise::causes;
-pub use self::usage::{Price, Usage};
+pub use self::usage::{Speed, Usage};
 
 /// The error of every layer: what went wrong, how far the request got, and why trying stopped.
 ///

@@ -5,12 +5,42 @@ pub struct Usage {
     output: u64,
     cache_read: u64,
     cache_write: u64,
+    hour_cache_write: u64,
+    searches: u32,
+    speed: Speed,
+    has_extras: bool,
+    is_estimate: bool,
+}
+
+/// How fast a provider was asked to answer, which changes its price.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speed {
+    /// The usual service.
+    #[default]
+    Standard,
+    /// Anthropic's fast mode.
+    Fast,
+    /// The `priority` service tier.
+    Priority,
+    /// The `flex` service tier, which is slower and cheaper.
+    Flex,
 }
 
 impl Usage {
     /// `input` includes cached tokens, and `output` includes reasoning.
     pub const fn new(input: u64, output: u64) -> Self {
-        Self { input, output, cache_read: 0, cache_write: 0 }
+        Self {
+            input,
+            output,
+            cache_read: 0,
+            cache_write: 0,
+            hour_cache_write: 0,
+            searches: 0,
+            speed: Speed::Standard,
+            has_extras: false,
+            is_estimate: false,
+        }
     }
 
     /// Says how much of the input was read from, and written to, the provider's prompt cache.
@@ -18,6 +48,56 @@ impl Usage {
     pub fn with_cache(self, read: u64, write: u64) -> Self {
         let cache_read = read.min(self.input);
         Self { cache_read, cache_write: write.min(self.input - cache_read), ..self }
+    }
+
+    /// Says how much of what was written to the cache is kept for an hour.
+    #[must_use]
+    pub const fn with_hour_cache(self, write: u64) -> Self {
+        Self { hour_cache_write: write, ..self }
+    }
+
+    /// Says how many web searches the provider ran.
+    #[must_use]
+    pub const fn with_searches(self, searches: u32) -> Self {
+        Self { searches, ..self }
+    }
+
+    /// Says at which speed it was served.
+    #[must_use]
+    pub const fn at_speed(self, speed: Speed) -> Self {
+        Self { speed, ..self }
+    }
+
+    /// Says that the provider also bills something that a [`Price`](crate::Price) has no place for.
+    #[must_use]
+    pub const fn with_extras(self) -> Self {
+        Self { has_extras: true, ..self }
+    }
+
+    /// Says that the backend did not report these counts. If the input is 0, the meter's estimate is charged for it.
+    #[must_use]
+    pub const fn estimated(self) -> Self {
+        Self { is_estimate: true, ..self }
+    }
+
+    /// Whether it is [`estimated`](Self::estimated).
+    pub const fn is_estimate(self) -> bool {
+        self.is_estimate
+    }
+
+    /// The part of the cache's writes that is kept for an hour.
+    pub fn hour_cache_write(self) -> u64 {
+        self.hour_cache_write.min(self.cache_write)
+    }
+
+    /// The web searches that the provider ran.
+    pub const fn searches(self) -> u32 {
+        self.searches
+    }
+
+    /// The speed at which it was served.
+    pub const fn speed(self) -> Speed {
+        self.speed
     }
 
     /// Input tokens, cached or not.
@@ -45,6 +125,23 @@ impl Usage {
         self.input.saturating_add(self.output)
     }
 
+    pub(super) const fn has_extras(self) -> bool {
+        self.has_extras
+    }
+
+    pub(crate) const fn with_output(self, output: u64) -> Self {
+        Self { output, ..self }
+    }
+
+    /// Takes from `estimate` the input that nobody has counted.
+    pub(crate) fn completed_by(self, estimate: Self) -> Self {
+        if self.is_estimate && self.input == 0 {
+            Self { input: estimate.input, ..self }
+        } else {
+            self
+        }
+    }
+
     pub(crate) fn plus(self, other: Self) -> Self {
         Self::new(self.input.saturating_add(other.input), self.output.saturating_add(other.output))
     }
@@ -54,64 +151,5 @@ impl Usage {
         let more = self.total().saturating_sub(part.total());
         let output = self.output.saturating_sub(part.output).min(more);
         Self::new(more - output, output)
-    }
-}
-
-/// What a backend charges, in whole units of your choice. Costs round up.
-///
-/// ```
-/// use tower_belay::{Price, Usage};
-///
-/// // In millionths of a dollar: $2.50 and $10 for a million tokens in and out.
-/// let price = Price::per_million_tokens(2_500_000, 10_000_000);
-/// assert_eq!(price.cost(Usage::new(1_000, 100)), 3_500);
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Price {
-    call: u64,
-    input: u64,
-    output: u64,
-    cache_read: u64,
-    cache_write: u64,
-}
-
-impl Price {
-    /// A backend that costs nothing, such as a local model.
-    pub const FREE: Self = Self::per_call(0);
-
-    /// A price by the token. Cached input costs the same as other input.
-    pub const fn per_million_tokens(input: u64, output: u64) -> Self {
-        Self { call: 0, input, output, cache_read: input, cache_write: input }
-    }
-
-    /// A flat price for each request that the backend may have executed.
-    pub const fn per_call(call: u64) -> Self {
-        Self { call, ..Self::per_million_tokens(0, 0) }
-    }
-
-    /// Sets the price of a million tokens read from, and written to, the prompt cache.
-    #[must_use]
-    pub const fn with_cache(self, read: u64, write: u64) -> Self {
-        Self { cache_read: read, cache_write: write, ..self }
-    }
-
-    /// The cost of one attempt.
-    pub fn cost(self, usage: Usage) -> u64 {
-        let millionths = [
-            (usage.input - usage.cache_read - usage.cache_write, self.input),
-            (usage.cache_read, self.cache_read),
-            (usage.cache_write, self.cache_write),
-            (usage.output, self.output),
-        ]
-        .map(|(tokens, rate)| u128::from(tokens) * u128::from(rate))
-        .into_iter()
-        .fold(0, u128::saturating_add);
-        u64::try_from(millionths.div_ceil(1_000_000)).unwrap_or(u64::MAX).saturating_add(self.call)
-    }
-
-    /// The most that `estimate` can cost, whatever the cache does.
-    pub(crate) fn bound(self, estimate: Usage) -> u64 {
-        let input = self.input.max(self.cache_read).max(self.cache_write);
-        Self { input, ..self }.cost(Usage::new(estimate.input, estimate.output))
     }
 }

@@ -45,7 +45,13 @@ impl Permit {
     pub(crate) fn listen<R>(&mut self, poll: impl FnOnce() -> R) -> R {
         let (before, ticket) = (self.ticket.signs, &mut self.ticket);
         let result = ticket.signs.listen(poll);
-        let Signs { is_stream, is_alive, .. } = ticket.signs;
+        let Signs { is_stream, is_alive, is_unsent, .. } = ticket.signs;
+        if is_unsent != before.is_unsent {
+            self.breaker.change(None, |record, now| {
+                record.timing.ended(ticket.number, 0.0, false, now);
+                ticket.started = ticket.started.and(Some(now));
+            });
+        }
         if (is_stream, is_alive) != (before.is_stream, before.is_alive) {
             self.breaker.change(None, |record, now| match is_alive {
                 true => record.answered(ticket, now),
@@ -58,8 +64,11 @@ impl Permit {
     /// Whether the attempt may come to need a rival.
     #[inline]
     pub(crate) fn may_race(&self) -> bool {
-        let Ticket { caller, has_answered, .. } = self.ticket;
-        caller.may_race && !has_answered && self.breaker.shared.policy.has_rivals()
+        let Ticket { caller, has_answered, signs, .. } = self.ticket;
+        caller.may_race
+            && !has_answered
+            && !signs.is_unsent
+            && self.breaker.shared.policy.has_rivals()
     }
 
     /// Asks for a rival if one is due, and says when to look again.

@@ -60,7 +60,7 @@ where
             }
             return Poll::Ready(Ok(response));
         };
-        let admit = |_: &mut S, request: &Req| {
+        let admit = |_: &mut S, request: &mut Req| {
             let reservation = ready!(this.waiting.poll(request, meter, &config.events, cx))?;
             if meter.funding.budget.is_none() {
                 config.note_run(!reservation.payers().is_empty());
@@ -88,7 +88,7 @@ where
                 Err(failure)
             }
             (Ok(response), Some(stream)) => {
-                reservation.start_streaming();
+                reservation.start_streaming(&stream);
                 stream.join(Party::Spend, |ending| reservation.settle(ending));
                 Ok(response)
             }

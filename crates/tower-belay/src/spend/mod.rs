@@ -28,11 +28,15 @@
 //! |---|---|
 //! | reported its usage, in a response or a failure | that usage |
 //! | was not sent, or drew an error reply that reports no usage | nothing |
-//! | may have run, with no report: a timeout, a cut stream, a caller who left | its reservation, marked as estimated |
+//! | is a stream that ended with no report | what it [delivered](crate::Settlement::delivered), marked as estimated |
+//! | may have run, and said nothing: a timeout, a reset, a caller who left | its estimate, marked as that |
 //!
 //! An attempt that would fit, but for what others have reserved, waits for them to settle: for up to
 //! [`Meter::max_wait`], and half the time to its deadline. It does not wait for its own caller's
 //! reservations, which are those of the layers around it and of the streams that its task holds.
+//!
+//! With [`Meter::limit_output`], a request that allows more output than a budget can cover is given a
+//! lower limit, and is neither refused nor left to overspend.
 //!
 //! Tokens are paid for once. A token meter inside another takes over the outer one's budgets, and
 //! its price if it has none. The outer one then pays only for reported tokens beyond the inner's.
@@ -53,7 +57,7 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-pub use crate::call::{Charge, Meter};
+pub use crate::call::{Charge, Meter, OutputLimit};
 use crate::call::{Events, Roles, WarnOnce, take_ready};
 use crate::failure::Failure;
 

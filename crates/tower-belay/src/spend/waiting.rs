@@ -7,10 +7,16 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::call::{
-    Amounts, Events, Meter, Order, Outer, OwnTime, Payers, Reservation, Signs, Terms,
+    Amounts, Events, Meter, Order, Outer, OwnTime, Reservation, Setting, Signs, Standing, Terms,
 };
-use crate::failure::{Failure, Limit};
+use crate::failure::{Failure, Kind, Limit};
 use crate::util::{after, earliest, lock};
+
+const MAX_WAIT: Duration = Duration::from_secs(60);
+/// As long as a model's answer may take.
+const MAX_WAIT_FOR_AN_ANSWER: Duration = Duration::from_secs(600);
+/// A stream that nobody has begun to read after this is not going to be read while its task waits here.
+const UNREAD: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Waiting {
@@ -20,24 +26,26 @@ pub(super) struct Waiting {
 
 struct Wait {
     began: Instant,
+    /// What the budgets had left after the latest settlement that it has seen, and when it saw that.
+    progress: ([u64; 2], Instant),
     /// What the caller's open streams had reserved. It may not read them until this call returns.
     own_streams: Amounts,
     timer: Pin<Box<Sleep>>,
-    _own_time: OwnTime,
+    own_time: OwnTime,
 }
 
 impl Waiting {
     #[inline]
     pub(super) fn poll<Req, Res>(
         &mut self,
-        request: &Req,
+        request: &mut Req,
         meter: &Meter<Req, Res>,
         events: &Events,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Failure>> {
         let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
         let tokens = estimate.map_or(0, |it| it.total().try_into().unwrap_or(u32::MAX));
-        Signs::give(|signs| signs.tokens = tokens);
+        Signs::give(|signs| (signs.tokens, signs.is_unsent) = (tokens, false));
         let outer = estimate.and_then(|_| Outer::handover());
         let (mut price, mut outer_payers) = (meter.price, None);
         if let Some(outer) = &outer {
@@ -53,19 +61,56 @@ impl Waiting {
                 return Poll::Pending;
             }
         }
-        let order = Order { payers: meter.funding.payers_of_usage(outer_payers)?, estimate, price };
+        let payers = meter.funding.payers_of_usage(outer_payers)?;
+        let experience = meter.experience.clone();
+        let mut order = Order { payers, estimate, price, experience, grant: None };
+        let output = meter.output.as_ref().and_then(|it| Some((it, (it.read)(request)?)));
         loop {
             if self.wait.is_some() {
                 order.payers.wake_at_next_settlement(cx.waker());
             }
+            let setting = output.map(|(_, limit)| {
+                let setting = Self::setting(&order, meter.trusts_cache);
+                order.fit(limit, setting);
+                setting
+            });
             let refusal = match ready!(order.reserve(cx.waker())) {
                 Ok(reserved) => {
                     self.wait = None;
+                    let lowered = output.zip(order.grant.filter(|it| it.is_lowered));
+                    lowered
+                        .into_iter()
+                        .for_each(|((it, _), grant)| (it.set)(request, grant.output));
                     return Poll::Ready(Ok(Reservation::new(order, reserved, events, outer)));
                 }
                 Err(refusal) => refusal,
             };
-            ready!(self.poll_wait(refusal, &order.payers, order.amounts(), meter.max_wait, cx))?;
+            if let Some(((_, limit), setting)) = output.zip(setting) {
+                // Another thread may have settled since the grant was worked out.
+                let asked = order.amounts();
+                order.fit(limit, setting);
+                if order.amounts().tokens < asked.tokens {
+                    continue;
+                }
+                if setting.standing == Standing::BehindOwnStream {
+                    return Poll::Ready(Err(refusal));
+                }
+            }
+            ready!(self.poll_wait(refusal, &order, meter.max_wait, cx))?;
+        }
+    }
+
+    fn setting(order: &Order, trusts_cache: bool) -> Setting {
+        let attempt = Terms::current();
+        let standing = match () {
+            () if attempt.is_rival => Standing::Rival,
+            () if order.payers.has_unread_stream(UNREAD) => Standing::BehindOwnStream,
+            () => Standing::CanWait,
+        };
+        Setting {
+            standing,
+            has_backup: attempt.alternative.takes(Kind::BudgetExhausted),
+            trusts_cache,
         }
     }
 
@@ -74,9 +119,8 @@ impl Waiting {
     fn poll_wait(
         &mut self,
         refusal: Failure,
-        payers: &Payers,
-        needed: Amounts,
-        mut max_wait: Duration,
+        order: &Order,
+        chosen_wait: Option<Duration>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Failure>> {
         let (now, attempt, is_first) = (Instant::now(), Terms::current(), self.wait.is_none());
@@ -85,32 +129,43 @@ impl Waiting {
         let Some(hint) = refusal.retry_after().filter(|_| may_wait) else {
             return Poll::Ready(Err(refusal));
         };
+        // Others hold what they might write, which is no reason to be refused or to go to a lesser backend.
+        let (payers, is_patient) = (&order.payers, order.grant.is_some());
+        let mut max_wait =
+            chosen_wait.unwrap_or(if is_patient { MAX_WAIT_FOR_AN_ANSWER } else { MAX_WAIT });
+        let left = [Limit::Tokens, Limit::Money].map(|it| payers.left(it).alone);
         let wait = self.wait.get_or_insert_with(|| {
             Box::new(Wait {
                 began: now,
-                own_streams: payers.own_streams(),
+                progress: (left, now),
+                own_streams: if is_patient { Amounts::NONE } else { payers.own_streams() },
                 timer: Box::pin(sleep_until(now)),
-                _own_time: OwnTime::until(after(now, max_wait)),
+                own_time: OwnTime::until(after(now, max_wait)),
             })
         });
+        if is_patient && chosen_wait.is_none() && wait.progress.0 != left {
+            (wait.progress, wait.own_time) = ((left, now), OwnTime::until(after(now, max_wait)));
+        }
         // A cheaper backup may be free to answer.
-        if refusal.limit() == Some(Limit::Money) {
+        if refusal.limit() == Some(Limit::Money) && !is_patient {
             max_wait = attempt
                 .alternative
                 .patience(refusal.kind())
                 .map_or(max_wait, |it| it.min(max_wait));
         }
         let halfway = attempt.deadline().map(|end| wait.began + (end - wait.began) / 2);
-        let ends = earliest(halfway, Some(after(wait.began, max_wait))).unwrap_or(now);
+        let ends = earliest(halfway, Some(after(wait.progress.1, max_wait))).unwrap_or(now);
         let own = Outer::reserved().plus(wait.own_streams);
-        if now >= ends || !payers.could_afford(needed.plus(own)) {
+        if now >= ends || !payers.could_afford(order.amounts().plus(own)) {
             return Poll::Ready(Err(refusal));
         }
         if is_first {
             return Poll::Ready(Ok(()));
         }
-        // Other processes that share the budget settle without waking us.
-        wait.timer.as_mut().reset(after(now, hint.max(Duration::from_millis(10))).min(ends));
+        Signs::give(|signs| signs.is_unsent = true);
+        // Other processes that share a pool settle without waking us, and a stream may be left unread.
+        let pause = if payers.has_pool() { hint } else { hint.max((now - wait.began) / 4) };
+        wait.timer.as_mut().reset(after(now, pause.max(Duration::from_millis(10))).min(ends));
         wait.timer.as_mut().poll(cx).map(Ok)
     }
 }

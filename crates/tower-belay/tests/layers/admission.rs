@@ -237,3 +237,16 @@ async fn a_large_request_is_not_refused_for_the_small_ones_ahead_of_it() {
     let sizes = [100; 200].into_iter().chain([20_000]);
     assert!(join_all(sizes.map(|it| service.clone().oneshot(it))).await.iter().all(Result::is_ok));
 }
+
+#[tokio::test(start_paused = true)]
+async fn reads_from_the_cache_can_be_left_out_of_the_rate_of_tokens() {
+    for (counts, expected) in [(true, [0, 10, 20]), (false, [0, 0, 0])] {
+        let (backend, used) = (taking(1, 0), Usage::new(1_000, 0).with_cache(990, 0));
+        let meter = Meter::tokens(move |_| used, move |_| Some(used)).optional();
+        let limits = AdmissionPolicy::builder().tokens_per_minute(6_000).count_cache_reads(counts);
+        let stack = Stack::new(Effect::Repeatable).admission(limits.build().unwrap());
+        let service = stack.meter(meter).named("a").layer(backend.clone());
+        join_all((0..3).map(|_| call(&service))).await;
+        assert_eq!(seconds(&backend), expected);
+    }
+}

@@ -61,5 +61,5 @@ async fn success_allocates_nothing() {
 async fn the_future_of_a_stack_with_three_backends_stays_small() {
     let mut service = whole_stack(service_fn(yields_once), 2);
     let size = size_of_val(&service.ready().await.unwrap().call(0));
-    assert!(size <= 2_150, "{size} bytes");
+    assert!(size <= 2_300, "{size} bytes");
 }

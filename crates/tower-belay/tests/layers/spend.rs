@@ -1,9 +1,12 @@
 //! What an attempt is charged, and when it waits for a budget.
 
+use std::sync::{Arc, Mutex};
+
 use futures_util::future::join_all;
 use tokio::time::Instant;
 use tower::{Layer, service_fn};
-use tower_belay::{Budget, Limit, Meter, Price, Run, Settlement, SpendLayer, Usage};
+use tower_belay::event::What;
+use tower_belay::{Budget, Events, Limit, Meter, Price, Run, Settlement, SpendLayer, Usage};
 
 use crate::*;
 
@@ -116,4 +119,35 @@ async fn a_run_within_two_budgets_charges_each_once_and_a_periodic_one_can_be_re
     run.scope(call(&service)).await.unwrap();
     assert_eq!([&all, &team, &daily].map(|it| it.spent(Limit::Tokens)), [30, 30, 120]);
     assert_eq!(run.scope(failure_of(&service)).await.limit(), Some(Limit::Tokens));
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_in_a_budgets_line_is_not_the_backends_and_money_is_named_in_its_currency() {
+    let estimate = |_: &Option<u64>| Usage::new(0, 100);
+    let meter = Meter::tokens(estimate, |output: &u64| Some(Usage::new(0, *output)))
+        .limit_output(
+            |most| Some(tower_belay::spend::OutputLimit::new(*most)),
+            |most, it| *most = Some(it),
+        )
+        .price(Price::per_million_tokens(0, 30_000_000));
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let hear = heard.clone();
+    let events = Events::new().listen(move |it| hear.lock().unwrap().push(it.what()));
+    let model = service_fn(async |most: Option<u64>| {
+        tokio::time::sleep(secs(200)).await;
+        Ok::<_, Failure>(most.unwrap().min(16_000))
+    });
+    let model = tower_belay::Stack::llm(Effect::Repeatable)
+        .meter(meter)
+        .events(events)
+        .named("m")
+        .layer(model);
+    let run = Run::builder().max_money(3_000_000).money_unit(1_000_000).build().unwrap();
+    let calls = (0..8).map(|_| model.clone().oneshot(None));
+    let results = run.scope(join_all(calls)).await;
+
+    let refusal = results.iter().find_map(|it| it.as_ref().err()).unwrap();
+    assert_eq!(refusal.message(), Some("money: 3.00 of 3.00 spent, and this needs 0.0077"));
+    let count = |what| heard.lock().unwrap().iter().filter(|it| **it == what).count();
+    assert_eq!([What::AttemptSucceeded, What::CutByBudget, What::Hedged].map(count), [7, 1, 0]);
 }

@@ -2,13 +2,14 @@
 
 use tower::{BoxError, Layer as _, Service, ServiceBuilder, ServiceExt};
 use tower_belay::breaker::BreakerPolicyBuilder;
+use tower_belay::spend::OutputLimit;
 use tower_belay::{
     AdmissionLayer, AdmissionPolicy, BalanceLayer, BreakerLayer, BreakerPolicy, BudgetLayer,
     Classifier, ClassifyLayer, Effect, EffectOf, FallbackLayer, Hedge, Kind, Meter, Outcome,
     RepairLayer, RetryLayer, RetryPolicy, SpendLayer, Stack, TimeoutLayer, Usage,
 };
 
-use crate::backend::{Backend, Call, MOST_TOKENS};
+use crate::backend::{Backend, Call, LONGEST_OUTPUT, MOST_TOKENS};
 use crate::checks::{self, Repeater};
 use crate::foreign;
 use crate::own_layer::SecondChanceLayer;
@@ -294,8 +295,13 @@ fn classifier() -> Classifier<Response> {
 }
 
 fn meter() -> Meter<Request, Response> {
-    let usage = |it: &Response| it.stream.is_none().then_some(Usage::new(it.tokens, 0));
-    Meter::tokens(|_| Usage::new(MOST_TOKENS, 0), usage)
+    let usage = |it: &Response| it.stream.is_none().then_some(Usage::new(it.tokens, it.output));
+    let estimate =
+        |it: &Request| Usage::new(MOST_TOKENS, it.max_output.map_or(0, |_| LONGEST_OUTPUT));
+    Meter::tokens(estimate, usage).limit_output(
+        |request| request.max_output.map(OutputLimit::new),
+        |request, tokens| request.max_output = Some(Some(tokens)),
+    )
 }
 
 fn repair() -> RepairLayer<Request> {

@@ -13,8 +13,10 @@ use crate::checks;
 use crate::program::{Class, Fault, Faults, Limits, Pace};
 use crate::world::{Boxed, OnDrop, Request, Response, World, millis};
 
-/// What every attempt reserves. None uses more, so no budget may be overspent.
+/// The input that every attempt reserves. None uses more, so no budget may be overspent.
 pub(crate) const MOST_TOKENS: u64 = 100;
+/// What a backend writes for a request that has output, unless its limit is lower.
+pub(crate) const LONGEST_OUTPUT: u64 = 450;
 
 pub(crate) struct Backend {
     pub(crate) world: World,
@@ -53,13 +55,15 @@ impl Backend {
         // A handler's scripted fault comes after its effect, whichever fault it is.
         let acts = fault.acts() || !self.steps.is_empty();
         let tokens = if turn.is_multiple_of(2) { MOST_TOKENS } else { MOST_TOKENS / 3 };
+        let output =
+            request.max_output.map_or(0, |most| most.unwrap_or(u64::MAX).min(LONGEST_OUTPUT));
         if acts && self.class != Class::Repeatable {
             let key = Attempt::current().idempotency_key().map(str::to_owned);
             checks::effect_runs(world, request, self.class, &(id, key));
         }
         let is_billed = matches!(fault, Fault::None | Fault::Malformed | Fault::Hangs);
         if is_billed && request.is_metered && self.steps.is_empty() {
-            checks::tokens_are_used(world, request, tokens);
+            checks::tokens_are_used(world, request, tokens + output);
         }
 
         let has_replied = std::sync::atomic::AtomicBool::new(false);
@@ -86,6 +90,7 @@ impl Backend {
                 Ok(Response {
                     stream,
                     tokens,
+                    output,
                     is_malformed: is_malformed && !is_healed,
                     is_default: false,
                 })
@@ -159,9 +164,10 @@ async fn end_with(fault: Fault) -> Result<(), BoxError> {
 /// A stream takes a while, and may then be cut.
 pub(crate) async fn read_to_end(response: Response) {
     let Some(stream) = response.stream else { return };
+    stream.start_reading();
     sleep(millis(200)).await;
     match response.tokens {
         MOST_TOKENS => stream.fail(&Kind::Unreachable.into()),
-        tokens => stream.succeed(Some(Usage::new(tokens, 0))),
+        tokens => stream.succeed(Some(Usage::new(tokens, response.output))),
     }
 }

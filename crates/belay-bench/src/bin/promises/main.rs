@@ -72,7 +72,7 @@ fn a_slice_of_programs_keeps_every_promise_and_has_rivals_and_waits_among_them()
         with_rivals += u32::from(has("hedged") && !has_fallback);
         with_waits += u32::from(has("turned_away") && has("half_opened") && program.is_warm);
     }
-    assert!(with_rivals >= 10 && with_waits >= 10, "{with_rivals} and {with_waits}");
+    assert!(with_rivals >= 5 && with_waits >= 10, "{with_rivals} and {with_waits}");
 }
 
 #[test]

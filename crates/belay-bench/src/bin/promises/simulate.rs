@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use crate::assemble::Assembler;
+use crate::backend::LONGEST_OUTPUT;
 use crate::backend::read_to_end;
 use crate::checks;
 use crate::program::{Caller, Limits, Program, Stay};
@@ -119,7 +120,10 @@ async fn call_as(caller: &Caller, tenant: &Arc<Account>, service: &Boxed, world:
 fn request(world: &World, runs: Vec<Arc<Account>>) -> Request {
     // Each step appends a digit that is not 0.
     let effect = world.new_id() * 10;
-    Request { effect, key: effect, runs, witnesses: Vec::new(), is_metered: false }
+    let limits =
+        [None, Some(None), None, Some(Some(128_000)), None, Some(Some(LONGEST_OUTPUT)), None];
+    let max_output = limits[effect as usize % limits.len()];
+    Request { effect, key: effect, runs, witnesses: Vec::new(), is_metered: false, max_output }
 }
 
 async fn wait_for(call: impl Future<Output = ()>, stay: Stay, world: &World) {

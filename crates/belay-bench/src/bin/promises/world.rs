@@ -34,12 +34,15 @@ pub(crate) struct Request {
     pub(crate) witnesses: Vec<Arc<Witness>>,
     /// A meter has reserved for this very attempt.
     pub(crate) is_metered: bool,
+    /// For a request that has output, its limit on that, if any. A budget may lower it.
+    pub(crate) max_output: Option<Option<u64>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Response {
     pub(crate) stream: Option<Settlement>,
     pub(crate) tokens: u64,
+    pub(crate) output: u64,
     pub(crate) is_malformed: bool,
     pub(crate) is_default: bool,
 }

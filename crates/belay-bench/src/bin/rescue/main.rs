@@ -3,6 +3,7 @@
 mod backend;
 mod chart;
 mod contenders;
+mod output;
 #[path = "../../pace.rs"]
 mod pace;
 mod peer;
@@ -57,6 +58,11 @@ fn main() -> anyhow::Result<()> {
     table("Lost replies", &args, Prevention::None, &Trial::lost_replies)?;
     table("Lost replies, with hedging", &args, Prevention::Hedging, &Trial::lost_replies)?;
     table("One token budget", &args, Prevention::None, &Trial::one_budget)?;
+    const OUTPUT: &str = "Limits on output";
+    if OUTPUT.contains(&args.only) {
+        println!("\n### {OUTPUT}\n");
+        output::table(seeds)?;
+    }
     table("A night's batch", &args, Prevention::None, &Trial::night)?;
 
     if let Some(file) = args.chart {

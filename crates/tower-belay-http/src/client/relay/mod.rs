@@ -33,8 +33,8 @@ use crate::wire::framing::Format;
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///
 /// - Hop-by-hop headers stop here, in both directions.
-/// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw` and
-///   `x-belay-dropped` if it has those.
+/// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw`,
+///   `x-belay-dropped`, `x-belay-budget-max-tokens` and `x-belay-cut-by` if it has those.
 /// - A failure becomes the most telling error in the caller's [`Api`]. It has
 ///   `x-should-retry: false` if another try would be unsafe or pointless, or would multiply the load
 ///   on the backend. One that is in doubt also has `x-belay-in-doubt: true`.
@@ -100,6 +100,10 @@ impl RelayLayer {
         if let Some(report) = head.extensions.get::<Report>() {
             label("x-belay-attempts", &report.attempts().to_string());
             report.dropped.as_header().and_then(|names| label("x-belay-dropped", names));
+            report
+                .output_limit()
+                .and_then(|it| label("x-belay-budget-max-tokens", &it.to_string()));
+            report.is_cut_by_budget().then(|| label("x-belay-cut-by", "budget"));
             report.flaw().and_then(|flaw| label("x-belay-flaw", flaw.as_str()));
         }
         if let Some(failure) = head.extensions.get::<Failure>() {

@@ -14,6 +14,7 @@ use tower_belay::{Delivery, Failure, Kind};
 
 use super::endpoint::NeedsUsage;
 use crate::dialect::Dialect;
+use crate::inspect::Ceiling;
 use crate::model::Dropped;
 use crate::translate::request::{self, Translated};
 use crate::translate::{ModelApi, Quirks, Target, Unsupported, digest, reasoning};
@@ -74,7 +75,8 @@ impl TranslateLayer {
         self.edit(|target| _ = target.sets.insert(field.into(), value))
     }
 
-    /// The model's ceiling, to which a higher `max_tokens` is lowered. Default: none.
+    /// The model's ceiling, to which a higher `max_tokens` is lowered in translating. A budget adds no
+    /// limit that is as high. Default: none.
     #[must_use]
     pub fn max_output_tokens(self, tokens: u64) -> Self {
         self.edit(|target| target.max_tokens = Some(tokens))
@@ -117,6 +119,7 @@ impl TranslateLayer {
 
     /// Changes `request`, and says what to do with its answer.
     fn prepare(&self, request: &mut Request<Replay>) -> Result<response::Plan, Failure> {
+        self.target.max_tokens.map(|most| request.extensions_mut().insert(Ceiling(most)));
         let mut plan = response::Plan { dropped: Dropped::default(), translation: None };
         let (asked_in, held) = (ModelApi::of_turn(request.uri().path()), request.body().bytes());
         let mut is_prefill = request.extensions().get::<IsPrefill>().is_some();

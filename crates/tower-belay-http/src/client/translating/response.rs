@@ -41,7 +41,7 @@ impl Plan {
         let Some((api, context)) = self.translation else { return result };
         let (mut head, body) = result.map_err(|failure| reword(failure, api))?.into_parts();
         head.headers.remove(CONTENT_LENGTH);
-        let usage = head.extensions.get::<Report>().and_then(|report| report.usage());
+        let usage = head.extensions.get::<Report>().and_then(|report| report.billed());
         let billed = |failure| usage.into_iter().fold(failure, Failure::with_usage);
         let body = match (Format::of(&head.headers), body.into_whole()) {
             (Some(Format::ServerSent), Ok(events)) => {

@@ -42,11 +42,13 @@ impl Message {
     }
 
     fn read<'a>(&mut self, answer: Json<'a>, field: &str) -> Said<'a> {
-        let [choices, usage] = answer.pick(["choices", "usage"]);
+        let [choices, usage, groq] = answer.pick(["choices", "usage", "x_groq"]);
         let choice = choices.find("*", Some).unwrap_or(Json::NULL);
         let [said, finish, stop, own_usage] =
             choice.pick([field, "finish_reason", "stop_reason", "usage"]);
-        [usage, own_usage].into_iter().for_each(|usage| self.tokens.absorb(usage));
+        [usage, own_usage, groq.get("usage")]
+            .into_iter()
+            .for_each(|usage| self.tokens.absorb(usage));
         if finish.has_text() {
             (self.finish_reason, self.stop_sequence) =
                 (finish.word().into(), stop.as_str().map(Into::into));

@@ -44,6 +44,7 @@ struct Held {
 impl RefUnwindSafe for Held {}
 
 struct Edited {
+    edits: Vec<Edit>,
     pieces: Vec<Bytes>,
     /// Made only if somebody asks for the bytes in one piece.
     joined: OnceLock<Bytes>,
@@ -81,10 +82,12 @@ impl Replay {
         held.reading.get_or_init(|| Box::new(read(&held.data))).downcast_ref()
     }
 
-    /// The [original](Self::original) with `edits`. The rest of it is shared.
-    pub(crate) fn edited(self, edits: Vec<Edit>) -> Self {
-        let Source::Held { held, .. } = self.0 else { return self };
-        let edited = Edited { pieces: splice::pieces(&held.data, edits), joined: OnceLock::new() };
+    /// With further `edits` to the [original](Self::original). The rest of it is shared.
+    pub(crate) fn edited(self, mut edits: Vec<Edit>) -> Self {
+        let Source::Held { held, edited, .. } = self.0 else { return self };
+        edits.extend(edited.iter().flat_map(|it| it.edits.iter().cloned()));
+        let pieces = splice::pieces(&held.data, &mut edits);
+        let edited = Edited { edits, pieces, joined: OnceLock::new() };
         Self(Source::Held { held, edited: Some(Arc::new(edited)), frames_sent: 0 })
     }
 

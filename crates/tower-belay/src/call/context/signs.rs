@@ -8,10 +8,13 @@ pub(crate) struct Signs {
     pub(crate) is_stream: bool,
     /// Its stream has begun, though the caller cannot be given it yet.
     pub(crate) is_alive: bool,
+    /// It waits for a budget, so its time is not the backend's.
+    pub(crate) is_unsent: bool,
 }
 
 impl Signs {
-    pub(super) const NONE: Self = Self { tokens: 0, is_stream: false, is_alive: false };
+    pub(super) const NONE: Self =
+        Self { tokens: 0, is_stream: false, is_alive: false, is_unsent: false };
 
     #[inline]
     pub(crate) fn listen<R>(&mut self, poll: impl FnOnce() -> R) -> R {

@@ -29,6 +29,7 @@ pub(super) struct Ledger {
     pub(super) calls: Account,
     pub(super) tokens: Account,
     pub(super) money: Account,
+    pub(super) money_unit: u64,
     pub(super) reflections: Account,
     pub(super) failures: Streak,
     pub(super) repeats: Option<(u64, Mutex<Repeats>)>,
@@ -92,6 +93,7 @@ impl Budget {
             calls: account(Limit::Calls, limits.calls),
             tokens: account(Limit::Tokens, limits.tokens),
             money: account(Limit::Money, limits.money),
+            money_unit: limits.money_unit.max(1),
             awaits_meter: AtomicBool::new(is_limited),
             if_unmetered: OnceLock::new(),
             reflections: Account::new(limits.reflections),
@@ -257,7 +259,7 @@ impl Budget {
         self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
         // A pool that is kept elsewhere has not forgotten.
         if let Some(pool) = self.0.pool(what).filter(|_| self.0.is_periodic) {
-            pool.settle(Claim { what, amount: 0 }, spent);
+            pool.settle(Claim::new(what, 0), spent);
         }
     }
 }

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Waker;
+use std::time::Duration;
 
 use tokio::task;
+use tokio::time::Instant;
 
+use crate::call::Unsettled;
 use crate::util::lock;
 
 /// Tokens and money that are reserved.
@@ -32,8 +35,15 @@ impl Amounts {
 pub(super) struct InFlight {
     has_waiters: AtomicBool,
     waiters: Mutex<Vec<Waker>>,
-    /// What each open stream has reserved, and the task that it was handed to.
-    streams: Mutex<BTreeMap<u64, (Option<task::Id>, Amounts)>>,
+    streams: Mutex<BTreeMap<u64, OpenStream>>,
+}
+
+struct OpenStream {
+    /// The task that it was handed to, and when.
+    task: Option<task::Id>,
+    since: Instant,
+    reserved: Amounts,
+    stream: Unsettled,
 }
 
 impl InFlight {
@@ -50,8 +60,9 @@ impl InFlight {
         }
     }
 
-    pub(super) fn add_stream(&self, id: u64, reserved: Amounts) {
-        lock(&self.streams).insert(id, (task::try_id(), reserved));
+    pub(super) fn add_stream(&self, id: u64, reserved: Amounts, stream: Unsettled) {
+        let (task, since) = (task::try_id(), Instant::now());
+        lock(&self.streams).insert(id, OpenStream { task, since, reserved, stream });
     }
 
     pub(super) fn remove_stream(&self, id: u64) {
@@ -61,7 +72,12 @@ impl InFlight {
     /// What is reserved by the streams that the current task has been handed.
     pub(super) fn own_streams(&self) -> Amounts {
         let (streams, current) = (lock(&self.streams), task::try_id());
-        let own = streams.values().filter(|(task, _)| *task == current);
-        own.fold(Amounts::NONE, |sum, (_, reserved)| sum.plus(*reserved))
+        let own = streams.values().filter(|it| it.task == current);
+        own.fold(Amounts::NONE, |sum, it| sum.plus(it.reserved))
+    }
+
+    pub(super) fn has_unread_stream(&self, since: Duration) -> bool {
+        let is_unread = |it: &OpenStream| it.since.elapsed() >= since && !it.stream.is_being_read();
+        lock(&self.streams).values().any(|it| it.task == task::try_id() && is_unread(it))
     }
 }

@@ -23,6 +23,7 @@ pub(super) struct Values {
     pub(super) calls: Option<u64>,
     pub(super) tokens: Option<u64>,
     pub(super) money: Option<u64>,
+    pub(super) money_unit: u64,
     pub(super) reflections: Option<u64>,
     pub(super) failures_in_a_row: Option<u64>,
     pub(super) repeats: Option<u64>,
@@ -57,6 +58,12 @@ impl<T: From<Budget>> Limits<T> {
     /// Limits money. Every metered backend then needs a [`Price`](crate::Price).
     pub fn max_money(mut self, money: u64) -> Self {
         self.values.money = Some(money);
+        self
+    }
+
+    /// Says how many units of money make one of your currency, so that messages give sums in that.
+    pub fn money_unit(mut self, units: u64) -> Self {
+        self.values.money_unit = units;
         self
     }
 

@@ -16,6 +16,6 @@ pub use self::budget::Budget;
 pub(crate) use self::in_flight::Amounts;
 pub use self::keyed::KeyedBudgets;
 pub use self::limits::Limits;
-pub(crate) use self::payers::{Funding, Payers};
+pub(crate) use self::payers::{Funding, Left, Payers};
 pub use self::pool::{Claim, Pool};
 use crate::sync;

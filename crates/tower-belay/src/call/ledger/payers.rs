@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -9,8 +10,8 @@ use super::account::Account;
 use super::budget::Ledger;
 use super::in_flight::InFlight;
 use super::{Amounts, Budget, Claim};
-use crate::call::Run;
 use crate::call::context::ambient;
+use crate::call::{Run, Unsettled};
 use crate::failure::{Failure, Limit};
 use crate::util::{earliest, lock};
 
@@ -71,6 +72,14 @@ fn both(first: Option<Budget>, second: Option<Budget>) -> Option<Budget> {
         }
         (first, second) => first.or(second),
     }
+}
+
+/// What is left of a limit.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Left {
+    /// If no call were in flight.
+    pub(crate) alone: u64,
+    pub(crate) free: u64,
 }
 
 /// The run's budget, the layer's own, and every budget that they are within.
@@ -136,6 +145,28 @@ impl Payers {
         })
     }
 
+    /// What the tightest of the budgets has left.
+    pub(crate) fn left(&self, what: Limit) -> Left {
+        let mut left = Left { alone: u64::MAX, free: u64::MAX };
+        for ledger in self.ledgers() {
+            let Some(account) = ledger.account(what) else { continue };
+            let own = account.limit().map(|limit| (limit, account.spent(), 0));
+            let pooled = ledger.pool(what).and_then(|pool| {
+                Some((pool.limit(what)?, pool.spent(what), pool.held_elsewhere(what)))
+            });
+            for (limit, spent, held_elsewhere) in own.into_iter().chain(pooled) {
+                let alone = limit.saturating_sub(spent);
+                let free = alone.saturating_sub(account.reserved()).saturating_sub(held_elsewhere);
+                left = Left { alone: alone.min(left.alone), free: free.min(left.free) };
+            }
+        }
+        left
+    }
+
+    pub(crate) fn has_pool(&self) -> bool {
+        self.ledgers().any(|it| it.pool(Limit::Tokens).or(it.pool(Limit::Money)).is_some())
+    }
+
     pub(crate) fn wake_at_next_settlement(&self, waker: &Waker) {
         self.limited().for_each(|in_flight| in_flight.wait(waker));
     }
@@ -145,8 +176,8 @@ impl Payers {
         self.ledgers().for_each(|ledger| ledger.in_flight.wake());
     }
 
-    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts) {
-        self.limited().for_each(|in_flight| in_flight.add_stream(id, reserved));
+    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts, stream: Unsettled) {
+        self.limited().for_each(|in_flight| in_flight.add_stream(id, reserved, stream.clone()));
     }
 
     pub(crate) fn remove_stream(&self, id: u64) {
@@ -157,6 +188,11 @@ impl Payers {
     pub(crate) fn own_streams(&self) -> Amounts {
         let each = self.limited().map(InFlight::own_streams);
         each.max_by_key(|it| (it.tokens, it.money)).unwrap_or_default()
+    }
+
+    /// Whether the current task has been handed a stream, and has left it unread for so long.
+    pub(crate) fn has_unread_stream(&self, since: Duration) -> bool {
+        self.limited().any(|it| it.has_unread_stream(since))
     }
 
     /// Of the budgets that an attempt can find full.
@@ -199,18 +235,13 @@ impl Payers {
         unmet.for_each(|awaits| awaits.store(false, Relaxed));
     }
 
-    /// Reserves `amount` in every budget, or in none.
+    /// Reserves `claim` in every budget, or in none.
     #[inline]
-    pub(crate) fn reserve(
-        &self,
-        what: Limit,
-        amount: u64,
-        waker: &Waker,
-    ) -> Poll<Result<(), Failure>> {
+    pub(crate) fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
         for (taken, ledger) in self.ledgers().enumerate() {
-            let reserved = ledger.reserve(Claim { what, amount }, waker);
+            let reserved = ledger.reserve(claim, waker);
             if !matches!(reserved, Poll::Ready(Ok(()))) {
-                self.ledgers().take(taken).for_each(|it| it.settle(Claim { what, amount }, 0));
+                self.ledgers().take(taken).for_each(|it| it.settle(claim, 0));
                 return reserved;
             }
         }
@@ -218,9 +249,9 @@ impl Payers {
     }
 
     #[inline]
-    pub(crate) fn settle(&self, what: Limit, amount: u64, used: u64) {
+    pub(crate) fn settle(&self, claim: Claim, used: u64) {
         for ledger in self.ledgers() {
-            ledger.settle(Claim { what, amount }, used);
+            ledger.settle(claim, used);
         }
     }
 
@@ -230,7 +261,8 @@ impl Payers {
 
     #[inline]
     pub(super) fn spend_one(&self, what: Limit, waker: &Waker) -> Poll<Result<(), Failure>> {
-        self.reserve(what, 1, waker).map_ok(|()| self.settle(what, 1, 1))
+        let claim = Claim::new(what, 1);
+        self.reserve(claim, waker).map_ok(|()| self.settle(claim, 1))
     }
 
     /// Reserves one call, unless the run has to stop.
@@ -246,7 +278,7 @@ impl Payers {
                 return Poll::Ready(Err(Limit::Repeats.reached().with_message(message)));
             }
         }
-        self.reserve(Limit::Calls, 1, waker)
+        self.reserve(Claim::new(Limit::Calls, 1), waker)
     }
 
     pub(super) fn observe(&self, fingerprint: u64) {
@@ -264,6 +296,7 @@ impl Ledger {
     #[inline]
     fn reserve(&self, claim: Claim, waker: &Waker) -> Poll<Result<(), Failure>> {
         let Some(account) = self.account(claim.what) else { return Poll::Ready(Ok(())) };
+        let claim = Claim { money_unit: self.money_unit, ..claim };
         if !account.reserve(claim.amount) {
             return Poll::Ready(Err(refusal(account, claim)));
         }
@@ -282,14 +315,6 @@ impl Ledger {
     }
 }
 
-#[cold]
-pub(super) fn refusal(full: &Account, Claim { what, amount }: Claim) -> Failure {
-    let (spent, limit) = (full.spent(), full.limit().unwrap_or_default());
-    let mut message = format!("{what}: {spent} of {limit} spent");
-    if let reserved @ 1.. = full.reserved() {
-        message += &format!(", {reserved} held by calls in flight");
-    }
-    let refusal = what.reached().with_message(format!("{message}, and this needs {amount}"));
-    let may_fit_later = spent.saturating_add(amount) <= limit;
-    if may_fit_later { refusal.until_others_settle() } else { refusal }
+pub(super) fn refusal(full: &Account, claim: Claim) -> Failure {
+    claim.refusal(full.limit().unwrap_or_default(), full.spent(), full.reserved())
 }

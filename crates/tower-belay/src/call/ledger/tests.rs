@@ -31,10 +31,10 @@ proptest! {
         for (reserving, amount, percent_used) in steps {
             if reserving {
                 let fits = spent + held.iter().sum::<u64>() + amount <= limit;
-                prop_assert_eq!(matches!(payers.reserve(Limit::Tokens, amount, Waker::noop()), Poll::Ready(Ok(()))), fits);
+                prop_assert_eq!(matches!(payers.reserve(super::Claim::new(Limit::Tokens, amount), Waker::noop()), Poll::Ready(Ok(()))), fits);
                 held.extend(fits.then_some(amount));
             } else if let Some(reserved) = held.pop() {
-                payers.settle(Limit::Tokens, reserved, reserved * percent_used / 100);
+                payers.settle(super::Claim::new(Limit::Tokens, reserved), reserved * percent_used / 100);
                 spent += reserved * percent_used / 100;
             }
             for budget in [&run, &tenant] {

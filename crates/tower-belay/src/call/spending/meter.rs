@@ -1,6 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::experience::Experience;
+use super::output::OutputLimit;
 use crate::call::{Budget, Funding};
 use crate::failure::{Price, Usage};
 
@@ -12,23 +14,68 @@ pub struct Meter<Req, Res> {
     pub(crate) usage: Option<UsageFn<Res>>,
     pub(crate) price: Option<Price>,
     pub(crate) funding: Funding,
-    pub(crate) max_wait: Duration,
+    pub(crate) max_wait: Option<Duration>,
+    pub(crate) output: Option<Arc<OutputAccess<Req>>>,
+    pub(crate) experience: Option<Arc<Experience>>,
+    pub(crate) trusts_cache: bool,
 }
 
-unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding, max_wait });
+pub(crate) struct OutputAccess<Req> {
+    pub(crate) read: Box<dyn Fn(&Req) -> Option<OutputLimit> + Send + Sync>,
+    pub(crate) set: Box<dyn Fn(&mut Req, u64) + Send + Sync>,
+}
+
+unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding, max_wait, output, experience, trusts_cache });
 
 impl<Req, Res> Meter<Req, Res> {
     /// Meters tokens.
     ///
-    /// `estimate` is reserved before each attempt. If it is a true bound (the input's size plus the
-    /// request's `max_tokens`), the budget is never overspent; otherwise each attempt in flight can
-    /// overshoot by as much as it exceeds its estimate. `usage` reads what a response really used.
+    /// `estimate` is reserved before each attempt, so its output should be the most that the request
+    /// allows, unless you call [`limit_output`](Self::limit_output). `usage` reads what a response used.
     pub fn tokens(
         estimate: impl Fn(&Req) -> Usage + Send + Sync + 'static,
         usage: impl Fn(&Res) -> Option<Usage> + Send + Sync + 'static,
     ) -> Self {
         let (estimate, usage) = (Some(Arc::new(estimate) as _), Some(Arc::new(usage) as _));
-        Self { estimate, usage, funding: Funding::default(), ..Self::idle() }
+        let experience = Some(Arc::default());
+        Self { estimate, usage, experience, funding: Funding::default(), ..Self::idle() }
+    }
+
+    /// Lets a budget lower or add a request's limit on output, where it cannot cover more.
+    ///
+    /// `read` gives the request's own limit, or `None` if it cannot be given one. `set` is called
+    /// only to lower it. The output in the meter's estimate is then only what is expected.
+    ///
+    /// ```
+    /// use tower_belay::spend::OutputLimit;
+    /// use tower_belay::{Meter, Usage};
+    ///
+    /// struct Prompt { text: String, max_tokens: Option<u64> }
+    ///
+    /// let meter = Meter::tokens(
+    ///     |prompt: &Prompt| Usage::new(prompt.text.len() as u64, 500),
+    ///     |usage: &Usage| Some(*usage),
+    /// )
+    /// .limit_output(
+    ///     |prompt| Some(OutputLimit::new(prompt.max_tokens)),
+    ///     |prompt, tokens| prompt.max_tokens = Some(tokens),
+    /// );
+    /// ```
+    #[must_use]
+    pub fn limit_output(
+        self,
+        read: impl Fn(&Req) -> Option<OutputLimit> + Send + Sync + 'static,
+        set: impl Fn(&mut Req, u64) + Send + Sync + 'static,
+    ) -> Self {
+        let output = OutputAccess { read: Box::new(read), set: Box::new(set) };
+        Self { output: Some(Arc::new(output)), ..self }
+    }
+
+    /// Reserves the full price of the input even with the last of the money. Otherwise a request
+    /// whose output can be limited then counts on the cache as much as the latest answer used it.
+    #[must_use]
+    pub fn distrust_cache(self) -> Self {
+        Self { trusts_cache: false, ..self }
     }
 
     /// Meters a backend that charges the same for every request.
@@ -39,7 +86,9 @@ impl<Req, Res> Meter<Req, Res> {
     /// Says what the tokens cost. Under a money limit, a backend with no price is refused.
     #[must_use]
     pub fn price(self, price: Price) -> Self {
-        Self { price: Some(price), ..self }
+        // Another price is for another backend.
+        let experience = self.experience.as_ref().map(|_| Arc::default());
+        Self { price: Some(price), experience, ..self }
     }
 
     /// Charges `budget` as well as the current run. Calls then need no run.
@@ -50,10 +99,11 @@ impl<Req, Res> Meter<Req, Res> {
     }
 
     /// How long an attempt waits for others to settle, when only their reservations keep it out of
-    /// a budget. Zero refuses it at once. Default: 60 s.
+    /// a budget. Zero refuses it at once. Default: 60 s or, for a request whose output can be
+    /// limited, until ten minutes pass with nothing settled.
     #[must_use]
     pub fn max_wait(self, max_wait: Duration) -> Self {
-        Self { max_wait, ..self }
+        Self { max_wait: Some(max_wait), ..self }
     }
 
     /// Lets a call with no run through unmetered, instead of refusing it.
@@ -71,7 +121,10 @@ impl<Req, Res> Meter<Req, Res> {
             usage: None,
             price: None,
             funding,
-            max_wait: Duration::from_secs(60),
+            max_wait: None,
+            output: None,
+            experience: None,
+            trusts_cache: true,
         }
     }
 }

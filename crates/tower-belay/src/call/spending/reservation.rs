@@ -1,11 +1,11 @@
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker, ready};
 
 use super::nesting::Handover;
+use super::order::Order;
 use crate::call::event::What;
 use crate::call::watch::AttemptSpan;
-use crate::call::{Amounts, Ending, Events, Payers};
-use crate::failure::{Category, Delivery, Failure, Kind, Limit, Price, Usage};
+use crate::call::{Amounts, Ending, Events, Payers, Unsettled};
+use crate::failure::{Category, Delivery, Failure, Kind, Price, Usage};
 use crate::util::lock;
 
 /// What one attempt cost.
@@ -31,46 +31,9 @@ impl Charge {
         self.money
     }
 
-    /// Whether this is the reservation, charged because the real usage never became known.
+    /// Whether it is an estimate, because the real usage never became known.
     pub fn is_estimated(self) -> bool {
         self.estimated
-    }
-}
-
-/// What an attempt is expected to use, at what price, and who pays.
-pub(crate) struct Order {
-    pub(crate) payers: Payers,
-    /// `None` for a backend that is paid by the call.
-    pub(crate) estimate: Option<Usage>,
-    pub(crate) price: Option<Price>,
-}
-
-impl Order {
-    #[inline]
-    pub(crate) fn amounts(&self) -> Amounts {
-        Amounts {
-            // Reserving nothing always succeeds, which would let calls through a spent budget.
-            tokens: self.estimate.map_or(0, |estimate| estimate.total().max(1)),
-            money: self.price.map_or(0, |price| price.bound(self.estimate.unwrap_or_default())),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn reserve(&self, waker: &Waker) -> Poll<Result<Amounts, Failure>> {
-        if self.price.is_none() && self.payers.limits(Limit::Money) {
-            return Poll::Ready(Err(Failure::unmeterable(
-                "money is limited, but this backend has no price; give its meter one, \
-                 or `Price::FREE`",
-            )));
-        }
-        let amounts = self.amounts();
-        self.payers.meet_meter();
-        ready!(self.payers.reserve(Limit::Tokens, amounts.tokens, waker))?;
-        let reserved = self.payers.reserve(Limit::Money, amounts.money, waker);
-        if !matches!(reserved, Poll::Ready(Ok(()))) {
-            self.payers.settle(Limit::Tokens, amounts.tokens, 0);
-        }
-        reserved.map_ok(|()| amounts)
     }
 }
 
@@ -87,7 +50,7 @@ pub(crate) struct Reservation {
 /// Only for streams and nested meters.
 #[derive(Default)]
 struct Rare {
-    stream: Option<u64>,
+    stream: Option<(u64, Unsettled)>,
     /// Once a meter inside has taken over, what that has paid for.
     paid_inside: Option<Usage>,
     /// The meter outside that this one has taken over from.
@@ -146,23 +109,35 @@ impl Reservation {
     }
 
     /// The response is a stream, which its caller may hold on to.
-    pub(crate) fn start_streaming(&mut self) {
+    pub(crate) fn start_streaming(&mut self, stream: &Unsettled) {
         let id = rand::random();
-        self.rare.get_or_insert_default().stream = Some(id);
-        self.order.payers.add_stream(id, self.reserved);
+        self.rare.get_or_insert_default().stream = Some((id, stream.clone()));
+        self.order.payers.add_stream(id, self.reserved, stream.clone());
     }
 
     pub(crate) fn settle(mut self, ending: Ending<'_>) {
-        let is_stream = self.rare.as_ref().is_some_and(|rare| rare.stream.is_some());
-        self.bill = match ending {
-            Ending::Succeeded(usage) => usage.map_or(Bill::Unknown, Bill::Known),
+        let stream = self.rare.as_ref().and_then(|rare| rare.stream.as_ref());
+        let delivered = stream.and_then(|(_, it)| it.delivered()).map(Usage::estimated);
+        let used = match ending {
+            Ending::Succeeded(usage) => usage,
             Ending::Failed(failure) => match failure.usage() {
-                Some(usage) => Bill::Known(usage),
-                None if is_stream || may_be_billed(failure) => Bill::Unknown,
-                None => Bill::Nothing,
+                None if stream.is_none() && !may_be_billed(failure) => {
+                    return self.bill = Bill::Nothing;
+                }
+                usage => usage,
             },
-            Ending::Abandoned => Bill::Unknown,
+            Ending::Abandoned => None,
         };
+        let used = used.or(delivered).map(|it| it.completed_by(self.order.likely()));
+        self.bill = used.map_or(Bill::Unknown, Bill::Known);
+        let Some((used, experience)) = used.zip(self.order.experience.as_ref()) else { return };
+        self.order.price.inspect(|price| experience.report_unpriced(*price, used, &self.events));
+        if let (Some(grant), Ending::Succeeded(_)) = (self.order.grant, ending) {
+            experience.learn(used, grant.answers);
+            if grant.is_lowered && used.output() / grant.answers >= grant.output {
+                self.events.emit(What::CutByBudget, |_| {});
+            }
+        }
     }
 
     fn charge(&self) -> Option<Charge> {
@@ -170,19 +145,20 @@ impl Reservation {
         {
             // The backend may have used more than the part of it that is metered.
             (Bill::Known(usage), Some(paid)) if usage.total() > paid.total() => {
-                (usage.beyond(paid), false)
+                (usage.beyond(paid), usage.is_estimate())
             }
             (Bill::Nothing, _) | (_, Some(_)) => return None,
-            (Bill::Known(usage), _) if self.counts_tokens() => (usage, false),
-            _ => (self.order.estimate.unwrap_or_default(), self.counts_tokens()),
+            (Bill::Known(usage), _) if self.counts_tokens() => (usage, usage.is_estimate()),
+            _ => (self.order.likely(), self.counts_tokens()),
         };
         Some(Charge { usage, money: self.order.price.map(|price| price.cost(usage)), estimated })
     }
 
     fn replace_with(&mut self, used: Amounts) {
-        let (payers, reserved) = (&self.order.payers, std::mem::take(&mut self.reserved));
-        payers.settle(Limit::Tokens, reserved.tokens, used.tokens);
-        payers.settle(Limit::Money, reserved.money, used.money);
+        let [tokens, money] = self.order.claims(std::mem::take(&mut self.reserved));
+        let payers = &self.order.payers;
+        payers.settle(tokens, used.tokens);
+        payers.settle(money, used.money);
         payers.wake_waiters();
     }
 
@@ -212,8 +188,8 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let charge = self.charge();
         let tokens = charge.map_or(0, |charge| charge.usage.total());
-        if let Some(id) = self.rare.as_ref().and_then(|rare| rare.stream) {
-            self.order.payers.remove_stream(id);
+        if let Some((id, _)) = self.rare.as_ref().and_then(|rare| rare.stream.as_ref()) {
+            self.order.payers.remove_stream(*id);
         }
         self.replace_with(Amounts { tokens, money: charge.and_then(Charge::money).unwrap_or(0) });
         if let Some(charge) = charge {

@@ -1,0 +1,179 @@
+//! How much output an attempt may write, when its request allows more than a budget can promise.
+
+/// What a request with no limit is taken to allow. Few models write more.
+const USUAL_CEILING: u64 = 128_000;
+/// A shorter answer is not worth its prompt.
+const SHORTEST: u64 = 256;
+/// An attempt that ends unheard is charged so much output, unless answers have been longer.
+const UNHEARD: u64 = 4_096;
+/// Attempts get all that they ask for until one such part of the room is held, and this many hold it.
+const UNCROWDED: (u64, u64) = (4, 3);
+/// After that, each gets one such part.
+const SHARES: u64 = 150;
+/// Few answers are longer than the first, and hardly any are longer than the second.
+const AMPLE: u64 = 16_384;
+const AMPLE_FOR_ANY: u64 = 65_536;
+/// So many answers say how long the next may be.
+const ENOUGH_ANSWERS: u64 = 8;
+
+/// How much output a request allows. See [`Meter::limit_output`](super::Meter::limit_output).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutputLimit {
+    most: Option<u64>,
+    least: u64,
+    answers: u64,
+}
+
+impl OutputLimit {
+    /// The request's own limit in tokens, such as its `max_tokens`, if it has one.
+    pub const fn new(most: Option<u64>) -> Self {
+        Self { most, least: SHORTEST, answers: 1 }
+    }
+
+    /// Says that `tokens` of the output come before any answer, as a model's least thinking does.
+    #[must_use]
+    pub const fn after(self, tokens: u64) -> Self {
+        Self { least: tokens.saturating_add(SHORTEST), ..self }
+    }
+
+    /// Says that the request asks for several answers, each under the limit.
+    #[must_use]
+    pub fn answers(self, answers: u64) -> Self {
+        Self { answers: answers.max(1), ..self }
+    }
+
+    pub(super) fn count(self) -> u64 {
+        self.answers
+    }
+
+    pub(super) fn wanted(self, lengths: Lengths) -> u64 {
+        self.most.unwrap_or(USUAL_CEILING.max(lengths.with_margin()))
+    }
+}
+
+/// What a backend's answers have been like.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Lengths {
+    pub(super) answers: u64,
+    pub(super) longest: u64,
+}
+
+impl Lengths {
+    fn with_margin(self) -> u64 {
+        self.longest.saturating_mul(2)
+    }
+
+    /// The output that an attempt probably has, if its meter `expects` so much.
+    pub(super) fn likely(self, expects: u64) -> u64 {
+        self.longest.max(expects.min(UNHEARD))
+    }
+
+    /// A limit that is not likely to cut an answer.
+    pub(super) fn enough(self, expects: u64) -> u64 {
+        self.with_margin().max(self.likely(expects))
+    }
+}
+
+/// What the budgets have left, in output tokens for each of the attempt's answers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    /// If nothing else were in flight.
+    pub(super) alone: u64,
+    pub(super) free: u64,
+    /// What the input of another such attempt would take.
+    pub(super) input: u64,
+}
+
+/// Whether the attempts in flight can be waited for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Standing {
+    CanWait,
+    /// One of them is for the same call.
+    Rival,
+    /// One of them is a stream that the caller reads only after this call.
+    BehindOwnStream,
+}
+
+pub(super) struct Demand {
+    pub(super) limit: OutputLimit,
+    pub(super) lengths: Lengths,
+    /// The output in its meter's estimate.
+    pub(super) expects: u64,
+    pub(super) standing: Standing,
+}
+
+impl Demand {
+    /// The output to reserve. If that is more than is free, the attempt waits or is refused.
+    pub(super) fn grant(&self, room: Room) -> u64 {
+        let (wanted, held) =
+            (self.limit.wanted(self.lengths), room.alone.saturating_sub(room.free));
+        let (least, share) = (self.limit.least.min(wanted), self.share(room));
+        let is_crowded = held > room.alone / UNCROWDED.0 && held / UNCROWDED.1 >= wanted;
+        let granted = match self.standing {
+            _ if is_crowded && wanted / 2 > share => share,
+            _ if wanted <= room.free => wanted,
+            Standing::Rival => room.free.max(self.lengths.enough(self.expects)),
+            Standing::BehindOwnStream => room.free / 2,
+            Standing::CanWait => {
+                let if_alone =
+                    if wanted <= room.alone { wanted } else { self.leaving_some(room.alone, room) };
+                self.leaving_some(room.free, room).max(if_alone.min(share))
+            }
+        };
+        granted.clamp(least, wanted)
+    }
+
+    /// What is better to take than to wait for more.
+    fn share(&self, room: Room) -> u64 {
+        let is_sure = self.lengths.answers >= ENOUGH_ANSWERS || room.alone / SHARES >= AMPLE;
+        let ample = if is_sure { AMPLE } else { AMPLE_FOR_ANY };
+        ample.max(room.alone / SHARES).max(self.lengths.with_margin())
+    }
+
+    /// Leaves an eighth to a quarter of `tokens` for an attempt that cannot wait, if that is of use.
+    fn leaving_some(&self, tokens: u64, room: Room) -> u64 {
+        let another = room.input.saturating_add(self.lengths.enough(self.expects));
+        let left = another.clamp(tokens / 8, tokens / 4);
+        let is_of_use = left >= room.input.saturating_add(self.limit.least);
+        if is_of_use && tokens - left >= self.lengths.with_margin() {
+            tokens - left
+        } else {
+            tokens
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grant(most: Option<u64>, (alone, free): (u64, u64), (answers, longest): (u64, u64)) -> u64 {
+        let (limit, lengths) = (OutputLimit::new(most), Lengths { answers, longest });
+        Demand { limit, lengths, expects: 1_000, standing: Standing::CanWait }.grant(Room {
+            alone,
+            free,
+            input: 100,
+        })
+    }
+
+    #[test]
+    fn an_attempt_gets_its_own_limit_or_most_of_the_room_or_a_share() {
+        let (cold, learnt) = ((0, 0), (8, 500));
+        for (most, room, lengths, granted) in [
+            (None, (1_000_000, 1_000_000), cold, 128_000),
+            (None, (100_000, 100_000), cold, 87_500),
+            (None, (20_000, 20_000), (1, 16_000), 20_000),
+            (Some(900), (100, 100), cold, 256),
+            (Some(900), (5_000, 300), cold, 900),
+            (None, (100_000, 12_000), (7, 500), 65_536),
+            (None, (100_000, 12_000), learnt, 16_384),
+            (None, (100_000, 12_000), (8, 10_000), 20_000),
+            (None, (1_000_000, 617_000), learnt, 128_000),
+            (None, (1_000_000, 616_000), learnt, 16_384),
+            (None, (6_000_000, 4_500_000), cold, 128_000),
+            (None, (6_000_000, 4_499_999), cold, 40_000),
+        ] {
+            assert_eq!(grant(most, room, lengths), granted, "{most:?} {room:?} {lengths:?}");
+        }
+    }
+}
