@@ -110,7 +110,7 @@ impl Demand {
         let (least, share) = (self.limit.least.min(wanted), self.share(room));
         let is_crowded = held > room.alone / UNCROWDED.0 && held / UNCROWDED.1 >= wanted;
         let granted = match self.standing {
-            _ if is_crowded && wanted / 2 > share => share,
+            _ if is_crowded && wanted > share.max(2 * AMPLE) => share,
             _ if wanted <= room.free => wanted,
             Standing::Rival => room.free.max(self.lengths.enough(self.expects)),
             Standing::BehindOwnStream => room.free / 2,
