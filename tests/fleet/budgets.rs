@@ -171,7 +171,7 @@ async fn the_lease_script_ignores_a_repeated_or_late_request() {
     );
     redis.ask::<u8>(&["HSET", "ledger", "id", "1"]).await.unwrap();
     let ask = async |sequence: u8, need: u8| {
-        let ask = json!({ "holder": "node", "sequence": sequence, "need": need, "period": 0, "keep": 0, "want": 0, "spent": 0, "epoch": 0 });
+        let ask = json!({ "holder": "node", "sequence": sequence, "need": need, "period": 0, "keep": 0, "want": 0, "spent": 0, "likely": 0, "epoch": 0 });
         let words = [
             "EVAL",
             script,
@@ -315,4 +315,64 @@ async fn a_redis_that_takes_no_writes_is_trouble_for_as_long_as_that_lasts() {
         redis.ask::<()>(&Vec::from_iter(cure.split(' '))).await.unwrap();
         eventually(async || fleet.is_connected()).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_node_that_dies_with_a_call_in_flight_loses_only_what_that_was_likely_to_use() {
+    if let Some(orders) = orders() {
+        let budget = tokens(&join(text(&orders["redis"])).await, Period::Day, 100_000);
+        let meter = Meter::tokens(|()| Usage::new(0, 1_000), |()| None).budget(&budget);
+        let meter =
+            meter.limit_output(|()| Some(tower_belay::spend::OutputLimit::new(None)), |(), _| {});
+        let model = service_fn(async |()| {
+            say(&json!("sent"));
+            std::future::pending::<Result<(), Failure>>().await
+        });
+        return SpendLayer::new(meter).layer(model).oneshot(()).await.unwrap();
+    }
+    let redis = Redis::start().await;
+    let mut worker = Worker::start(&json!({ "redis": redis.url }));
+    worker.hear().await;
+    worker.signal("KILL").await;
+    let fleet = join(&redis.url).await;
+    eventually(async || {
+        let budget = tokens(&fleet, Period::Day, 100_000);
+        spend(&budget).await.is_ok() && (5_000..10_000).contains(&budget.spent(Limit::Tokens))
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn notes_are_shared_and_can_be_forgotten() {
+    let redis = Redis::start().await;
+    let ([first, second], keys) =
+        ([join(&redis.url).await.notes(), join(&redis.url).await.notes()], ["a".to_owned()]);
+    for (lasts, found) in [(60_000, Some("text".to_owned())), (0, None)] {
+        first.set("a", "text", ms(lasts)).await.unwrap();
+        assert_eq!(second.get(&keys).await.unwrap(), [found]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_sentinel_is_named_as_one() {
+    let (folder, port) = (tempfile::tempdir().unwrap(), servers::free_port());
+    std::fs::write(folder.path().join("sentinel.conf"), format!("bind 127.0.0.1\nport {port}\n"))
+        .unwrap();
+    let mut sentinel = tokio::process::Command::new("redis-server");
+    sentinel
+        .args(["sentinel.conf", "--sentinel"])
+        .current_dir(&folder)
+        .stdout(std::process::Stdio::null());
+    let _sentinel = sentinel.kill_on_drop(true).spawn().unwrap();
+    let url = format!("redis://127.0.0.1:{port}");
+    eventually(async || {
+        Fleet::builder(&url)
+            .connect()
+            .await
+            .is_err_and(|it| it.to_string().contains("a Redis Sentinel"))
+    })
+    .await;
 }

@@ -23,7 +23,7 @@ fn run(command: &mut Command) {
 }
 
 /// Below the range that the system hands out, so that nothing takes it during a restart.
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(0);
     let next = || {
         20_000

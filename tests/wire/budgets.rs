@@ -285,3 +285,62 @@ async fn a_limit_that_the_model_refuses_is_sent_in_another_form_from_then_on() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_limit_that_the_account_refuses_is_lowered_and_one_that_is_refused_in_silence_is_left_out()
+ {
+    let afford =
+        "This request requires more credits, or fewer max_tokens. You can only afford 40000.";
+    for (status, refusal, then) in [
+        (429, "Request too large for gpt on tokens per min (TPM): Limit 30000", Some(22_500)),
+        (402, afford, Some(30_000)),
+        (400, "API 调用参数有误，请检查文档。", None),
+    ] {
+        let backend =
+            provider([Reply::chat_error(status, "error", refusal), Reply::chat("Oslo")]).await;
+        let request = post("/v1/chat/completions", r#"{"messages":[]}"#);
+        tokens(100_000).scope(chain([model("gpt", &backend)]).send(request)).await.unwrap();
+        let sent: Value = serde_json::from_slice(backend.requests()[1].body()).unwrap();
+        assert_eq!(sent["max_completion_tokens"].as_u64(), then);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rival_with_little_room_does_not_win_by_being_cut_and_a_loser_is_charged_its_length() {
+    for (limit, spent) in [(160_000, 70_000..85_000), (10_000_000, 150_000..156_000)] {
+        let (length, bills) = (Arc::new(std::sync::atomic::AtomicU64::new(100)), Bills::default());
+        let (run, now) = (tokens(limit), length.clone());
+        let model = writer!(now.load(std::sync::atomic::Ordering::Relaxed), json!([20, 0]), bills);
+        let client =
+            ClientLayer::new(upstream("model").stack(|it| it.timeout(Duration::MAX))).layer(model);
+        for _ in 0..40 {
+            run.scope(is_cut(&client, &json!({}))).await.unwrap();
+        }
+        length.store(50_000, std::sync::atomic::Ordering::Relaxed);
+        assert!(!run.scope(is_cut(&client, &json!({}))).await.unwrap() && bills.all().len() > 41);
+        assert!(spent.contains(&run.budget().spent(Limit::Tokens)), "{run:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_background_response_holds_its_reservation_until_its_result_is_fetched() {
+    let response = |status, usage: Value| {
+        Reply::json(
+            200,
+            &json!({ "id": "resp_1", "object": "response", "status": status, "usage": usage }),
+        )
+    };
+    let done = response("completed", json!({ "input_tokens": 20, "output_tokens": 30_000 }));
+    let backend =
+        provider([response("queued", Value::Null), response("in_progress", Value::Null), done])
+            .await;
+    let (client, run) = (chain([model("gpt", &backend)]), tokens(100_000));
+    run.scope(client.send(post("/v1/responses", r#"{"background":true}"#))).await.unwrap();
+    for spent in [0, 30_020, 30_020] {
+        client.send(get("/v1/responses/resp_1")).await.unwrap();
+        assert_eq!(
+            (run.budget().spent(Limit::Tokens), run.budget().reserved(Limit::Tokens) > 80_000),
+            (spent, spent == 0)
+        );
+    }
+}

@@ -92,3 +92,27 @@ async fn a_redirect_is_not_followed_with_the_key() {
     );
     assert_eq!(elsewhere.calls(), 0);
 }
+
+#[tokio::test]
+async fn an_expired_key_is_fetched_again_once_for_all_callers_before_the_backup_is_asked() {
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    let expired = || Reply::chat_error(401, "invalid_api_key", "Expired.").after(ms(50));
+    let main =
+        provider([vec![expired(); 5], vec![Reply::chat("Oslo."); 5], vec![expired()]].concat())
+            .await;
+    let (spare, fetches) =
+        (provider([Reply::chat("Bergen.")]).await, std::sync::Arc::new(AtomicU32::new(0)));
+    let count = fetches.clone();
+    let fetch = move || {
+        std::future::ready(Ok::<_, Failure>(format!("key-{}", count.fetch_add(1, Relaxed).min(1))))
+    };
+    let renewing = model("main", &main).endpoint(endpoint(&main).model("main").bearer_from(fetch));
+    let client = chain([renewing, model("spare", &spare)]);
+
+    let answers =
+        futures_util::future::try_join_all((0..5).map(|_| client.send(chat(false)))).await.unwrap();
+    assert!(answers.iter().all(|it| source(it) == "main") && fetches.load(Relaxed) == 2);
+    assert!(main.requests()[5..].iter().all(|it| it.headers()["authorization"] == "Bearer key-1"));
+    assert_eq!((source(&client.send(chat(false)).await.unwrap()), main.calls()), ("spare", 11));
+}

@@ -4,6 +4,7 @@ mod adapters;
 mod axum_server;
 mod budgets;
 mod clients;
+mod connections;
 mod credentials;
 mod first_use;
 mod grpc;

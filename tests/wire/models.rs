@@ -48,7 +48,7 @@ async fn media_are_reserved_by_what_providers_charge_and_text_realistically() {
             4,
         ),
         (user(&json!([{ "type": "document", "source": source("application/pdf") }])), 40),
-        (user(&json!([{ "type": "document", "source": source("text/plain") }])), 825),
+        (user(&json!([{ "type": "document", "source": source("text/plain") }])), 819),
         (
             user(
                 &json!([{ "type": "input_audio", "input_audio": { "data": data, "format": "mp3" } }]),

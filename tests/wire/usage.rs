@@ -192,3 +192,14 @@ async fn text_is_estimated_by_its_kind_and_media_are_not_text() {
         assert!(estimate(json!([part])).await.abs_diff(likely) < 50, "{likely}");
     }
 }
+
+#[tokio::test]
+async fn reasoning_out_of_sight_is_not_free_to_a_caller_who_leaves() {
+    let events = [
+        json!({ "type": "response.output_item.added", "item": { "type": "reasoning" } }),
+        json!({ "type": "response.output_text.delta", "delta": "last" }),
+    ];
+    let stream = Reply::status(200).header("content-type", "text/event-stream");
+    let stream = stream.body(events.iter().map(event).collect::<String>()).then_hang();
+    assert_eq!(charged(stream, "last").await, PROMPT + 4_096);
+}

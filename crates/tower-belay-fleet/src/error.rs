@@ -10,6 +10,11 @@ pub enum ConnectError {
     /// The server is there, but the password or its certificate is wrong.
     #[error("Redis refused the connection: {0}; check the password and TLS settings in the URL")]
     Refused(String),
+    /// The URL is that of a Redis Sentinel.
+    #[error(
+        "this is a Redis Sentinel, which holds no data; give an address that always leads to the primary"
+    )]
+    Sentinel,
     /// The user may not run this command.
     #[error(
         "the Redis user may not run {0}; give it `~PREFIX:* +@read +@write +@scripting +@connection +time`"

@@ -80,6 +80,11 @@ impl Fleet {
         BudgetBuilder::new(Home::Redis(self.node.clone()), name, period)
     }
 
+    /// Notes that every node shares.
+    pub fn notes(&self) -> crate::Notes {
+        crate::Notes::on(self.node.clone())
+    }
+
     /// Checkpoints on this fleet's Redis. They are as durable as its own settings make them.
     #[cfg(feature = "checkpoint")]
     pub fn store(&self) -> crate::RedisStore {
@@ -127,6 +132,9 @@ impl FleetBuilder {
             Ok(Some(command)) => return Err(ConnectError::Forbidden(command)),
             Err(error) if error.code() == Some("NOPERM") => {
                 return Err(ConnectError::Forbidden("scripts on this prefix's keys".into()));
+            }
+            Err(error) if !will_pass(&error) && link.is_sentinel().await => {
+                return Err(ConnectError::Sentinel);
             }
             Err(error) if !will_pass(&error) => {
                 return Err(ConnectError::Refused(error.to_string()));

@@ -30,6 +30,7 @@ mod error;
 mod fleet;
 mod link;
 mod local;
+mod notes;
 mod rates;
 #[cfg(feature = "checkpoint")]
 mod store;
@@ -40,6 +41,7 @@ pub use budget::{BudgetBuilder, Period};
 pub use error::ConnectError;
 pub use fleet::{Fleet, FleetBuilder};
 pub use local::LocalBudgets;
+pub use notes::Notes;
 #[cfg(feature = "postgres")]
 pub use store::postgres::PostgresStore;
 #[cfg(feature = "checkpoint")]

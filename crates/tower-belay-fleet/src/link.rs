@@ -72,6 +72,12 @@ impl Link {
         lock(&self.trouble).clone()
     }
 
+    pub(crate) async fn is_sentinel(&self) -> bool {
+        let ask =
+            async |mut it| redis::cmd("INFO").arg("server").query_async::<String>(&mut it).await;
+        self.on_connection(ask).await.is_ok_and(|it| it.contains("_mode:sentinel"))
+    }
+
     pub(crate) fn require_writes(&self) {
         self.needs_writes.store(true, Relaxed);
     }

@@ -74,10 +74,12 @@ pub use dialect::{Dialect, Error, Reply, Rule};
 #[cfg(feature = "tonic")]
 pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
-pub use model::{Owner, Report, strict_token_meter, token_meter};
+pub use model::{Owner, Records, Report, StoredIds, strict_token_meter, token_meter};
 pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
 #[cfg(feature = "translate")]
 pub use translate::ModelApi;
-pub use wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};
+pub use wire::{
+    Body, BufferLimit, ConnectionSettings, Connections, Replay, ReplayLayer, Replaying,
+};

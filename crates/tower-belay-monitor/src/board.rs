@@ -16,7 +16,7 @@ use crate::meters::{Handles, Meters};
 use crate::traffic::Traffic;
 
 /// Names past these share the name `other`. Nothing is evicted, so nothing is forgotten.
-pub(crate) const MOST_NAMES: usize = 200;
+const MOST_NAMES: usize = 200;
 const MOST_BACKENDS_OF_A_TOOL: usize = 20;
 /// One run that met its own limit is not an incident for ever.
 const REFUSAL_LAPSES: Duration = Duration::from_mins(10);

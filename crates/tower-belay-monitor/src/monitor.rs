@@ -9,13 +9,14 @@ use metrics_exporter_prometheus::{
 use tokio::time::{Instant, sleep};
 use tower_belay::{Budget, Events, Failure};
 
-use crate::board::{Board, MOST_NAMES};
+use crate::board::Board;
 use crate::incidents::Incidents;
 use crate::meters::Meters;
 use crate::outbox::Outbox;
 use crate::status::Status;
 use crate::{MonitorBuilder, Notice, NoticeKind};
 
+const MOST_BUDGETS: usize = 100_000;
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
 /// Listens to the layers, and keeps metrics, incidents, the log digest and the status.
@@ -82,10 +83,10 @@ impl Monitor {
     }
 
     /// Shows `budget`'s spending under `name`, and alerts as it nears a limit. It replaces any
-    /// budget of that name. Past 200 names, a new one is not watched.
+    /// budget of that name. Past 100,000 names, a new one is not watched.
     pub fn watch(&self, name: &str, budget: &Budget) {
         let mut board = self.0.board();
-        let fits = board.budgets.len() < MOST_NAMES || board.budgets.contains_key(name);
+        let fits = board.budgets.len() < MOST_BUDGETS || board.budgets.contains_key(name);
         let replaced = fits.then(|| board.budgets.insert(name.into(), budget.clone()));
         // A budget reports its end when it is dropped, which takes the lock.
         drop(board);

@@ -1,8 +1,6 @@
 //! One line of JSON for each request, with no payload and no key.
 
-use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, Thread};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use http::request::Parts;
@@ -12,73 +10,10 @@ use tokio::time::Instant;
 use tower_belay::event::{Event, What};
 use tower_belay::{Failure, Kind, Limit, Provenance, Run};
 
-/// Lines are written in batches, which costs each request least.
-const BATCH: Duration = Duration::from_millis(20);
-/// If nobody reads the output, lines past this are dropped rather than hold up requests.
-const MOST_UNWRITTEN: usize = 16 << 20;
+use crate::output::{Output, lock};
+
 const MOST_ATTEMPTS: usize = 64;
 const LONGEST_PATH: usize = 200;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct AccessLog(Arc<Output>);
-
-#[derive(Default)]
-struct Output {
-    /// The lines, and how many have been dropped.
-    unwritten: Mutex<(Vec<u8>, u64)>,
-    writer: OnceLock<Thread>,
-}
-
-impl AccessLog {
-    fn write(&self, line: &Line) {
-        let (lines, dropped) = &mut *lock(&self.0.unwritten);
-        if lines.len() > MOST_UNWRITTEN {
-            return *dropped += 1;
-        }
-        if lines.is_empty() {
-            self.0.writer.get_or_init(|| self.start_writer()).unpark();
-        }
-        serde_json::to_writer(&mut *lines, line).expect("a vector takes any bytes");
-        lines.push(b'\n');
-    }
-
-    fn start_writer(&self) -> Thread {
-        let output = self.0.clone();
-        let writer = thread::spawn(move || {
-            loop {
-                thread::park();
-                thread::sleep(BATCH);
-                output.flush();
-            }
-        });
-        writer.thread().clone()
-    }
-
-    /// Gives up after a second, as a full pipe must not keep the proxy from exiting.
-    pub(crate) async fn flush(&self) {
-        let (output, (done, is_done)) = (self.0.clone(), tokio::sync::oneshot::channel());
-        thread::spawn(move || {
-            output.flush();
-            done.send(())
-        });
-        _ = tokio::time::timeout(Duration::from_secs(1), is_done).await;
-    }
-}
-
-impl Output {
-    fn flush(&self) {
-        let mut stdout = std::io::stdout().lock();
-        let (lines, dropped) = std::mem::take(&mut *lock(&self.unwritten));
-        _ = stdout.write_all(&lines);
-        if dropped > 0 {
-            tracing::warn!("{dropped} lines of the access log were dropped, as nothing read them");
-        }
-    }
-}
 
 #[derive(Default, Serialize)]
 struct Line {
@@ -134,7 +69,7 @@ fn millis(time: Duration) -> u64 {
 
 /// One request's line. It is written when this is dropped.
 pub(crate) struct Entry {
-    log: AccessLog,
+    log: Output,
     line: Line,
     started: Instant,
     /// The request's own, so that what it has spent is the request's.
@@ -146,7 +81,7 @@ fn text(value: &HeaderValue) -> Option<String> {
 }
 
 impl Entry {
-    pub(crate) fn begin(log: &AccessLog, id: &HeaderValue, head: &Parts) -> Box<Self> {
+    pub(crate) fn begin(log: &Output, id: &HeaderValue, head: &Parts) -> Box<Self> {
         let trace =
             head.headers.get("traceparent").and_then(|it| it.to_str().ok()?.split('-').nth(1));
         // What follows a tool's name is the caller's, and may be a secret.
@@ -205,6 +140,9 @@ impl Drop for Entry {
                 (budget.spent(Limit::Tokens), budget.estimated_tokens());
             line.cost = budget.spent(Limit::Money) as f64 / 1e6;
         }
-        self.log.write(line);
+        self.log.add_line(|lines| {
+            serde_json::to_writer(&mut *lines, line).expect("a vector takes any bytes");
+            lines.push(b'\n');
+        });
     }
 }

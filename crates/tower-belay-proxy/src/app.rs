@@ -1,27 +1,32 @@
 //! One configuration at work. A request keeps the one that it began with.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body as Incoming;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
+use tokio::task::block_in_place;
 use tower::util::option_layer;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::Kind;
 use tower_belay_http::{Api, Body, BufferLimit, ModelApi, RelayLayer, Replay};
 
 use crate::access_log::Entry;
-use crate::backends::endpoint;
 use crate::chains::{Chains, Upstreams};
 use crate::config::Config;
 use crate::guard::{Caller, Guard, Refusal};
 use crate::lasting::Lasting;
+use crate::pages;
 use crate::paths::{Path, api_of};
 use crate::reply::{self, Held, Outgoing};
 use crate::routes::{Route, Routes, describe};
 use crate::spending::Spending;
 
+/// Reading or translating a larger one can take long enough to hold up the thread's other requests.
+const LARGE_BODY: usize = 1 << 20;
 const TEXT: &str = "text/plain; charset=utf-8";
 
 pub(crate) struct App {
@@ -44,6 +49,7 @@ impl App {
         lasting: Arc<Lasting>,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Arc<Self>> {
+        lasting.open_files(&config)?;
         let most_buffered = config.limits.max_buffered_bytes();
         let same_limit =
             earlier.filter(|it| it.config.limits.max_buffered_bytes() == most_buffered);
@@ -52,7 +58,6 @@ impl App {
         let mut chains = Chains {
             config: &config,
             lasting: &lasting,
-            buffer_limit: &buffer_limit,
             earlier: earlier.map(|it| &it.upstreams),
             built: Upstreams::default(),
         };
@@ -82,18 +87,16 @@ impl App {
         });
         let (tools, upstreams) = (tools.collect::<anyhow::Result<_>>()?, chains.built);
 
-        let endpoints = config.backends.iter().flat_map(|(name, backend)| {
-            backend.keys(name).into_iter().map(|(_, key)| endpoint(name, backend, key, false))
-        });
-        let endpoints = endpoints.collect::<anyhow::Result<Vec<_>>>()?;
-        let relay = |api| (api, endpoints.iter().fold(RelayLayer::new(api), RelayLayer::redact));
+        let relay =
+            |api| (api, upstreams.endpoints().fold(RelayLayer::new(api), RelayLayer::redact));
+        let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);
         let spending = Spending::new(&config, &lasting, earlier.map(|it| &it.spending))?;
 
         spending.show(&lasting.monitor, earlier.map(|it| &it.spending));
         lasting.fleet.iter().for_each(|fleet| upstreams.share(fleet));
         Ok(Arc::new(Self {
-            relays: [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay),
-            guard: Guard::new(&config, lasting.requests_in_progress.clone(), buffer_limit.clone()),
+            relays,
+            guard: Guard::new(&config, lasting.places.clone(), &buffer_limit),
             pages: lasting.monitor.router(),
             config,
             lasting,
@@ -157,18 +160,33 @@ impl App {
                 return self.routes.for_model(&name, caller).and_then(|_| json(describe(&name)));
             }
             Path::Tool(name) => Some(self.tool(name, &mut head)?.for_caller(caller)?),
-            Path::StoredResponse(id) => Some(self.routes.for_stored(id, caller)?),
+            Path::StoredResponse(id) => {
+                // If this fails, so does the route's own check of the id's owner.
+                _ = self.lasting.stored_ids.load(&[id]).await;
+                Some(self.routes.for_stored(id, caller)?)
+            }
             Path::ForAModel => None,
             _ if Path::is_monitoring(uri.path()) => {
+                if let Some(client) = &caller.name {
+                    return Ok(pages::for_client(&self.lasting.monitor, client, uri.path()));
+                }
                 let Ok(page) = self.pages.clone().oneshot(Request::from_parts(head, body)).await;
                 return Ok(page.map(Body::new));
             }
             _ => return Err(not_found("there is no such path")),
         };
-        let (body, place) = self.guard.admit(&head.headers, body).await?;
+        let (body, place) = self.guard.admit(caller, &head.headers, body).await?;
         held.place = Some(place);
-        let route = named.map_or_else(|| self.routes.for_model(model_of(&body)?, caller), Ok)?;
-        self.forward(api, route, caller, Request::from_parts(head, body), held).await
+        let is_large = body.bytes().is_some_and(|it| it.len() > LARGE_BODY);
+        let mut forward = pin!(async {
+            let route =
+                named.map_or_else(|| self.routes.for_model(model_of(&body)?, caller), Ok)?;
+            self.forward(api, route, caller, Request::from_parts(head, body), held).await
+        });
+        match is_large {
+            true => poll_fn(|cx| block_in_place(|| forward.as_mut().poll(cx))).await,
+            false => forward.await,
+        }
     }
 
     async fn forward(
@@ -193,6 +211,7 @@ impl App {
         held.entry.iter_mut().for_each(|entry| entry.run = Some(run.clone()));
 
         request.extensions_mut().clear();
+        request.extensions_mut().insert(caller.buffer_limit.clone());
         caller.owner.clone().map(|owner| request.extensions_mut().insert(owner));
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");

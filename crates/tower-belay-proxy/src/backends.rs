@@ -8,13 +8,13 @@ use tower_belay::{
 };
 use tower_belay_http::{Dialect, Endpoint, Upstream, strict_token_meter, token_meter};
 
-use crate::config::{Backend, Config, Defaults, Money, PriceFactors, Secret};
+use crate::config::{Backend, Config, Defaults, Money, PriceFactors, Secret, read_key};
 
 /// For one of the keys of the backend called `name`. `usual` is its dialect, unless it has its own.
 pub(crate) fn upstream(
     config: &Config,
     name: &str,
-    (member, key): (&str, Option<&Secret>),
+    (member, endpoint): (&str, Endpoint),
     usual: Dialect,
 ) -> anyhow::Result<Upstream> {
     let (backend, Config { budget, limits, .. }) = (&config.backends[name], config);
@@ -32,10 +32,8 @@ pub(crate) fn upstream(
         false => backend.call_price.map(|Money(call)| Meter::per_call(call)),
     };
     let (retry, breaker) = (retry_policy(&settings)?, breaker_policy(&settings)?);
-    let needs_usage = config.needs_usage() || backend.tokens_per_minute.is_some();
     let timeout = timeout(&settings, dialect.is_model());
-    let upstream =
-        Upstream::new(member, dialect).endpoint(endpoint(name, backend, key, needs_usage)?);
+    let upstream = Upstream::new(member, dialect).endpoint(endpoint);
     let admission = admission_policy(backend)?;
     Ok(upstream
         .stack(|stack| admission.into_iter().fold(stack, Stack::admission))
@@ -46,7 +44,9 @@ pub(crate) fn upstream(
             it.idle_timeout(settings.idle_timeout.0).content_timeout(settings.content_timeout.0)
         })
         .inspect(|it| {
-            it.max_held(limits.max_held_bytes.get()).max_event(limits.max_event_bytes.get())
+            it.max_held(limits.max_held_bytes.get())
+                .max_event(limits.max_event_bytes.get())
+                .limit_names("limits.max_held_bytes", "limits.max_event_bytes")
         })
         .inspect(|inspect| {
             settings
@@ -78,14 +78,14 @@ fn token_price(backend: &Backend) -> Option<Price> {
 }
 
 pub(crate) fn endpoint(
+    config: &Config,
     name: &str,
-    backend: &Backend,
     key: Option<&Secret>,
-    needs_usage: bool,
 ) -> anyhow::Result<Endpoint> {
+    let backend = &config.backends[name];
     let mut endpoint =
         backend.model.iter().fold(backend.url.endpoint.clone(), |it, model| it.model(&**model));
-    if needs_usage {
+    if config.needs_usage() || backend.tokens_per_minute.is_some() {
         endpoint = endpoint.ask_for_usage();
     }
     endpoint = endpoint.speaks(backend.speaks.iter().copied()).translate(|layer| {
@@ -106,12 +106,27 @@ pub(crate) fn endpoint(
         let with_header = endpoint.plain_header(header, value);
         endpoint = with_header.with_context(|| format!("backends.{name}.headers"))?;
     }
+    for header in &backend.pass_headers {
+        endpoint = endpoint
+            .pass_header(header)
+            .with_context(|| format!("backends.{name}.pass_headers"))?;
+    }
     let usual = match backend.dialect.as_ref().map(Dialect::name) {
         Some("anthropic") => Some("x-api-key"),
         Some("azure") => Some("api-key"),
         _ => None,
     };
-    let keyed = match (key, backend.api_key_header.as_deref().or(usual)) {
+    let header = backend.api_key_header.as_deref().or(usual);
+    if let Some(file) = backend.api_key_file.clone() {
+        let read = move || std::future::ready(read_key(&file).map(|key| key.value));
+        endpoint = match header {
+            Some(header) => endpoint
+                .header_from(header, read)
+                .with_context(|| format!("backends.{name}.api_key_header"))?,
+            None => endpoint.bearer_from(read),
+        };
+    }
+    let keyed = match (key, header) {
         (Some(key), Some(header)) => endpoint.header(header, &key.value),
         (Some(key), None) => endpoint.bearer(&key.value),
         (None, _) => Ok(endpoint),

@@ -6,7 +6,7 @@ use tower::Layer;
 use tower_belay::budget::Budgeted;
 use tower_belay::{BudgetLayer, Effect, Events, Hedge, Kind, Quality};
 use tower_belay_fleet::Fleet;
-use tower_belay_http::{BufferLimit, Client, ClientLayer, Dialect, DoubtLayer, Hold, Upstream};
+use tower_belay_http::{Client, ClientLayer, Dialect, DoubtLayer, Endpoint, Hold, Upstream};
 
 use crate::config::{self, Config, Stream};
 use crate::lasting::Lasting;
@@ -34,13 +34,18 @@ struct Identity {
 
 struct Built {
     upstream: Upstream,
+    endpoint: Endpoint,
     has_rate: bool,
 }
 
 impl Upstreams {
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.0.values().map(|it| &it.endpoint)
+    }
+
     pub(crate) fn share(&self, fleet: &Fleet) {
         fleet.stop_sharing();
-        for Built { upstream, has_rate } in self.0.values() {
+        for Built { upstream, has_rate, .. } in self.0.values() {
             fleet.share(&upstream.breaker());
             upstream.admission().iter().filter(|_| *has_rate).for_each(|it| fleet.share_rates(it));
         }
@@ -50,7 +55,6 @@ impl Upstreams {
 pub(crate) struct Chains<'a> {
     pub(crate) config: &'a Config,
     pub(crate) lasting: &'a Lasting,
-    pub(crate) buffer_limit: &'a BufferLimit,
     pub(crate) earlier: Option<&'a Upstreams>,
     pub(crate) built: Upstreams,
 }
@@ -116,7 +120,7 @@ impl Chains<'_> {
             .lock()
             .expect("no holder panics")
             .entry(name.into())
-            .or_default()
+            .or_insert_with(|| DoubtLayer::new().kept_in(self.lasting.records.clone(), name))
             .clone();
         Ok((self.finish(layer, events), effect.into_iter().fold(doubts, DoubtLayer::effect)))
     }
@@ -147,22 +151,23 @@ impl Chains<'_> {
                 continue;
             }
             let usual = if tool.is_some() { Dialect::http() } else { Dialect::compatible() };
-            let upstream = adjust(
-                backends::upstream(self.config, name, (member, *key), usual)?
-                    .events(events.clone()),
-            );
+            let endpoint = backends::endpoint(self.config, name, *key)?;
+            let upstream =
+                backends::upstream(self.config, name, (member, endpoint.clone()), usual)?;
+            let upstream =
+                adjust(upstream.stored_ids(&self.lasting.stored_ids).events(events.clone()));
             let earlier = self.earlier.and_then(|it| it.0.get(&identity));
             let upstream =
                 earlier.into_iter().fold(upstream, |it, earlier| it.continuing(&earlier.upstream));
             let has_rate = backend.requests_per_minute.or(backend.tokens_per_minute).is_some();
             upstreams.push(upstream.clone());
-            self.built.0.insert(identity, Built { upstream, has_rate });
+            self.built.0.insert(identity, Built { upstream, endpoint, has_rate });
         }
         Ok(upstreams)
     }
 
     fn finish(&self, layer: ClientLayer, events: Events) -> Chain {
-        let layer = layer.events(events.clone()).buffer_limit(self.buffer_limit);
+        let layer = layer.events(events.clone());
         BudgetLayer::new()
             .only_sent()
             .events(events)

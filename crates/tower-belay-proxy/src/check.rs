@@ -36,9 +36,8 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
             let keys = backend.keys(name);
-            keys.iter().try_for_each(|(_, key)| {
-                backends::endpoint(name, backend, *key, false).map(drop)
-            })?;
+            keys.iter()
+                .try_for_each(|(_, key)| backends::endpoint(config, name, *key).map(drop))?;
             let is_model = backend.dialect.as_ref().map_or(is_route, Dialect::is_model);
             let tries = settings.attempts.map_or(3, |it| u32::from(it.get()));
             let timeout = backends::timeout(&settings, is_model);

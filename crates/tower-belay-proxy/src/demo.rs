@@ -43,7 +43,7 @@ pub(crate) async fn run(out: &mut impl Write) -> anyhow::Result<()> {
         let is_main = request.uri().host() == Some("main.example");
         let status =
             if is_main { script.nth(asked.fetch_add(1, Relaxed)).unwrap_or(401) } else { 200 };
-        std::future::ready(reply(status).map_err(Into::into))
+        std::future::ready(reply(status).map_err(|it| tower::BoxError::from(it).into()))
     });
     let config = Config::parse(CONFIG, Path::new(""))?;
     let lasting = Lasting::start(&config, Transport::new(providers)).await?;

@@ -1,8 +1,9 @@
 //! Who may use the proxy, and how much of it.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, HOST};
@@ -13,6 +14,7 @@ use tower_belay::Kind;
 use tower_belay_http::{BufferLimit, Owner, Replay};
 
 use crate::config::{Config, Limits};
+use crate::output::lock;
 
 /// A status, a code and a message.
 pub(crate) type Refusal = (StatusCode, &'static str, String);
@@ -21,8 +23,7 @@ pub(crate) struct Guard {
     tokens: Vec<(String, Caller)>,
     anybody: Caller,
     limits: Limits,
-    in_progress: Arc<AtomicU32>,
-    buffer_limit: BufferLimit,
+    places: Arc<Places>,
 }
 
 /// Who a request is from.
@@ -32,6 +33,9 @@ pub(crate) struct Caller {
     pub(crate) name: Option<Arc<str>>,
     pub(crate) owner: Option<Owner>,
     routes: Option<Vec<String>>,
+    /// Its share of the bytes that may be held, and the count of its requests in progress.
+    pub(crate) buffer_limit: BufferLimit,
+    in_progress: Arc<AtomicU32>,
 }
 
 impl Caller {
@@ -40,42 +44,60 @@ impl Caller {
     }
 }
 
+/// The requests in progress, in all and for each client.
+#[derive(Default)]
+pub(crate) struct Places {
+    all: Arc<AtomicU32>,
+    by_client: Mutex<HashMap<String, Arc<AtomicU32>>>,
+}
+
 /// A request's place among those in progress.
-pub(crate) struct Place(Arc<AtomicU32>);
+pub(crate) struct Place([Arc<AtomicU32>; 2]);
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.0.iter().for_each(|it| _ = it.fetch_sub(1, Relaxed));
     }
 }
 
 impl Guard {
-    pub(crate) fn new(
-        config: &Config,
-        in_progress: Arc<AtomicU32>,
-        buffer_limit: BufferLimit,
-    ) -> Self {
-        let anybody = Caller {
+    pub(crate) fn new(config: &Config, places: Arc<Places>, buffer_limit: &BufferLimit) -> Self {
+        let parties = config.clients.len() + config.client_tokens_env.len();
+        let unnamed = |party: &str| Caller {
             name: None,
             owner: (!config.clients.is_empty()).then(|| Owner::new("")),
             routes: None,
+            buffer_limit: buffer_limit.share(party, parties),
+            in_progress: lock(&places.by_client).entry(party.into()).or_default().clone(),
         };
         let named = config.clients.iter().map(|(name, client)| {
             let (owner, routes) = (Some(Owner::new(&**name)), client.routes.clone());
             (
                 client.token_env.value.clone(),
-                Caller { name: Some(name.as_str().into()), owner, routes },
+                Caller { name: Some(name.as_str().into()), owner, routes, ..unnamed(name) },
             )
         });
-        let unnamed =
-            config.client_tokens_env.iter().map(|token| (token.value.clone(), anybody.clone()));
-        Self {
-            tokens: named.chain(unnamed).collect(),
-            anybody,
-            limits: config.limits,
-            in_progress,
-            buffer_limit,
-        }
+        let others = config.client_tokens_env.iter().enumerate();
+        let others = others.map(|(at, token)| (token.value.clone(), unnamed(&format!("#{at}"))));
+        let (tokens, anybody) = (named.chain(others).collect(), unnamed(""));
+        Self { tokens, anybody, limits: config.limits, places }
+    }
+
+    /// Beyond an even share, a client gets no more places than it leaves free for the others.
+    fn place_for(&self, caller: &Caller) -> Result<Place, Refusal> {
+        let place = Place([self.places.all.clone(), caller.in_progress.clone()]);
+        let [all, own] = place.0.each_ref().map(|it| it.fetch_add(1, Relaxed) + 1);
+        let most = self.limits.max_requests.get();
+        let why = match most.checked_sub(all) {
+            Some(free) if own <= free.max(most.div_ceil(self.tokens.len().max(1) as u32)) => {
+                return Ok(place);
+            }
+            Some(_) => format!(
+                "this client has its share of the {most} requests that limits.max_requests allows"
+            ),
+            None => format!("{most} requests are in progress, which is limits.max_requests"),
+        };
+        Err((StatusCode::SERVICE_UNAVAILABLE, "too_many_requests", why))
     }
 
     /// For everything but `/healthz` and `/readyz`.
@@ -101,6 +123,7 @@ impl Guard {
     /// For a request that can spend.
     pub(crate) async fn admit(
         &self,
+        caller: &Caller,
         headers: &HeaderMap,
         body: axum::body::Body,
     ) -> Result<(Replay, Place), Refusal> {
@@ -112,27 +135,28 @@ impl Guard {
                 "requests from a browser are refused".into(),
             ));
         }
-        let Limits { max_body_bytes, max_requests, body_timeout, .. } = self.limits;
-        let place = Place(self.in_progress.clone());
-        if self.in_progress.fetch_add(1, Relaxed) >= max_requests.get() {
-            let why = format!("{max_requests} requests are in progress");
-            return Err((StatusCode::SERVICE_UNAVAILABLE, "too_many_requests", why));
-        }
-        let read = self.buffer_limit.read(body, max_body_bytes.get());
-        let failure = match tokio::time::timeout(body_timeout.0, read).await {
+        let place = self.place_for(caller)?;
+        let read = caller.buffer_limit.read(body, self.limits.max_body_bytes().get());
+        let failure = match tokio::time::timeout(self.limits.body_timeout.0, read).await {
             Ok(Ok(body)) => return Ok((body, place)),
             Ok(Err(failure)) => failure,
             Err(_) => {
-                let why = "the body took too long to arrive";
+                let why = "the body took longer to arrive than limits.body_timeout";
                 return Err((StatusCode::REQUEST_TIMEOUT, "request_timeout", why.into()));
             }
         };
-        let (status, code) = match failure.kind() {
-            Kind::ContextOverflow => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
-            Kind::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "too_many_bytes"),
-            _ => (StatusCode::BAD_REQUEST, "invalid_request"),
+        let (status, code, setting) = match failure.kind() {
+            Kind::ContextOverflow => {
+                (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", "; see limits.max_body_bytes")
+            }
+            Kind::Overloaded => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too_many_bytes",
+                "; see limits.max_buffered_bytes",
+            ),
+            _ => (StatusCode::BAD_REQUEST, "invalid_request", ""),
         };
-        Err((status, code, failure.message().unwrap_or_default().into()))
+        Err((status, code, format!("{}{setting}", failure.message().unwrap_or_default())))
     }
 }
 

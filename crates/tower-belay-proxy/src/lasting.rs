@@ -1,19 +1,20 @@
 //! What outlasts a reload.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 use tower_belay_fleet::{Fleet, LocalBudgets};
-use tower_belay_http::DoubtLayer;
+use tower_belay_http::{DoubtLayer, StoredIds};
 use tower_belay_monitor::Monitor;
 
-use crate::access_log::AccessLog;
-use crate::config::{Config, Money};
+use crate::config::{self, Config, Money};
 use crate::cutoff::Cutoff;
+use crate::guard::Places;
+use crate::output::Output;
+use crate::records::Records;
 use crate::transport::Transport;
 
 pub(crate) struct Lasting {
@@ -21,8 +22,10 @@ pub(crate) struct Lasting {
     pub(crate) fleet: Option<Fleet>,
     pub(crate) budgets: LocalBudgets,
     pub(crate) transport: Transport,
-    pub(crate) access_log: AccessLog,
-    pub(crate) requests_in_progress: Arc<AtomicU32>,
+    pub(crate) records: Arc<Records>,
+    pub(crate) stored_ids: StoredIds,
+    pub(crate) access_log: Output,
+    pub(crate) places: Arc<Places>,
     pub(crate) draining: CancellationToken,
     pub(crate) cutoff: Cutoff,
     /// By tool.
@@ -34,11 +37,7 @@ impl Lasting {
         let monitor = Monitor::builder().prometheus().money_unit(Money::UNIT);
         let monitor =
             config.webhooks()?.into_iter().fold(monitor, |it, hook| it.receiver(hook)).start()?;
-        let budgets = match &config.budget.state_file {
-            Some(file) => LocalBudgets::open(file)
-                .with_context(|| format!("budget.state_file: {}", file.display()))?,
-            None => LocalBudgets::in_memory(),
-        };
+        let (budgets, records) = (LocalBudgets::in_memory(), Arc::<Records>::default());
         let watched = budgets.clone();
         monitor.depend_on("the state file", move || {
             watched.trouble().map(|why| format!("{why}. Calls that a budget limits are refused."))
@@ -48,6 +47,7 @@ impl Lasting {
         if let Some(redis) = &config.redis {
             let builder = Fleet::builder(&redis.url_env.value).prefix(&redis.prefix);
             let watched = fleet.insert(builder.connect().await.context("redis.url_env")?).clone();
+            _ = records.0.set(watched.notes());
             let effect = match redis.fail_open {
                 true => "This proxy acts alone, and its budgets can be overspent.",
                 false => {
@@ -63,16 +63,33 @@ impl Lasting {
             fleet,
             budgets,
             transport,
-            access_log: AccessLog::default(),
-            requests_in_progress: Arc::default(),
+            stored_ids: StoredIds::new().kept_in(records.clone()),
+            records,
+            access_log: Output::new("the access log", std::io::stdout()),
+            places: Arc::default(),
             draining: CancellationToken::new(),
             cutoff: Cutoff::default(),
             doubts: Mutex::default(),
         }))
     }
 
+    /// A reload can give it its first file.
+    pub(crate) fn open_files(&self, config: &Config) -> anyhow::Result<()> {
+        let config::Budget { state_file, default_state_file, .. } = &config.budget;
+        let Some(file) = state_file.as_ref().or(default_state_file.as_ref()) else { return Ok(()) };
+        let opened = self
+            .budgets
+            .keep_in(file)
+            .map_err(Into::into)
+            .and_then(|()| self.records.keep_beside(file));
+        opened.with_context(|| match (state_file, file.display()) {
+            (Some(_), file) => format!("budget.state_file: {file}"),
+            (None, file) => format!("budget.state_file: this limit must outlast a restart, and {file} cannot keep it; name another file"),
+        })
+    }
+
     pub(crate) async fn stop(&self) -> anyhow::Result<()> {
-        self.access_log.flush().await;
+        self.access_log.finish().await;
         let saved = self.budgets.save();
         self.monitor.shutdown(Duration::from_secs(5)).await;
         if let Some(fleet) = &self.fleet {

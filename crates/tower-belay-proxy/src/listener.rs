@@ -22,6 +22,8 @@ use crate::socket::Socket;
 
 const TIMED_OUT: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+/// As in nginx. Anybody can send a head, so an unfinished one must cost little.
+const LARGEST_HEAD: usize = 32 << 10;
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The configuration that new requests get.
@@ -72,7 +74,10 @@ async fn converse(
         app.handle(request.map(axum::body::Body::new)).map(Ok::<_, Infallible>).boxed()
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout.0);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits.header_timeout.0)
+        .max_header_size(LARGEST_HEAD);
     let socket = Socket::new(socket, limits.write_timeout.0);
     let mut connection = builder.serve_connection(TokioIo::new(socket), service);
     let result = match draining.run_until_cancelled(&mut connection).await {

@@ -11,8 +11,11 @@ mod demo;
 mod guard;
 mod lasting;
 mod listener;
+mod output;
+mod pages;
 mod paths;
 mod probe;
+mod records;
 mod reply;
 mod routes;
 mod signals;
@@ -35,6 +38,7 @@ use tracing_subscriber::prelude::*;
 use crate::app::App;
 use crate::config::Config;
 use crate::lasting::Lasting;
+use crate::output::Output;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -64,20 +68,24 @@ struct File {
     config: PathBuf,
 }
 
-// One thread carries thousands of model calls, and spares each of them the hand-offs between more.
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> ExitCode {
     let named = |file: &File| file.config.display().to_string();
+    let log = Output::new("the log", io::stderr());
     let result = match Command::parse() {
-        Command::Serve(file) => serve(&file.config).await.with_context(|| named(&file)),
+        Command::Serve(file) => {
+            serve(&file.config, log.clone()).await.with_context(|| named(&file))
+        }
         Command::Check { file, probe } => {
             check(&file.config, probe).await.with_context(|| named(&file))
         }
         Command::Demo => demo::run(&mut io::stdout()).await,
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    eprintln!("belay: {error:#}");
-    ExitCode::FAILURE
+    if let Err(error) = &result {
+        log.add_line(|lines| lines.extend(format!("belay: {error:#}\n").bytes()));
+    }
+    log.finish().await;
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn check(file: &Path, probes: bool) -> anyhow::Result<()> {
@@ -91,14 +99,14 @@ async fn check(file: &Path, probes: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn serve(file: &Path) -> anyhow::Result<()> {
+async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
     let config = Config::load(file)?;
     // Spans would cost every request something, and nothing here exports them.
     let lines = filter_fn(|it| it.is_event() && *it.level() <= Level::INFO)
         .with_max_level_hint(Level::INFO);
     tracing_subscriber::registry()
         .with(lines)
-        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr))
+        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone()))
         .init();
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);

@@ -35,7 +35,8 @@ pub(crate) async fn probe(config: &Config) -> anyhow::Result<(String, bool)> {
                 .settings(&config.defaults)
                 .timeout
                 .map_or(PATIENCE, |it| it.0.min(PATIENCE));
-            let upstream = backends::upstream(config, name, (&member, key), usual)?;
+            let endpoint = backends::endpoint(config, name, key)?;
+            let upstream = backends::upstream(config, name, (&member, endpoint), usual)?;
             let client =
                 ClientLayer::new(upstream.stack(|it| it.retry(once.clone()).timeout(timeout)))
                     .layer(transport.clone());

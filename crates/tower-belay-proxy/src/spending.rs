@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::Context;
 use http::{HeaderMap, HeaderValue};
 use tower_belay::budget::KeyedBudgets;
 use tower_belay::{Budget, Failure, Kind, Run};
@@ -17,6 +16,10 @@ const RUN_HEADER: &str = "x-belay-run";
 const MOST_RUNS: usize = 100_000;
 const LONGEST_RUN_ID: usize = 128;
 const DAY: Duration = Duration::from_hours(24);
+
+pub(crate) fn budget_of(client: &str) -> String {
+    format!("client/{client}")
+}
 
 pub(crate) struct Spending {
     /// By the name that they are shown and stored under.
@@ -44,15 +47,6 @@ impl Spending {
         lasting: &Lasting,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        if let Some(file) = &config.budget.default_state_file {
-            let why = || {
-                let file = file.display();
-                format!(
-                    "budget.state_file: this limit must outlast a restart, and {file} cannot keep it; name another file"
-                )
-            };
-            lasting.budgets.keep_in(file).with_context(why)?;
-        }
         let mut spending =
             Self { budgets: HashMap::new(), purses: HashMap::new(), needs_redis: false };
         let overall = spending.add_budget(
@@ -64,9 +58,8 @@ impl Spending {
         )?;
         let clients = config.clients.iter().map(|(name, client)| (&**name, Some(client.caps())));
         for (name, caps) in clients.chain([("", None)]) {
-            let own = caps.map(|caps| {
-                spending.add_budget(format!("client/{name}"), caps, config, lasting, earlier)
-            });
+            let own = caps
+                .map(|caps| spending.add_budget(budget_of(name), caps, config, lasting, earlier));
             let run = own
                 .transpose()?
                 .iter()

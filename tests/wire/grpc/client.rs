@@ -223,3 +223,13 @@ async fn a_denial_of_this_call_is_never_answered_from_the_cache() {
         assert_eq!(seen == Some(code), code != Code::Unauthenticated, "{code:?}");
     }
 }
+
+#[tokio::test]
+async fn a_message_that_is_too_large_is_no_rate_limit() {
+    let status = || {
+        Status::resource_exhausted("grpc: received message larger than max (5000000 vs. 4194304)")
+    };
+    let (methods, calls) = echo_unless(move |_| Some(Err(status())));
+    let failure = failure_of(say(protect(serve(methods)), hello()).await.unwrap_err());
+    assert_eq!((failure.kind(), calls.len()), (Kind::InvalidRequest, 1));
+}

@@ -179,12 +179,14 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     fn end(&mut self, status: Status, job: Job<I, T>, resumed: bool) {
-        let mendable = |failure: &&Failure| match failure.opened_by().unwrap_or(failure.kind()) {
-            Kind::QuotaExhausted => true,
-            kind => job.effect != Effect::Repeatable && (kind == Kind::Auth || will_pass(failure)),
-        };
-        self.report.worth_resuming |=
-            status == Status::Failed && job.ending.iter().flat_map(causes).any(|it| mendable(&it));
+        let has_failed = status == Status::Failed;
+        for failure in job.ending.iter().filter(|_| has_failed).flat_map(causes) {
+            let kind = failure.opened_by().unwrap_or(failure.kind());
+            let may_mend = kind == Kind::Auth || will_pass(failure);
+            self.report.has_mendable_item |= may_mend;
+            self.report.worth_resuming |=
+                kind == Kind::QuotaExhausted || (may_mend && job.effect != Effect::Repeatable);
+        }
         let item = Item { index: job.index, id: job.id, status, resumed, ending: job.ending };
         self.report.count(&item);
         self.tell(Some(&item));
@@ -211,6 +213,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     async fn close(mut self) -> Report<T> {
+        self.report.worth_resuming |= self.report.has_mendable_item
+            && self.batch.checkpoint.as_ref().is_some_and(|it| it.has_toolbox_effects());
         if let Some(checkpoint) = self.batch.checkpoint.clone()
             && self.batch.finishes
             && self.report.is_finished()

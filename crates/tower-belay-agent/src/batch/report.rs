@@ -170,19 +170,30 @@ pub struct Report<T> {
     pub items: Vec<Item<T>>,
     #[serde(skip)]
     pub(super) worth_resuming: bool,
+    /// An outage or a bad key has failed an item.
+    #[serde(skip)]
+    pub(super) has_mendable_item: bool,
 }
 
 impl<T> Report<T> {
     pub(super) fn new() -> Self {
         let (counts, causes, spent, items) = Default::default();
-        Self { counts, stopped: None, causes, spent, items, worth_resuming: false }
+        Self {
+            counts,
+            stopped: None,
+            causes,
+            spent,
+            items,
+            worth_resuming: false,
+            has_mendable_item: false,
+        }
     }
 
     /// Whether nothing is left to resume or resolve.
     ///
     /// Failed items do not count, or one dead link would make every later batch replay this one.
     /// The exceptions are where starting afresh would do harm: credit ran out, or an outage or a bad
-    /// key failed an item that has a side effect.
+    /// key failed an item of a batch that has side effects.
     pub fn is_finished(&self) -> bool {
         self.stopped.is_none() && self.counts.in_doubt == 0 && !self.worth_resuming
     }

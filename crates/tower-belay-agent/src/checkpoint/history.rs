@@ -14,6 +14,8 @@ use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::ToolCall;
 use crate::util::lock;
 
+const INSIDE: &str = "/inside";
+
 #[derive(Default)]
 pub(crate) struct History {
     turns: HashMap<String, TurnsPast>,
@@ -47,6 +49,8 @@ struct TurnsPast {
     reply: String,
     /// This process has seen it through to the end.
     is_completed: bool,
+    /// This process has left it waiting for approval.
+    is_paused: bool,
     effects: BTreeSet<Listed>,
 }
 
@@ -70,7 +74,7 @@ pub(crate) fn family_of(step: &str) -> &str {
 
 /// The turn that the effects of plain turns inside `step` belong to.
 pub(crate) fn inside(step: &str) -> String {
-    format!("{step}/inside")
+    format!("{step}{INSIDE}")
 }
 
 fn turn_step(name: &str) -> String {
@@ -105,6 +109,30 @@ impl Checkpoint {
             self.0.journal.each(|row, record| lock(history).read(&row.step, &record)).await?;
         }
         Ok(history)
+    }
+
+    pub(crate) fn has_toolbox_effects(&self) -> bool {
+        self.0.history.get().is_some_and(|it| lock(it).has_any_effect())
+    }
+
+    /// Has the finished steps around an effect done again, so that its turn is taken.
+    pub(super) async fn reopen_around(&self, effect: &str) -> Result<(), CheckpointError> {
+        let record =
+            self.0.get(effect).await?.map(|row| record::decode::<Record>(&row)).transpose()?;
+        let Some(Origin { turn, within, .. }) = record.and_then(|it| it.origin) else {
+            return Ok(());
+        };
+        let around =
+            [turn.strip_suffix(INSIDE), Some(within.strip_suffix(INSIDE).unwrap_or(&within))];
+        let reopen = |_: &Row, record: &mut Record| {
+            let is_repeatable = record.hides_effect || record.has_effect == Some(false);
+            let before = std::mem::replace(&mut record.state, State::Started { once: false });
+            is_repeatable && matches!(before, State::Done { .. })
+        };
+        for step in around.into_iter().flatten().filter(|it| !it.is_empty()) {
+            self.edit(step, reopen).await?;
+        }
+        Ok(())
     }
 
     /// The steps of this conversation since its latest turn.
@@ -314,6 +342,30 @@ impl History {
         let listed = self.turns.get(turn).into_iter().flat_map(|it| &it.effects);
         let listed = listed.filter(|(_, step)| self.effects[step].may_have_run);
         listed.map(|(_, step)| (step.clone(), self.effect(step).asked_for)).collect()
+    }
+
+    /// Whether a call of the turn was taken for an effect that has since proved not to have happened,
+    /// so that it will now have one of its own.
+    pub(crate) fn has_unanswered_call(&self, turn: &str) -> bool {
+        let (answered, listed) =
+            (self.effects_of(turn), self.turns.get(turn).into_iter().flat_map(|it| &it.effects));
+        let mut asked_for = listed.map(|(_, step)| (step, self.effect(step).asked_for));
+        asked_for.any(|(step, family)| {
+            family != family_of(step) && answered.iter().all(|it| it.1 != family)
+        })
+    }
+
+    /// Whether the toolbox has had any effect in the run.
+    pub(super) fn has_any_effect(&self) -> bool {
+        self.effects.values().any(|it| it.may_have_run)
+    }
+
+    pub(crate) fn note_paused(&mut self, turn: &Origin) {
+        self.turn(turn).is_paused = true;
+    }
+
+    pub(super) fn has_paused_turn(&self) -> bool {
+        self.turns.values().any(|it| it.is_paused && !it.is_completed)
     }
 
     /// The effects that a changed turn leaves behind: its own, and those of the turns that followed it

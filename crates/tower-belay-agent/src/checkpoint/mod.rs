@@ -227,6 +227,7 @@ impl Checkpoint {
     }
 
     /// Settles a step in doubt: with its result if it took effect, or with `None` to have it done.
+    /// For a tool's effect, that also has the repeatable step around it done again.
     ///
     /// It also gives a result to a step whose own could not be saved.
     pub async fn resolve<T: Serialize>(
@@ -246,6 +247,9 @@ impl Checkpoint {
             may
         };
         let is_settled = self.edit(name, settle).await?;
+        if is_settled && result.is_none() {
+            self.reopen_around(name).await?;
+        }
         is_settled
             .then_some(())
             .ok_or_else(|| unsuitable(format!("the step {name:?} is not in doubt")))
@@ -270,7 +274,8 @@ impl Checkpoint {
         let Shared { journal, spending, .. } = &*self.0;
         self.0.check_for_losses().await?;
         let Some(mut row) = journal.get("").await? else { return Ok(()) };
-        let mut is_open = false;
+        // Somebody may have decided on its calls already.
+        let mut is_open = self.0.history.get().is_some_and(|it| lock(it).has_paused_turn());
         let awaits_approval = |row: &Row, record: &Record| {
             Question::read(&row.step, record).is_some_and(|it| it.decision.is_none())
         };

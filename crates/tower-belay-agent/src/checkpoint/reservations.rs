@@ -48,6 +48,10 @@ impl Reservations {
     /// Waits until an attempt needs more than the journal covers.
     pub(super) async fn next(&self) -> Cover {
         self.wanted.notified().await;
+        self.cover()
+    }
+
+    pub(super) fn cover(&self) -> Cover {
         let state = lock(&self.state);
         Cover { in_all: state.wanted.clone(), unspent: state.wanted.since(&state.spent) }
     }

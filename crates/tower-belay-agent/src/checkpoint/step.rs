@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Outcome, Run, Stop, deduplicated};
 
@@ -22,6 +22,8 @@ use crate::Status;
 use crate::status::causes;
 use crate::toolbox::EffectLog;
 use crate::util::lock;
+
+const SAVE_TIME_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
@@ -244,7 +246,13 @@ impl<'a> Step<'a> {
     /// While an attempt is in flight, the row counts its reservation as spent.
     async fn record_reservations(&mut self, reservations: &Reservations, done: &CancellationToken) {
         let shared = self.shared();
-        while let Some(cover) = done.run_until_cancelled(reservations.next()).await {
+        // Time is spent between writes too.
+        let has_deadline = shared.spending.as_ref().is_some_and(|it| it.run.deadline().is_some());
+        let next = || {
+            timeout(if has_deadline { SAVE_TIME_EVERY } else { Duration::MAX }, reservations.next())
+        };
+        while let Some(cover) = done.run_until_cancelled(next()).await {
+            let cover = cover.unwrap_or_else(|_| reservations.cover());
             shared.spending.iter().for_each(|it| it.record(&mut self.record));
             let settled = self.record.share.clone();
             self.record.share.add(&cover.unspent);

@@ -288,3 +288,69 @@ async fn a_set_that_comes_back_in_another_order_is_the_same_result() {
         open(&store).await.step("a", &(), Effect::Once, async { Ok(set.clone().into()) }).await;
     assert_eq!(saved.unwrap().value, set);
 }
+
+#[tokio::test]
+async fn a_batch_with_a_toolbox_stays_unfinished_after_a_bad_key_or_a_quick_decision() {
+    for has_bad_key in [true, false] {
+        let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars > 9));
+        let (store, _folder) = store().await;
+        for is_first in [true, false] {
+            let checkpoint = open(&store).await;
+            let item = async |order: &'static str| {
+                if has_bad_key && is_first && order == "A" {
+                    return Err(Kind::Auth.into());
+                }
+                let call = refund(order, if order == "A" && !has_bad_key { 50 } else { 5 });
+                if let Turn::Paused(_) = toolbox.turn_in(&checkpoint, order, [call]).await.unwrap()
+                {
+                    checkpoint::awaiting_approval(&store).await.unwrap()[0]
+                        .approve(&store, "")
+                        .await
+                        .unwrap();
+                    return Err(Kind::InvalidRequest.into());
+                }
+                Ok::<_, Failure>(Outcome::from(()))
+            };
+            let items = futures_util::stream::iter([("A", "A"), ("B", "B")]);
+            Batch::new(Effect::Repeatable).checkpoint(&checkpoint).run(items, item).await.unwrap();
+            assert_eq!(bank.calls(), if is_first { 1 } else { 2 });
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_effect_that_did_not_happen_is_sent_although_its_step_had_finished() {
+    let bank = Script::<Refund, ()>::new([Step::fail(Kind::Timeout), Step::ok(())]);
+    let toolbox = Toolbox::builder()
+        .tool(Tool::new("refund", "", Effect::Once, bank.clone()))
+        .build()
+        .unwrap();
+    let (store, _folder) = store().await;
+    for sent in [1, 2, 2] {
+        let checkpoint = open(&store).await;
+        let work = async { Ok(toolbox.turn([refund("A", 5)]).await.len().into()) };
+        checkpoint.step::<usize>("item", "", Effect::Repeatable, work).await.unwrap();
+        assert_eq!(bank.calls(), sent);
+        for step in checkpoint.in_doubt().await.unwrap() {
+            checkpoint.resolve(&step, None::<()>).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_time_of_a_step_that_was_cut_off_counts() {
+    let ((store, _folder), run) =
+        (store().await, || Run::builder().max_time(secs(60)).build().unwrap());
+    let checkpoint = Checkpoint::open(store.clone(), "run", &run()).await.unwrap();
+    let step = checkpoint.step::<()>("long", "", Effect::Repeatable, std::future::pending());
+    let is_saved = async {
+        while checkpoint::inspect(&store, "run").await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::select! { _ = step => panic!("it ended"), saved = timeout(secs(20), is_saved) => saved.unwrap() }
+    drop(checkpoint);
+    let resumed = run();
+    Checkpoint::open(store, "run", &resumed).await.unwrap();
+    assert!(resumed.budget().spent(tower_belay::Limit::Time) >= 500);
+}

@@ -69,9 +69,10 @@ end
 
 local fields, unspent, wish, has_wished = redis.call('HGETALL', live), 0, 0, false
 for at = 1, #fields, 2 do
-  local amount, since, by = fields[at + 1]:match('(%d+) (%d+) (.*)')
+  local amount, likely, since, by = fields[at + 1]:match('(%d+) (%d+) (%d+) (.*)')
   if now - since >= (fields[at] == 'wish' and WISH_LASTS or SILENT) or tonumber(since) < began then
     redis.call('HDEL', live, fields[at])
+    if fields[at] == by and read('held:' .. by) > tonumber(likely) then hold(by, tonumber(likely)) end
   elseif fields[at] == 'wish' then
     has_wished, wish = by == holder, by == holder and 0 or tonumber(amount)
   elseif by ~= holder then
@@ -79,8 +80,8 @@ for at = 1, #fields, 2 do
   end
 end
 local function tell(field, amount)
-  redis.call('HSET', live, field, whole(amount) .. ' ' .. whole(now) .. ' ' .. holder)
-  redis.call('PEXPIRE', live, SILENT)
+  redis.call('HSET', live, field, whole(amount) .. ' ' .. whole(ask.likely) .. ' ' .. whole(now) .. ' ' .. holder)
+  redis.call('PEXPIRE', live, ends > 0 and left + 1 or 31 * 86400000)
 end
 
 if ask.sequence > last_sequence then

@@ -12,6 +12,8 @@ const CHUNK_LASTS: Duration = Duration::from_secs(30);
 const IDLE_RETURN: Duration = Duration::from_secs(60);
 /// How long a claim waits here for other nodes to give back what they have not spent.
 const WAIT_FOR_OTHERS: Duration = Duration::from_secs(2);
+/// The lease script takes back a silent holder's excess a little after this.
+const SILENT: Duration = Duration::from_secs(8);
 /// Lua counts in floating point.
 pub(super) const LARGEST: u64 = 1 << 50;
 
@@ -34,6 +36,8 @@ pub(super) struct Ask {
     need: u64,
     want: u64,
     spent: u64,
+    /// What it is likely to have used if it is never heard from again. The rest is then taken back.
+    likely: u64,
     #[serde(flatten)]
     seen: Seen,
     #[serde(skip)]
@@ -94,6 +98,10 @@ pub(super) struct Lease {
     held: u64,
     spent: u64,
     reserved: u64,
+    /// The part of that which is likely to be used.
+    likely: u64,
+    /// What it last told Redis that it would keep if it went silent, and when.
+    promised: Option<(u64, Instant)>,
     others: u64,
     others_unspent: u64,
     seen: Seen,
@@ -113,7 +121,7 @@ impl Lease {
     pub(super) fn new(limit: u64, largest_chunk: u64, fails_open: bool, now: Instant) -> Self {
         let (held, spent, reserved, others, waiting, usual, sequence) = Default::default();
         let (holder, period, chunk, refused) = (new_holder(), None, None, None);
-        let (others_unspent, seen, is_wanted, unmet) = Default::default();
+        let (others_unspent, seen, is_wanted, unmet, likely, promised) = Default::default();
         let used = now;
         Self {
             limit,
@@ -130,6 +138,8 @@ impl Lease {
             seen,
             is_wanted,
             unmet,
+            likely,
+            promised,
             waiting,
             usual,
             chunk,
@@ -165,7 +175,11 @@ impl Lease {
     }
 
     /// `None` means that Redis must be asked first.
-    pub(super) fn reserve(&mut self, amount: u64, now: Instant) -> Option<Result<(), Refusal>> {
+    pub(super) fn reserve(
+        &mut self,
+        (amount, likely): (u64, u64),
+        now: Instant,
+    ) -> Option<Result<(), Refusal>> {
         self.roll_over(now);
         let short = self.claimed().saturating_add(amount).saturating_sub(self.held);
         let refusal = self.refusal(short, now);
@@ -175,6 +189,7 @@ impl Lease {
             _ if amount == 0 || short == 0 || unmetered => {
                 (self.reserved, self.usual, self.used) =
                     (self.reserved.saturating_add(amount), amount, now);
+                self.likely = self.likely.saturating_add(likely);
                 Some(Ok(()))
             }
             Some(refusal) => Some(Err(refusal)),
@@ -191,7 +206,8 @@ impl Lease {
             .then_some(refusal)
     }
 
-    pub(super) fn settle(&mut self, reserved: u64, used: u64) {
+    pub(super) fn settle(&mut self, (reserved, likely): (u64, u64), used: u64) {
+        self.likely = self.likely.saturating_sub(likely);
         (self.reserved, self.spent) =
             (self.reserved.saturating_sub(reserved), self.spent.saturating_add(used));
         if self.is_wanted {
@@ -240,6 +256,11 @@ impl Lease {
         Ask {
             holder: self.holder.clone(),
             spent: self.spent.min(2 * LARGEST),
+            likely: self
+                .spent
+                .saturating_add(self.likely)
+                .saturating_add(self.largest_chunk / 4 * 5)
+                .min(2 * LARGEST),
             seen: self.seen,
             sequence: self.sequence,
             period: self.period.map_or(0, |(id, _)| id),
@@ -266,6 +287,7 @@ impl Lease {
         self.period = (period != 0).then(|| (period, ask.sent + Duration::from_millis(left)));
         (self.held, self.others) = (held, total.saturating_sub(held));
         (self.others_unspent, self.is_wanted) = (grant.unspent.min(self.others), grant.is_wanted);
+        self.promised = (held > ask.likely).then_some((ask.likely, ask.sent));
         self.seen = Seen { epoch, seen_held: held, seen_total: total };
         match held.saturating_sub(ask.keep) {
             0 if ask.need > 0 => return grant.is_settling || self.waits_for_others(ask.need, now),
@@ -298,6 +320,9 @@ impl Lease {
         if self.period.is_some_and(|(_, ends)| now >= ends) {
             self.start_afresh();
         }
+        if let Some((most, _)) = self.promised.take_if(|(_, at)| now - *at >= SILENT) {
+            self.held = self.held.min(most);
+        }
     }
 
     /// Calls in flight stay reserved, so the new period pays for them too.
@@ -320,10 +345,10 @@ mod tests {
     fn a_lease_that_can_have_no_more_stops_asking() {
         let now = Instant::now();
         let mut lease = Lease::new(15, 0, false, now);
-        assert_eq!(lease.reserve(4, now), None);
+        assert_eq!(lease.reserve((4, 4), now), None);
         let first = lease.ask(false, now);
         lease.granted(&first, Grant { held: 4, total: 4, ..Grant::default() }, now);
-        assert_eq!(lease.reserve(4, now), Some(Ok(())));
+        assert_eq!(lease.reserve((4, 4), now), Some(Ok(())));
 
         let second = lease.ask(false, now);
         lease.granted(&second, Grant { held: 4, total: 4, ..Grant::default() }, now);

@@ -69,7 +69,7 @@ impl Pool for Leases {
                 .reached()
                 .with_message("this node has left the fleet")));
         }
-        let verdict = lease.reserve(claim.amount, Instant::now());
+        let verdict = lease.reserve((claim.amount, claim.likely), Instant::now());
         if lease.is_low() {
             account.low.notify_one();
         }
@@ -83,7 +83,7 @@ impl Pool for Leases {
     fn settle(&self, claim: Claim, used: u64) {
         self.account(claim.what)
             .into_iter()
-            .for_each(|it| lock(&it.state).0.settle(claim.amount, used));
+            .for_each(|it| lock(&it.state).0.settle((claim.amount, claim.likely), used));
     }
 }
 

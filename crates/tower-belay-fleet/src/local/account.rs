@@ -29,6 +29,8 @@ pub(super) struct Account {
 pub(super) struct Sum {
     pub(super) spent: u64,
     pub(super) reserved: u64,
+    /// The part of that which is likely to be used. A crash ends a call as a timeout does.
+    likely: u64,
     /// What the file says at the least.
     covered: u64,
     /// What the file should say while calls are being made, and when the latest was.
@@ -113,19 +115,19 @@ impl Account {
 
 impl Sum {
     fn claimed(&self) -> u64 {
-        self.spent.saturating_add(self.reserved)
+        self.spent.saturating_add(self.likely)
     }
 
     pub(super) fn reserve(
         &mut self,
-        amount: u64,
+        (amount, likely): (u64, u64),
         limit: Option<u64>,
         has_file: bool,
         now: u64,
     ) -> Result<(), Refusal> {
         if let Some(limit) = limit.filter(|_| amount > 0) {
-            let total = self.claimed().saturating_add(amount);
-            if total > limit {
+            let total = self.claimed().saturating_add(likely);
+            if self.spent.saturating_add(self.reserved).saturating_add(amount) > limit {
                 return Err(Refusal::Short { limit });
             }
             if has_file {
@@ -135,16 +137,18 @@ impl Sum {
                 }
                 self.used_at = now;
                 if total > self.covered {
-                    self.waiting = self.waiting.saturating_add(amount);
+                    self.waiting = self.waiting.saturating_add(likely);
                     return Err(Refusal::Unsaved);
                 }
             }
         }
         self.reserved = self.reserved.saturating_add(amount);
+        self.likely = self.likely.saturating_add(likely);
         Ok(())
     }
 
-    pub(super) fn settle(&mut self, reserved: u64, used: u64) {
+    pub(super) fn settle(&mut self, (reserved, likely): (u64, u64), used: u64) {
+        self.likely = self.likely.saturating_sub(likely);
         (self.reserved, self.spent) =
             (self.reserved.saturating_sub(reserved), self.spent.saturating_add(used));
     }
@@ -199,10 +203,10 @@ mod tests {
         let (mut account, mut file, mut let_through) = (Account::default(), 0, 0);
         account.set_period(Period::Forever, None, LATE);
         for amount in (1..60).cycle() {
-            match account.at(LATE)[1].reserve(amount, Some(10_000), true, LATE) {
+            match account.at(LATE)[1].reserve((amount, amount), Some(10_000), true, LATE) {
                 Ok(()) => {
                     assert!(let_through + amount <= file);
-                    account.at(LATE)[1].settle(amount, amount);
+                    account.at(LATE)[1].settle((amount, amount), amount);
                     let_through += amount;
                 }
                 Err(Refusal::Unsaved) => {
@@ -223,9 +227,12 @@ mod tests {
             Account::from(Saved { ends: Some(LATE + 10), calls: 5, tokens: 0, money: 0 });
         account.set_period(Period::Day, None, LATE);
         assert_eq!(
-            account.at(LATE + 9)[0].reserve(1, Some(5), true, LATE),
+            account.at(LATE + 9)[0].reserve((1, 1), Some(5), true, LATE),
             Err(Refusal::Short { limit: 5 })
         );
-        assert_eq!(account.at(LATE + 10)[0].reserve(1, Some(5), true, LATE), Err(Refusal::Unsaved));
+        assert_eq!(
+            account.at(LATE + 10)[0].reserve((1, 1), Some(5), true, LATE),
+            Err(Refusal::Unsaved)
+        );
     }
 }

@@ -76,7 +76,7 @@ impl StateFile {
 }
 
 /// The file that `path` leads to, which need not exist yet. A rename would replace a link to it.
-fn through_links(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn through_links(path: &Path) -> io::Result<PathBuf> {
     match (fs::canonicalize(path), fs::read_link(path)) {
         (Err(error), Ok(target)) if error.kind() == ErrorKind::NotFound => {
             through_links(&path.with_file_name("").join(target))

@@ -17,6 +17,7 @@ use tower_belay::{Failure, Limit};
 
 use self::account::{Account, Refusal};
 use self::file::StateFile;
+pub(crate) use self::file::through_links;
 use crate::budget::Home;
 use crate::{BudgetBuilder, Period, lock};
 
@@ -63,8 +64,8 @@ impl LocalBudgets {
 
     /// Keeps spending in the file at `path`, which is made if it is missing. Periods follow the calendar.
     ///
-    /// A call is sent only once the file covers it. The file runs ahead by a hundredth of each limit
-    /// while calls are being made, so a crash can count that much too many, and never too few.
+    /// A call is sent only once the file covers what it is likely to use. The file runs ahead by a hundredth of each limit
+    /// while calls are being made, so a crash can count that much too many.
     /// A file that is damaged, newer or in use is refused, and left as it is.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let budgets = Self::in_memory();
@@ -183,7 +184,8 @@ impl Pool for LocalPool {
             return Poll::Pending;
         }
         let sum = &mut account.at(now())[at];
-        let verdict = sum.reserve(claim.amount, self.limits[at], saving.is_some(), now());
+        let verdict =
+            sum.reserve((claim.amount, claim.likely), self.limits[at], saving.is_some(), now());
         saving.filter(|_| sum.is_low()).into_iter().for_each(|it| it.writer.unpark());
         Poll::Ready(Err(match verdict {
             Ok(()) => return Poll::Ready(Ok(())),
@@ -204,8 +206,8 @@ impl Pool for LocalPool {
         if let Some(at) = position(claim.what) {
             let mut account = lock(&self.account);
             let sum = &mut account.at(now())[at];
-            sum.settle(claim.amount, used);
-            let outran_the_file = used > claim.amount && sum.is_low();
+            sum.settle((claim.amount, claim.likely), used);
+            let outran_the_file = used > claim.likely && sum.is_low();
             self.book
                 .saving
                 .get()

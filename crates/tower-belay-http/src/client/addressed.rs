@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use futures_util::future::{self, BoxFuture};
 use http::{Request, Response};
 use tower::{Service, ServiceExt};
-use tower_belay::{Failure, Kind};
+use tower_belay::{Delivery, Failure, Kind};
 
 use super::Endpoint;
 use crate::dialect::Reply;
@@ -42,6 +42,35 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Answer {
+        let Some(credential) = self.endpoint.as_ref().and_then(|it| it.credential.clone()) else {
+            return self.send(request);
+        };
+        let clone = self.clone();
+        let mut this = std::mem::replace(self, clone);
+        Box::pin(async move {
+            let key = credential.get().await;
+            key.value()?;
+            let is_held = request.body().original().is_some();
+            match this.send(request.clone()).await {
+                Err(failure) if is_stale_key(&failure) => {
+                    let newer = credential.after(Some(&key)).await;
+                    if !is_held || newer.value().ok() == key.value().ok() {
+                        return Err(failure);
+                    }
+                    this.ready().await?.send(request).await
+                }
+                answer => answer,
+            }
+        })
+    }
+}
+
+impl<S> Addressed<S>
+where
+    S: Service<Request<Replay>, Response = Response<Body>, Error = Failure, Future = Answer>,
+    S: Clone + Send + 'static,
+{
+    fn send(&mut self, request: Request<Replay>) -> Answer {
         let Some(endpoint) = &self.endpoint else { return self.inner.call(request) };
         let original = (endpoint.asks_for_usage(&request) && asks_for_stream(&request))
             .then(|| request.clone());
@@ -65,6 +94,13 @@ where
             }
         })
     }
+}
+
+/// Some providers answer an expired token with a 400 or a 403.
+fn is_stale_key(failure: &Failure) -> bool {
+    failure.kind() == Kind::Auth
+        && failure.delivery() == Delivery::Rejected
+        && !failure.is_in_doubt()
 }
 
 fn refuses_usage(failure: &Failure) -> bool {

@@ -7,16 +7,17 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
 use http::{Request, Response};
 use http_body::{Body as _, Frame};
-use sha2::{Digest, Sha256};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 
 use crate::dialect::Dialect;
+use crate::model::records::{self, Records, in_background};
 use crate::model::{Owner, run_of};
 use crate::wire::{Body, Replay, lock};
 
@@ -25,15 +26,17 @@ const MOST_FOR_AN_OWNER: usize = 100_000;
 
 /// When a request came to be in doubt. It is locked while the request is being sent.
 type Doubt = tokio::sync::Mutex<Option<Instant>>;
-type Requests = HashMap<[u8; 32], Arc<Doubt>>;
+type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
 ///
 /// A `Once` request that has the header `x-belay-run` is known by that, its [`Owner`], method, URL and
 /// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
 /// is refused as in doubt. While it is being sent, the same request waits to learn how it ends.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct DoubtLayer {
+    /// With the name that tells its requests from another layer's there.
+    records: Option<(Arc<dyn Records>, Arc<str>)>,
     effect: Option<Effect>,
     owners: Arc<Mutex<HashMap<Option<Owner>, Requests>>>,
 }
@@ -50,12 +53,19 @@ impl DoubtLayer {
         Self { effect: Some(effect), ..self }
     }
 
+    /// Also writes each request to `records` before it is sent, so that its doubt outlasts the process.
+    /// `name` tells its requests from those of other layers.
+    #[must_use]
+    pub fn kept_in(self, records: Arc<dyn Records>, name: &str) -> Self {
+        Self { records: Some((records, name.into())), ..self }
+    }
+
     fn entry(&self, request: &Request<Replay>) -> Result<Option<Entry>, Failure> {
         let effect = self.effect.clone().unwrap_or_else(|| Dialect::http().effect(request));
         let run = run_of(request).filter(|_| effect == Effect::Once);
         let Some((run, body)) = run.zip(request.body().bytes()) else { return Ok(None) };
         let line = format!("{run} {} {}\n", request.method(), request.uri());
-        let key = Sha256::new_with_prefix(line).chain_update(body).finalize().into();
+        let key = records::digest(&[line.as_bytes(), body]);
 
         let (owner, mut owners) =
             (request.extensions().get::<Owner>().cloned(), lock(&self.owners));
@@ -73,6 +83,12 @@ impl DoubtLayer {
     }
 }
 
+impl std::fmt::Debug for DoubtLayer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DoubtLayer").field("effect", &self.effect).finish_non_exhaustive()
+    }
+}
+
 /// Whether there is nothing to remember, and nobody but so many `holders` is using it.
 fn is_idle(doubt: &Arc<Doubt>, holders: usize) -> bool {
     Arc::strong_count(doubt) == holders && doubt.try_lock().is_ok_and(|since| !is_recent(*since))
@@ -85,8 +101,38 @@ fn is_recent(since: Option<Instant>) -> bool {
 struct Entry {
     layer: DoubtLayer,
     owner: Option<Owner>,
-    key: [u8; 32],
+    key: [u8; 16],
     doubt: Arc<Doubt>,
+}
+
+impl Entry {
+    fn record(&self) -> Option<Record> {
+        let (records, name) = self.layer.records.clone()?;
+        let line = format!("{name} {:?}\n", self.owner.as_ref().map(Owner::name));
+        Some(Record {
+            records,
+            key: records::key("doubt", records::digest(&[line.as_bytes(), &self.key])),
+        })
+    }
+}
+
+/// A request's place in the records. While those cannot be reached, only memory guards it.
+struct Record {
+    records: Arc<dyn Records>,
+    key: String,
+}
+
+impl Record {
+    async fn exists(&self) -> bool {
+        self.records
+            .get(vec![self.key.clone()])
+            .await
+            .is_ok_and(|it| it.iter().any(Option::is_some))
+    }
+
+    fn keep_for(&self, time: Duration) -> BoxFuture<'static, ()> {
+        self.records.set(self.key.clone(), String::new(), time).map(drop).boxed()
+    }
 }
 
 impl Drop for Entry {
@@ -102,13 +148,19 @@ impl Drop for Entry {
 /// A request that is being sent. If it is dropped so, its attempts say whether it may have run.
 struct Sending {
     attempts: Attempts,
-    since: OwnedMutexGuard<Option<Instant>>,
+    since: Option<OwnedMutexGuard<Option<Instant>>>,
+    record: Option<Record>,
     is_in_doubt: Option<bool>,
 }
 
 impl Drop for Sending {
     fn drop(&mut self) {
-        *self.since = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat()).then(Instant::now);
+        let Some(mut since) = self.since.take() else { return };
+        *since = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat()).then(Instant::now);
+        if let Some(record) = self.record.take().filter(|_| since.is_none()) {
+            // The same request must go on waiting until then.
+            in_background(record.keep_for(Duration::ZERO).map(|()| drop(since)).boxed());
+        }
     }
 }
 
@@ -171,19 +223,26 @@ where
         Box::pin(async move {
             let Some(entry) = entry? else { return call.await };
             let since = entry.doubt.clone().lock_owned().await;
-            if is_recent(*since) {
+            let record = entry.record();
+            if is_recent(*since)
+                || OptionFuture::from(record.as_ref().map(Record::exists)).await == Some(true)
+            {
                 let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
                 return Err(Failure::new(Kind::Unknown)
                     .with_message(why)
                     .with_stop(Stop::OutcomeUnknown));
             }
             let attempts = Attempts::new(Effect::Repeatable, &Events::new());
-            let mut sending = Sending { attempts, since, is_in_doubt: None };
+            let mut sending = Sending { attempts, since: Some(since), record, is_in_doubt: None };
+            OptionFuture::from(sending.record.as_ref().map(|it| it.keep_for(REMEMBERED_FOR))).await;
             let result = sending.attempts.run(call).await;
             let is_streaming =
                 result.as_ref().is_ok_and(|it| it.body().size_hint().exact().is_none());
             sending.is_in_doubt =
                 Some(is_streaming || result.as_ref().is_err_and(Failure::is_in_doubt));
+            if let Some(record) = sending.record.take_if(|_| sending.is_in_doubt == Some(false)) {
+                record.keep_for(Duration::ZERO).await;
+            }
             Ok(result?.map(|body| match is_streaming {
                 true => Body::new(Streaming { body, until_its_end: Some((sending, entry)) }),
                 false => body,

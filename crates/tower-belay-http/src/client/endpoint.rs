@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
+use tower::BoxError;
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
+use super::credential::Credential;
+use super::passed_headers::{Relayed, passes};
 use crate::dialect::Dialect;
 use crate::inspect::AskedForUsage;
 use crate::model::{ModelRequest, path};
@@ -16,6 +19,14 @@ use crate::wire::Replay;
 use crate::wire::secrets::{
     Secrets, is_credential_header, is_credential_parameter, may_be_credential_parameter,
 };
+
+/// They choose whose account a key is used for.
+const ACCOUNT_HEADERS: &[&str] = &[
+    "openai-organization",
+    "openai-project",
+    "anthropic-workspace-id",
+    "anthropic-user-profile-id",
+];
 
 /// One backend's base URL, model and credentials.
 ///
@@ -37,6 +48,8 @@ pub struct Endpoint {
     /// The model's name, and the same as JSON.
     model: Option<(Arc<str>, Bytes)>,
     headers: HeaderMap,
+    pub(super) credential: Option<Arc<Credential>>,
+    passed_headers: Vec<String>,
     asks_for_usage: bool,
     /// Turned off if the backend turns out to refuse the question.
     takes_stream_options: Arc<AtomicBool>,
@@ -66,6 +79,8 @@ impl Endpoint {
             base,
             model: None,
             headers: HeaderMap::new(),
+            credential: None,
+            passed_headers: Vec::new(),
             asks_for_usage: false,
             takes_stream_options: Arc::new(true.into()),
             is_model: false,
@@ -124,6 +139,49 @@ impl Endpoint {
         self.header(AUTHORIZATION.as_str(), &format!("Bearer {}", key.trim()))
     }
 
+    /// Sends a bearer token that `fetch` gives, for a key that expires.
+    ///
+    /// An [`Upstream`](crate::Upstream) calls it for its first request. After a 401 it calls it again, once
+    /// for all the requests that the old key has failed, and sends them again before it falls back.
+    ///
+    /// ```
+    /// use tower_belay_http::Endpoint;
+    ///
+    /// let token = || async { std::fs::read_to_string("/run/secrets/token") };
+    /// let endpoint = Endpoint::new("https://llm.example/v1")?.bearer_from(token);
+    /// # Ok::<(), tower_belay::InvalidSetting>(())
+    /// ```
+    #[must_use]
+    pub fn bearer_from<F, E>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        Self { credential: Some(Credential::new((AUTHORIZATION, "Bearer "), fetch).into()), ..self }
+    }
+
+    /// Like [`bearer_from`](Self::bearer_from), for a key that goes in the header called `name`.
+    pub fn header_from<F, E>(
+        self,
+        name: &str,
+        fetch: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Self, InvalidSetting>
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let name = HeaderName::try_from(name).map_err(|_| forbidden_character(name))?;
+        Ok(Self { credential: Some(Credential::new((name, ""), fetch).into()), ..self })
+    }
+
+    /// Lets a [relay](crate::RelayLayer)'s callers send this header, beside those that such a backend is
+    /// known to use. A `*` at either end stands for any text. Credentials never pass.
+    pub fn pass_header(mut self, name: &str) -> Result<Self, InvalidSetting> {
+        let name = HeaderName::try_from(name.trim()).map_err(|_| forbidden_character(name))?;
+        self.passed_headers.push(name.as_str().into());
+        Ok(self)
+    }
+
     /// Sends a header, such as `x-api-key`, with every request. Its value is treated as a secret.
     pub fn header(self, name: &str, value: &str) -> Result<Self, InvalidSetting> {
         self.with_header(name, value, true)
@@ -140,8 +198,7 @@ impl Endpoint {
         value: &str,
         is_secret: bool,
     ) -> Result<Self, InvalidSetting> {
-        let invalid =
-            || InvalidSetting::new("header", format!("`{name}` has a character that HTTP forbids"));
+        let invalid = || forbidden_character(name);
         let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
         let name = HeaderName::try_from(name).map_err(|_| invalid())?;
         value.set_sensitive(is_secret);
@@ -177,15 +234,19 @@ impl Endpoint {
         // The version that a caller used to reach us says nothing about this backend.
         head.version = Version::default();
 
+        let is_relayed = head.extensions.get::<Relayed>().is_some();
         let theirs = |(name, value): (&HeaderName, _)| {
-            let account = name == "openai-organization" || name == "openai-project";
-            (account || name == HOST || is_credential_header(name, value)).then(|| name.clone())
+            let stays = is_relayed && !passes(name.as_str(), self.is_model, &self.passed_headers);
+            let is_own = name == HOST || ACCOUNT_HEADERS.contains(&name.as_str());
+            (stays || is_own || is_credential_header(name, value)).then(|| name.clone())
         };
         for name in head.headers.iter().filter_map(theirs).collect::<Vec<_>>() {
             head.headers.remove(name);
         }
-        for (name, value) in &self.headers {
-            head.headers.insert(name, value.clone());
+        for (name, value) in
+            self.headers.iter().map(|(name, value)| (name, value.clone())).chain(self.fetched_key())
+        {
+            head.headers.insert(name, value);
         }
 
         if body.is_edited() {
@@ -235,7 +296,14 @@ impl Endpoint {
     }
 
     pub(crate) fn secrets(&self) -> Secrets {
-        Secrets::in_parts(&self.headers, &self.base)
+        let mut headers = self.headers.clone();
+        self.fetched_key().map(|(name, value)| headers.append(name, value));
+        Secrets::in_parts(&headers, &self.base)
+    }
+
+    fn fetched_key(&self) -> Option<(&HeaderName, HeaderValue)> {
+        let credential = self.credential.as_ref()?;
+        Some((&credential.header, credential.latest()?.value().ok()?.clone()))
     }
 
     pub(crate) fn names_model(&self) -> bool {
@@ -285,6 +353,10 @@ impl Endpoint {
         parts.path_and_query = Some(format!("{path}{separator}{}", query.join("&")).parse().ok()?);
         Uri::from_parts(parts).ok()
     }
+}
+
+fn forbidden_character(name: &str) -> InvalidSetting {
+    InvalidSetting::new("header", format!("`{name}` has a character that HTTP forbids"))
 }
 
 /// Whether a base has a path, and that does not end in a version such as `v1` or `v1beta`.

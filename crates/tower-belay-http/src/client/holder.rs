@@ -1,12 +1,15 @@
 //! Sends a request that needs a stored response, conversation or file to the backend that has it.
 
+use std::future::ready;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::Either;
 use http::Request;
 use tower_belay::{Backend, Delivery, Failure, Kind};
 
 use super::prepared::Prepared;
-use crate::model::{Issued, ModelRequest, Owner, path};
+use crate::model::{Issued, ModelRequest, Need, Owner, StoredIds, StoredTokens, path};
 use crate::wire::Replay;
 
 /// The models in a chain, in order, with what each has stored.
@@ -32,37 +35,93 @@ impl Holders {
 
     /// Labels `request` with the backend that it is tied to, if any. What we have not seen issued
     /// is taken to be the first backend's.
-    pub(super) fn locate(&self, request: &mut Request<Replay>) -> Result<(), Failure> {
+    pub(super) fn locate(
+        self: Arc<Self>,
+        mut request: Request<Replay>,
+    ) -> impl Future<Output = Result<Request<Replay>, Failure>> + Send {
         request.extensions_mut().remove::<Holder>();
-        let (mut tied, owner) = (None, request.extensions().get::<Owner>());
-        let Some((first, _)) = self.0.first() else { return Ok(()) };
-        let read = ModelRequest::of(request.body());
-        let in_body = read.into_iter().flat_map(ModelRequest::stored_ids);
-        let mut is_tied = false;
-        for id in in_body.chain(path::stored_id(request.uri().path())) {
-            let known =
-                self.0.iter().find_map(|(holder, it)| Some((holder, it.recall(id, owner)?)));
-            // Files and conversations can be made elsewhere, but every response has come through here.
-            let is_response = id.starts_with("resp") || path::is_free(request.uri().path());
-            if known.as_ref().map_or(owner.is_some() && is_response, |(_, it)| !it.is_own) {
-                let unknown = Failure::new(Kind::NotFound).with_delivery(Delivery::NotSent);
-                return Err(
-                    unknown.with_message("nothing with that id has been stored for this caller")
-                );
+        if self.0.is_empty() || needs(&request).next().is_none() {
+            return Either::Left(ready(Ok(request)));
+        }
+        Either::Right(Box::pin(async move {
+            let ids = Vec::from_iter(needs(&request).map(|(id, _)| id));
+            for memory in self.memories() {
+                if let Err(error) = memory.load(&ids).await
+                    && request.extensions().get::<Owner>().is_some()
+                {
+                    let failure =
+                        unsent(Kind::Overloaded, "the owners of stored ids cannot be read");
+                    return Err(failure
+                        .with_source(error)
+                        .with_retry_after(Duration::from_secs(1)));
+                }
             }
-            (tied, is_tied) = (tied.or(known), true);
+            self.tie(&mut request).map(|()| request)
+        }))
+    }
+
+    fn memories(&self) -> impl Iterator<Item = &StoredIds> {
+        let is_first =
+            |(at, ids): &(usize, &StoredIds)| self.0[..*at].iter().all(|it| !it.1.ids.is_same(ids));
+        self.0.iter().map(|it| &it.1.ids).enumerate().filter(is_first).map(|it| it.1)
+    }
+
+    fn tie(&self, request: &mut Request<Replay>) -> Result<(), Failure> {
+        let (mut is_tied, mut found, owner) = (false, None, request.extensions().get::<Owner>());
+        if owner.is_some()
+            && ModelRequest::of(request.body()).is_some_and(|it| it.references().has_too_many)
+        {
+            return Err(unsent(Kind::InvalidRequest, "the request names too many stored ids"));
+        }
+        for (id, need) in needs(request) {
+            let known = self.memories().find_map(|it| it.recall(id));
+            // Files and conversations can be made elsewhere, but every answer has come through here.
+            let must_be_known = need == Need::Item
+                || (need == Need::Continues && (id.starts_with("resp") || id.starts_with("msg")));
+            if owner.is_some()
+                && known.as_ref().map_or(must_be_known, |it| it.owner.as_ref() != owner)
+            {
+                return Err(unsent(
+                    Kind::NotFound,
+                    "nothing with that id has been stored for this caller",
+                ));
+            }
+            if need != Need::Mention {
+                (is_tied, found) = (true, found.or(known));
+            }
         }
         if is_tied {
-            let (holder, tokens) = tied.map_or((first, None), |(holder, it)| (holder, it.tokens));
-            request.extensions_mut().insert(holder.clone());
-            tokens.map(|tokens| request.extensions_mut().insert(tokens));
+            let holder = found.as_ref().and_then(|it| self.holder_called(&it.backend));
+            request.extensions_mut().insert(holder.unwrap_or(&self.0[0].0).clone());
+            found
+                .and_then(|it| it.tokens)
+                .map(|it| request.extensions_mut().insert(StoredTokens(it)));
         }
         Ok(())
     }
 
-    pub(super) fn has(&self, id: &str) -> bool {
-        self.0.iter().any(|(_, issued)| issued.recall(id, None).is_some())
+    fn holder_called(&self, name: &str) -> Option<&Holder> {
+        self.0.iter().map(|it| &it.0).find(|it| *it.member == *name)
     }
+
+    pub(super) fn has(&self, id: &str) -> bool {
+        self.memories()
+            .filter_map(|it| it.recall(id))
+            .any(|it| self.holder_called(&it.backend).is_some())
+    }
+}
+
+/// Only an owner's request has to be checked for the ids that it merely mentions.
+fn needs(request: &Request<Replay>) -> impl Iterator<Item = (&str, Need)> {
+    let (path, has_owner) = (request.uri().path(), request.extensions().get::<Owner>().is_some());
+    let in_path = path::stored_id(path)
+        .map(|id| (id, if path::is_free(path) { Need::Item } else { Need::Attachment }));
+    let in_body = ModelRequest::of(request.body()).into_iter().flat_map(|it| it.references().all());
+    in_body.filter(move |it| has_owner || it.1 != Need::Mention).chain(in_path)
+}
+
+fn unsent(kind: Kind, why: &'static str) -> Failure {
+    Failure::new(kind).with_message(why).with_delivery(Delivery::NotSent)
 }
 
 pub(super) fn skip(request: &Request<Replay>, backend: &Backend) -> Option<Failure> {

@@ -3,12 +3,14 @@
 mod addressed;
 #[cfg(feature = "async-openai")]
 mod async_openai;
+mod credential;
 mod doubts;
 mod endpoint;
 mod holder;
 mod json;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+mod passed_headers;
 pub(crate) mod prepared;
 mod relay;
 #[cfg(feature = "reqwest")]
@@ -166,7 +168,8 @@ impl ClientLayer {
         Self { replay, ..self }
     }
 
-    /// Counts the request and response bodies that it holds against `limit`. Default: no limit.
+    /// Counts the request and response bodies that it holds against `limit`, or against one in a
+    /// request's extensions. Default: no limit.
     #[must_use]
     pub fn buffer_limit(self, limit: &BufferLimit) -> Self {
         Self { buffer_limit: Some(limit.clone()), ..self }
@@ -194,13 +197,13 @@ where
         let chain = chain.layer(self.primary.over(transport));
         let locate = {
             let holders = holders.clone();
-            move |mut request| {
+            move |request| {
                 relay::note_stream(&request);
-                holders.locate(&mut request).map(|()| request)
+                holders.clone().locate(request)
             }
         };
-        let chain =
-            Protected::new(chain.map_response(labelled).filter(locate).map_err(Failure::from));
+        let chain = chain.map_response(labelled).filter_async(locate);
+        let chain = Protected::new(chain.map_err(Failure::from));
         #[cfg(feature = "translate")]
         let chain = self.across.around(chain);
         Client { inner: self.replay.layer(chain), holders, buffer_limit: self.buffer_limit.clone() }
@@ -243,7 +246,7 @@ impl Client {
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
         if let Some(limit) = &self.buffer_limit {
-            request.extensions_mut().insert(limit.clone());
+            request.extensions_mut().get_or_insert_with(|| limit.clone());
         }
         self.inner.clone().send(request)
     }

@@ -4,19 +4,23 @@ use std::fmt;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use reqwest::{ClientBuilder, ResponseBuilderExt, Url, redirect, retry};
 use tower::Service;
 use tower_belay::Failure;
 
 use super::Client;
-use crate::wire::{Body, Replay, errors};
+use crate::wire::{Body, ConnectionSettings, Connections, Replay, errors};
 
 /// reqwest as a transport. Its errors do not print the URL.
 #[derive(Clone)]
-pub struct Reqwest {
-    client: reqwest::Client,
-    may_redirect: bool,
+pub struct Reqwest(Source);
+
+#[derive(Clone)]
+enum Source {
+    Own(Connections),
+    Given { client: reqwest::Client, may_redirect: bool },
 }
 
 /// reqwest's own prints the default headers, which can hold a key.
@@ -27,15 +31,28 @@ impl fmt::Debug for Reqwest {
 }
 
 impl Reqwest {
-    /// A client that follows no redirects, which could carry a key to another host.
+    /// A client that follows no redirects, which could carry a key to another host. It has the
+    /// [settings](ConnectionSettings) and the care for [connections](Connections) that the proxy has.
     pub fn new() -> reqwest::Result<Self> {
-        Self::without_redirects(ClientBuilder::new())
+        let make = |settings| {
+            let client = configured(settings)
+                .redirect(redirect::Policy::none())
+                .retry(retry::never())
+                .build()?;
+            Ok(move |request| send(client.clone(), request, false).err_into().boxed())
+        };
+        Connections::new(make).map(Source::Own).map(Self)
     }
 
-    /// The same, with your own settings. reqwest's own retries are turned off.
+    /// The settings of [`new`](Self::new), for you to add to.
+    pub fn builder() -> ClientBuilder {
+        configured(ConnectionSettings::default())
+    }
+
+    /// A client with your own settings, which follows no redirects. reqwest's own retries are turned off.
     pub fn without_redirects(builder: ClientBuilder) -> reqwest::Result<Self> {
-        let reqwest = Self::from_builder(builder.redirect(redirect::Policy::none()))?;
-        Ok(Self { may_redirect: false, ..reqwest })
+        let client = builder.redirect(redirect::Policy::none()).retry(retry::never()).build()?;
+        Ok(Self(Source::Given { client, may_redirect: false }))
     }
 
     /// A client with your own settings, including reqwest's default of following redirects. Its
@@ -44,8 +61,31 @@ impl Reqwest {
     /// reqwest reports a failed connection after a redirect as it does one before. So a request with
     /// a side effect is left in doubt when this client cannot connect, and is not sent again.
     pub fn from_builder(builder: ClientBuilder) -> reqwest::Result<Self> {
-        builder.retry(retry::never()).build().map(|client| Self { client, may_redirect: true })
+        builder.retry(retry::never()).build().map(Self::from)
     }
+}
+
+fn configured(settings: ConnectionSettings) -> ClientBuilder {
+    ClientBuilder::new()
+        .http1_only()
+        .connect_timeout(settings.connect_timeout)
+        .tcp_keepalive(settings.tcp_keepalive)
+        .pool_idle_timeout(settings.idle_timeout)
+        .pool_max_idle_per_host(settings.max_idle)
+}
+
+async fn send(
+    client: reqwest::Client,
+    request: Request<Replay>,
+    may_redirect: bool,
+) -> Result<Response<Body>, Failure> {
+    let request = to_reqwest(request, may_redirect)?;
+    if !may_redirect {
+        let response = client.execute(request).await.map_err(errors::of_first_hop)?;
+        return Ok(Response::from(response).map(Body::new));
+    }
+    let url = request.url().clone();
+    Ok(from_reqwest(client.execute(request).await.map_err(errors::failure)?, &url))
 }
 
 /// Sends through a client that you already have, with its default headers, cookies and proxies.
@@ -54,7 +94,7 @@ impl Reqwest {
 /// a transport of its own, or it gets those headers as well.
 impl From<reqwest::Client> for Reqwest {
     fn from(client: reqwest::Client) -> Self {
-        Self { client, may_redirect: true }
+        Self(Source::Given { client, may_redirect: true })
     }
 }
 
@@ -99,17 +139,12 @@ impl Service<Request<Replay>> for Reqwest {
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let Self { client, may_redirect } = self.clone();
-        let request = to_reqwest(request, may_redirect);
-        Box::pin(async move {
-            let request = request?;
-            if !may_redirect {
-                let response = client.execute(request).await.map_err(errors::of_first_hop)?;
-                return Ok(Response::from(response).map(Body::new));
+        match &mut self.0 {
+            Source::Own(connections) => connections.call(request),
+            Source::Given { client, may_redirect } => {
+                Box::pin(send(client.clone(), request, *may_redirect))
             }
-            let url = request.url().clone();
-            Ok(from_reqwest(client.execute(request).await.map_err(errors::failure)?, &url))
-        })
+        }
     }
 }
 

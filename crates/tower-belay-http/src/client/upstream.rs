@@ -16,7 +16,7 @@ use super::prepared::{Member, Prepared};
 use super::{Endpoint, holder};
 use crate::dialect::{Dialect, rate_limits};
 use crate::inspect::InspectLayer;
-use crate::model::{self, Issued, token_meter};
+use crate::model::{self, Issued, StoredIds, token_meter};
 use crate::wire::{Body, Replay};
 
 /// The standard stack, as it is typed between a [`ReplayLayer`](crate::ReplayLayer) and an
@@ -45,7 +45,9 @@ pub struct Upstream {
     endpoint: Option<Arc<Endpoint>>,
     dialect: Dialect,
     /// The ids of what a model's backend has stored.
-    issued: Option<Arc<Issued>>,
+    ids: Option<StoredIds>,
+    /// They are shared with other upstreams, so they are kept whatever else changes.
+    shares_ids: bool,
     per_host: bool,
     /// Empty unless this is a pool.
     members: Vec<Upstream>,
@@ -75,7 +77,8 @@ impl Upstream {
             inspect,
             endpoint: None,
             dialect,
-            issued: is_model.then(Arc::default),
+            ids: is_model.then(StoredIds::new),
+            shares_ids: false,
             per_host: true,
             members: Vec::new(),
         }
@@ -133,8 +136,8 @@ impl Upstream {
     pub fn endpoint(self, endpoint: Endpoint) -> Self {
         let dedicated = self.dialect.is_model() && endpoint.names_model();
         let endpoint = Some(Arc::new(endpoint.speaking(&self.dialect)));
-        let issued = self.issued.as_ref().map(|_| Arc::default());
-        let upstream = Self { endpoint, issued, per_host: false, ..self };
+        let ids = self.ids.clone().map(|own| if self.shares_ids { own } else { StoredIds::new() });
+        let upstream = Self { endpoint, ids, per_host: false, ..self };
         if dedicated { upstream.stack(Stack::dedicated).learn_limits() } else { upstream }
     }
 
@@ -147,9 +150,16 @@ impl Upstream {
     /// Goes on with `earlier`'s [breaker, pause and queue](Stack::continuing), and its memory of what
     /// the backend has stored. Give the endpoint first.
     pub fn continuing(self, earlier: &Upstream) -> Self {
-        let earlier = earlier.clone().into_member();
-        let issued = self.issued.clone().map(|own| earlier.issued.unwrap_or(own));
-        Self { issued, ..self }.stack(|stack| stack.continuing(&earlier.stack))
+        let ids = self
+            .ids
+            .clone()
+            .map(|own| earlier.ids.clone().filter(|_| !self.shares_ids).unwrap_or(own));
+        Self { ids, ..self }.stack(|stack| stack.continuing(&earlier.clone().into_member().stack))
+    }
+
+    /// Keeps the ids of what a model's backend stores in `ids`, in place of a memory of its own.
+    pub fn stored_ids(self, ids: &StoredIds) -> Self {
+        Self { ids: self.ids.as_ref().map(|_| ids.clone()), shares_ids: true, ..self }
     }
 
     /// Labels this backend's answers. Default: full.
@@ -207,12 +217,14 @@ impl Upstream {
     fn into_member(self) -> Member {
         let per_host = self.per_host && !self.stack.is_keyed();
         let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
+        let issued =
+            self.ids.map(|ids| Arc::new(Issued { ids, backend: self.backend.name().into() }));
         Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,
-            inspect: self.issued.iter().cloned().fold(self.inspect, InspectLayer::remembering),
+            inspect: issued.iter().cloned().fold(self.inspect, InspectLayer::remembering),
             name: self.backend.name().into(),
-            issued: self.issued,
+            issued,
         }
     }
 }

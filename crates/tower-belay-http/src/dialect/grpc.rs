@@ -32,6 +32,14 @@ pub(crate) fn read(headers: &mut HeaderMap) -> Option<Status> {
 pub(crate) fn judge(status: &Status, secrets: &Secrets) -> Failure {
     let kind = match status.code() {
         Code::Unavailable => Kind::Overloaded,
+        // This is how the servers in Go, C and Java turn down a message that is too large.
+        Code::ResourceExhausted
+            if ["larger than max", "exceeds maximum size"]
+                .iter()
+                .any(|it| status.message().contains(it)) =>
+        {
+            Kind::InvalidRequest
+        }
         Code::ResourceExhausted => Kind::RateLimited,
         Code::DeadlineExceeded => Kind::Timeout,
         // This is how tonic answers a request with the wrong schema.

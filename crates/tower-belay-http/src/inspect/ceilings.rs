@@ -32,6 +32,8 @@ pub(super) struct Refused {
     names: usize,
     /// The model writes no more than this, so it needs no limit that is as high.
     ceiling: Option<u64>,
+    /// The account allows no higher limit for now, though the model could write more.
+    allowed: Option<u64>,
 }
 
 /// One attempt's limit.
@@ -62,7 +64,8 @@ impl Ceilings {
         if models.len() == MOST_MODELS {
             models.clear();
         }
-        models.insert(limiting.model, limiting.refused);
+        // What an account allows changes with its credit and its tier.
+        models.insert(limiting.model, Refused { allowed: None, ..limiting.refused });
     }
 }
 
@@ -79,23 +82,27 @@ impl Limiting {
         let names = self.home.names.iter().cycle().skip(first).take(self.home.names.len());
         let is_needed = !read.output.is_limited_at(self.home)
             && self.refused.ceiling.is_none_or(|it| self.tokens < it);
+        let tokens =
+            self.tokens.min(self.refused.allowed.filter(|_| is_needed).unwrap_or(u64::MAX));
         self.added = names.copied().nth(self.refused.names).filter(|_| is_needed);
-        edits.extend(self.added.and_then(|name| read.add_limit((self.home, name), self.tokens)));
+        edits.extend(self.added.and_then(|name| read.add_limit((self.home, name), tokens)));
         if edits.is_empty() {
             return (request, None);
         }
         request.headers_mut().remove(CONTENT_LENGTH);
-        (request.map(|body| body.edited(edits)), Some(self.tokens))
+        (request.map(|body| body.edited(edits)), Some(tokens))
     }
 
-    /// Whether `failure` refuses the limit that we added, so that another form is worth sending.
+    /// Whether `failure` may refuse the limit that we added, so that another form is worth sending.
     pub(super) fn learn(&mut self, failure: &Failure) -> bool {
         let Some((name, reply)) = self.added.zip(Reply::of(failure)) else { return false };
         let said = String::from_utf8_lossy(reply.body()).to_lowercase();
         let says = |words: &[&str]| words.iter().any(|it| said.contains(it));
-        let is_refusal = matches!(failure.kind(), Kind::InvalidRequest | Kind::ContextOverflow)
-            || (failure.kind() == Kind::RateLimited && says(&["too large"]));
-        if !is_refusal || !(says(&["token", "context"]) || said.contains(name)) {
+        let is_for_the_account =
+            says(&["tokens per min", "can only afford"]) && says(&["too large", "fewer"]);
+        if !is_for_the_account
+            && !matches!(failure.kind(), Kind::InvalidRequest | Kind::ContextOverflow)
+        {
             return false;
         }
         let numbers = said.split(|it: char| !it.is_alphanumeric() && it != '-' && it != '_');
@@ -111,10 +118,17 @@ impl Limiting {
         ]);
         if is_unknown && said.contains(&name.to_lowercase()) {
             self.refused.names += 1;
-        } else {
-            let ceiling = numbers.find(|it| *it >= LOWEST_CEILING && *it != self.tokens);
-            self.refused.ceiling = Some(ceiling.map_or(self.tokens, |it| it.min(self.tokens)));
+            return true;
         }
+        let sent = self.tokens.min(self.refused.allowed.unwrap_or(u64::MAX));
+        let named = numbers
+            .find(|it| *it >= LOWEST_CEILING && *it != sent)
+            .filter(|_| says(&["token", "context"]));
+        let most = named.unwrap_or(sent / 4 * 3).min(sent);
+        // The prompt counts against an account's limit too.
+        let allowed = Some(most / 4 * 3).filter(|it| is_for_the_account && *it >= LOWEST_CEILING);
+        self.refused =
+            Refused { allowed, ceiling: allowed.is_none().then_some(most), ..self.refused };
         true
     }
 }

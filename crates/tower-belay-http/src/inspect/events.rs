@@ -25,7 +25,8 @@ pub(super) struct EventReader {
     may_comment: bool,
     /// Comes after the events that were ahead of it in its chunk.
     failure: Option<Failure>,
-    pub(super) largest_event: usize,
+    /// With the name of that setting.
+    pub(super) largest_event: (usize, &'static str),
     pub(super) hides_usage: bool,
     /// Whether to say how many events were more than keep-alives.
     pub(super) expects_content: bool,
@@ -41,7 +42,7 @@ impl EventReader {
             at_end: false,
             may_comment: format == Format::ServerSent,
             failure: None,
-            largest_event: usize::MAX,
+            largest_event: (usize::MAX, ""),
             hides_usage: false,
             expects_content: false,
         }
@@ -113,8 +114,8 @@ impl EventReader {
     }
 
     fn check_size(&self, event: usize) -> Result<(), Failure> {
-        let fits = event <= self.largest_event;
-        fits.then_some(()).ok_or_else(|| too_large("one event", self.largest_event, "max_event"))
+        let (largest, setting) = self.largest_event;
+        (event <= largest).then_some(()).ok_or_else(|| too_large("one event", largest, setting))
     }
 }
 

@@ -6,6 +6,7 @@ use tower_belay::Kinds;
 use tower_belay::classify::OrderCheck;
 
 use super::Inspect;
+use super::background::Background;
 use super::ceilings::Ceilings;
 use super::denials::Denials;
 use crate::dialect::Dialect;
@@ -45,11 +46,13 @@ pub struct InspectLayer {
     pub(super) content_timeout: Duration,
     pub(super) max_held: usize,
     pub(super) max_event: usize,
+    pub(super) limit_names: [&'static str; 2],
     pub(super) max_error_body: usize,
     pub(super) own_handlers: bool,
     pub(super) order: OrderCheck,
     pub(super) denials: Arc<Denials>,
     pub(super) ceilings: Arc<Ceilings>,
+    pub(super) background: Arc<Background>,
     pub(super) issued: Option<Arc<Issued>>,
 }
 
@@ -66,11 +69,13 @@ impl InspectLayer {
             content_timeout: Duration::from_secs(5 * 60),
             max_held: 32 << 20,
             max_event: 8 << 20,
+            limit_names: ["max_held", "max_event"],
             max_error_body: 64 << 10,
             own_handlers: false,
             order: OrderCheck::default(),
             denials: Arc::default(),
             ceilings: Arc::default(),
+            background: Arc::default(),
             issued: None,
         }
     }
@@ -136,6 +141,12 @@ impl InspectLayer {
     #[must_use]
     pub fn max_event(self, max_event: usize) -> Self {
         Self { max_event, ..self }
+    }
+
+    /// What errors call those two limits, for a program whose users set them under other names.
+    #[must_use]
+    pub fn limit_names(self, max_held: &'static str, max_event: &'static str) -> Self {
+        Self { limit_names: [max_held, max_event], ..self }
     }
 
     /// How many bytes of an error's body to read and keep, after decompression. Default: 64 KiB.

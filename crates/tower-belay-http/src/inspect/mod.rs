@@ -1,5 +1,6 @@
 //! One attempt over HTTP: send the request, and read the response until it commits.
 
+mod background;
 mod ceilings;
 mod denials;
 mod events;
@@ -111,6 +112,10 @@ struct Exchange {
     /// It looks up or counts, so that whatever usage or error its answer holds is another call's.
     is_free: bool,
     is_optional: bool,
+    /// It starts a response in the background, which may write so many tokens.
+    starts_background: Option<u64>,
+    /// It asks about the background response with this id.
+    follows_background: Option<String>,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
     is_grpc: bool,
 }
@@ -123,15 +128,29 @@ impl Exchange {
     ) -> Self {
         let (body, is_model) = (request.body(), settings.dialect.is_model());
         let prompt = body.original().filter(|_| is_model).cloned();
+        let read = is_model.then(|| ModelRequest::of(body)).flatten();
         let asked = Asked {
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
             owner: request.extensions().get().cloned(),
             stores: is_model && path::manages_state(request.uri().path()),
-            continues: is_model.then(|| ModelRequest::of(body)?.continues.clone()).flatten(),
+            continues: read
+                .iter()
+                .flat_map(|it| it.references().continued())
+                .take(2)
+                .map(Into::into)
+                .collect(),
+            is_in_thread: read.is_some_and(|it| it.is_in_thread),
             output_limit,
         };
+        let background =
+            read.filter(|it| it.background && request.uri().path().ends_with("/responses"));
+        let followed =
+            path::stored_id(request.uri().path()).filter(|it| settings.background.awaits(it));
         Self {
+            starts_background: background
+                .map(|it| output_limit.or(it.output.largest()).unwrap_or(0)),
+            follows_background: followed.map(Into::into),
             settings,
             asked,
             held_request: body.original().cloned(),

@@ -86,7 +86,8 @@ impl Exchange {
         // Whatever follows the last event is dropped.
         head.headers.remove(CONTENT_LENGTH);
         let mut reader = EventReader::new(format, self.stream_tally(), self.buffer_limit.clone());
-        (reader.largest_event, reader.hides_usage) = (settings.max_event, self.hides_usage);
+        (reader.largest_event, reader.hides_usage) =
+            ((settings.max_event, settings.limit_names[1]), self.hides_usage);
         reader.expects_content = settings.dialect.is_model();
         self.read_stream(self.feed(body, reader)).await
     }
@@ -152,7 +153,10 @@ impl Exchange {
             (feed.held.take(), Tally::new(settings.dialect.clone(), self.asked.clone()));
         let report = tally.read_body(head.status, &head.headers, &bytes);
         match report.and_then(|report| report.rejecting(settings.rejected)) {
-            Ok(report) => Ok((bytes.into(), report)),
+            Ok(report) => {
+                self.starts_background.inspect(|most| settings.background.begin(&bytes, *most));
+                Ok((bytes.into(), report))
+            }
             Err(failure) if std::error::Error::source(&failure).is_some() => Err(failure),
             Err(failure) => {
                 let kept =
@@ -175,9 +179,11 @@ impl Exchange {
             held = feed.hold_for_count(largest).await?;
         }
         match held {
-            Held::TooLarge if feed.stage() < Stage::Committed => {
-                Err(too_large("what came before any content", largest, "max_held"))
-            }
+            Held::TooLarge if feed.stage() < Stage::Committed => Err(too_large(
+                "what came before any content",
+                largest,
+                self.settings.limit_names[0],
+            )),
             Held::Enough if feed.is_over() => {
                 let report = feed.report()?;
                 Ok((feed.into_whole(), report))
@@ -195,6 +201,13 @@ impl Exchange {
         let holds = settings.hold == Hold::Whole
             || (media::is_json(&head.headers) && !settings.own_handlers);
         let is_held = holds && self.hold_to_end(&mut feed, length).await?;
+        if let Some(id) = self.follows_background.as_ref().filter(|_| is_held) {
+            let reply = feed.held.as_slice();
+            let tally = Tally::new(settings.dialect.clone(), Asked::default());
+            settings
+                .background
+                .hear(id, reply, || tally.read_body(head.status, &head.headers, reply).ok());
+        }
         let body = if is_held { feed.into_whole() } else { feed.go_live() };
         Ok((body.with_length(length), Report::default()))
     }

@@ -36,6 +36,9 @@ enum Question {
     Wrapped,
     Id,
     Stored,
+    Store,
+    Item,
+    Container,
     Ping,
 }
 
@@ -61,6 +64,11 @@ pub(super) struct Findings<'a> {
     pub(super) id: Option<Json<'a>>,
     /// It is an object that the backend keeps.
     pub(super) is_stored: bool,
+    /// It says that the backend will not keep it after all.
+    pub(super) is_unkept: bool,
+    /// The ids of a response's items, and of a container that was made for it.
+    pub(super) items: Vec<Json<'a>>,
+    pub(super) container: Option<Json<'a>>,
     pub(super) is_ping: bool,
     compound_begun: u64,
     choice: (u64, bool),
@@ -111,7 +119,20 @@ impl Questions {
         self.paths.add("response", Question::Wrapped);
         self.paths.add("x_groq", Question::Wrapped);
         self.paths.add("id", Question::Id);
+        self.paths.add("message/id", Question::Id);
         self.paths.add("object", Question::Stored);
+        self.paths.add("store", Question::Store);
+        for path in [
+            "item/id",
+            "output/*/id",
+            "output/*/container_id",
+            "output/*/content/*/annotations/*/file_id",
+        ] {
+            self.paths.add(path, Question::Item);
+        }
+        for path in ["container/id", "message/container/id", "delta/container/id"] {
+            self.paths.add(path, Question::Container);
+        }
     }
 }
 
@@ -169,6 +190,9 @@ impl<'a> Findings<'a> {
             Question::Wrapped => self.wrapped = self.wrapped.or(value.is_object().then_some(value)),
             Question::Id => self.id = Some(value),
             Question::Stored => self.is_stored = value.inside_quotes() == Some(b"response"),
+            Question::Store => self.is_unkept = value.text() == b"false",
+            Question::Item => self.items.push(value),
+            Question::Container => self.container = Some(value),
             Question::Ping => {
                 self.is_ping = matches!(value.inside_quotes(), Some(b"ping" | b"keepalive"))
             }

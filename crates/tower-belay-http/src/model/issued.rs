@@ -1,11 +1,18 @@
-//! The ids of what one backend has stored, so that a request which needs one can be sent there.
+//! The ids of what backends have stored, so that a request which needs one goes there, and only its owner's does.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use serde_json::json;
+use tower::BoxError;
+
+use super::records::{Records, digest, in_background, key};
 use crate::wire::lock;
 
+const RESPONSE_LASTS: Duration = Duration::from_hours(31 * 24);
+const CONVERSATION_LASTS: Duration = Duration::from_hours(3_660 * 24);
 /// At least this many of the latest ids are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
 
@@ -16,7 +23,7 @@ pub(crate) struct StoredTokens(pub(crate) u64);
 /// Whose request this is. Put it in the extensions of requests to a [`Client`](crate::Client) that
 /// serves several parties, so that none can use what a backend has stored for another.
 ///
-/// Owners are kept in memory. A response that the client does not remember is refused to every owner.
+/// A response or an item that is not among the [`StoredIds`] is refused to every owner.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Owner(Arc<str>);
 
@@ -31,46 +38,130 @@ impl Owner {
     }
 }
 
-#[derive(Debug, Default)]
+/// The ids of what backends have stored: which backend has each, and for which [`Owner`].
+///
+/// Each [`Upstream`](crate::Upstream) has its own. [Give one](crate::Upstream::stored_ids) to all
+/// the upstreams of a server, and an id keeps its owner whichever client it is sent through.
+#[derive(Clone, Default)]
+pub struct StoredIds {
+    /// Of conversations, and of the rest. Each has a newer generation, and then an older.
+    memory: Arc<Mutex<[[HashMap<[u8; 16], Stored>; 2]; 2]>>,
+    records: Option<Arc<dyn Records>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub(crate) backend: Arc<str>,
+    pub(crate) owner: Option<Owner>,
+    pub(crate) tokens: Option<u64>,
+    is_conversation: bool,
+}
+
+impl StoredIds {
+    /// Remembers the latest 100,000 ids in memory, and as many conversations.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Also keeps them in `records`: a conversation for ten years, and the rest for as long as OpenAI does.
+    #[must_use]
+    pub fn kept_in(self, records: Arc<dyn Records>) -> Self {
+        Self { records: Some(records), ..self }
+    }
+
+    /// Reads from its records whichever of these `ids` it does not remember. A [`Client`](crate::Client)
+    /// does so for each request. Call it yourself before [`has_stored`](crate::Client::has_stored).
+    pub async fn load(&self, ids: &[&str]) -> Result<(), BoxError> {
+        let Some(records) = &self.records else { return Ok(()) };
+        let unknown = Vec::from_iter(
+            ids.iter().map(|it| digest(&[it.as_bytes()])).filter(|it| self.find(*it).is_none()),
+        );
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        let texts = records.get(unknown.iter().map(|it| key("id", *it)).collect()).await?;
+        for (digest, text) in
+            unknown.into_iter().zip(texts).filter_map(|(digest, it)| Some((digest, it?)))
+        {
+            let (backend, owner, tokens, is_conversation): (String, Option<String>, _, _) =
+                serde_json::from_str(&text)?;
+            self.keep(
+                digest,
+                Stored {
+                    backend: backend.into(),
+                    owner: owner.map(Owner::new),
+                    tokens,
+                    is_conversation,
+                },
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory)
+    }
+
+    pub(crate) fn recall(&self, id: &str) -> Option<Stored> {
+        let digest = digest(&[id.as_bytes()]);
+        // A file that is in use is kept, however old it is.
+        self.find(digest).inspect(|it| self.keep(digest, it.clone()))
+    }
+
+    fn find(&self, digest: [u8; 16]) -> Option<Stored> {
+        lock(&self.memory).as_flattened().iter().find_map(|it| it.get(&digest)).cloned()
+    }
+
+    fn keep(&self, digest: [u8; 16], stored: Stored) {
+        let [newer, older] = &mut lock(&self.memory)[usize::from(!stored.is_conversation)];
+        if newer.len() >= GENERATION {
+            *older = std::mem::take(newer);
+        }
+        newer.insert(digest, stored);
+    }
+}
+
+// Its memory is behind a lock, and it only passes texts to its records.
+impl std::panic::RefUnwindSafe for StoredIds {}
+impl std::panic::UnwindSafe for StoredIds {}
+
+impl fmt::Debug for StoredIds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredIds").finish_non_exhaustive()
+    }
+}
+
+/// Where one backend's ids are kept.
+#[derive(Debug)]
 pub(crate) struct Issued {
-    hasher: RandomState,
-    /// By each id's hash: the newer generation, and then the older.
-    generations: Mutex<[HashMap<u64, Stored>; 2]>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Stored {
-    tokens: Option<u32>,
-    owner: u64,
-}
-
-/// What is known of a stored id.
-pub(crate) struct Known {
-    pub(crate) tokens: Option<StoredTokens>,
-    pub(crate) is_own: bool,
+    pub(crate) ids: StoredIds,
+    pub(crate) backend: Arc<str>,
 }
 
 impl Issued {
     /// An id keeps its first owner.
-    pub(crate) fn remember(&self, id: &str, tokens: Option<u64>, owner: Option<&Owner>) {
-        let (hash, [newer, older]) = (self.hasher.hash_one(id), &mut *lock(&self.generations));
-        let known = newer.get(&hash).or(older.get(&hash)).copied();
-        let mut stored =
-            known.unwrap_or(Stored { tokens: None, owner: self.hasher.hash_one(owner) });
-        stored.tokens = tokens.map(|it| it.try_into().unwrap_or(u32::MAX)).or(stored.tokens);
-        if newer.len() >= GENERATION {
-            *older = std::mem::take(newer);
+    pub(crate) fn remember(
+        &self,
+        id: &str,
+        (tokens, is_conversation): (Option<u64>, bool),
+        owner: Option<&Owner>,
+    ) {
+        let (digest, backend) = (digest(&[id.as_bytes()]), self.backend.clone());
+        let stored = match self.ids.find(digest) {
+            Some(known) if tokens.is_none_or(|it| known.tokens == Some(it)) => return,
+            Some(known) => Stored { tokens, ..known },
+            None => Stored { backend, owner: owner.cloned(), tokens, is_conversation },
+        };
+        if let Some(records) = &self.ids.records {
+            let text = json!([
+                *stored.backend,
+                stored.owner.as_ref().map(Owner::name),
+                stored.tokens,
+                stored.is_conversation
+            ]);
+            let lasts = if stored.is_conversation { CONVERSATION_LASTS } else { RESPONSE_LASTS };
+            in_background(records.set(key("id", digest), text.to_string(), lasts));
         }
-        newer.insert(hash, stored);
-    }
-
-    /// `Some` if this backend issued `id`.
-    pub(crate) fn recall(&self, id: &str, owner: Option<&Owner>) -> Option<Known> {
-        let hash = self.hasher.hash_one(id);
-        let stored = lock(&self.generations).iter().find_map(|it| it.get(&hash).copied())?;
-        // A file that is in use is kept, however old it is.
-        self.remember(id, None, None);
-        let is_own = owner.is_none() || stored.owner == self.hasher.hash_one(owner);
-        Some(Known { tokens: stored.tokens.map(|it| StoredTokens(it.into())), is_own })
+        self.ids.keep(digest, stored);
     }
 }

@@ -67,7 +67,7 @@ fn estimate(request: &Request<Replay>, assumed_output: u64, is_strict: bool) -> 
         };
         return Usage::new(input.saturating_add(TEMPLATE_TOKENS), assumed_output);
     };
-    let stored = read.continues.as_ref().map_or(0, |_| {
+    let stored = read.references().continued().next().map_or(0, |_| {
         request.extensions().get().map_or(estimate::UNSEEN, |StoredTokens(tokens)| *tokens)
     });
     let text = if is_strict { read.text.0 } else { read.text.1 };

@@ -9,6 +9,8 @@ mod meter;
 mod output;
 pub(crate) mod path;
 mod prompt;
+pub(crate) mod records;
+mod references;
 mod report;
 mod request;
 mod response;
@@ -19,11 +21,13 @@ pub(crate) mod text;
 pub(crate) mod usage;
 
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
-pub use self::issued::Owner;
 pub(crate) use self::issued::{Issued, StoredTokens};
+pub use self::issued::{Owner, StoredIds};
 pub(crate) use self::meter::Granted;
 pub use self::meter::{strict_token_meter, token_meter};
 pub(crate) use self::output::Home;
+pub use self::records::Records;
+pub(crate) use self::references::Need;
 #[cfg(feature = "translate")]
 pub(crate) use self::report::Dropped;
 pub use self::report::Report;

@@ -148,7 +148,7 @@ impl Output {
     }
 
     /// The largest limit that it names, for each answer.
-    pub(super) fn largest(&self) -> Option<u64> {
+    pub(crate) fn largest(&self) -> Option<u64> {
         self.largest
     }
 

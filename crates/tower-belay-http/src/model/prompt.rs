@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::estimate::Medium;
-use super::request::name;
+use super::references::{Need, References};
 use crate::wire::json::{Cursor, Invalid, Json};
 
 const DEEPEST_PART: u8 = 8;
-const MOST_FILES: usize = 16;
 /// Shorter media cost little as text, and the list of them stays small beside the request.
 const SHORTEST_MEDIA: usize = 256;
 
@@ -18,8 +17,7 @@ pub(super) struct Prompt {
     pub(super) media_tokens: u64,
     /// It asks for some of itself to be cached for an hour.
     pub(super) caches_for_an_hour: bool,
-    /// The ids of the first few stored files.
-    pub(super) files: Vec<String>,
+    pub(super) references: References,
 }
 
 /// What one object says about the media that it holds, in whatever order its fields come.
@@ -29,6 +27,8 @@ struct Part<'a> {
     media_type: Option<&'a [u8]>,
     kind: &'a [u8],
     file_id: Option<Json<'a>>,
+    id: Option<Json<'a>>,
+    has_role: bool,
     /// These are media only in a part of the right kind.
     result: &'a [u8],
     sealed: &'a [u8],
@@ -72,7 +72,15 @@ impl Prompt {
     ) -> Result<(), Invalid> {
         let mut part = Part::default();
         cursor.object(|key, cursor| match (cursor.peek(), key) {
-            (Some(b'"'), _) => cursor.value().map(|value| part.take(parent, key, value)),
+            (Some(b'"'), _) => cursor.value().map(|value| {
+                // Of two fields with one name, a server may read either.
+                if matches!(key, b"file_id" | b"container_id" | b"approval_request_id")
+                    || (parent, key) == (b"input", b"id")
+                {
+                    self.references.add(value, Need::Mention);
+                }
+                part.take(parent, key, value);
+            }),
             // A tool's arguments and results are the user's own JSON, whatever their keys.
             (_, b"input" | b"args" | b"arguments" | b"response" | b"json") if depth > 0 => {
                 cursor.skip()
@@ -84,8 +92,13 @@ impl Prompt {
             || part.kind.starts_with(b"input_")
             || part.kind == b"container_upload";
         if let Some(id) = part.file_id.filter(|_| is_attachment) {
-            self.add_file(id);
+            self.references.add(id, Need::Attachment);
             self.add(if part.kind == b"input_image" { Medium::Image } else { Medium::File }, b"");
+        }
+        let is_reference =
+            part.kind == b"item_reference" || (part.kind.is_empty() && !part.has_role);
+        if let Some(id) = part.id.filter(|_| parent == b"input" && is_reference) {
+            self.references.add(id, Need::Item);
         }
         self.caches_for_an_hour |= part.ttl == b"1h";
         if part.kind == b"image_generation_call" && !part.result.is_empty() {
@@ -98,10 +111,6 @@ impl Prompt {
             medium.into_iter().for_each(|medium| self.add(medium, payload));
         }
         Ok(())
-    }
-
-    pub(super) fn add_file(&mut self, id: Json<'_>) {
-        self.files.extend(name(id).filter(|_| self.files.len() < MOST_FILES));
     }
 
     /// The bytes and the likely tokens of all that is not media in `request`, which it was read from.
@@ -130,6 +139,8 @@ impl<'a> Part<'a> {
             (_, b"type") => return self.kind = text,
             (_, b"media_type" | b"mimeType" | b"mime_type") => return self.media_type = Some(text),
             (_, b"file_id") => return self.file_id = Some(value),
+            (_, b"id") => return self.id = Some(value),
+            (_, b"role") => return self.has_role = true,
             (_, b"result") => return self.result = text,
             (b"cache_control", b"ttl") => return self.ttl = text,
             (

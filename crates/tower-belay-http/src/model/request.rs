@@ -9,6 +9,7 @@ use tower_belay::{Delivery, Effect, Failure, Kind, Speed};
 use super::output::{Home, Output};
 use super::path::manages_state;
 use super::prompt::Prompt;
+use super::references::{Need, References};
 use super::usage::speed;
 use crate::dialect::Dialect;
 use crate::wire::Replay;
@@ -26,15 +27,14 @@ pub(crate) struct ModelRequest {
     pub(crate) model: Option<String>,
     pub(super) stream: bool,
     stream_options: Option<Range<usize>>,
-    background: bool,
+    pub(crate) background: bool,
+    pub(crate) is_in_thread: bool,
     /// The provider itself calls MCP servers for it.
     has_hosted_tools: bool,
     pub(crate) output: Output,
     pub(super) speed: Speed,
     /// The bytes and the likely tokens of all but its media.
     pub(super) text: (u64, u64),
-    /// The stored response or conversation that it continues.
-    pub(crate) continues: Option<String>,
     pub(super) prompt: Prompt,
     /// Where the conversation is.
     pub(super) turns: Option<Range<usize>>,
@@ -78,14 +78,22 @@ impl ModelRequest {
             b"tools" => value.elements(|tool| {
                 self.has_hosted_tools |=
                     tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
+                for place in ["container", "vector_store_ids/*"] {
+                    tool.each(place, &mut |it| self.prompt.references.add(it, Need::Mention));
+                }
             }),
             b"messages" | b"input" | b"contents" => self.turns = Some(value.range_in(text)),
             b"speed" | b"service_tier" => self.speed = speed(value).unwrap_or(self.speed),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
-                self.continues =
-                    name(value).or_else(|| value.find("id", name)).or(self.continues.take());
+                self.prompt.references.add(value, Need::Continues);
             }
-            b"input_file_id" => self.prompt.add_file(value),
+            b"thread" => {
+                self.is_in_thread = value.is_object();
+                value.each("previous_message_id", &mut |it| {
+                    self.prompt.references.add(it, Need::Continues)
+                });
+            }
+            b"input_file_id" | b"container" => self.prompt.references.add(value, Need::Attachment),
             _ => self.output.read(key, value, text),
         }
     }
@@ -96,8 +104,8 @@ impl ModelRequest {
     }
 
     /// The ids of what it needs from a backend's store.
-    pub(crate) fn stored_ids(&self) -> impl Iterator<Item = &str> {
-        self.continues.iter().chain(&self.prompt.files).map(String::as_str)
+    pub(crate) fn references(&self) -> &References {
+        &self.prompt.references
     }
 
     /// Sets `model` to `value`, which is JSON text.

@@ -23,7 +23,9 @@ pub(crate) struct Asked {
     /// Whatever comes back is stored, as a file or a job is.
     pub(crate) stores: bool,
     /// The stored response or conversation that the request continues.
-    pub(crate) continues: Option<String>,
+    pub(crate) continues: Vec<String>,
+    /// A later request may continue the answer by its id, although that is no response's.
+    pub(crate) is_in_thread: bool,
     /// The limit on output that a budget gave it.
     pub(crate) output_limit: Option<u64>,
 }
@@ -54,6 +56,7 @@ pub(crate) struct Tally {
     pub(super) finished: bool,
     pub(super) ended: bool,
     choices: Choices,
+    stores_items: bool,
     answered: bool,
     may_be_empty: bool,
     flaw: Option<Kind>,
@@ -62,6 +65,7 @@ pub(crate) struct Tally {
     written: u64,
     /// The output was counted when the model had finished.
     has_final_count: bool,
+    has_reasoned_unseen: bool,
 }
 
 impl Tally {
@@ -75,12 +79,14 @@ impl Tally {
             finished: false,
             ended: false,
             choices: Choices::default(),
+            stores_items: false,
             answered: false,
             may_be_empty: false,
             flaw: None,
             tokens: Tokens::default(),
             written: 0,
             has_final_count: false,
+            has_reasoned_unseen: false,
         }
     }
 
@@ -123,9 +129,7 @@ impl Tally {
         if findings.fails {
             return Err(self.error(Found::Late(None), headers, json.text()));
         }
-        if findings.is_stored || self.asked.stores {
-            self.remember(findings);
-        }
+        self.remember(findings);
         let Some(api) = findings.api() else {
             return Ok(if findings.is_ping { Piece::KeepAlive } else { Piece::Foreign });
         };
@@ -144,6 +148,7 @@ impl Tally {
             .into_iter()
             .any(shows);
         self.begun |= has_output;
+        self.has_reasoned_unseen |= shows(Meaning::Thinking) && !has_output;
         self.working |= has_output || shows(Meaning::Thinking);
 
         if let Some((reason, kind)) = findings.finish(api) {
@@ -175,17 +180,29 @@ impl Tally {
         })
     }
 
-    fn remember(&self, findings: &Findings<'_>) {
-        let Some(issued) = &self.asked.issued else { return };
-        let tokens = self.tokens.usage().map(Usage::total);
-        findings
-            .id
-            .and_then(name)
-            .iter()
-            .for_each(|id| issued.remember(id, tokens, self.asked.owner.as_ref()));
-        // A conversation grows, but an earlier response can be continued again as it was.
-        let conversation = self.asked.continues.iter().filter(|id| !id.starts_with("resp"));
-        conversation.for_each(|id| issued.remember(id, tokens, self.asked.owner.as_ref()));
+    fn remember(&mut self, findings: &Findings<'_>) {
+        self.stores_items |= findings.is_stored && !findings.is_unkept;
+        let Asked { issued: Some(issued), owner, stores, continues, is_in_thread, .. } =
+            &self.asked
+        else {
+            return;
+        };
+        let items = findings.items.iter().filter(|_| self.stores_items);
+        for id in items.chain(&findings.container).copied().filter_map(name) {
+            issued.remember(&id, (None, false), owner.as_ref());
+        }
+        if findings.is_stored || *stores || (*is_in_thread && findings.id.is_some()) {
+            let tokens = self.tokens.usage().map(Usage::total);
+            findings
+                .id
+                .and_then(name)
+                .iter()
+                .for_each(|id| issued.remember(id, (tokens, *stores), owner.as_ref()));
+            // A conversation grows, but an earlier response can be continued again as it was.
+            let conversations =
+                continues.iter().filter(|id| !id.starts_with("resp") && !is_in_thread);
+            conversations.for_each(|id| issued.remember(id, (tokens, true), owner.as_ref()));
+        }
     }
 
     pub(super) fn error(&self, found: Found, headers: &HeaderMap, text: &[u8]) -> Failure {
@@ -213,8 +230,8 @@ impl Tally {
     fn usage(&self) -> Option<Usage> {
         let reported = self.tokens.usage();
         let known = reported.unwrap_or_else(|| self.tokens.with_items(Usage::default()));
-        let is_counted =
-            (self.has_final_count && known.output() > 0) || self.written <= known.output();
+        let is_counted = (self.has_final_count && (known.output() > 0 || self.tokens.has_total()))
+            || self.written <= known.output();
         let output = if is_counted { known.output() } else { self.written };
         let usage = Usage::new(known.input(), output)
             .with_cache(known.cache_read(), known.cache_write())
@@ -227,6 +244,9 @@ impl Tally {
                 Some(reported)
             }
             None if !self.working => None,
+            _ if self.has_reasoned_unseen && !self.has_final_count => {
+                Some(self.tokens.with_items(usage).with_hidden_output())
+            }
             _ => Some(self.tokens.with_items(usage).estimated()),
         }
     }
@@ -235,8 +255,6 @@ impl Tally {
     pub(crate) fn billed(&self, failure: Failure) -> Failure {
         match (self.working, self.tokens.usage()) {
             (false, reported) => reported.into_iter().fold(failure, Failure::with_usage),
-            // Reasoning out of sight may have taken any number of tokens.
-            (true, _) if self.written == 0 && !self.has_final_count => failure.after_output(),
             (true, _) => self.usage().into_iter().fold(failure.after_output(), Failure::with_usage),
         }
     }

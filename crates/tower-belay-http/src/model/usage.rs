@@ -109,6 +109,10 @@ impl Tokens {
         self.is_reported
     }
 
+    pub(super) fn has_total(&self) -> bool {
+        self.counts[Total as usize] > 0
+    }
+
     pub(super) fn set(&mut self, count: Count, value: Json<'_>) {
         if let Some(value) = value.as_u64() {
             self.counts[count as usize] = self.counts[count as usize].max(value);

@@ -67,6 +67,13 @@ fn recognise(error: &(dyn Error + 'static)) -> Option<(Kind, Delivery)> {
             () => BROKEN,
         });
     }
+    // A server says so of the requests that it has not begun on, when it closes a connection in good order.
+    #[cfg(feature = "reqwest")]
+    if let Some(error) = error.downcast_ref::<h2::Error>().filter(|it| it.is_remote()) {
+        let unprocessed =
+            if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        return Some(if error.reason() == Some(unprocessed) { NEVER_CONNECTED } else { BROKEN });
+    }
     #[cfg(feature = "tonic")]
     if error.is::<tonic::ConnectError>() || error.is::<tonic::TimeoutExpired>() {
         return Some(if error.is::<tonic::ConnectError>() { NEVER_CONNECTED } else { TIMED_OUT });

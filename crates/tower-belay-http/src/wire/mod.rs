@@ -1,7 +1,8 @@
-//! Bytes: bodies, replay, framing, compression, JSON text, and the bound on memory.
+//! Bytes: bodies, replay, connections, framing, compression, JSON text, and the bound on memory.
 
 mod body;
 mod buffer;
+mod connections;
 pub(crate) mod decode;
 pub(crate) mod errors;
 pub(crate) mod framing;
@@ -19,6 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::body::Body;
 pub(crate) use self::buffer::Buffer;
+pub use self::connections::{ConnectionSettings, Connections};
 pub use self::limit::BufferLimit;
 pub(crate) use self::replay::Sends;
 pub use self::replay::{Replay, ReplayLayer, Replaying};

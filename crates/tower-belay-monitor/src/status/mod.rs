@@ -35,6 +35,9 @@ pub struct Status {
     pub notices_lost: u64,
     #[serde(skip)]
     money_unit: u64,
+    /// It says nothing of tools and incidents, which is not to say that there are none.
+    #[serde(skip)]
+    is_partial: bool,
 }
 
 /// One tool in a [`Status`].
@@ -118,6 +121,20 @@ pub struct Spend {
 }
 
 impl Status {
+    /// Only the budget called `name`, for somebody who may not see the others or any error.
+    #[must_use]
+    pub fn only_budget(mut self, name: &str) -> Self {
+        self.budgets.retain(|it| it.name == name);
+        Self {
+            incidents: Vec::new(),
+            in_doubt: Vec::new(),
+            tools: Vec::new(),
+            notices_lost: 0,
+            is_partial: true,
+            ..self
+        }
+    }
+
     pub(crate) fn of(board: &mut Board, notices_lost: u64, now: Instant) -> Self {
         let called = board.tools.iter_mut().map(|(name, tool)| {
             let traffic = tool.traffic.periods(now);
@@ -156,6 +173,7 @@ impl Status {
             budgets,
             notices_lost,
             money_unit: board.money_unit,
+            is_partial: false,
         }
     }
 }

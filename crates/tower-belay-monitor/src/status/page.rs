@@ -20,6 +20,7 @@ impl Status {
                     format!("{} incident{plural}, for {}", lasting.count(), in_words(longest)),
                 )
             }
+            None if self.is_partial => ("primary", "Your spending".into()),
             None if self.incidents.is_empty() => ("primary", "No incidents".into()),
             None => ("fallback", "Recovering".into()),
         };
@@ -39,7 +40,7 @@ impl Status {
                     table { @for it in &self.in_doubt { (doubt(it)) } }
                 }
                 @for it in &self.tools { (tool(it, self.money_unit)) }
-                @if self.tools.is_empty() { p { "No calls yet." } }
+                @if self.tools.is_empty() && !self.is_partial { p { "No calls yet." } }
                 @if !self.budgets.is_empty() {
                     h2 { "Budgets" }
                     table { @for it in &self.budgets { (spend(it, self.money_unit)) } }

@@ -22,9 +22,9 @@ impl Config {
             "routes: there is nothing to serve; add [routes.NAME] with backends = [\"...\"]"
         );
         ensure!(
-            self.limits.max_body_bytes <= self.limits.max_buffered_bytes(),
+            self.limits.max_body_bytes() <= self.limits.max_buffered_bytes(),
             "limits.max_buffered_bytes: must be at least max_body_bytes, which is {}",
-            self.limits.max_body_bytes
+            self.limits.max_body_bytes()
         );
         let backends = self.backends.keys().map(|name| ("backends", name));
         let backends = backends.chain(self.pools.keys().map(|name| ("pools", name)));

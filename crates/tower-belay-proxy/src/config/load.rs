@@ -9,8 +9,12 @@ use super::{Config, Secret};
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
         let mut config = Self::parse(&read_text(path)?, path.parent().unwrap_or(path))?;
-        let needs_file = config.has_long_limit() && config.redis.is_none();
-        config.budget.default_state_file = needs_file.then(|| path.with_extension("state.json"));
+        let (file, has_a_home) = (
+            path.with_extension("state.json"),
+            config.redis.is_some() || config.budget.state_file.is_some(),
+        );
+        config.budget.default_state_file =
+            Some(file).filter(|it| !has_a_home && (config.has_long_limit() || it.exists()));
         Ok(config)
     }
 
@@ -21,13 +25,14 @@ impl Config {
             .map_err(|it| explain(text, it.inner(), &format!("{}: ", it.path())))?;
         config.budget.state_file = config.budget.state_file.map(|file| folder.join(file));
         for (name, backend) in &mut config.backends {
-            let Some(file) = &backend.api_key_file else { continue };
+            let Some(file) = &mut backend.api_key_file else { continue };
+            *file = folder.join(&*file);
             ensure!(
                 backend.api_key_env.is_empty(),
                 "backends.{name}: give api_key_env or api_key_file, not both"
             );
             // The path is not repeated, as it may be the key itself.
-            let key = read_key(&folder.join(file));
+            let key = read_key(file);
             backend.api_key_env.push(key.with_context(|| format!("backends.{name}.api_key_file"))?);
         }
         config.check()?;
@@ -42,13 +47,31 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.into())
 }
 
-fn read_key(path: &Path) -> anyhow::Result<Secret> {
-    let value = read_text(path)?.trim().to_owned();
+/// It may be written as a line of a shell's or a `.env` file.
+pub(crate) fn read_key(path: &Path) -> anyhow::Result<Secret> {
+    let text = read_text(path)?;
+    let line = text.trim().trim_start_matches("export ");
+    // A key in base64 can end in `=` too.
+    let is_setting = |(name, value): &(&str, &str)| {
+        let is_a_name =
+            name.trim_end().chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it));
+        is_a_name && !value.trim_matches('=').is_empty()
+    };
+    let value = unquoted(line.split_once('=').filter(is_setting).map_or(line, |it| it.1.trim()));
+    let is_key =
+        !value.is_empty() && value.chars().all(|it| it.is_ascii_graphic() && !"\"'".contains(it));
     ensure!(
-        !value.is_empty() && !value.contains(char::is_whitespace),
+        is_key,
         "must hold one key, and nothing else"
     );
-    Ok(Secret { value })
+    Ok(Secret { value: value.into() })
+}
+
+fn unquoted(text: &str) -> &str {
+    ['"', '\'']
+        .into_iter()
+        .find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
+        .unwrap_or(text)
 }
 
 /// toml's own message quotes the line, which may hold a key.

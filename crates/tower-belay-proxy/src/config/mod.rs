@@ -14,6 +14,7 @@ use serde::Deserialize;
 use tower_belay::{Hedge, Kind, Quality};
 use tower_belay_http::{Dialect, ModelApi};
 
+pub(crate) use self::load::read_key;
 pub(crate) use self::values::{Factor, Money, Secret, Span, Url};
 
 #[derive(Default, Deserialize)]
@@ -104,7 +105,7 @@ pub(crate) struct Client {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Limits {
-    pub(crate) max_body_bytes: NonZeroUsize,
+    max_body_bytes: Option<NonZeroUsize>,
     max_buffered_bytes: Option<NonZeroUsize>,
     pub(crate) max_held_bytes: NonZeroUsize,
     pub(crate) max_event_bytes: NonZeroUsize,
@@ -118,14 +119,20 @@ pub(crate) struct Limits {
 impl Limits {
     /// By default, there is room for at least one body of the largest size.
     pub(crate) fn max_buffered_bytes(&self) -> NonZeroUsize {
-        self.max_buffered_bytes.unwrap_or(mebibytes(256).max(self.max_body_bytes))
+        self.max_buffered_bytes.unwrap_or(mebibytes(256).max(self.max_body_bytes()))
+    }
+
+    /// By default, what Anthropic takes, if that can be held.
+    pub(crate) fn max_body_bytes(&self) -> NonZeroUsize {
+        self.max_body_bytes
+            .unwrap_or(self.max_buffered_bytes.map_or(mebibytes(32), |it| it.min(mebibytes(32))))
     }
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            max_body_bytes: mebibytes(8),
+            max_body_bytes: None,
             max_buffered_bytes: None,
             max_held_bytes: mebibytes(32),
             max_event_bytes: mebibytes(8),
@@ -177,10 +184,12 @@ pub(crate) struct Backend {
     pub(crate) model: Option<String>,
     #[serde(default, deserialize_with = "values::one_or_more")]
     api_key_env: Vec<Secret>,
-    api_key_file: Option<PathBuf>,
+    pub(crate) api_key_file: Option<PathBuf>,
     pub(crate) api_key_header: Option<String>,
     #[serde(default)]
     pub(crate) headers: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(crate) pass_headers: Vec<String>,
     pub(crate) quality: Option<Quality>,
     pub(crate) input_price: Option<Money>,
     pub(crate) output_price: Option<Money>,

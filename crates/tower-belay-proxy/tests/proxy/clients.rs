@@ -28,9 +28,7 @@ async fn an_exhausted_client_stays_so_after_a_crash_while_another_works() {
     }
     assert_eq!(status(server.chat("cheap", false), BOT).await, 200);
     let page = body(send(server.request("GET", "/status").bearer_auth(ANN)).await).await;
-    for words in
-        ["client/ann", "0.09 of 100 money", "30 tokens, no limit", "120 tokens", "cost 0.12"]
-    {
+    for words in ["client/ann", "0.09 of 100 money", "90 tokens, no limit"] {
         assert!(page.contains(words), "no {words} in {page}");
     }
 

@@ -3,14 +3,18 @@
 mod budgets;
 mod clients;
 mod configuration;
+mod connections;
 mod faults;
 mod forwarding;
 mod guards;
+mod isolation;
 mod limits;
 mod operating;
+mod ownership;
 mod paths;
 mod reloading;
 mod server;
+mod tls;
 mod tools;
 mod traffic;
 

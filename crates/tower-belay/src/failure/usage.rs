@@ -10,6 +10,7 @@ pub struct Usage {
     speed: Speed,
     has_extras: bool,
     is_estimate: bool,
+    has_hidden_output: bool,
 }
 
 /// How fast a provider was asked to answer, which changes its price.
@@ -40,6 +41,7 @@ impl Usage {
             speed: Speed::Standard,
             has_extras: false,
             is_estimate: false,
+            has_hidden_output: false,
         }
     }
 
@@ -78,6 +80,12 @@ impl Usage {
     #[must_use]
     pub const fn estimated(self) -> Self {
         Self { is_estimate: true, ..self }
+    }
+
+    /// Says that the model also reasoned out of sight, so that it is charged at least what an answer is likely to take.
+    #[must_use]
+    pub const fn with_hidden_output(self) -> Self {
+        Self { has_hidden_output: true, ..self.estimated() }
     }
 
     /// Whether it is [`estimated`](Self::estimated).
@@ -133,13 +141,11 @@ impl Usage {
         Self { output, ..self }
     }
 
-    /// Takes from `estimate` the input that nobody has counted.
+    /// Takes from `estimate` what nobody has counted.
     pub(crate) fn completed_by(self, estimate: Self) -> Self {
-        if self.is_estimate && self.input == 0 {
-            Self { input: estimate.input, ..self }
-        } else {
-            self
-        }
+        let input = if self.is_estimate && self.input == 0 { estimate.input } else { self.input };
+        let output = self.output.max(if self.has_hidden_output { estimate.output } else { 0 });
+        Self { input, output, ..self }
     }
 
     pub(crate) fn plus(self, other: Self) -> Self {

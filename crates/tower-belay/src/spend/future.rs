@@ -9,7 +9,7 @@ use super::waiting::Waiting;
 use super::{Config, NO_METER};
 use crate::call::event::What;
 use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms};
-use crate::failure::Failure;
+use crate::failure::{Failure, Limit};
 
 pin_project! {
     /// The future of [`Spend`](super::Spend).
@@ -91,6 +91,18 @@ where
                 reservation.start_streaming(&stream);
                 stream.join(Party::Spend, |ending| reservation.settle(ending));
                 Ok(response)
+            }
+            // The attempt that it races has more room, and must not lose to an answer for being cut.
+            (Ok(_), None)
+                if Terms::current().is_rival
+                    && let Some(used) = usage.filter(|it| reservation.cuts(*it)) =>
+            {
+                let failure = Limit::Tokens
+                    .reached()
+                    .with_message("a rival had too little room")
+                    .with_usage(used);
+                reservation.settle(Ending::Failed(&failure));
+                Err(failure)
             }
             (Ok(response), None) => {
                 reservation.settle(Ending::Succeeded(usage));

@@ -22,7 +22,8 @@ impl Server {
                    upstream model {{ server {backend}; keepalive 16; keepalive_requests 1000000; }}
                    server {{ listen {address}; location / {{
                      proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection '';
-                     proxy_buffering off; proxy_request_buffering off; client_max_body_size 0; }} }} }}",
+                     proxy_buffering off; proxy_buffer_size 64k; client_body_buffer_size 8m;
+                     client_max_body_size 0; }} }} }}",
                 folder.display()
             )
         })
@@ -42,7 +43,7 @@ impl Server {
             .stdout(fs::File::create(folder.join("access.log"))?)
             .stderr(Stdio::null());
         Self::start(&mut command, folder, |address| {
-            let backend = format!("{{ url = 'http://{backend}/v1', dialect = 'openai', model = 'big', api_key_env = 'KEY' }}");
+            let backend = format!("{{ url = 'http://{backend}/v1', dialect = 'openai', model = 'big', api_key_env = 'KEY', pass_headers = ['x-reply'] }}");
             format!("listen = '{address}'\naccess_log = {access_log}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
         })
         .context("build it first: cargo build --release --bin belay -p tower-belay-proxy")

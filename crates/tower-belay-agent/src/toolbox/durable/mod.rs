@@ -117,6 +117,7 @@ impl Taking<'_> {
             index += group.len();
         }
         if !waiting.is_empty() {
+            lock(self.history).note_paused(&self.origin);
             return Ok(Turn::Paused(waiting));
         }
         if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {

@@ -40,9 +40,12 @@ impl<'a> Taking<'a> {
         let turn =
             Self { toolbox, checkpoint, history, origin, own_row, earlier_effects, reminder };
 
+        let has_unanswered_call = lock(history).has_unanswered_call(&turn.origin.turn);
         // A turn from 0.2 did not save its calls, and a crash can come before they are saved.
-        let has_changed =
-            has_other_calls || replaces_another || !turn.unmatched(calls).0.is_empty();
+        let has_changed = has_other_calls
+            || replaces_another
+            || has_unanswered_call
+            || !turn.unmatched(calls).0.is_empty();
         if has_changed {
             let left_behind = lock(history).left_behind(&turn.origin);
             for (step, mut origin) in left_behind {

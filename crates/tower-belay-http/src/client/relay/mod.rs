@@ -24,6 +24,7 @@ pub use self::api::Api;
 pub(super) use self::keep_alive::note_stream;
 use self::redact::Redactor;
 use super::Endpoint;
+use super::passed_headers::Relayed;
 use crate::dialect::Error;
 use crate::dialect::error::IN_DOUBT;
 use crate::model::Report;
@@ -32,7 +33,8 @@ use crate::wire::framing::Format;
 
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///
-/// - Hop-by-hop headers stop here, in both directions.
+/// - Hop-by-hop headers stop here, in both directions. An [`Endpoint`] passes on only the headers that
+///   its kind of backend is known to use, and those that it is [told to](Endpoint::pass_header).
 /// - A reply gets `x-belay-source`, `x-belay-quality` and `x-belay-attempts`, and `x-belay-flaw`,
 ///   `x-belay-dropped`, `x-belay-budget-max-tokens` and `x-belay-cut-by` if it has those.
 /// - A failure becomes the most telling error in the caller's [`Api`]. It has
@@ -44,13 +46,15 @@ use crate::wire::framing::Format;
 pub struct RelayLayer {
     api: Api,
     keys: Arc<[Finder<'static>]>,
+    /// Those whose keys change.
+    renewing: Arc<[Endpoint]>,
     keep_alive: Option<Duration>,
 }
 
 impl RelayLayer {
     /// For callers that speak `api`.
     pub fn new(api: Api) -> Self {
-        Self { api, keys: Arc::new([]), keep_alive: None }
+        Self { api, keys: Arc::new([]), renewing: Arc::new([]), keep_alive: None }
     }
 
     /// Keeps the caller of a model's stream from timing out while the stream is being held.
@@ -66,12 +70,13 @@ impl RelayLayer {
     /// with no digits is taken for a placeholder, and left.
     #[must_use]
     pub fn redact(self, endpoint: &Endpoint) -> Self {
-        let (secrets, mut keys) = (endpoint.secrets(), self.keys.to_vec());
-        for key in secrets.unmistakable() {
-            keys.retain(|known| known.needle() != key.as_bytes());
-            keys.push(Finder::new(key).into_owned());
-        }
-        Self { keys: keys.into(), ..self }
+        let renewing = endpoint.credential.as_ref().map(|_| endpoint.clone());
+        let renewing = self.renewing.iter().cloned().chain(renewing).collect();
+        Self { keys: with_keys_of(self.keys, endpoint), renewing, ..self }
+    }
+
+    fn keys(&self) -> Arc<[Finder<'static>]> {
+        self.renewing.iter().fold(self.keys.clone(), with_keys_of)
     }
 
     fn reply(&self, result: Result<Response<Body>, Failure>) -> Response<Body> {
@@ -86,7 +91,7 @@ impl RelayLayer {
         // A backend's HTTP/1.0 would end the caller's keep-alive, and make a cut look like an end.
         head.version = http::Version::default();
         headers::coming_down(&mut head.headers);
-        Redactor::new(self.keys.clone()).scrub_headers(&mut head.headers);
+        Redactor::new(self.keys()).scrub_headers(&mut head.headers);
 
         let mut label = |name, text: &str| {
             HeaderValue::try_from(text)
@@ -120,10 +125,10 @@ impl RelayLayer {
     }
 
     fn pass(&self, body: Body, api: Api) -> Body {
-        if self.keys.is_empty() && api == Api::Plain {
+        if self.keys.is_empty() && self.renewing.is_empty() && api == Api::Plain {
             return body;
         }
-        let (mut redactor, length) = (Redactor::new(self.keys.clone()), body.size_hint().exact());
+        let (mut redactor, length) = (Redactor::new(self.keys()), body.size_hint().exact());
         let mut body = match body.into_whole() {
             Ok(whole) => return redactor.blank(whole).into(),
             Err(body) => Some(body),
@@ -147,6 +152,15 @@ impl RelayLayer {
         // An error event makes a stream longer than it said.
         Body::from_frames(frames).with_length(length.filter(|_| api == Api::Plain))
     }
+}
+
+fn with_keys_of(keys: Arc<[Finder<'static>]>, endpoint: &Endpoint) -> Arc<[Finder<'static>]> {
+    endpoint.secrets().unmistakable().fold(keys, |keys, key| {
+        match keys.iter().any(|known| known.needle() == key.as_bytes()) {
+            true => keys,
+            false => keys.iter().cloned().chain([Finder::new(key).into_owned()]).collect(),
+        }
+    })
 }
 
 impl<S> Layer<S> for RelayLayer {
@@ -184,6 +198,7 @@ where
         crate::model::remember_run(&mut request);
         keys::keep_apart(&mut request);
         headers::going_up(request.headers_mut());
+        request.extensions_mut().insert(Relayed);
         let layer = self.layer.clone();
         if let Some(interval) = layer.keep_alive.filter(|_| layer.api != Api::Plain) {
             let asked = keep_alive::listen_for_stream(&mut request);

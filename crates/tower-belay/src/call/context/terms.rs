@@ -33,6 +33,11 @@ impl Attempt {
         self.terms.standing().0
     }
 
+    /// Whether another attempt at the same call is in flight, and overdue.
+    pub fn is_rival(&self) -> bool {
+        self.terms.is_rival
+    }
+
     /// The key of an [`Effect::Keyed`](crate::Effect::Keyed) request: the same on every attempt.
     pub fn idempotency_key(&self) -> Option<&str> {
         self.key.as_deref()

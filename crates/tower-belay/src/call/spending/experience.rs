@@ -11,7 +11,6 @@ const FADING: u64 = 64;
 
 #[derive(Default)]
 pub(crate) struct Experience {
-    answers: AtomicU64,
     longest: AtomicU64,
     /// The input that the latest answer read from the cache.
     cached: AtomicU64,
@@ -20,7 +19,7 @@ pub(crate) struct Experience {
 
 impl Experience {
     pub(super) fn lengths(&self) -> Lengths {
-        Lengths { answers: self.answers.load(Relaxed), longest: self.longest.load(Relaxed) }
+        Lengths { longest: self.longest.load(Relaxed) }
     }
 
     pub(super) fn cached(&self) -> u64 {
@@ -31,7 +30,6 @@ impl Experience {
         let longer =
             |longest: u64| Some((longest - longest / FADING).max(usage.output() / answers));
         _ = self.longest.fetch_update(Relaxed, Relaxed, longer);
-        self.answers.fetch_add(1, Relaxed);
         self.cached.store(usage.cache_read(), Relaxed);
     }
 

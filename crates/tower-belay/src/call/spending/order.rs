@@ -78,8 +78,16 @@ impl Order {
             Some(Grant { output, answers, is_lowered: output < wanted, likely_output, cached });
     }
 
-    /// What is charged if nobody says what the attempt used.
-    pub(super) fn likely(&self) -> Usage {
+    /// What is charged if nobody says what the attempt used. A rival's answer may have shown how long that was.
+    pub(super) fn unheard(&self) -> Usage {
+        let (likely, experience) = (self.likely(), self.experience.as_ref());
+        let longest = |(it, seen): (Grant, &Arc<Experience>)| {
+            seen.lengths().longest.min(it.output).saturating_mul(it.answers)
+        };
+        likely.with_output(likely.output().max(self.grant.zip(experience).map_or(0, longest)))
+    }
+
+    fn likely(&self) -> Usage {
         let estimate = self.estimate.unwrap_or_default();
         self.grant.map_or(estimate, |it| estimate.with_output(it.likely_output))
     }

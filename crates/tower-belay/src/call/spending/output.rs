@@ -8,13 +8,11 @@ const SHORTEST: u64 = 256;
 const UNHEARD: u64 = 4_096;
 /// Attempts get all that they ask for until one such part of the room is held, and this many hold it.
 const UNCROWDED: (u64, u64) = (4, 3);
-/// After that, each gets one such part.
+/// After that, each gets one such part, if that is ample.
 const SHARES: u64 = 150;
 /// Few answers are longer than the first, and hardly any are longer than the second.
 const AMPLE: u64 = 16_384;
 const AMPLE_FOR_ANY: u64 = 65_536;
-/// So many answers say how long the next may be.
-const ENOUGH_ANSWERS: u64 = 8;
 
 /// How much output a request allows. See [`Meter::limit_output`](super::Meter::limit_output).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +52,6 @@ impl OutputLimit {
 /// What a backend's answers have been like.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Lengths {
-    pub(super) answers: u64,
     pub(super) longest: u64,
 }
 
@@ -125,9 +122,8 @@ impl Demand {
 
     /// What is better to take than to wait for more.
     fn share(&self, room: Room) -> u64 {
-        let is_sure = self.lengths.answers >= ENOUGH_ANSWERS || room.alone / SHARES >= AMPLE;
-        let ample = if is_sure { AMPLE } else { AMPLE_FOR_ANY };
-        ample.max(room.alone / SHARES).max(self.lengths.with_margin())
+        let part = room.alone / SHARES;
+        (if part >= AMPLE { part } else { AMPLE_FOR_ANY }).max(self.lengths.with_margin())
     }
 
     /// Leaves an eighth to a quarter of `tokens` for an attempt that cannot wait, if that is of use.
@@ -147,8 +143,8 @@ impl Demand {
 mod tests {
     use super::*;
 
-    fn grant(most: Option<u64>, (alone, free): (u64, u64), (answers, longest): (u64, u64)) -> u64 {
-        let (limit, lengths) = (OutputLimit::new(most), Lengths { answers, longest });
+    fn grant(most: Option<u64>, (alone, free): (u64, u64), longest: u64) -> u64 {
+        let (limit, lengths) = (OutputLimit::new(most), Lengths { longest });
         Demand { limit, lengths, expects: 1_000, standing: Standing::CanWait }.grant(Room {
             alone,
             free,
@@ -158,22 +154,22 @@ mod tests {
 
     #[test]
     fn an_attempt_gets_its_own_limit_or_most_of_the_room_or_a_share() {
-        let (cold, learnt) = ((0, 0), (8, 500));
-        for (most, room, lengths, granted) in [
-            (None, (1_000_000, 1_000_000), cold, 128_000),
-            (None, (100_000, 100_000), cold, 87_500),
-            (None, (20_000, 20_000), (1, 16_000), 20_000),
-            (Some(900), (100, 100), cold, 256),
-            (Some(900), (5_000, 300), cold, 900),
-            (None, (100_000, 12_000), (7, 500), 65_536),
-            (None, (100_000, 12_000), learnt, 16_384),
-            (None, (100_000, 12_000), (8, 10_000), 20_000),
-            (None, (1_000_000, 617_000), learnt, 128_000),
-            (None, (1_000_000, 616_000), learnt, 16_384),
-            (None, (6_000_000, 4_500_000), cold, 128_000),
-            (None, (6_000_000, 4_499_999), cold, 40_000),
+        for (most, room, longest, granted) in [
+            (None, (1_000_000, 1_000_000), 0, 128_000),
+            (None, (100_000, 100_000), 0, 87_500),
+            (None, (20_000, 20_000), 16_000, 20_000),
+            (Some(900), (100, 100), 0, 256),
+            (Some(900), (5_000, 300), 0, 900),
+            (None, (100_000, 12_000), 500, 65_536),
+            (None, (100_000, 12_000), 40_000, 80_000),
+            (None, (1_000_000, 617_000), 0, 128_000),
+            (None, (1_000_000, 616_000), 0, 65_536),
+            (None, (2_457_599, 1_000_000), 0, 65_536),
+            (None, (2_457_600, 1_000_000), 0, 16_384),
+            (None, (6_000_000, 4_500_000), 0, 128_000),
+            (None, (6_000_000, 4_499_999), 0, 40_000),
         ] {
-            assert_eq!(grant(most, room, lengths), granted, "{most:?} {room:?} {lengths:?}");
+            assert_eq!(grant(most, room, longest), granted, "{most:?} {room:?} {longest}");
         }
     }
 }

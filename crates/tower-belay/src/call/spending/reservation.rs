@@ -92,6 +92,11 @@ impl Reservation {
         self.reserved
     }
 
+    /// Whether an answer has reached a limit that the budget gave it.
+    pub(crate) fn cuts(&self, used: Usage) -> bool {
+        self.order.grant.is_some_and(|it| it.is_lowered && used.output() / it.answers >= it.output)
+    }
+
     pub(crate) fn price(&self) -> Option<Price> {
         self.order.price
     }
@@ -128,13 +133,13 @@ impl Reservation {
             },
             Ending::Abandoned => None,
         };
-        let used = used.or(delivered).map(|it| it.completed_by(self.order.likely()));
+        let used = used.or(delivered).map(|it| it.completed_by(self.order.unheard()));
         self.bill = used.map_or(Bill::Unknown, Bill::Known);
         let Some((used, experience)) = used.zip(self.order.experience.as_ref()) else { return };
         self.order.price.inspect(|price| experience.report_unpriced(*price, used, &self.events));
         if let (Some(grant), Ending::Succeeded(_)) = (self.order.grant, ending) {
             experience.learn(used, grant.answers);
-            if grant.is_lowered && used.output() / grant.answers >= grant.output {
+            if self.cuts(used) {
                 self.events.emit(What::CutByBudget, |_| {});
             }
         }
@@ -149,7 +154,7 @@ impl Reservation {
             }
             (Bill::Nothing, _) | (_, Some(_)) => return None,
             (Bill::Known(usage), _) if self.counts_tokens() => (usage, usage.is_estimate()),
-            _ => (self.order.likely(), self.counts_tokens()),
+            _ => (self.order.unheard(), self.counts_tokens()),
         };
         Some(Charge { usage, money: self.order.price.map(|price| price.cost(usage)), estimated })
     }

@@ -1,0 +1,54 @@
+//! Keeps a background response's reservation until somebody fetches its result.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tower_belay::{Settlement, Usage};
+
+use crate::model::Report;
+use crate::wire::json::Json;
+use crate::wire::lock;
+
+/// After this, it is charged all that it may have written.
+const PATIENCE: Duration = Duration::from_hours(1);
+
+/// By their ids.
+#[derive(Debug, Default)]
+pub(super) struct Background(Mutex<HashMap<String, Settlement>>);
+
+fn is_under_way(response: Json<'_>) -> bool {
+    matches!(response.find("status", Json::inside_quotes), Some(b"queued" | b"in_progress"))
+}
+
+impl Background {
+    /// For the reply to a request with `"background": true`, which allows `most` tokens of output.
+    pub(super) fn begin(self: &Arc<Self>, reply: &[u8], most: u64) {
+        let response = Json::parse(reply).ok().filter(|it| is_under_way(*it));
+        let Some(id) = response.and_then(|it| it.find("id", Json::as_str)).map(String::from) else {
+            return;
+        };
+        lock(&self.0).insert(id.clone(), Settlement::defer());
+        let all = Arc::downgrade(self);
+        tokio::spawn(async move {
+            tokio::time::sleep(PATIENCE).await;
+            let unfetched = all.upgrade().and_then(|all| lock(&all.0).remove(&id));
+            unfetched
+                .into_iter()
+                .for_each(|it| it.succeed(Some(Usage::new(0, most).with_hidden_output())));
+        });
+    }
+
+    pub(super) fn awaits(&self, id: &str) -> bool {
+        lock(&self.0).contains_key(id)
+    }
+
+    /// For the reply to a later request about it.
+    pub(super) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
+        let has_ended = |it: Json<'_>| it.find("status", Some).is_some() && !is_under_way(it);
+        let ended = Json::parse(reply).is_ok_and(has_ended).then(|| lock(&self.0).remove(id));
+        if let Some(settlement) = ended.flatten() {
+            settlement.succeed(read().and_then(Report::billed));
+        }
+    }
+}
