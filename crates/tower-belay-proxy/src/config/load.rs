@@ -60,10 +60,7 @@ pub(crate) fn read_key(path: &Path) -> anyhow::Result<Secret> {
     let value = unquoted(line.split_once('=').filter(is_setting).map_or(line, |it| it.1.trim()));
     let is_key =
         !value.is_empty() && value.chars().all(|it| it.is_ascii_graphic() && !"\"'".contains(it));
-    ensure!(
-        is_key,
-        "must hold one key, and nothing else"
-    );
+    ensure!(is_key, "must hold one key, and nothing else");
     Ok(Secret { value: value.into() })
 }
 

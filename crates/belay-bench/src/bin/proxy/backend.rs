@@ -2,9 +2,11 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{sleep, spawn};
 use std::time::Duration;
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 
 use crate::peer::Peer;
@@ -23,19 +25,24 @@ static ANSWER: LazyLock<Vec<u8>> = LazyLock::new(|| {
 });
 static EMBEDDINGS: LazyLock<Vec<u8>> = LazyLock::new(|| embeddings(54));
 
-pub(crate) fn start() -> anyhow::Result<SocketAddr> {
+/// It cuts a connection in place of every `cuts_every`th answer.
+pub(crate) fn start(cuts_every: Option<usize>) -> anyhow::Result<SocketAddr> {
+    static REQUESTS: AtomicUsize = AtomicUsize::new(1);
+    let is_cut =
+        move || cuts_every.is_some_and(|n| REQUESTS.fetch_add(1, Relaxed).is_multiple_of(n));
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
     spawn(move || {
         for mut peer in listener.incoming().flatten().flat_map(Peer::new) {
-            spawn(move || while reply(&mut peer).is_ok() {});
+            spawn(move || while reply(&mut peer, is_cut).is_ok() {});
         }
     });
     Ok(address)
 }
 
-fn reply(peer: &mut Peer) -> anyhow::Result<()> {
+fn reply(peer: &mut Peer, is_cut: impl Fn() -> bool) -> anyhow::Result<()> {
     let head = peer.read()?;
+    ensure!(!is_cut(), "cut");
     let asked = head.lines().find_map(|line| line.strip_prefix("x-reply: ")).unwrap_or_default();
     let token = event(
         &json!([{ "index": 0, "delta": { "content": " word" }, "finish_reason": null }]),
@@ -46,6 +53,10 @@ fn reply(peer: &mut Peer) -> anyhow::Result<()> {
         "many-embeddings" => peer.write(&embeddings(2_100))?,
         "slow" => {
             sleep(Duration::from_secs(3));
+            peer.write(&ANSWER)?;
+        }
+        "soon" => {
+            sleep(Duration::from_millis(20));
             peer.write(&ANSWER)?;
         }
         "open" => {

@@ -1,7 +1,9 @@
 //! The processor time and memory that `belay` takes, beside nginx as a plain proxy. Needs Linux.
 
 mod backend;
+mod isolation;
 mod peer;
+mod requests;
 mod server;
 
 use std::net::SocketAddr;
@@ -11,9 +13,10 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Parser;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::peer::Peer;
+use crate::requests::{chat, request};
 use crate::server::Server;
 
 const ROUNDS: usize = 15;
@@ -32,13 +35,19 @@ fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     rlimit::increase_nofile_limit(1 << 16)?;
     let program = args.belay.unwrap_or(std::env::current_exe()?.with_file_name("belay"));
-    let (backend, folder) = (backend::start()?, tempfile::tempdir()?);
-    let belay = |access_log| Server::belay(&program, backend, folder.path(), access_log);
+    let (backend, folder) = (backend::start(None)?, tempfile::tempdir()?);
+    let belay = |access_log: bool| {
+        Server::belay(&program, backend, folder.path(), &format!("access_log = {access_log}"))
+    };
     cost(
         &[Server::nginx(backend, folder.path())?, belay(false)?, belay(true)?],
         args.only.as_deref().unwrap_or_default(),
     )?;
-    if args.only.is_none() { memory(&|| belay(false)) } else { Ok(()) }
+    if args.only.is_none() {
+        memory(&|| belay(false))?;
+        isolation::measure(&program, folder.path())?;
+    }
+    Ok(())
 }
 
 fn cost(servers: &[Server; 3], only: &str) -> anyhow::Result<()> {
@@ -108,6 +117,12 @@ fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {
             (0..STREAMS).map(open).collect::<anyhow::Result<_>>()?;
         Ok(statuses)
     })?;
+    row("1,000 unfinished heads of 30 KiB", &|address| {
+        let head = format!("POST /v1/chat/completions HTTP/1.1\r\nx-pad: {}", "x".repeat(30 << 10));
+        let open = |_| Peer::to(address).and_then(|mut it| it.write(head.as_bytes()).map(|()| it));
+        let _open: Vec<_> = (0..STREAMS).map(open).collect::<Result<_, _>>()?;
+        Ok(vec![Peer::to(address)?.ask(&small)?])
+    })?;
 
     let (mut whole, mut odd) = (chat(&["Hello.".into()], true), chat(&["Hello.".into()], false));
     (whole["model"], odd["max_tokens"]) = (json!("whole"), json!(vec![0; 4_000_000]));
@@ -116,6 +131,11 @@ fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {
             "100 requests of 7 MiB at once",
             request("slow", &chat(&["x".repeat(7 << 20)], false)),
             100,
+        ),
+        (
+            "30 requests of 31 MiB at once",
+            request("slow", &chat(&["x".repeat(31 << 20)], false)),
+            30,
         ),
         (
             "120 MB of comments before any content",
@@ -142,18 +162,4 @@ fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {
         })?;
     }
     Ok(())
-}
-
-fn chat(texts: &[String], stream: bool) -> Value {
-    let messages: Vec<_> =
-        texts.iter().map(|text| json!({ "role": "user", "content": text })).collect();
-    json!({ "model": "smart", "messages": messages, "max_tokens": 200, "stream": stream })
-}
-
-fn request(reply: &str, body: &Value) -> Vec<u8> {
-    let head =
-        "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json";
-    let body = body.to_string();
-    let length = body.len();
-    format!("{head}\r\nauthorization: Bearer unused\r\nx-reply: {reply}\r\ncontent-length: {length}\r\n\r\n{body}").into()
 }

@@ -8,6 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
+/// The tokens in the variables of the same names.
+pub(crate) const FLOOD: &str = "flood-0123456789abcdef";
+pub(crate) const QUIET: &str = "quiet-0123456789abcdef";
+
 pub(crate) struct Server {
     process: Child,
     pub(crate) address: SocketAddr,
@@ -22,8 +26,8 @@ impl Server {
                    upstream model {{ server {backend}; keepalive 16; keepalive_requests 1000000; }}
                    server {{ listen {address}; location / {{
                      proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection '';
-                     proxy_buffering off; proxy_buffer_size 64k; client_body_buffer_size 8m;
-                     client_max_body_size 0; }} }} }}",
+                     proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
+                     client_body_buffer_size 8m; client_max_body_size 0; }} }} }}",
                 folder.display()
             )
         })
@@ -34,17 +38,18 @@ impl Server {
         program: &Path,
         backend: SocketAddr,
         folder: &Path,
-        access_log: bool,
+        settings: &str,
     ) -> anyhow::Result<Self> {
         let mut command = Command::new(program);
         command
             .args(["serve", "--config"])
             .env("KEY", "sk-0123456789abcdefghijklmnopqrstuvwxyz")
+            .envs([("FLOOD", FLOOD), ("QUIET", QUIET)])
             .stdout(fs::File::create(folder.join("access.log"))?)
             .stderr(Stdio::null());
         Self::start(&mut command, folder, |address| {
             let backend = format!("{{ url = 'http://{backend}/v1', dialect = 'openai', model = 'big', api_key_env = 'KEY', pass_headers = ['x-reply'] }}");
-            format!("listen = '{address}'\naccess_log = {access_log}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
+            format!("listen = '{address}'\n{settings}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
         })
         .context("build it first: cargo build --release --bin belay -p tower-belay-proxy")
     }
