@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::RetryPolicy;
 use super::allowance::Allowance;
 use super::backoff::Dice;
 use super::layer::Config;
+use super::{Backoff, RetryPolicy};
 use crate::call::event::What;
 use crate::call::{
     Alternative, Attempts, Events, Failed, Hold, Reason, Remark, Setback, Spent, Tally, Terms,
@@ -19,6 +19,7 @@ use crate::util::{after, to_millis};
 
 /// The further attempts that a model gets, if it fails at once and answers other calls.
 const MORE_FOR_STRAYS: u32 = 2;
+const SOONER_AFTER_A_CUT: u32 = 20;
 /// A call that has a backup waits for a paced backend only if its turn comes this soon.
 const NEXT_TURN: Duration = Duration::from_millis(250);
 /// After so many such rejections, each wait is twice the last, as the request may be too large to fit.
@@ -318,6 +319,12 @@ impl Progress {
             false => self.spent.counted.saturating_sub(1),
         };
         let mut wait = backoff.wait(retries, self.previous_backoff, at.dice.roll());
+        // A lost connection to a model that is answering others is no sign of load.
+        let is_lost_connection =
+            remark.setback == Some(Setback::Stray) && failure.kind() == Kind::Unreachable;
+        if is_lost_connection && self.used == 1 && backoff == Backoff::default() {
+            wait /= SOONER_AFTER_A_CUT;
+        }
         if is_crowded && retries >= REJECTIONS_BY_CHANCE {
             wait = wait.max(self.previous_backoff.saturating_mul(2).min(longest));
         }

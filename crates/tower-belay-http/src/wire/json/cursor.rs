@@ -3,6 +3,10 @@
 use std::borrow::Cow;
 
 use super::Json;
+use super::scan::{closing_quote, plain_numbers};
+
+/// In bytes.
+const LONG_LIST: usize = 1_024;
 
 /// Where the text stops being JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,17 +17,24 @@ pub(crate) struct Cursor<'a> {
     text: &'a [u8],
     at: usize,
     checks_strings: bool,
+    skims_numbers: bool,
 }
 
 impl<'a> Cursor<'a> {
     pub(crate) fn new(text: &'a [u8]) -> Self {
-        Self { text, at: 0, checks_strings: true }
+        Self { text, at: 0, checks_strings: true, skims_numbers: false }
     }
 
     /// Looks only for where each string ends. That is several times quicker for a prompt full of
     /// escapes, whose backend will check it anyway.
     pub(crate) fn trusting_strings(text: &'a [u8]) -> Self {
-        Self { text, at: 0, checks_strings: false }
+        Self { checks_strings: false, ..Self::new(text) }
+    }
+
+    /// In a long list of numbers, checks only that each byte could be part of one. Embeddings are
+    /// passed on as they came, so all that matters is that they are whole.
+    pub(super) fn skimming_numbers(text: &'a [u8]) -> Self {
+        Self { skims_numbers: true, ..Self::new(text) }
     }
 
     /// The first byte of the next token.
@@ -84,6 +95,7 @@ impl<'a> Cursor<'a> {
             match self.peek() {
                 Some(b'"') => self.string()?,
                 Some(b'-' | b'0'..=b'9') => self.number()?,
+                Some(b'[') if self.skims_numbers && self.long_list_of_numbers() => {}
                 Some(open @ (b'{' | b'[')) => {
                     self.at += 1;
                     let is_object = open == b'{';
@@ -170,9 +182,7 @@ impl<'a> Cursor<'a> {
 
     fn long_string(&mut self) -> Result<(), Invalid> {
         let rest = &self.text[self.at + 1..];
-        let is_unescaped =
-            |at: &usize| rest[..*at].iter().rev().take_while(|it| **it == b'\\').count() % 2 == 0;
-        let end = memchr::memchr_iter(b'"', rest).find(is_unescaped);
+        let end = closing_quote(rest);
         let end = end.filter(|end| !self.checks_strings || is_well_formed(&rest[..*end]));
         self.at += end.ok_or(Invalid(self.at))? + 2;
         Ok(())
@@ -191,6 +201,14 @@ impl<'a> Cursor<'a> {
         }
         self.at = at;
         Ok(())
+    }
+
+    fn long_list_of_numbers(&mut self) -> bool {
+        let rest = &self.text[self.at + 1..];
+        let length = plain_numbers(rest);
+        let is_one = length >= LONG_LIST && rest.get(length) == Some(&b']');
+        self.at += if is_one { length + 2 } else { 0 };
+        is_one
     }
 
     fn literal(&mut self) -> Result<(), Invalid> {
@@ -213,27 +231,13 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The end of one or more digits. Embeddings are mostly these, so they go eight at a time.
+/// The end of one or more digits.
 #[inline]
 fn digits(text: &[u8], start: usize) -> Result<usize, Invalid> {
-    const EACH: u64 = u64::MAX / 255;
-    let mut at = start;
-    loop {
-        let rest = text.get(at..).unwrap_or_default();
-        let Some(word) = rest.first_chunk() else {
-            at += rest.iter().take_while(|it| it.is_ascii_digit()).count();
-            break;
-        };
-        // A digit becomes 0 to 9, and only those stay under 0x80 when 0x76 is added.
-        let word = u64::from_le_bytes(*word) ^ (EACH * 0x30);
-        let others = (word | word.wrapping_add(EACH * 0x76)) & (EACH * 0x80);
-        if others != 0 {
-            at += others.trailing_zeros() as usize / 8;
-            break;
-        }
-        at += 8;
+    match text.iter().skip(start).take_while(|it| it.is_ascii_digit()).count() {
+        0 => Err(Invalid(start)),
+        count => Ok(start + count),
     }
-    if at > start { Ok(at) } else { Err(Invalid(at)) }
 }
 
 /// Whether the inside of a string is UTF-8 with no control characters, and only valid escapes.

@@ -4,6 +4,7 @@
 
 mod cursor;
 mod paths;
+mod scan;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "translate")]

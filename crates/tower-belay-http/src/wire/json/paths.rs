@@ -36,7 +36,7 @@ impl<T> Paths<T> {
         text: &'a [u8],
         visit: &mut impl FnMut(&T, Json<'a>),
     ) -> Result<Json<'a>, Invalid> {
-        let mut cursor = Cursor::new(text);
+        let mut cursor = Cursor::skimming_numbers(text);
         let whole = self.read(&mut cursor, visit)?;
         cursor.end().map(|()| whole)
     }
