@@ -65,7 +65,8 @@ async fn each_call_and_attempt_has_a_span_with_no_payload_but_the_description() 
         .layer(Script::new([Step::fail(Kind::Timeout), Step::ok("answer")]));
     Run::builder().build().unwrap().scope(search.oneshot("private")).await.unwrap();
 
-    let [failed, succeeded, call] = &lines.all()[..] else { panic!("{:#?}", lines.all()) };
+    let [failed, succeeded, call, run] = &lines.all()[..] else { panic!("{:#?}", lines.all()) };
+    assert!(call.contains("run:call{") && !run.contains("call{"), "{call}\n{run}");
     for (line, fields) in [
         (
             failed,
@@ -88,4 +89,17 @@ async fn each_call_and_attempt_has_a_span_with_no_payload_but_the_description() 
         assert!(fields.iter().all(|field| line.contains(field)), "{line}");
         assert!(!line.contains("private") && !line.contains("answer"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_models_span_is_no_tools_and_stays_in_its_run_on_another_task() {
+    let (lines, _guard) = log(Level::INFO, FmtSpan::CLOSE);
+    let model = Stack::llm(Effect::Repeatable).events(tower_belay::Events::new().tool("smart"));
+    let model = model.named("gpt").layer(Script::new([Step::ok("answer")]));
+    let work = async { tokio::spawn(Run::carry(model.oneshot("question"))).await };
+    Run::builder().build().unwrap().scope(work).await.unwrap().unwrap();
+
+    let lines = lines.all().concat();
+    assert!(lines.contains("run:call{") && lines.contains("operation.name=\"chat\""), "{lines}");
+    assert!(!lines.contains("tool"), "{lines}");
 }

@@ -42,6 +42,9 @@ mod dialect;
 mod model;
 
 #[cfg(feature = "translate")]
+mod conversation;
+
+#[cfg(feature = "translate")]
 mod translate;
 
 #[cfg(feature = "translate")]
@@ -51,35 +54,38 @@ mod inspect;
 
 mod client;
 
+mod adapters;
 #[cfg(feature = "tonic")]
 mod grpc;
+mod relay;
 mod server;
 
 #[cfg(test)]
 mod testing;
 
 #[cfg(feature = "async-openai")]
-pub use client::OpenAiService;
+pub use adapters::OpenAiService;
+#[cfg(feature = "reqwest-middleware")]
+pub use adapters::ReqwestMiddleware;
 #[cfg(feature = "reqwest")]
 pub use client::Reqwest;
-#[cfg(feature = "reqwest-middleware")]
-pub use client::ReqwestMiddleware;
 pub use client::{
-    Api, Client, ClientLayer, DoubtLayer, Doubts, Endpoint, HttpFallback, HttpStack, JsonClient,
-    Relay, RelayLayer, Upstream,
+    Client, ClientLayer, DoubtLayer, Doubts, Endpoint, HttpFallback, HttpStack, JsonClient,
+    Upstream,
 };
 #[cfg(feature = "translate")]
 pub use client::{Translate, TranslateLayer};
-pub use dialect::{Dialect, Error, Reply, Rule};
+#[cfg(feature = "translate")]
+pub use conversation::ModelApi;
+pub use dialect::{Api, Dialect, Error, Reply, Rule};
 #[cfg(feature = "tonic")]
 pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
 pub use model::{Owner, Records, Report, StoredIds, strict_token_meter, token_meter};
+pub use relay::{Relay, RelayLayer};
 pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
-#[cfg(feature = "translate")]
-pub use translate::ModelApi;
 pub use wire::{
     Body, BufferLimit, ConnectionSettings, Connections, Replay, ReplayLayer, Replaying,
 };

@@ -12,7 +12,7 @@ use crate::digest::{Digest, Line};
 use crate::doubts::Doubts;
 use crate::health::{FallbackUse, Health, clip};
 use crate::incidents::{Incidents, Symptom, Topic};
-use crate::meters::{Handles, Meters};
+use crate::meters::{Handles, Meters, ModelHandles};
 use crate::traffic::Traffic;
 
 /// Names past these share the name `other`. Nothing is evicted, so nothing is forgotten.
@@ -35,6 +35,8 @@ pub(crate) struct Board {
     pub(crate) tools: BTreeMap<String, Tool>,
     pub(crate) budgets: BTreeMap<String, Budget>,
     pub(crate) dependencies: BTreeMap<String, Box<dyn Fn() -> Option<String> + Send>>,
+    /// By backend.
+    pub(crate) models: BTreeMap<String, ModelHandles>,
     pub(crate) money_unit: u64,
     pub(crate) doubts: Doubts,
     pub(crate) incidents: Incidents,
@@ -52,7 +54,7 @@ pub(crate) struct Tool {
     /// The latest call that was answered: when, and by whom.
     answered: Option<(Instant, String)>,
     /// The latest refusal by a spent budget, until a call is answered.
-    refused: Option<(Instant, String)>,
+    refused: Option<(Instant, String, Option<Limit>)>,
     handles: Handles,
 }
 
@@ -74,6 +76,14 @@ fn file<'a, V>(
 impl Board {
     /// Gives the line to log, if this is the first failure of its kind.
     pub(crate) fn observe(&mut self, event: &Event<'_>, now: Instant) -> Option<Line> {
+        if event.what() == What::Rescued {
+            self.note_stand_in(event, now);
+        }
+        event
+            .backend()
+            .and_then(|it| self.models.get(it))
+            .into_iter()
+            .for_each(|it| it.observe(event));
         let Self { tools, meters, thresholds, incidents, doubts, .. } = self;
         let (name, tool) =
             file(tools, event.tool().unwrap_or("unnamed"), MOST_NAMES, |name| Tool {
@@ -95,7 +105,7 @@ impl Board {
                     || tool.backends.contains_key(backend);
                 meters.observe(event, name, if known { backend } else { "other" }, &tool.handles);
             }
-            What::BudgetRefused | What::RunEnded => {
+            What::BudgetRefused | What::RunEnded | What::Skipped => {
                 meters.observe(event, name, backend, &tool.handles)
             }
             What::InDoubt => {
@@ -149,19 +159,43 @@ impl Board {
         let spent = failure.limit().is_some_and(|it| SPENDABLE.contains(&it))
             && failure.retry_after().is_none();
         if what == What::BudgetRefused && spent {
-            tool.refused = Some((now, failure.to_string()));
+            tool.refused = Some((now, failure.to_string(), failure.limit()));
         }
         let is_lost_in_queue =
             what == What::HeldBack && failure.stop() != Some(Stop::BackupWaiting);
         (is_lost_in_queue
-            || matches!(what, What::AttemptFailed | What::TurnedAway | What::BudgetRefused))
+            || matches!(
+                what,
+                What::AttemptFailed | What::TurnedAway | What::BudgetRefused | What::Skipped
+            ))
         .then(|| tool.digest.count(failure))?
+    }
+
+    /// A backend that several tools share is listed under one of them, whichever one's call was rescued.
+    fn note_stand_in(&mut self, event: &Event<'_>, now: Instant) -> Option<()> {
+        let (passed_over, tool) = (event.failure()?.backend()?, event.tool().unwrap_or("unnamed"));
+        let listing = self
+            .tools
+            .iter_mut()
+            .filter_map(|(name, it)| Some((name, it.backends.get_mut(passed_over)?)));
+        let (_, (health, _)) = listing.max_by_key(|(name, _)| *name == tool)?;
+        health.stand_in = Some((now, clip(event.backend()?, LONGEST_NAME)));
+        Some(())
     }
 
     /// All that is wrong now.
     pub(crate) fn symptoms(&mut self, now: Instant) -> Vec<(Topic, Symptom)> {
         let mut symptoms: Vec<_> = self.doubts.symptoms(now).collect();
+        let is_low = |budget: &Budget, what| {
+            budget.limit(what).is_some_and(|it| {
+                budget.spent(what) as f64 >= it as f64 * self.thresholds.budget_share
+            })
+        };
         for (name, tool) in &mut self.tools {
+            // A watched budget has an incident of its own, which says whose it is.
+            tool.refused.take_if(|it| {
+                it.2.is_some_and(|what| self.budgets.values().any(|it| is_low(it, what)))
+            });
             tool.symptoms(name, self.thresholds, now, &mut symptoms);
         }
         symptoms.extend(self.dependencies.iter().filter_map(|(name, trouble)| {
@@ -227,8 +261,8 @@ impl Tool {
             let topic = || Topic::Backend { tool: name.into(), backend: backend.clone() };
             found.extend(symptom_of(health, instead, now).map(|symptom| (topic(), symptom)));
         }
-        self.refused.take_if(|(when, _)| now - *when > REFUSAL_LAPSES);
-        if let Some((since, detail)) = self.refused.clone() {
+        self.refused.take_if(|(when, ..)| now - *when > REFUSAL_LAPSES);
+        if let Some((since, detail, _)) = self.refused.clone() {
             found.push((
                 Topic::Budget { name: name.into(), reached: true },
                 budget_symptom(true, since, detail),
@@ -267,13 +301,21 @@ fn symptom_of(
         detail += &format!(" (open for {}: {})", health.circuits.len(), keys.join(", "));
     }
     let recent = |when: &Instant| *when >= since || now - *when < Duration::from_secs(10);
-    let answering = answered.filter(|(when, _)| recent(when)).map(|(_, who)| who.clone());
+    let answering = answered
+        .into_iter()
+        .chain(&health.stand_in)
+        .find(|(when, _)| recent(when))
+        .map(|(_, who)| who.clone());
     Some(Symptom { cause, since, detail, answering })
 }
 
 /// An amount as people read it.
 pub(crate) fn in_units(amount: u64, what: Limit, money_unit: u64) -> f64 {
-    amount as f64 / if what == Limit::Money { money_unit as f64 } else { 1.0 }
+    let exact = amount as f64 / if what == Limit::Money { money_unit as f64 } else { 1.0 };
+    // Cents are enough, unless they would hide a small amount.
+    let decimals = if exact > 0.0 { (2.0 - exact.log10().floor()).clamp(2.0, 12.0) } else { 0.0 };
+    let scale = 10f64.powf(decimals);
+    (exact * scale).round() / scale
 }
 
 fn budget_symptom(reached: bool, since: Instant, detail: String) -> Symptom {

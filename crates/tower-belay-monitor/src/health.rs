@@ -1,6 +1,6 @@
 //! What the events say about one backend, and about one tool's use of its fallbacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,6 +10,7 @@ use tower_belay::{Category, Kind};
 
 /// Of a keyed breaker's keys that are not closed.
 const MOST_KEYS: usize = 1_000;
+const TIMES_KEPT: usize = 100;
 /// A key that nobody calls any more never closes.
 const KEY_FORGOTTEN_AFTER: Duration = Duration::from_secs(60 * 60);
 
@@ -22,6 +23,10 @@ pub(crate) struct Health {
     /// When the present run of failures began.
     pub(crate) failing_since: Option<Instant>,
     pub(crate) last_error: Option<String>,
+    /// The latest call that it was passed over for: when, and who answered.
+    pub(crate) stand_in: Option<(Instant, String)>,
+    /// Of its latest answers.
+    times: VecDeque<Duration>,
     pub(crate) queued: u64,
     pub(crate) held_back: u64,
     pub(crate) hedges: u64,
@@ -54,6 +59,8 @@ impl Health {
         let state = match (event.what(), event.failure()) {
             (What::AttemptSucceeded, _) => {
                 (self.fatal_since, self.failing_since) = (None, None);
+                self.times.truncate(TIMES_KEPT - 1);
+                event.latency().into_iter().for_each(|it| self.times.push_front(it));
                 return;
             }
             (What::AttemptFailed, Some(failure)) => {
@@ -84,6 +91,13 @@ impl Health {
 
     pub(crate) fn forget_idle_keys(&mut self, now: Instant) {
         self.circuits.retain(|key, it| key.is_none() || now - it.changed < KEY_FORGOTTEN_AFTER);
+    }
+
+    /// The time that `percent` of its latest answers have kept within.
+    pub(crate) fn answer_time(&self, percent: usize) -> Option<Duration> {
+        let mut times = Vec::from(self.times.clone());
+        times.sort_unstable();
+        times.get((times.len() * percent).div_ceil(100).checked_sub(1)?).copied()
     }
 
     /// The worst state of any key.

@@ -117,7 +117,14 @@ impl Incidents {
     }
 
     pub(crate) fn list(&self, now: Instant) -> Vec<Incident> {
-        self.open.iter().map(|(topic, open)| open.describe(topic, now)).collect()
+        let is_overtaken = |topic: &Topic| match topic {
+            Topic::Budget { name, reached: false } => {
+                self.open.contains_key(&Topic::Budget { name: name.clone(), reached: true })
+            }
+            _ => false,
+        };
+        let shown = self.open.iter().filter(|(topic, _)| !is_overtaken(topic));
+        shown.map(|(topic, open)| open.describe(topic, now)).collect()
     }
 }
 

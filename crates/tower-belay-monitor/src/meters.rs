@@ -15,6 +15,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_failures_total", "Failed attempts, by kind."),
     ("belay_breaker_transitions_total", "Changes of a breaker's state."),
     ("belay_tokens_total", "Tokens charged, by direction."),
+    ("belay_model_tokens_total", "Tokens charged for a named model: input, cached or output."),
+    ("belay_skipped_total", "Calls that passed over this backend, as it could not be sent them."),
     ("belay_money_total", "Money charged, in the units of the prices."),
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
     ("belay_in_doubt_total", "Side effects that may or may not have happened."),
@@ -38,6 +40,7 @@ const GAUGES: &[(&str, &str)] = &[
 ];
 const HISTOGRAMS: &[(&str, &str)] = &[
     ("belay_call_duration_seconds", "A call's time, with all its attempts and waits."),
+    ("belay_first_token_seconds", "A call's time to the first content from a named model."),
     ("belay_attempt_duration_seconds", "One attempt's time."),
     ("belay_queue_wait_seconds", "A call's time in a backend's queue."),
     ("belay_run_tokens", "The tokens of each run that has ended."),
@@ -52,6 +55,33 @@ pub(crate) struct Meters(pub(crate) Option<Arc<dyn Recorder + Send + Sync>>);
 pub(crate) struct Handles {
     successes: Counter,
     seconds: Histogram,
+}
+
+/// For the model of one backend.
+pub(crate) struct ModelHandles {
+    /// The input that was not read from a cache, that which was, and the output.
+    tokens: [Counter; 3],
+    first_token: Histogram,
+}
+
+impl ModelHandles {
+    pub(crate) fn observe(&self, event: &Event<'_>) {
+        match (event.what(), event.charge().map(|it| it.usage()), event.latency()) {
+            (What::Charged, Some(usage), _) => {
+                let counts = [
+                    usage.input().saturating_sub(usage.cache_read()),
+                    usage.cache_read(),
+                    usage.output(),
+                ];
+                self.tokens
+                    .iter()
+                    .zip(counts)
+                    .for_each(|(counter, count)| counter.increment(count));
+            }
+            (What::Answered | What::Rescued, _, Some(time)) => self.first_token.record(time),
+            _ => {}
+        }
+    }
 }
 
 impl Meters {
@@ -82,6 +112,15 @@ impl Meters {
         self.record(|| Handles {
             successes: count("belay_attempts_total", &[at[0], at[1], ("outcome", "succeeded")]),
             seconds: histogram!("belay_attempt_duration_seconds", &owned(&at)),
+        })
+    }
+
+    pub(crate) fn for_model(&self, backend: &str, model: &str) -> ModelHandles {
+        let at = [("backend", backend), ("model", model)];
+        self.record(|| ModelHandles {
+            tokens: ["input", "cached", "output"]
+                .map(|it| count("belay_model_tokens_total", &[at[0], at[1], ("kind", it)])),
+            first_token: histogram!("belay_first_token_seconds", &owned(&at)),
         })
     }
 
@@ -132,6 +171,7 @@ impl Meters {
                 }
             }
             (What::HeldBack, _) => count("belay_held_back_total", &at).increment(1),
+            (What::Skipped, _) => count("belay_skipped_total", &at).increment(1),
             (What::Hedged, _) => count("belay_hedges_total", &at).increment(1),
             (What::Spilled, _) => count("belay_pool_spills_total", &at).increment(1),
             (What::LeftQueue, _) => histogram!("belay_queue_wait_seconds", &owned(&at))

@@ -57,6 +57,7 @@ impl Monitor {
             tools,
             budgets,
             dependencies: BTreeMap::new(),
+            models: BTreeMap::new(),
             money_unit: settings.money_unit,
             doubts: Default::default(),
             incidents,
@@ -80,6 +81,13 @@ impl Monitor {
             let line = shared.board().observe(event, Instant::now());
             line.iter().for_each(|line| line.write(event.tool().unwrap_or_default()));
         })
+    }
+
+    /// Says which model the backend called `backend` serves, for the metrics that name models.
+    pub fn name_model(&self, backend: &str, model: &str) {
+        let mut board = self.0.board();
+        let handles = board.meters.for_model(backend, model);
+        board.models.insert(backend.into(), handles);
     }
 
     /// Shows `budget`'s spending under `name`, and alerts as it nears a limit. It replaces any

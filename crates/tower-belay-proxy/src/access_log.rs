@@ -25,14 +25,21 @@ struct Line {
     method: String,
     path: String,
     route: Option<Arc<str>>,
+    /// The one that answered, or else the one that was asked for.
+    model: Option<String>,
     /// None if the client left before it had one.
     status: Option<u16>,
     source: Option<String>,
     error: Option<Kind>,
     attempts: Vec<Attempt>,
+    skipped: Vec<Skip>,
     first_token_ms: Option<u64>,
     duration_ms: u64,
     tokens: u64,
+    /// Beside those that were read from a cache.
+    input_tokens: u64,
+    cached_tokens: u64,
+    output_tokens: u64,
     estimated_tokens: u64,
     cost: f64,
 }
@@ -44,23 +51,46 @@ struct Attempt {
     ms: Option<u64>,
 }
 
+#[derive(Serialize)]
+struct Skip {
+    backend: String,
+    reason: String,
+}
+
+/// The part of a line that the layers' events fill in.
 #[derive(Default)]
-struct Attempts(Mutex<Vec<Attempt>>);
+struct Noted(Mutex<Line>);
 
 /// A listener. It finds the request by the run that the event happens in.
-pub(crate) fn note_attempt(event: &Event<'_>) {
+pub(crate) fn note(event: &Event<'_>) {
     let kind = match event.what() {
         What::AttemptSucceeded => "ok",
         What::AttemptCancelled => "cancelled",
         What::AttemptFailed | What::TurnedAway | What::HeldBack => {
             event.kind().map_or("", Kind::as_str)
         }
+        What::Charged | What::Skipped => "",
         _ => return,
     };
-    let Some(attempts) = Run::current().map(|run| run.state::<Attempts>()) else { return };
-    let (mut attempts, backend) = (lock(&attempts.0), event.backend().unwrap_or_default().into());
-    attempts.truncate(MOST_ATTEMPTS - 1);
-    attempts.push(Attempt { backend, kind, ms: event.latency().map(millis) });
+    let Some(noted) = Run::current().map(|run| run.state::<Noted>()) else { return };
+    let (mut line, backend) = (lock(&noted.0), event.backend().unwrap_or_default().into());
+    match (event.what(), event.charge().map(|it| it.usage())) {
+        (What::Charged, Some(usage)) => {
+            line.input_tokens =
+                line.input_tokens.saturating_add(usage.input().saturating_sub(usage.cache_read()));
+            line.cached_tokens = line.cached_tokens.saturating_add(usage.cache_read());
+            line.output_tokens = line.output_tokens.saturating_add(usage.output());
+        }
+        (What::Skipped, _) => {
+            let reason = event.failure().and_then(Failure::message).unwrap_or_default().into();
+            line.skipped.truncate(MOST_ATTEMPTS - 1);
+            line.skipped.push(Skip { backend, reason });
+        }
+        _ => {
+            line.attempts.truncate(MOST_ATTEMPTS - 1);
+            line.attempts.push(Attempt { backend, kind, ms: event.latency().map(millis) });
+        }
+    }
 }
 
 fn millis(time: Duration) -> u64 {
@@ -101,6 +131,10 @@ impl Entry {
         self.line.client = name.cloned();
     }
 
+    pub(crate) fn set_model(&mut self, name: &str) {
+        self.line.model = Some(name[..name.floor_char_boundary(LONGEST_PATH)].into());
+    }
+
     pub(crate) fn set_route(&mut self, name: &Arc<str>) {
         self.line.route = Some(name.clone());
     }
@@ -135,7 +169,10 @@ impl Drop for Entry {
         );
         if let Some(run) = &self.run {
             let budget = run.budget();
-            line.attempts = std::mem::take(&mut lock(&run.state::<Attempts>().0));
+            let noted = std::mem::take(&mut *lock(&run.state::<Noted>().0));
+            (line.attempts, line.skipped) = (noted.attempts, noted.skipped);
+            (line.input_tokens, line.cached_tokens, line.output_tokens) =
+                (noted.input_tokens, noted.cached_tokens, noted.output_tokens);
             (line.tokens, line.estimated_tokens) =
                 (budget.spent(Limit::Tokens), budget.estimated_tokens());
             line.cost = budget.spent(Limit::Money) as f64 / 1e6;

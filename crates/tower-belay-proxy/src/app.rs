@@ -1,29 +1,32 @@
 //! One configuration at work. A request keeps the one that it began with.
 
+use std::borrow::Cow;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body as Incoming;
+use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use tokio::task::block_in_place;
 use tower::util::option_layer;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_belay::Kind;
+use tower_belay::{Kind, Provenance};
 use tower_belay_http::{Api, Body, BufferLimit, ModelApi, RelayLayer, Replay};
+use tracing::Instrument;
 
 use crate::access_log::Entry;
 use crate::chains::{Chains, Upstreams};
 use crate::config::Config;
 use crate::guard::{Caller, Guard, Refusal};
 use crate::lasting::Lasting;
-use crate::pages;
-use crate::paths::{Path, api_of};
+use crate::paths::{Path, api_of, leave_azure};
 use crate::reply::{self, Held, Outgoing};
 use crate::routes::{Route, Routes, describe};
 use crate::spending::Spending;
+use crate::{pages, traces};
 
 /// Reading or translating a larger one can take long enough to hold up the thread's other requests.
 const LARGE_BODY: usize = 1 << 20;
@@ -35,7 +38,7 @@ pub(crate) struct App {
     routes: Routes,
     tools: Vec<Route>,
     upstreams: Upstreams,
-    relays: [(Api, RelayLayer); 3],
+    relays: [(Api, RelayLayer); 4],
     guard: Guard,
     buffer_limit: BufferLimit,
     spending: Spending,
@@ -89,7 +92,7 @@ impl App {
 
         let relay =
             |api| (api, upstreams.endpoints().fold(RelayLayer::new(api), RelayLayer::redact));
-        let relays = [Api::OpenAi, Api::Anthropic, Api::Plain].map(relay);
+        let relays = [Api::OpenAi, Api::Anthropic, Api::Gemini, Api::Plain].map(relay);
         let spending = Spending::new(&config, &lasting, earlier.map(|it| &it.spending))?;
 
         spending.show(&lasting.monitor, earlier.map(|it| &it.spending));
@@ -109,20 +112,23 @@ impl App {
     }
 
     pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Outgoing> {
-        let ((head, body), id) = (request.into_parts(), reply::new_id());
+        let ((mut head, body), id) = (request.into_parts(), reply::new_id());
         let is_logged = self.config.access_log && !Path::is_monitoring(head.uri.path());
         let mut held = Held {
             place: None,
             entry: is_logged.then(|| Entry::begin(&self.lasting.access_log, &id, &head)),
         };
+        let span = traces::span_of(&head);
+        let deployment = leave_azure(&mut head.uri);
         let api = api_of(head.uri.path(), &head.headers);
-        let response = self.answer(api, head, body, &mut held).await;
+        let response = self.answer(api, deployment, head, body, &mut held).instrument(span).await;
         reply::finish(response.unwrap_or_else(|refusal| reply::refuse(api, refusal)), id, held)
     }
 
     async fn answer(
         &self,
         api: Api,
+        deployment: Option<String>,
         mut head: Parts,
         body: Incoming,
         held: &mut Held,
@@ -133,10 +139,19 @@ impl App {
             Path::Health | Path::Ready | Path::Models | Path::Model(_) => {
                 matches!(head.method, Method::GET | Method::HEAD)
             }
-            Path::ForAModel => head.method == Method::POST,
+            Path::ForAModel(_) => head.method == Method::POST,
             Path::StoredResponse(_) | Path::Tool(_) | Path::Other => true,
         };
         match path {
+            // Codex then uses HTTP at once, where after a 405 it would try seven times.
+            _ if head
+                .headers
+                .get(UPGRADE)
+                .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket")) =>
+            {
+                let why = "WebSocket is not served; send the request over HTTP";
+                return Err((StatusCode::UPGRADE_REQUIRED, "websocket_unsupported", why.into()));
+            }
             _ if !method_is_right => {
                 return Err((
                     StatusCode::METHOD_NOT_ALLOWED,
@@ -154,6 +169,7 @@ impl App {
         let json = |value: serde_json::Value| {
             Ok(reply::own(StatusCode::OK, "application/json", value.to_string()))
         };
+        let mut model = deployment.map(Cow::Owned);
         let named = match path {
             Path::Models => return json(self.routes.list(caller)),
             Path::Model(name) => {
@@ -165,7 +181,10 @@ impl App {
                 _ = self.lasting.stored_ids.load(&[id]).await;
                 Some(self.routes.for_stored(id, caller)?)
             }
-            Path::ForAModel => None,
+            Path::ForAModel(in_path) => {
+                model = model.or(in_path);
+                None
+            }
             _ if Path::is_monitoring(uri.path()) => {
                 if let Some(client) = &caller.name {
                     return Ok(pages::for_client(&self.lasting.monitor, client, uri.path()));
@@ -179,8 +198,15 @@ impl App {
         held.place = Some(place);
         let is_large = body.bytes().is_some_and(|it| it.len() > LARGE_BODY);
         let mut forward = pin!(async {
-            let route =
-                named.map_or_else(|| self.routes.for_model(model_of(&body)?, caller), Ok)?;
+            let route = match named {
+                Some(route) => route,
+                None => {
+                    let model = model.as_deref().map_or_else(|| model_of(&body), Ok)?;
+                    let route = self.routes.for_model(model, caller)?;
+                    held.entry.iter_mut().for_each(|entry| entry.set_model(model));
+                    route
+                }
+            };
             self.forward(api, route, caller, Request::from_parts(head, body), held).await
         });
         match is_large {
@@ -223,6 +249,11 @@ impl App {
         let watched =
             service_fn(move |request| cutoff.clone().watch(chain.clone().oneshot(request)));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;
+        if let Some((entry, answer)) =
+            held.entry.as_mut().zip(response.extensions().get::<Provenance>())
+        {
+            self.config.model_of(answer.source()).into_iter().for_each(|it| entry.set_model(it));
+        }
         Ok(response)
     }
 

@@ -6,7 +6,7 @@ use anyhow::Context;
 use tower_belay::{
     AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Speed, Stack,
 };
-use tower_belay_http::{Dialect, Endpoint, Upstream, strict_token_meter, token_meter};
+use tower_belay_http::{Dialect, Endpoint, ModelApi, Upstream, strict_token_meter, token_meter};
 
 use crate::config::{Backend, Config, Defaults, Money, PriceFactors, Secret, read_key};
 
@@ -114,6 +114,9 @@ pub(crate) fn endpoint(
     let usual = match backend.dialect.as_ref().map(Dialect::name) {
         Some("anthropic") => Some("x-api-key"),
         Some("azure") => Some("api-key"),
+        dialect if dialect != Some("vertex") && backend.speaks == [ModelApi::Gemini] => {
+            Some("x-goog-api-key")
+        }
         _ => None,
     };
     let header = backend.api_key_header.as_deref().or(usual);

@@ -127,7 +127,7 @@ impl Chains<'_> {
 
     fn events(&self, name: &str) -> Events {
         let events = self.lasting.monitor.events(name);
-        if self.config.access_log { events.listen(access_log::note_attempt) } else { events }
+        if self.config.access_log { events.listen(access_log::note) } else { events }
     }
 
     /// One for each of the backend's keys.
@@ -149,6 +149,11 @@ impl Chains<'_> {
             if let Some(built) = self.built.0.get(&identity) {
                 upstreams.push(built.upstream.clone());
                 continue;
+            }
+            if tool.is_none() {
+                self.lasting
+                    .monitor
+                    .name_model(member, backend.model.as_deref().unwrap_or("as asked"));
             }
             let usual = if tool.is_some() { Dialect::http() } else { Dialect::compatible() };
             let endpoint = backends::endpoint(self.config, name, *key)?;

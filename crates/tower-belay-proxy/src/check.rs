@@ -4,10 +4,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use humantime::format_duration;
-use tower_belay_http::Dialect;
+use tower_belay_http::{Dialect, ModelApi};
 
 use crate::backends;
-use crate::config::{Config, Stream};
+use crate::config::{Backend, Config, Stream};
 
 pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     let routes = config.routes.iter().map(|(name, route)| {
@@ -28,10 +28,8 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
         let members = || names.iter().flat_map(|name| config.members(name));
-        let is_anthropic = |name: &String| {
-            config.backends[name].dialect.as_ref().is_some_and(|it| it.name() == "anthropic")
-        };
-        let mixes_apis = members().any(is_anthropic) && !members().all(is_anthropic);
+        let first_takes =
+            members().next().map(|it| callers(&config.backends[it])).unwrap_or_default();
         for name in members() {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
@@ -52,8 +50,23 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             if keys.len() > 1 {
                 writeln!(text, "    a pool of {} keys", keys.len())?;
             }
-            if mixes_apis && backend.speaks.is_empty() {
-                writeln!(text, "    nothing is translated for it, unless you set speaks")?;
+            if is_route {
+                let takes = callers(backend);
+                let named = takes.iter().map(|(api, how)| format!("{api}{how}"));
+                writeln!(text, "    takes {}", Vec::from_iter(named).join(", "))?;
+                let lacks = first_takes
+                    .iter()
+                    .map(|it| it.0)
+                    .filter(|api| takes.iter().all(|it| it.0 != *api));
+                let lacks = Vec::from_iter(lacks).join(" or ");
+                match (lacks.is_empty(), backend.speaks.is_empty()) {
+                    (true, _) => {}
+                    (false, true) => writeln!(
+                        text,
+                        "    warning: it is no backup for {lacks}; nothing is translated for it, unless you set speaks"
+                    )?,
+                    (false, false) => writeln!(text, "    warning: it is no backup for {lacks}")?,
+                }
             }
             attempts += tries * keys.len() as u32;
             time += timeout * tries * keys.len() as u32
@@ -65,4 +78,25 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     Ok(
         text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. Rivals, and quick failures that use no attempt, are not counted.\n"
     )
+}
+
+/// The APIs whose requests can reach `backend`, and how. With no `speaks`, its dialect is all that we know.
+fn callers(backend: &Backend) -> Vec<(&'static str, &'static str)> {
+    use ModelApi::{Chat, Gemini, Messages, Responses};
+    let dialect = backend.dialect.as_ref().map_or("", Dialect::name);
+    let usual: &[_] = match dialect {
+        "anthropic" => &[Messages],
+        "openai" | "azure" => &[Chat, Responses],
+        _ => &[Chat],
+    };
+    let own = if backend.speaks.is_empty() { usual } else { &backend.speaks };
+    let translates = backend.speaks.iter().any(|it| *it != Gemini);
+    let apis =
+        [(Chat, "chat"), (Messages, "messages"), (Responses, "responses"), (Gemini, "gemini")];
+    let how = |api| match api {
+        _ if own.contains(&api) => Some(""),
+        Gemini => matches!(dialect, "gemini" | "vertex").then_some(""),
+        _ => translates.then_some(" (translated)"),
+    };
+    apis.into_iter().filter_map(|(api, name)| Some((name, how(api)?))).collect()
 }

@@ -182,6 +182,7 @@ fn offers(headers: &HeaderMap) -> impl Iterator<Item = Vec<u8>> {
             .nth(1)
             .map(Vec::from)
     });
-    let plain = ["x-api-key", "api-key"].into_iter().filter_map(|name| headers.get(name));
+    let plain =
+        ["x-api-key", "api-key", "x-goog-api-key"].into_iter().filter_map(|name| headers.get(name));
     authorization.into_iter().chain(plain.map(|value| value.as_bytes().into()))
 }

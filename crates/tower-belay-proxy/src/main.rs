@@ -21,6 +21,7 @@ mod routes;
 mod signals;
 mod socket;
 mod spending;
+mod traces;
 mod transport;
 
 use std::io::{self, Write};
@@ -39,6 +40,7 @@ use crate::app::App;
 use crate::config::Config;
 use crate::lasting::Lasting;
 use crate::output::Output;
+use crate::traces::Traces;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -101,13 +103,21 @@ async fn check(file: &Path, probes: bool) -> anyhow::Result<()> {
 
 async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
     let config = Config::load(file)?;
-    // Spans would cost every request something, and nothing here exports them.
-    let lines = filter_fn(|it| it.is_event() && *it.level() <= Level::INFO)
-        .with_max_level_hint(Level::INFO);
+    // The exporter's client cannot be made on a thread of the runtime.
+    let (traces, trouble) = match tokio::task::spawn_blocking(Traces::from_environment).await? {
+        Ok(traces) => (traces, None),
+        Err(trouble) => (None, Some(trouble)),
+    };
+    // Spans cost every request something, so there are none unless they are exported.
+    let has_spans = traces.is_some();
+    let wanted = filter_fn(move |it| (has_spans || it.is_event()) && *it.level() <= Level::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone());
     tracing_subscriber::registry()
-        .with(lines)
-        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone()))
+        .with(traces.as_ref().map(Traces::layer))
+        .with(lines.with_filter(filter_fn(|it| it.is_event())))
+        .with(wanted.with_max_level_hint(Level::INFO))
         .init();
+    trouble.into_iter().for_each(|it| tracing::warn!("no traces are exported: {it:#}"));
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);
 
@@ -120,5 +130,8 @@ async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
         listener.with_context(|| format!("listen: cannot use {address}; choose another port"))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     listener::serve(listener, current, stop).await;
+    if let Some(traces) = traces {
+        traces.finish().await;
+    }
     lasting.stop().await
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use http::Uri;
 use percent_encoding::percent_decode_str;
 use tower_belay_http::Api;
 
@@ -22,7 +23,8 @@ pub(crate) enum Path<'a> {
     Ready,
     Models,
     Model(Cow<'a, str>),
-    ForAModel,
+    /// With the model's name, if that is in the path and not in the body.
+    ForAModel(Option<Cow<'a, str>>),
     StoredResponse(&'a str),
     Tool(&'a str),
     /// The monitor's, or nobody's.
@@ -36,10 +38,9 @@ impl<'a> Path<'a> {
             "/healthz" => Self::Health,
             "/readyz" => Self::Ready,
             "/v1/models" => Self::Models,
-            _ if FOR_A_MODEL.contains(&path) => Self::ForAModel,
-            _ if let Some(name) = path.strip_prefix("/v1/models/") => {
-                Self::Model(percent_decode_str(name).decode_utf8_lossy())
-            }
+            _ if FOR_A_MODEL.contains(&path) => Self::ForAModel(None),
+            _ if let Some(name) = gemini_model(path) => Self::ForAModel(Some(decoded(name))),
+            _ if let Some(name) = path.strip_prefix("/v1/models/") => Self::Model(decoded(name)),
             _ if let Some(name) = path.strip_prefix("/tools/").and_then(first_of) => {
                 Self::Tool(name)
             }
@@ -59,6 +60,33 @@ impl<'a> Path<'a> {
     }
 }
 
+fn decoded(name: &str) -> Cow<'_, str> {
+    percent_decode_str(name).decode_utf8_lossy()
+}
+
+fn gemini_model(path: &str) -> Option<&str> {
+    let rest = ["/v1beta/models/", "/v1/models/", "/v1alpha/models/"]
+        .iter()
+        .find_map(|it| path.strip_prefix(it))?;
+    let (model, method) = rest.rsplit_once(':')?;
+    matches!(method, "generateContent" | "streamGenerateContent" | "countTokens").then_some(model)
+}
+
+/// Gives a request to one of Azure's paths OpenAI's path, and returns the deployment that it named.
+/// Its `api-version` is dropped, as each backend's `url` has its own.
+pub(crate) fn leave_azure(uri: &mut Uri) -> Option<String> {
+    let rest = uri.path().strip_prefix("/openai/")?;
+    let (deployment, rest) =
+        match rest.strip_prefix("deployments/").and_then(|it| it.split_once('/')) {
+            Some((name, rest)) => (Some(decoded(name).into_owned()), rest),
+            None => (None, rest.strip_prefix("v1/").unwrap_or(rest)),
+        };
+    let pairs = uri.query().into_iter().flat_map(|it| it.split('&'));
+    let query = Vec::from_iter(pairs.filter(|it| !it.starts_with("api-version="))).join("&");
+    *uri = format!("/v1/{rest}{}{query}", if query.is_empty() { "" } else { "?" }).parse().ok()?;
+    deployment
+}
+
 fn is_id(text: &str) -> bool {
     !text.contains('%') && !matches!(text, "compact" | "input_tokens" | "runs")
 }
@@ -66,6 +94,7 @@ fn is_id(text: &str) -> bool {
 pub(crate) fn api_of(path: &str, headers: &http::HeaderMap) -> Api {
     match path {
         _ if path.starts_with("/tools/") => Api::Plain,
+        _ if gemini_model(path).is_some() => Api::Gemini,
         _ if path.starts_with("/v1/messages") => Api::Anthropic,
         _ if path.starts_with("/v1/models") && headers.contains_key("anthropic-version") => {
             Api::Anthropic

@@ -73,6 +73,11 @@ fn question(backend: &Backend, model: &str) -> http::Result<Request<Body>> {
     let (path, mut body) = match backend.speaks.first().copied().unwrap_or(usual) {
         _ if model.contains("embed") => ("/v1/embeddings", json!({ "input": "Hi." })),
         ModelApi::Messages => ("/v1/messages", json!({ "messages": turns, "max_tokens": 1 })),
+        ModelApi::Gemini => {
+            let body = json!({ "contents": [{ "parts": [{ "text": "Hi." }] }], "generationConfig": { "maxOutputTokens": 1 } });
+            let request = Request::post(format!("/v1beta/models/{model}:generateContent"));
+            return request.header(CONTENT_TYPE, "application/json").body(body.to_string().into());
+        }
         ModelApi::Responses => {
             ("/v1/responses", json!({ "input": "Hi.", "max_output_tokens": 16, "store": false }))
         }

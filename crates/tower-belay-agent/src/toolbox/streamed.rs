@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::ToolCall;
 
-/// Assembles the tool calls in a streamed chat completion or Anthropic message.
+/// Assembles the tool calls in a streamed chat completion, Anthropic message or OpenAI response.
 ///
 /// Give it each event's JSON. It hands over no call that the stream or a token limit has cut.
 ///
@@ -58,6 +58,12 @@ impl StreamedCalls {
         } else if index.as_u64().is_some_and(|it| self.open.contains_key(&it)) {
             self.add(index, &Value::Null, &Value::Null, &event["delta"]["partial_json"]);
         }
+        if event["type"] == "response.output_item.done" && event["item"]["type"] == "function_call"
+        {
+            let item = &event["item"];
+            self.add(&event["output_index"], &item["call_id"], &item["name"], &item["arguments"]);
+        }
+        self.ended_well |= event["type"] == "response.completed";
         if let Some(reason) =
             choice["finish_reason"].as_str().or(event["delta"]["stop_reason"].as_str())
         {
@@ -68,15 +74,19 @@ impl StreamedCalls {
     fn add(&mut self, index: &Value, id: &Value, name: &Value, arguments: &Value) {
         let (index, id) = (index.as_u64().unwrap_or(0), id.as_str().unwrap_or_default());
         // Some servers give every call the same index, and only its id tells it from the last.
-        let continues = |at: &usize| id.is_empty() || self.calls[*at].id == id;
+        let continues = |at: &usize| id.is_empty() || ["", id].contains(&&*self.calls[*at].id);
         let at = self.open.get(&index).copied().filter(continues).unwrap_or(self.calls.len());
         if at == self.calls.len() {
-            self.calls.push(Partial { id: id.into(), ..Partial::default() });
+            self.calls.push(Partial::default());
             self.open.insert(index, at);
         }
         let call = &mut self.calls[at];
-        if call.name.is_empty() {
-            call.name = name.as_str().unwrap_or_default().into();
+        for (known, given) in
+            [(&mut call.id, id), (&mut call.name, name.as_str().unwrap_or_default())]
+        {
+            if known.is_empty() {
+                *known = given.into();
+            }
         }
         match arguments {
             Value::Null => {}

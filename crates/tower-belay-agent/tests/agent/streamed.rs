@@ -44,3 +44,23 @@ fn both_apis_assemble_to_the_same_calls_and_a_cut_stream_to_none() {
     }
     assert!(assembled(&chat("length")).is_empty() && assembled(&messages("max_tokens")).is_empty());
 }
+
+#[test]
+fn an_id_may_come_late_and_a_response_has_calls_too() {
+    let piece = |it| json!({ "choices": [{ "delta": { "tool_calls": [it] } }] });
+    let chat = vec![
+        piece(json!({ "index": 0, "function": { "name": "f", "arguments": "{" } })),
+        piece(json!({ "index": 0, "id": "a", "function": { "arguments": "}" } })),
+        json!({ "choices": [{ "finish_reason": "tool_calls" }] }),
+    ];
+    let item = json!({ "type": "function_call", "call_id": "a", "name": "f", "arguments": "{}" });
+    let response = vec![
+        json!({ "type": "response.output_item.done", "output_index": 0, "item": item }),
+        json!({ "type": "response.completed" }),
+    ];
+    for events in [chat, response] {
+        let mut calls = StreamedCalls::new();
+        events.iter().for_each(|it| calls.push(it));
+        assert_eq!(calls.finish(), [ToolCall::new("a", "f", "{}")]);
+    }
+}

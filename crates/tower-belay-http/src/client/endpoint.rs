@@ -11,6 +11,7 @@ use tower::BoxError;
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 
 use super::credential::Credential;
+use super::gemini;
 use super::passed_headers::{Relayed, passes};
 use crate::dialect::Dialect;
 use crate::inspect::AskedForUsage;
@@ -89,7 +90,8 @@ impl Endpoint {
         })
     }
 
-    /// Sets the `model` field of JSON requests. Every other byte is kept as it is.
+    /// Sets the `model` field of JSON requests. Every other byte is kept as it is. In Gemini's
+    /// own API, it sets the name in the path.
     ///
     /// A body past [`ReplayLayer::limit`](crate::ReplayLayer::limit) is never held, so it goes to the
     /// primary with the model that the caller named.
@@ -112,7 +114,7 @@ impl Endpoint {
     /// request in another, or skips the backend. Default: it is sent whatever comes.
     #[cfg(feature = "translate")]
     #[must_use]
-    pub fn speaks(self, apis: impl IntoIterator<Item = crate::translate::ModelApi>) -> Self {
+    pub fn speaks(self, apis: impl IntoIterator<Item = crate::conversation::ModelApi>) -> Self {
         self.translate(|layer| layer.speaks(apis))
     }
 
@@ -248,12 +250,18 @@ impl Endpoint {
         {
             head.headers.insert(name, value);
         }
+        let is_gemini = self.is_model && path::gemini_model(head.uri.path()).is_some();
+        if is_gemini && (is_relayed || self.base.path().contains(gemini::COMPATIBLE)) {
+            gemini::move_key(&mut head.headers);
+        }
 
         if body.is_edited() {
             body = body.bytes().cloned().unwrap_or_default().into();
         }
         let model = self.model.as_ref().filter(|_| {
-            !path::manages_state(head.uri.path()) && path::stored_id(head.uri.path()).is_none()
+            !is_gemini
+                && !path::manages_state(head.uri.path())
+                && path::stored_id(head.uri.path()).is_none()
         });
         let asks = asks_for_usage && head.uri.path().ends_with("/chat/completions");
         let mut edits = Vec::new();
@@ -306,6 +314,10 @@ impl Endpoint {
         Some((&credential.header, credential.latest()?.value().ok()?.clone()))
     }
 
+    pub(crate) fn renews_key(&self) -> bool {
+        self.credential.is_some()
+    }
+
     pub(crate) fn names_model(&self) -> bool {
         self.model.is_some()
     }
@@ -324,12 +336,18 @@ impl Endpoint {
             return None;
         }
         let base = self.base.path().trim_end_matches('/');
+        let model = self.model.as_ref().map(|it| &*it.0);
         let within = |prefix| uri.path().strip_prefix(prefix).filter(|rest| rest.starts_with('/'));
         let path = match within(base)
             .or_else(|| within("/v1"))
             .filter(|_| self.is_model)
             .unwrap_or(uri.path())
         {
+            _ if self.is_model
+                && let Some(path) = gemini::path(base, uri.path(), model) =>
+            {
+                path
+            }
             "/" => self.base.path().to_owned(),
             rest if self.is_model && path::is_messages(rest) && lacks_version(base) => {
                 format!("{base}/v1{rest}")

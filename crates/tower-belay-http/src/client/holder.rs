@@ -74,6 +74,10 @@ impl Holders {
             return Err(unsent(Kind::InvalidRequest, "the request names too many stored ids"));
         }
         for (id, need) in needs(request) {
+            #[cfg(feature = "translate")]
+            if is_independent(request, id, need)? {
+                continue;
+            }
             let known = self.memories().find_map(|it| it.recall(id));
             // Files and conversations can be made elsewhere, but every answer has come through here.
             let must_be_known = need == Need::Item
@@ -108,6 +112,22 @@ impl Holders {
         self.memories()
             .filter_map(|it| it.recall(id))
             .any(|it| self.holder_called(&it.backend).is_some())
+    }
+}
+
+/// Whether any backend can be given what `id` names. It fails if none can.
+#[cfg(feature = "translate")]
+fn is_independent(request: &Request<Replay>, id: &str, need: Need) -> Result<bool, Failure> {
+    let kept = request.extensions().get::<super::recall::Recall>().and_then(|it| it.find(id));
+    let is_unstored =
+        crate::model::items::is_ours(id) || kept.as_ref().is_some_and(|it| it.author.is_none());
+    match need {
+        Need::Item if kept.is_some_and(|it| it.text.is_some()) => Ok(true),
+        Need::Item | Need::Continues if is_unstored => Err(unsent(
+            Kind::NotFound,
+            "no backend has stored that answer, as it was translated or resumed; send the whole conversation",
+        )),
+        Need::Item | Need::Continues | Need::Attachment | Need::Mention => Ok(false),
     }
 }
 

@@ -1,24 +1,20 @@
-//! The client edge: endpoints, upstreams, the client layer, the relay, and adapters for other clients.
+//! The client edge: endpoints, upstreams and the client layer.
 
 mod addressed;
-#[cfg(feature = "async-openai")]
-mod async_openai;
 mod credential;
 mod doubts;
 mod endpoint;
+mod gemini;
 mod holder;
 mod json;
-#[cfg(feature = "reqwest-middleware")]
-mod middleware;
-mod passed_headers;
+pub(crate) mod passed_headers;
 pub(crate) mod prepared;
-mod relay;
+#[cfg(feature = "translate")]
+mod recall;
 #[cfg(feature = "reqwest")]
-mod reqwest;
+pub(crate) mod reqwest;
 #[cfg(feature = "translate")]
 mod resuming;
-#[cfg(feature = "rig")]
-mod rig;
 #[cfg(feature = "translate")]
 mod roster;
 #[cfg(feature = "translate")]
@@ -34,16 +30,11 @@ use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::{Events, Failure, FallbackLayer, Outcome};
 
-#[cfg(feature = "async-openai")]
-pub use self::async_openai::OpenAiService;
 pub use self::doubts::{DoubtLayer, Doubts};
 pub use self::endpoint::Endpoint;
 use self::holder::Holders;
 pub use self::json::JsonClient;
-#[cfg(feature = "reqwest-middleware")]
-pub use self::middleware::ReqwestMiddleware;
 use self::prepared::{Prepared, Protected, ServedBy};
-pub use self::relay::{Api, Relay, RelayLayer};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
 #[cfg(feature = "translate")]
@@ -82,6 +73,7 @@ pub struct ClientLayer {
     breakers: Vec<BreakerHandle>,
     holders: Holders,
     buffer_limit: Option<BufferLimit>,
+    is_for_model: bool,
     #[cfg(feature = "translate")]
     across: resuming::Settings,
 }
@@ -93,8 +85,9 @@ impl ClientLayer {
             .events(primary.events.clone());
         #[cfg(feature = "translate")]
         let across = resuming::Settings::new(&primary);
-        let primary = primary.prepare();
+        let (is_for_model, primary) = (primary.dialect.is_model(), primary.prepare());
         Self {
+            is_for_model,
             #[cfg(feature = "translate")]
             across: across.with(&primary),
             replay: ReplayLayer::new(),
@@ -133,6 +126,7 @@ impl ClientLayer {
     /// Says where the chain reports. Default: where its primary does.
     #[must_use]
     pub fn events(self, events: Events) -> Self {
+        let events = if self.is_for_model { events.for_model() } else { events };
         Self {
             #[cfg(feature = "translate")]
             across: resuming::Settings { events: events.clone(), ..self.across },
@@ -141,7 +135,7 @@ impl ClientLayer {
         }
     }
 
-    /// Finishes a live chat or messages stream that is cut or stalls, from the same or the next backend.
+    /// Finishes a live stream of chat, messages or Responses that is cut or stalls, from the same or the next backend.
     ///
     /// A backend with [`prefill`](Endpoint::prefill) continues the text. Any other is asked afresh,
     /// and is used only if it repeats what was delivered. Tool calls are held until the answer's end.
@@ -193,12 +187,16 @@ where
         let holders = Arc::new(self.holders.clone());
         let chain = self.fallback.clone().skip(holder::skip);
         #[cfg(feature = "translate")]
-        let chain = chain.skip(roster::skip);
+        let chain = chain.skip(roster::skip).skip_when_due(roster::skip_when_due);
         let chain = chain.layer(self.primary.over(transport));
         let locate = {
             let holders = holders.clone();
-            move |request| {
-                relay::note_stream(&request);
+            #[cfg(feature = "translate")]
+            let roster = self.across.roster.clone();
+            move |#[allow(unused_mut)] mut request| {
+                crate::model::note_stream(&request);
+                #[cfg(feature = "translate")]
+                roster.screen(&mut request);
                 holders.clone().locate(request)
             }
         };

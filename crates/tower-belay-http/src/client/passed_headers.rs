@@ -2,7 +2,7 @@
 
 /// In a request's extensions, it says that its headers are another program's.
 #[derive(Clone, Copy)]
-pub(super) struct Relayed;
+pub(crate) struct Relayed;
 
 /// A `*` at either end stands for any text.
 const TO_ANY: &[&str] = &[

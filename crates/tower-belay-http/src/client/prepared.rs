@@ -41,7 +41,8 @@ pub(super) struct ServedBy(pub(super) Arc<str>);
 #[cfg(feature = "translate")]
 impl Member {
     pub(super) fn translate(&self) -> super::TranslateLayer {
-        self.endpoint.as_ref().map(|it| it.translate.clone()).unwrap_or_default()
+        let layer = self.endpoint.as_ref().map(|it| it.translate.clone()).unwrap_or_default();
+        super::TranslateLayer { member: Some(self.name.clone()), ..layer }
     }
 }
 
@@ -60,7 +61,7 @@ impl Prepared {
             let addressed =
                 Addressed::new(member.endpoint.clone(), member.inspect.layer(transport));
             #[cfg(feature = "translate")]
-            let addressed = member.translate().layer(addressed);
+            let addressed = super::translating::Plainer::new(member.translate(), addressed);
             addressed
         };
         let Some(pool) = &self.pool else {

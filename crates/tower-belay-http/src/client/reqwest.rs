@@ -99,7 +99,7 @@ impl From<reqwest::Client> for Reqwest {
 }
 
 /// reqwest can follow a 307 only with a body in one piece, and joining pieces is a copy.
-pub(super) fn to_reqwest(
+pub(crate) fn to_reqwest(
     request: Request<Replay>,
     may_redirect: bool,
 ) -> Result<reqwest::Request, Failure> {
@@ -113,7 +113,7 @@ pub(super) fn to_reqwest(
 }
 
 /// `asked` is where the request was sent.
-pub(super) fn from_reqwest(response: reqwest::Response, asked: &Url) -> Response<Body> {
+pub(crate) fn from_reqwest(response: reqwest::Response, asked: &Url) -> Response<Body> {
     let place = |url: &Url| (url.origin(), url.path().to_owned(), url.query().map(str::to_owned));
     let redirected = (place(response.url()) != place(asked)).then_some(errors::Redirected);
     let mut response = Response::from(response).map(Body::new);
@@ -121,7 +121,7 @@ pub(super) fn from_reqwest(response: reqwest::Response, asked: &Url) -> Response
     response
 }
 
-pub(super) fn to_reqwest_response(response: Response<Body>, url: Url) -> reqwest::Response {
+pub(crate) fn to_reqwest_response(response: Response<Body>, url: Url) -> reqwest::Response {
     let mut response = response.map(reqwest::Body::wrap);
     if let Some(with_url) = Response::builder().url(url).extensions_mut() {
         response.extensions_mut().extend(std::mem::take(with_url));

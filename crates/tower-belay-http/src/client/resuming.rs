@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream;
@@ -9,26 +10,34 @@ use http::header::CONTENT_LENGTH;
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
+use tokio::time::Instant;
 use tower::{ServiceExt, service_fn};
 use tower_belay::event::{Event, What};
 use tower_belay::{Category, Effect, EffectOf, Events, Failure, Kind, Provenance, Run, Settlement};
 
 use super::Upstream;
 use super::prepared::{Prepared, Protected};
-use super::roster::Roster;
+use super::recall;
+use super::roster::{Only, Roster};
 use super::translating::IsPrefill;
+use crate::conversation::Codec;
+use crate::model::items::RecentItems;
 use crate::model::{asks_for_stream, cut_short};
 use crate::resume::{Asked, Diverged, Joiner, Method};
-use crate::translate::ModelApi;
 use crate::wire::framing::Format;
 use crate::wire::{Body, Replay};
 
 const MOST_JOINS: usize = 2;
+/// A stream that is cut after so long a silence had stalled.
+const LONG_SILENCE: Duration = Duration::from_secs(10);
+pub(super) const RESUMED: &str = ": x-belay-resumed:";
 
 /// What a chain needs in order to translate and to resume.
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) roster: Arc<Roster>,
+    /// The first backend's, which may be shared with other chains.
+    pub(super) items: Option<Arc<RecentItems>>,
     pub(super) effect: EffectOf<Request<Replay>>,
     pub(super) resumes: bool,
     pub(super) prompt: Option<Arc<str>>,
@@ -38,26 +47,25 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn new(primary: &Upstream) -> Self {
         let (effect, events) = (primary.effect.clone(), primary.events.clone());
-        Self { roster: Arc::default(), effect, resumes: false, prompt: None, events }
+        Self { roster: Arc::default(), items: None, effect, resumes: false, prompt: None, events }
     }
 
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
         Arc::make_mut(&mut self.roster).add(backend);
+        let issued = backend.members.iter().find_map(|it| it.issued.as_ref());
+        self.items = self.items.or(issued.map(|it| it.ids.items.clone()));
         self
     }
 
-    pub(super) fn around(&self, chain: Protected) -> Protected {
-        let roster = self.roster.clone();
+    pub(super) fn around(&self, mut chain: Protected) -> Protected {
         if self.resumes {
             let resumer = Arc::new(Resumer { chain, settings: self.clone() });
-            Protected::new(service_fn(move |request| resumer.clone().call(request)))
-        } else if roster.translates() {
-            Protected::new(chain.map_request(move |mut request| {
-                roster.screen(&mut request, None);
-                request
-            }))
-        } else {
-            chain
+            chain = Protected::new(service_fn(move |request| resumer.clone().call(request)));
+        }
+        let is_alone = matches!(&self.roster.0[..], [it] if it.translate.target.speaks.is_empty());
+        match self.items.clone().filter(|_| self.resumes || !is_alone) {
+            Some(items) => recall::around(chain, items, self.roster.clone()),
+            None => chain,
         }
     }
 }
@@ -68,11 +76,8 @@ struct Resumer {
 }
 
 impl Resumer {
-    async fn call(
-        self: Arc<Self>,
-        mut request: Request<Replay>,
-    ) -> Result<Response<Body>, Failure> {
-        let api = ModelApi::of_turn(request.uri().path())
+    async fn call(self: Arc<Self>, request: Request<Replay>) -> Result<Response<Body>, Failure> {
+        let api = Codec::of_turn(request.uri().path())
             .filter(|_| {
                 asks_for_stream(&request)
                     && self.settings.effect.get(&request) == Effect::Repeatable
@@ -81,7 +86,6 @@ impl Resumer {
                 request.body().bytes().is_some_and(|body| Asked::read(*api, body).is_some())
             });
         let kept = api.map(|api| (api, request.clone()));
-        self.settings.roster.screen(&mut request, None);
         let response = self.chain.clone().oneshot(request).await?;
         let (Some((api, request)), Some(source)) = (kept, streamer(&response)) else {
             return Ok(response);
@@ -99,6 +103,8 @@ impl Resumer {
                 settlement: Some(Settlement::defer()),
                 joiner: Joiner::new(api),
                 cuts: Vec::new(),
+                has_stalled: false,
+                heard: Instant::now(),
                 api,
                 request,
                 body,
@@ -122,18 +128,26 @@ struct Joined {
     run: Option<Run>,
     /// Until the end.
     settlement: Option<Settlement>,
-    api: ModelApi,
+    api: Codec,
     request: Request<Replay>,
     joiner: Joiner,
     body: Body,
     source: Arc<str>,
     cuts: Vec<(Arc<str>, Failure)>,
+    /// Whether the latest cut came after a silence, and when more than a comment last came.
+    has_stalled: bool,
+    heard: Instant,
 }
 
 impl Joined {
     async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
         let passed = match self.body.frame().await {
-            Some(Ok(frame)) => self.joiner.push(&frame.into_data().unwrap_or_default()),
+            Some(Ok(frame)) => {
+                let events = frame.into_data().unwrap_or_default();
+                let is_ping = events.starts_with(b":") || events.starts_with(b"event: ping");
+                self.heard = if is_ping { self.heard } else { Instant::now() };
+                self.joiner.push(&events)
+            }
             Some(Err(cut)) => self.resume(cut).await,
             None if let Some(rest) = self.joiner.end() => {
                 let was_open = self.settlement.take().map(|it| it.succeed(None));
@@ -157,6 +171,7 @@ impl Joined {
     async fn resume(&mut self, cut: Failure) -> Result<Vec<u8>, Diverged> {
         let may_pass = cut.category() == Category::Transient || cut.kind() == Kind::Malformed;
         self.body = Body::default();
+        self.has_stalled = cut.kind() == Kind::Timeout || self.heard.elapsed() >= LONG_SILENCE;
         self.cuts.push((self.source.clone(), cut.clone()));
         if !may_pass || self.cuts.len() > MOST_JOINS {
             return Err(Diverged);
@@ -179,7 +194,7 @@ impl Joined {
                 let name = source.replace(char::is_control, " ");
                 (self.source, self.body) = (source, response.into_body());
                 return Ok(format!(
-                    ": x-belay-resumed: source={name} method={} after={}\n\n",
+                    "{RESUMED} source={name} method={} after={}\n\n",
                     method.as_str(),
                     cut.kind()
                 )
@@ -195,9 +210,8 @@ impl Joined {
             (Asked::read(self.api, self.request.body().bytes()?)?, self.joiner.delivered()?);
         // One cut may be chance. A stall, or a second cut, is reason to try the others first.
         let is_suspect = |member| {
-            self.cuts.iter().any(|(it, cut)| {
-                it == member && (self.cuts.len() > 1 || cut.kind() == Kind::Timeout)
-            })
+            (self.has_stalled || self.cuts.len() > 1)
+                && self.cuts.iter().any(|(it, _)| it == member)
         };
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for entry in &self.resumer.settings.roster.0 {
@@ -224,7 +238,7 @@ impl Joined {
         if method == Method::Prefill {
             request.extensions_mut().insert(IsPrefill);
         }
-        self.resumer.settings.roster.screen(&mut request, Some(members));
+        request.extensions_mut().insert(Only(members.to_vec()));
         Some(request)
     }
 }

@@ -1,6 +1,7 @@
-//! Keeps a request from the backends that cannot be sent it, before any of them is tried.
+//! Keeps a request from the backends that cannot be sent it. It is translated for a backend only when
+//! that backend's turn has come.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::Request;
 use tower_belay::{Backend, Failure, Kind};
@@ -15,17 +16,21 @@ pub(super) struct Roster(pub(super) Vec<Entry>);
 
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
-    backend: Arc<str>,
+    pub(super) backend: Arc<str>,
     /// The same, unless the backend is a pool.
     pub(super) member: Arc<str>,
     pub(super) translate: TranslateLayer,
 }
 
-/// For each entry, why it cannot have the request. It travels in the request's extensions.
+/// In a request's extensions, it names the only members that may have it.
+#[derive(Clone)]
+pub(super) struct Only(pub(super) Vec<Arc<str>>);
+
+/// For each entry, why it cannot have the request, once that is known. It travels in the extensions.
 #[derive(Clone)]
 struct Bars {
     roster: Arc<Roster>,
-    reasons: Arc<[Option<Failure>]>,
+    reasons: Arc<[OnceLock<Option<Failure>>]>,
     /// The reason for a backup that is not an upstream.
     others: Option<Failure>,
 }
@@ -39,35 +44,22 @@ impl Roster {
         }));
     }
 
-    pub(super) fn translates(&self) -> bool {
-        self.0.iter().any(|it| !it.translate.target.speaks.is_empty())
-    }
-
-    /// Labels `request` with who cannot have it. With `only`, that is also everybody not named there.
-    pub(super) fn screen(
-        self: &Arc<Self>,
-        request: &mut Request<Replay>,
-        only: Option<&[Arc<str>]>,
-    ) {
+    /// Labels `request` with what its path says of who cannot have it.
+    pub(super) fn screen(self: &Arc<Self>, request: &mut Request<Replay>) {
         request.extensions_mut().remove::<Bars>();
-        if only.is_none() && !self.translates() {
+        let only = request.extensions_mut().remove::<Only>();
+        if only.is_none() && self.0.iter().all(|it| matches!(it.translate.needs(request), Ok(None)))
+        {
             return;
         }
-        let others = only.map(|_| {
-            Failure::new(Kind::InvalidRequest)
-                .with_message("it was not asked for this continuation")
-        });
-        // The members of a pool are usually alike, and one translation does for them all.
-        let mut latest: Option<(&TranslateLayer, Option<Failure>)> = None;
-        let reasons = self.0.iter().map(|entry| {
-            if only.is_some_and(|only| !only.contains(&entry.member)) {
-                return others.clone();
+        // With no message, it is not reported.
+        let others = only.as_ref().map(|_| Failure::new(Kind::InvalidRequest));
+        let reasons = self.0.iter().map(|entry| match entry.translate.needs(request) {
+            _ if only.as_ref().is_some_and(|it| !it.0.contains(&entry.member)) => {
+                others.clone().into()
             }
-            latest.take_if(|(layer, _)| **layer != entry.translate);
-            latest
-                .get_or_insert_with(|| (&entry.translate, entry.translate.translate(request).err()))
-                .1
-                .clone()
+            Ok(Some(_)) => OnceLock::new(),
+            known => known.err().into(),
         });
         let bars = Bars { roster: self.clone(), reasons: reasons.collect(), others };
         request.extensions_mut().insert(bars);
@@ -75,21 +67,47 @@ impl Roster {
 }
 
 impl Bars {
-    fn each(&self) -> impl Iterator<Item = (&Entry, &Option<Failure>)> {
-        self.roster.0.iter().zip(&*self.reasons)
+    fn known(&self, at: usize) -> Option<&Failure> {
+        self.reasons[at].get()?.as_ref()
+    }
+
+    fn find_out(&self, at: usize, request: &Request<Replay>) -> Option<&Failure> {
+        let (entries, layer) = (&self.roster.0, &self.roster.0[at].translate);
+        // The members of a pool are usually alike, and one translation does for them all.
+        let is_alike = |it: &usize| entries[*it].translate.target == layer.target;
+        let has_passed =
+            || (0..at).filter(is_alike).any(|it| matches!(self.reasons[it].get(), Some(None)));
+        self.reasons[at]
+            .get_or_init(|| if has_passed() { None } else { layer.refusal(request) })
+            .as_ref()
+    }
+
+    /// A pool is skipped only if all its members are.
+    fn against<'a>(
+        &'a self,
+        backend: &Backend,
+        reason: impl Fn(usize) -> Option<&'a Failure>,
+    ) -> Option<Failure> {
+        let members =
+            (0..self.reasons.len()).filter(|at| *self.roster.0[*at].backend == *backend.name());
+        let reasons: Vec<_> = members.map(reason).collect::<Option<_>>()?;
+        reasons.first().copied().or(self.others.as_ref()).cloned()
     }
 }
 
 pub(super) fn skip(request: &Request<Replay>, backend: &Backend) -> Option<Failure> {
     let bars: &Bars = request.extensions().get()?;
-    let reasons =
-        bars.each().filter(|(entry, _)| *entry.backend == *backend.name()).map(|(_, it)| it);
-    reasons.min_by_key(|reason| reason.is_some()).unwrap_or(&bars.others).clone()
+    bars.against(backend, |at| bars.known(at))
+}
+
+pub(super) fn skip_when_due(request: &Request<Replay>, backend: &Backend) -> Option<Failure> {
+    let bars: &Bars = request.extensions().get()?;
+    bars.against(backend, |at| bars.find_out(at, request))
 }
 
 pub(super) fn can_serve(request: &Request<Replay>, member: &str) -> bool {
-    let is_barred = |bars: &Bars| {
-        bars.each().any(|(entry, reason)| *entry.member == *member && reason.is_some())
-    };
-    !request.extensions().get().is_some_and(is_barred)
+    request.extensions().get().is_none_or(|bars: &Bars| {
+        let at = bars.roster.0.iter().position(|it| *it.member == *member);
+        at.is_none_or(|at| bars.find_out(at, request).is_none())
+    })
 }

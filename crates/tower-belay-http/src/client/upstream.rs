@@ -43,7 +43,7 @@ pub struct Upstream {
     layer: Arc<OnceLock<StackLayer<Request<Replay>, Response<Body>>>>,
     inspect: InspectLayer,
     endpoint: Option<Arc<Endpoint>>,
-    dialect: Dialect,
+    pub(super) dialect: Dialect,
     /// The ids of what a model's backend has stored.
     ids: Option<StoredIds>,
     /// They are shared with other upstreams, so they are kept whatever else changes.
@@ -189,6 +189,7 @@ impl Upstream {
 
     /// Says where this backend's layers report. The primary's events also get the fallback's.
     pub fn events(self, events: Events) -> Self {
+        let events = if self.dialect.is_model() { events.for_model() } else { events };
         Self { events: events.clone(), ..self }.stack(|stack| stack.events(events))
     }
 

@@ -1,5 +1,6 @@
 //! Provider knowledge as data: a table for each provider, and one interpreter for them all.
 
+mod api;
 mod complaint;
 mod echo;
 pub(crate) mod error;
@@ -20,6 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
 
+pub use self::api::Api;
 pub(crate) use self::complaint::{Found, LARGEST_ERROR, Sent, shorten};
 pub use self::error::Error;
 #[cfg(any(feature = "axum", feature = "tonic"))]

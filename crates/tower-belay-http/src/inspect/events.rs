@@ -9,6 +9,8 @@ use crate::model::{Progress, Report, Stage, Tally};
 use crate::wire::framing::{Format, Framer};
 use crate::wire::{Buffer, BufferLimit};
 
+pub(crate) const CUT_BY_BUDGET: &[u8] = b": x-belay-cut-by: budget\n\n";
+
 /// In a request's extensions, it says that we asked for the stream's usage and the caller did not.
 #[derive(Clone, Copy)]
 pub(crate) struct AskedForUsage {
@@ -110,7 +112,7 @@ impl EventReader {
             return events;
         }
         self.may_comment = false;
-        [b": x-belay-cut-by: budget\n\n", &events[..]].concat().into()
+        [CUT_BY_BUDGET, &events[..]].concat().into()
     }
 
     fn check_size(&self, event: usize) -> Result<(), Failure> {

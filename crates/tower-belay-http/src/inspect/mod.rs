@@ -29,6 +29,8 @@ use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop, TimeoutLayer};
 #[cfg(feature = "translate")]
 pub(crate) use self::ceilings::Ceiling;
 pub(crate) use self::events::AskedForUsage;
+#[cfg(feature = "translate")]
+pub(crate) use self::events::CUT_BY_BUDGET;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
 use crate::dialect::error::forbid_resending;

@@ -115,12 +115,19 @@ const RESPONSES: Api = Api {
                 Holds("output/*/type", "_call"),
                 Holds("output/*/type", "mcp_"),
                 Holds("item/type", "_call"),
+                Is("output/*/type", &["compaction"]),
+                Filled("item/content/*/text"),
+                Both(
+                    &Is("type", &["response.output_item.done"]),
+                    &Is("item/type", &["compaction"]),
+                ),
             ],
         ),
         (
             Thinking,
             &[
-                Is("item/type", &["reasoning"]),
+                Is("item/type", &["reasoning", "compaction"]),
+                Holds("type", "response.compaction."),
                 Holds("type", "_call.in_progress"),
                 Holds("type", "_call.generating"),
             ],
@@ -257,6 +264,8 @@ const REASONS: &[(Option<Kind>, &[&str])] = &[
             "model_context_window_exceeded",
             "too_many_tool_calls",
             "repetition",
+            "server_timeout",
+            "reasoning_deadline_exceeded",
         ],
     ),
     (

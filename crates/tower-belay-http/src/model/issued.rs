@@ -47,6 +47,8 @@ pub struct StoredIds {
     /// Of conversations, and of the rest. Each has a newer generation, and then an older.
     memory: Arc<Mutex<[[HashMap<[u8; 16], Stored>; 2]; 2]>>,
     records: Option<Arc<dyn Records>>,
+    #[cfg(feature = "translate")]
+    pub(crate) items: Arc<super::items::RecentItems>,
 }
 
 #[derive(Clone)]

@@ -48,11 +48,21 @@ pub(crate) fn stored_id(path: &str) -> Option<&str> {
 
 /// Whether it counts a prompt's tokens, or is about a response that has been paid for already.
 pub(crate) fn is_free(path: &str) -> bool {
-    let counts = path.ends_with("/count_tokens") || path.ends_with("/responses/input_tokens");
+    let counts = ["/count_tokens", "/responses/input_tokens", ":countTokens"]
+        .iter()
+        .any(|it| path.ends_with(it));
     counts || (path.contains("/responses/") && stored_id(path).is_some())
 }
 
 /// Whether a healthy backend may well answer it with a 404.
 pub(crate) fn is_optional(path: &str) -> bool {
     is_free(path) || path.ends_with("/responses/compact") || path.ends_with("/v1/completions")
+}
+
+/// Where the model's name is in a path of Gemini's own API, such as `/v1beta/models/NAME:generateContent`.
+pub(crate) fn gemini_model(path: &str) -> Option<std::ops::Range<usize>> {
+    const METHODS: &[&str] = &["generateContent", "streamGenerateContent", "countTokens"];
+    let (before, method) = path.rsplit_once(':')?;
+    let start = before.rfind("/models/").filter(|_| METHODS.contains(&method))? + "/models/".len();
+    Some(start..before.len())
 }

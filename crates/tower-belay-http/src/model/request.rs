@@ -29,6 +29,8 @@ pub(crate) struct ModelRequest {
     stream_options: Option<Range<usize>>,
     pub(crate) background: bool,
     pub(crate) is_in_thread: bool,
+    /// It asks for its response not to be stored.
+    pub(crate) is_unkept: bool,
     /// The provider itself calls MCP servers for it.
     has_hosted_tools: bool,
     pub(crate) output: Output,
@@ -73,6 +75,7 @@ impl ModelRequest {
             }
             b"stream" => self.stream = value.is_true(),
             b"stream_options" => self.stream_options = Some(value.range_in(text)),
+            b"store" => self.is_unkept = value.text() == b"false",
             b"background" => self.background = value.is_true(),
             b"mcp_servers" => value.elements(|_| self.has_hosted_tools = true),
             b"tools" => value.elements(|tool| {

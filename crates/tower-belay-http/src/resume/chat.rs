@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::{Diverged, Flow, Protocol};
-use crate::translate::answer::write_event;
-use crate::translate::reasoning::SIGNATURES;
+use crate::conversation::seal::SIGNATURES;
+use crate::wire::framing::write_event;
 
 const IDENTITY: [&str; 3] = ["id", "created", "model"];
 const REASONING: [&str; 4] = ["reasoning_content", "reasoning", "reasoning_details", SIGNATURES];

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Diverged, Flow, Protocol};
-use crate::translate::answer::write_event;
-use crate::translate::reasoning::UNSIGNED;
+use crate::conversation::seal::MARK;
+use crate::wire::framing::write_event;
 
 #[derive(Default)]
 pub(super) struct Messages {
@@ -63,7 +63,7 @@ impl Messages {
     fn close(&mut self, flow: &mut Flow) {
         // Half a thought has no signature. With this one, it is left out of the next request.
         if self.blocks.open == Some(Open::UnsignedThinking) {
-            let delta = json!({ "type": "signature_delta", "signature": UNSIGNED });
+            let delta = json!({ "type": "signature_delta", "signature": MARK });
             self.emit(json!({ "type": "content_block_delta", "delta": delta }), flow);
         }
         if self.blocks.open.is_some() {
@@ -156,11 +156,10 @@ impl Protocol for Messages {
                 if self.mutes_thinking
                     && matches!(block, Some("thinking" | "redacted_thinking")) =>
             {
-                (self.is_muted, self.stand_in) = (true, Some(UNSIGNED.into()));
+                (self.is_muted, self.stand_in) = (true, Some(MARK.into()));
             }
             "content_block_delta" if self.is_muted => {
-                let ours =
-                    event["delta"]["signature"].as_str().filter(|it| it.starts_with(UNSIGNED));
+                let ours = event["delta"]["signature"].as_str().filter(|it| it.starts_with(MARK));
                 ours.into_iter().for_each(|it| self.stand_in = Some(it.into()));
             }
             "content_block_stop"

@@ -3,6 +3,7 @@
 mod chat;
 mod messages;
 mod request;
+mod responses;
 mod seam;
 #[cfg(test)]
 mod tests;
@@ -13,10 +14,9 @@ use tower_belay::Usage;
 pub(crate) use self::request::{Asked, Method};
 pub(crate) use self::seam::Diverged;
 use self::seam::Seam;
+use crate::conversation::Codec;
 use crate::model::text;
 use crate::model::usage::Tokens;
-use crate::translate::ModelApi;
-use crate::translate::answer::usage_in;
 use crate::wire::framing::{Event, Format, server_sent};
 use crate::wire::json::{Cursor, Json, Write};
 
@@ -39,9 +39,9 @@ trait Protocol: Send {
     fn forget_held(&mut self);
 }
 
-/// What both protocols keep.
+/// What every protocol keeps.
 struct Flow {
-    api: ModelApi,
+    api: Codec,
     out: Vec<u8>,
     /// Everything since the first tool call began.
     held: Option<Vec<u8>>,
@@ -68,10 +68,11 @@ struct Spent {
 }
 
 impl Joiner {
-    pub(crate) fn new(api: ModelApi) -> Self {
+    pub(crate) fn new(api: Codec) -> Self {
         let protocol: Box<dyn Protocol> = match api {
-            ModelApi::Chat => Box::new(chat::Chat::default()),
-            _ => Box::new(messages::Messages::default()),
+            Codec::Chat => Box::new(chat::Chat::default()),
+            Codec::Messages => Box::new(messages::Messages::default()),
+            Codec::Responses => Box::new(responses::Responses::default()),
         };
         let (out, text, attempt, earlier) = Default::default();
         let flow = Flow {
@@ -118,8 +119,10 @@ impl Joiner {
         self.flow.give_up();
         if self.flow.owes_ending {
             self.flow.write_ending(match self.flow.api {
-                ModelApi::Chat => b"data: [DONE]\n\n",
-                _ => b"event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n",
+                Codec::Chat => b"data: [DONE]\n\n",
+                Codec::Messages => b"event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n",
+                // Its reason for stopping comes only in its last event.
+                Codec::Responses => b"",
             });
         }
         Some(std::mem::take(&mut self.flow.out))
@@ -229,6 +232,6 @@ impl Flow {
             Usage::new(add(Usage::input), output)
                 .with_cache(add(Usage::cache_read), add(Usage::cache_write))
         });
-        *usage = serde_json::from_slice(&usage_in(self.api, sum).to_json()).expect("we wrote it");
+        *usage = serde_json::from_slice(&self.api.write_usage(sum).to_json()).expect("we wrote it");
     }
 }

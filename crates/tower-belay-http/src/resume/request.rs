@@ -1,6 +1,7 @@
 //! Asks for the rest of an answer.
 
-use crate::translate::{ModelApi, Target};
+use crate::conversation::responses::LEAST_LIMIT;
+use crate::conversation::{Codec, Target};
 use crate::wire::json::{Array, Cursor, Json, Write, object};
 
 /// How a backend is asked to go on, best first.
@@ -26,6 +27,7 @@ impl Method {
 
 /// The request whose stream was cut.
 pub(crate) struct Asked<'a> {
+    api: Codec,
     request: Json<'a>,
     has_tools: bool,
     thinks: bool,
@@ -35,28 +37,32 @@ pub(crate) struct Asked<'a> {
 
 impl<'a> Asked<'a> {
     /// `None` if it asks for several answers.
-    pub(crate) fn read(api: ModelApi, body: &'a [u8]) -> Option<Self> {
+    pub(crate) fn read(api: Codec, body: &'a [u8]) -> Option<Self> {
         let request = Cursor::trusting_strings(body).value().ok()?;
-        let [turns, tools, thinking, format, output, old_format, choices] = request.pick([
-            "messages",
+        let [turns, tools, thinking, choices, format, output, old_format, text] = request.pick([
+            turns_in(api),
             "tools",
             "thinking",
+            "n",
             "response_format",
             "output_config",
             "output_format",
-            "n",
+            "text",
         ]);
         let mut last = Json::NULL;
         turns.elements(|turn| last = turn);
         let is_structured = match api {
-            ModelApi::Chat => !matches!(format.get("type").word(), "" | "text"),
-            _ => output.get("format").is_object() || old_format.is_object(),
+            Codec::Chat => !matches!(format.get("type").word(), "" | "text"),
+            Codec::Messages => output.get("format").is_object() || old_format.is_object(),
+            Codec::Responses => !matches!(text.get("format").get("type").word(), "" | "text"),
         };
+        let compacts = last.get("type").word() == "compaction_trigger";
         choices.as_f64().is_none_or(|it| it <= 1.0).then_some(Self {
+            api,
             request,
             has_tools: tools.says_anything(),
             thinks: matches!(thinking.get("type").word(), "enabled" | "adaptive"),
-            needs_one_turn: is_structured || last.get("role").word() == "assistant",
+            needs_one_turn: is_structured || compacts || last.get("role").word() == "assistant",
         })
     }
 
@@ -77,25 +83,34 @@ impl<'a> Asked<'a> {
         (delivered, tokens): (&str, u64),
         prompt: Option<&str>,
     ) -> Vec<u8> {
-        const LIMITS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
-        let mut turns = Array::default();
-        self.request.get("messages").elements(|turn| turns.push(turn));
+        const LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+        let key = turns_in(self.api);
+        let earlier = self.request.get(key);
+        let mut turns = Array::from_iter(
+            earlier.is_string().then(|| object! { "role": "user", "content": earlier }),
+        );
+        earlier.elements(|turn| turns.push(turn));
         // Anthropic refuses whitespace at the end, and chat templates trim it.
         turns.push(object! { "role": "assistant", "content": delivered.trim_end() });
         turns.push(prompt.map(|prompt| object! { "role": "user", "content": prompt }));
 
-        let mut request = self.request.without(&["messages", LIMITS[0], LIMITS[1]]);
-        let least = self
-            .request
-            .find("thinking/budget_tokens", Json::as_u64)
-            .unwrap_or(0)
-            .saturating_add(1);
+        let mut request = self.request.without(&[&[key][..], &LIMITS].concat());
+        let thinking = self.request.find("thinking/budget_tokens", Json::as_u64).unwrap_or(0);
+        let least =
+            if self.api == Codec::Responses { LEAST_LIMIT } else { thinking.saturating_add(1) };
         for (name, limit) in LIMITS.into_iter().zip(self.request.pick(LIMITS)) {
             match limit.as_u64() {
                 Some(limit) => request.set(name, limit.saturating_sub(tokens).max(least)),
                 None => request.set(name, limit),
             }
         }
-        request.with("messages", turns).to_json()
+        request.with(key, turns).to_json()
+    }
+}
+
+fn turns_in(api: Codec) -> &'static str {
+    match api {
+        Codec::Chat | Codec::Messages => "messages",
+        Codec::Responses => "input",
     }
 }

@@ -1,11 +1,11 @@
 use serde_json::json;
 
 use super::*;
+use crate::conversation::Codec::{Chat, Messages, Responses};
 use crate::testing::{assemble, sse};
-use crate::translate::ModelApi::{Chat, Messages};
 
 /// A whole stream, one event at a time: a thought, `words`, and a tool call in two pieces.
-fn answer(api: ModelApi, id: &str, words: &[&str]) -> Vec<Value> {
+fn answer(api: Codec, id: &str, words: &[&str]) -> Vec<Value> {
     let arguments = ["{\"x\"", ":1}"];
     if api == Chat {
         let mut deltas =
@@ -145,9 +145,9 @@ fn a_fresh_answer_that_differs_adds_nothing() {
 
 #[test]
 fn a_prefill_is_used_only_where_it_can_work() {
-    let takes = |dialect| crate::translate::Target {
+    let takes = |dialect| crate::conversation::Target {
         takes_prefill: true,
-        quirks: crate::translate::Quirks::of(&crate::dialect::Dialect::named(dialect).unwrap()),
+        quirks: crate::conversation::Quirks::of(&crate::dialect::Dialect::named(dialect).unwrap()),
         ..Default::default()
     };
     for (request, dialect, delivered, method) in [
@@ -170,7 +170,7 @@ fn a_prefill_is_used_only_where_it_can_work() {
 }
 
 /// What the caller has, when a stream is cut after `first` and a fresh answer follows.
-fn joined(api: ModelApi, first: &[Value], second: &[Value]) -> Value {
+fn joined(api: Codec, first: &[Value], second: &[Value]) -> Value {
     let mut joiner = Joiner::new(api);
     let mut out = joiner.push(&sse(first)).unwrap();
     joiner.join(Method::Afresh);
@@ -226,5 +226,40 @@ fn a_whole_answer_that_lost_its_last_event_gets_one() {
         let out = joiner.push(&sse(&events[..events.len() - 1])).unwrap();
         assert_eq!([out, joiner.end().unwrap()].concat(), sse(&events));
         assert_eq!(joiner.end(), Some(Vec::new()));
+    }
+}
+
+/// The events of a response, made from the same answer as a chat stream.
+fn response(id: &str, words: &[&str]) -> Vec<Value> {
+    let request = br#"{"input":"Go."}"#;
+    let translated = crate::translate::translate(request, [Responses, Chat], &Default::default());
+    let events =
+        translated.unwrap().way_back.stream().push(&sse(&answer(Chat, id, words))).unwrap();
+    server_sent(&events)
+        .map(|it| serde_json::from_slice(&Event::parse(Format::ServerSent, it).data).unwrap())
+        .collect()
+}
+
+#[test]
+fn a_response_that_is_cut_anywhere_twice_is_still_one_response() {
+    let first = response("first", &WORDS);
+    assert_eq!(Joiner::new(Responses).push(&sse(&first)).unwrap(), sse(&first));
+    for (cut, again) in
+        (1..first.len()).flat_map(|cut| (1..first.len()).map(move |again| (cut, again)))
+    {
+        let mut joiner = Joiner::new(Responses);
+        let mut out = joiner.push(&sse(&first[..cut])).unwrap();
+        for events in [&response("second", &WORDS)[..again], &response("third", &WORDS)] {
+            assert!(joiner.delivered().is_some());
+            joiner.join(Method::Afresh);
+            out.extend(joiner.push(&sse(events)).unwrap());
+        }
+        let whole = assemble(Responses, &out);
+        let items = whole["output"].as_array().unwrap();
+        let text =
+            String::from_iter(items.iter().filter_map(|it| it["content"][0]["text"].as_str()));
+        let calls = Vec::from_iter(items.iter().filter_map(|it| it["call_id"].as_str()));
+        assert_eq!((&*text, calls), ("The quick brown fox.", vec!["third"]), "{cut} {again}");
+        assert_eq!(whole["usage"]["input_tokens"], 30);
     }
 }

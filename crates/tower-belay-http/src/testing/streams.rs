@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::translate::ModelApi;
+use crate::conversation::Codec;
 
 pub(crate) fn sse(events: &[Value]) -> Vec<u8> {
     let write = |event: &Value| match event["type"].as_str() {
@@ -14,12 +14,13 @@ pub(crate) fn sse(events: &[Value]) -> Vec<u8> {
 }
 
 /// The whole answer that a stream amounts to. It panics at anything out of order.
-pub(crate) fn assemble(api: ModelApi, stream: &[u8]) -> Value {
+pub(crate) fn assemble(api: Codec, stream: &[u8]) -> Value {
     let events =
         str::from_utf8(stream).unwrap().split_terminator("\n\n").filter(|it| !it.starts_with(':'));
     match api {
-        ModelApi::Chat => chat(events.map(|it| it.strip_prefix("data: ").unwrap()).collect()),
-        _ => message(events),
+        Codec::Chat => chat(events.map(|it| it.strip_prefix("data: ").unwrap()).collect()),
+        Codec::Messages => message(events),
+        Codec::Responses => response(events),
     }
 }
 
@@ -58,6 +59,7 @@ fn chat(mut chunks: Vec<&str>) -> Value {
         message["tool_calls"] = calls.into();
         message["content"] = message["content"].as_str().filter(|it| !it.is_empty()).into();
     }
+    message["refusal"] = message["refusal"].take();
     answer["message"] = message;
     answer
 }
@@ -101,4 +103,43 @@ fn message<'a>(events: impl Iterator<Item = &'a str>) -> Value {
     assert!(has_ended);
     message["content"] = blocks.into();
     message
+}
+
+fn response<'a>(events: impl Iterator<Item = &'a str>) -> Value {
+    let (mut first, mut last) = (Value::Null, Value::Null);
+    let (mut items, mut open, mut text) = (Vec::<Value>::new(), None::<Value>, None::<Value>);
+    let events = events
+        .map(|it| it.strip_prefix("event: response.").unwrap().split_once("\ndata: ").unwrap());
+    for (number, (name, data)) in events.enumerate() {
+        let event: Value = serde_json::from_str(data).unwrap();
+        assert!(
+            event["type"] == format!("response.{name}") && event["sequence_number"] == number,
+            "{event}"
+        );
+        assert!(last.is_null() && first.is_null() == (name == "created"), "{event}");
+        assert!(event["output_index"].is_null() || event["output_index"] == items.len(), "{event}");
+        assert!(
+            event["item_id"].is_null() || event["item_id"] == open.as_ref().unwrap()["id"],
+            "{event}"
+        );
+        match name {
+            "created" => first = event["response"].clone(),
+            "output_item.added" => assert_eq!(open.replace(event["item"].clone()), None),
+            "content_part.added" => assert_eq!(text.replace("".into()), None),
+            "output_text.delta" => append(text.as_mut().unwrap(), &event["delta"]),
+            "output_text.done" => assert_eq!(text.as_ref(), Some(&event["text"])),
+            "content_part.done" => assert_eq!(text.take().as_ref(), Some(&event["part"]["text"])),
+            "output_item.done" => {
+                assert!(open.take().unwrap()["id"] == event["item"]["id"] && text.is_none());
+                items.push(event["item"].clone());
+            }
+            "completed" | "incomplete" => last = event["response"].clone(),
+            _ => {}
+        }
+    }
+    assert!(
+        open.is_none() && last["id"] == first["id"] && last["output"] == json!(items),
+        "{last}"
+    );
+    last
 }

@@ -1,102 +1,123 @@
-//! Translates between chat completions and Anthropic's messages. There is no I/O here.
-//!
-//! What a turn becomes depends only on the turns before it, so that prompt caches survive.
+//! Translates a request into another API, and its answer back. There is no I/O here.
 
-pub(crate) mod answer;
-mod ids;
-mod quirks;
-pub(crate) mod reasoning;
-pub(crate) mod request;
+pub(crate) mod foreign;
+pub(crate) mod items;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use tower_belay::Failure;
 
-pub(crate) use self::ids::digest;
-pub(crate) use self::quirks::Quirks;
+use crate::conversation::ids::ToolNames;
+use crate::conversation::{
+    Answer, Caller, Codec, Draft, Event, Listener, Speaker, Target, Unsupported, malformed,
+    unsupported,
+};
+use crate::model::Dropped;
+use crate::wire::framing::{self, Format, server_sent};
+use crate::wire::json::{Cursor, Json, Write};
 
-/// An API for holding a conversation with a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ModelApi {
-    /// OpenAI's chat completions, which most other providers speak too.
-    Chat,
-    /// Anthropic's messages.
-    Messages,
-    /// OpenAI's Responses. It is never translated.
-    Responses,
+/// Each takes several times its size in the neutral form, and no model's context holds so many.
+const MOST_OBJECTS: usize = 500_000;
+
+pub(crate) struct Translated {
+    pub(crate) body: Vec<u8>,
+    pub(crate) dropped: Dropped,
+    /// It ends in an assistant's turn that is to be continued.
+    pub(crate) is_prefill: bool,
+    pub(crate) way_back: WayBack,
 }
 
-impl ModelApi {
-    /// The API in which a request to `path` asks for the next turn.
-    pub(crate) fn of_turn(path: &str) -> Option<Self> {
-        match path {
-            _ if path.ends_with("/chat/completions") => Some(Self::Chat),
-            _ if path.ends_with("/messages") && !path.contains("/threads/") => Some(Self::Messages),
-            _ => None,
+pub(crate) fn translate(
+    body: &[u8],
+    [from, to]: [Codec; 2],
+    target: &Target,
+) -> Result<Translated, Unsupported> {
+    let mut cursor = Cursor::trusting_strings(body);
+    let request = cursor.value().ok().filter(|it| it.is_object() && cursor.end().is_ok());
+    let request = request.map_or_else(|| unsupported("a body that is not a JSON object"), Ok)?;
+    if body.len() > MOST_OBJECTS && memchr::memchr_iter(b'{', body).count() > MOST_OBJECTS {
+        return unsupported("a request with over 500,000 objects");
+    }
+    let asked = from.read(request)?;
+    let mut draft = Draft::new(&asked, target);
+    to.write(&asked, &mut draft)?;
+    let (body, Draft { dropped, names, ids, is_prefill, .. }) = (draft.finish()?, draft);
+    let mut caller = asked.caller;
+    (caller.tag, caller.ids) = (target.tag.clone(), ids);
+    let hearing = Hearing { listener: to.listener(), names, has_ended: false };
+    Ok(Translated { body, dropped, is_prefill, way_back: WayBack { api: from, hearing, caller } })
+}
+
+/// What translating an answer needs to know of its request.
+pub(crate) struct WayBack {
+    /// The caller's.
+    pub(crate) api: Codec,
+    hearing: Hearing,
+    caller: Caller,
+}
+
+struct Hearing {
+    listener: Box<dyn Listener>,
+    names: ToolNames,
+    has_ended: bool,
+}
+
+impl Hearing {
+    /// The events that `read` finds, and those of the ending if it says that the answer is over.
+    fn events(
+        &mut self,
+        read: impl FnOnce(&mut dyn Listener, &mut Vec<Event>) -> Result<bool, Failure>,
+    ) -> Result<Vec<Event>, Failure> {
+        let mut events = Vec::new();
+        if !self.has_ended && read(&mut *self.listener, &mut events)? {
+            self.has_ended = true;
+            self.listener.end(&mut events)?;
         }
-    }
-
-    pub(crate) fn path(self) -> &'static str {
-        match self {
-            Self::Chat => "/v1/chat/completions",
-            Self::Messages => "/v1/messages",
-            Self::Responses => "/v1/responses",
-        }
-    }
-}
-
-/// What is known of the backend that a request is translated for.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Target {
-    /// Empty if it is sent whatever comes.
-    pub(crate) speaks: Vec<ModelApi>,
-    pub(crate) quirks: Quirks,
-    /// Stands for its URL and model. Reasoning goes back only to the backend that wrote it.
-    pub(crate) tag: String,
-    pub(crate) takes_prefill: bool,
-    pub(crate) refuses: BTreeSet<String>,
-    pub(crate) sets: BTreeMap<String, serde_json::Value>,
-    pub(crate) max_tokens: Option<u64>,
-    pub(crate) default_output_tokens: Option<u64>,
-}
-
-/// What in a request the backend cannot honour.
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("it cannot be sent {0}")]
-pub(crate) struct Unsupported(Cow<'static, str>);
-
-fn unsupported<T>(what: impl Into<Cow<'static, str>>) -> Result<T, Unsupported> {
-    Err(Unsupported(what.into()))
-}
-
-impl Target {
-    fn thinking_budget(&self) -> Option<u64> {
-        self.sets.get("thinking")?["budget_tokens"].as_u64()
-    }
-
-    /// The API that a request to `path` has to be translated into, if any.
-    pub(crate) fn needs(&self, path: &str) -> Result<Option<ModelApi>, Unsupported> {
-        use ModelApi::{Chat, Messages, Responses};
-        let speaks = |api| self.speaks.is_empty() || self.speaks.contains(&api);
-        let has = |segment| path.split('/').any(|it| it == segment);
-        match ModelApi::of_turn(path) {
-            Some(api) if speaks(api) => Ok(None),
-            Some(Chat) if speaks(Messages) => Ok(Some(Messages)),
-            Some(Messages) if speaks(Chat) => Ok(Some(Chat)),
-            Some(_) => unsupported("a request in an API that it does not speak"),
-            None if has("responses") && !speaks(Responses) => unsupported("a Responses request"),
-            None if path.contains("/messages/") && !speaks(Messages) => {
-                unsupported("a request that only the messages API has")
+        for event in &mut events {
+            if let Event::Call(call) = event {
+                call.name = self.names.decode(&call.name).into();
             }
-            None if (has("completions") || has("embeddings"))
-                && !speaks(Chat)
-                && !speaks(Responses) =>
-            {
-                unsupported("a request that only OpenAI's APIs have")
-            }
-            None => Ok(None),
         }
+        Ok(events)
+    }
+}
+
+impl WayBack {
+    /// A whole answer, in the caller's API.
+    pub(crate) fn whole(mut self, answer: &[u8]) -> Result<Vec<u8>, Failure> {
+        let answer = Json::parse(answer).map_err(|_| malformed("the answer is not JSON"))?;
+        let events = self.hearing.events(|it, events| it.whole(answer, events).map(|()| true))?;
+        Ok(self.api.write_answer(Answer::from_iter(events), self.caller).to_json())
+    }
+
+    pub(crate) fn stream(self) -> Stream {
+        Stream { hearing: self.hearing, speaker: self.api.speaker(self.caller) }
+    }
+}
+
+/// Translates one stream.
+pub(crate) struct Stream {
+    hearing: Hearing,
+    speaker: Box<dyn Speaker>,
+}
+
+impl Stream {
+    /// What whole `events` become.
+    pub(crate) fn push(&mut self, events: &[u8]) -> Result<Vec<u8>, Failure> {
+        let mut out = Vec::new();
+        for raw in server_sent(events) {
+            let data = framing::Event::parse(Format::ServerSent, raw).data;
+            let heard = self.hearing.events(|listener, events| match Json::parse(&data) {
+                Ok(event) => listener.hear(event, events),
+                Err(_) => Ok(*data == *b"[DONE]"),
+            })?;
+            heard.into_iter().try_for_each(|it| self.speaker.say(it, &mut out))?;
+        }
+        Ok(out)
+    }
+
+    /// What is left when the backend's stream has ended well.
+    pub(crate) fn end(&mut self) -> Result<Vec<u8>, Failure> {
+        self.push(b"data: [DONE]\n\n")
     }
 }

@@ -79,6 +79,21 @@ pub(crate) fn server_sent(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
+/// Writes one event, with a `name` if its API has those.
+#[cfg(feature = "translate")]
+pub(crate) fn write_event(out: &mut Vec<u8>, name: Option<&str>, data: impl super::json::Write) {
+    name.into_iter().for_each(|name| out.extend_from_slice(format!("event: {name}\n").as_bytes()));
+    out.extend_from_slice(b"data: ");
+    let start = out.len();
+    data.write(out);
+    // Pieces of a backend's JSON may have line breaks between their tokens.
+    out[start..]
+        .iter_mut()
+        .filter(|byte| matches!(byte, b'\n' | b'\r'))
+        .for_each(|byte| *byte = b' ');
+    out.extend_from_slice(b"\n\n");
+}
+
 /// The parts of one event that bear on its meaning.
 #[derive(Default)]
 pub(crate) struct Event<'a> {

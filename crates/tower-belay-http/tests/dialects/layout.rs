@@ -3,8 +3,20 @@
 use std::fs;
 use std::path::Path;
 
-const FOLDERS: [&str; 9] =
-    ["wire", "dialect", "model", "translate", "resume", "inspect", "client", "server", "grpc"];
+const FOLDERS: [&str; 12] = [
+    "wire",
+    "dialect",
+    "model",
+    "conversation",
+    "translate",
+    "resume",
+    "inspect",
+    "client",
+    "relay",
+    "server",
+    "adapters",
+    "grpc",
+];
 
 fn imports(folder: &Path, found: &mut Vec<(String, String)>) {
     for path in fs::read_dir(folder).expect("a folder").map(|entry| entry.expect("an entry").path())

@@ -70,6 +70,10 @@ pub struct BackendStatus {
     pub open_keys: Vec<String>,
     /// Its latest failure, however long ago.
     pub last_error: Option<String>,
+    /// The median time of its latest 100 answers. A stream's time runs to its end.
+    pub median_ms: Option<u64>,
+    /// The time that 95% of those kept within.
+    pub p95_ms: Option<u64>,
     /// The calls that are waiting for room at it.
     pub queued: u64,
     /// The attempts that it has had no room for, since the start.
@@ -186,6 +190,8 @@ fn backend(name: &str, health: &Health, now: Instant) -> BackendStatus {
         next_probe_seconds: next_probe.map(|time| (time - now).as_secs_f64().ceil() as u64),
         open_keys: health.circuits.keys().flatten().cloned().collect(),
         last_error: health.last_error.clone(),
+        median_ms: health.answer_time(50).map(|it| it.as_millis() as u64),
+        p95_ms: health.answer_time(95).map(|it| it.as_millis() as u64),
         queued: health.queued,
         held_back: health.held_back,
         hedges: health.hedges,

@@ -15,9 +15,17 @@ impl Status {
         let (class, verdict) = match lasting.clone().map(|incident| incident.lasted_seconds).max() {
             Some(longest) => {
                 let plural = if lasting.clone().count() == 1 { "" } else { "s" };
+                let more = match self.incidents.len() - lasting.clone().count() {
+                    0 => String::new(),
+                    count => format!(", and {count} recovering"),
+                };
                 (
                     "failed",
-                    format!("{} incident{plural}, for {}", lasting.count(), in_words(longest)),
+                    format!(
+                        "{} incident{plural}, for {}{more}",
+                        lasting.count(),
+                        in_words(longest)
+                    ),
                 )
             }
             None if self.is_partial => ("primary", "Your spending".into()),
@@ -89,7 +97,7 @@ fn tool(tool: &ToolStatus, money_unit: u64) -> Markup {
             span { "now" }
         }
         table {
-            tr.quiet { th { "Backend" } th { "Breaker" } th { "Next probe" } th { "Latest failure" } }
+            tr.quiet { th { "Backend" } th { "Breaker" } th { "Answers in" } th { "Next probe" } th { "Latest failure" } }
             @for it in &tool.backends { (backend(it, money_unit)) }
         }
     }
@@ -118,12 +126,17 @@ fn backend(backend: &BackendStatus, money_unit: u64) -> Markup {
             td {
                 (backend.name)
                 @for (count, what) in load.iter().filter(|(count, _)| **count > 0) { div.quiet { (count) " " (what) } }
-                @if backend.tokens > 0 { div.quiet { (backend.tokens) " tokens" } }
+                @if backend.tokens > 0 { div.quiet { (rounded(backend.tokens)) " tokens" } }
                 @if backend.money > 0 { div.quiet { "cost " (in_units(backend.money, Limit::Money, money_unit)) } }
             }
             td {
                 b class=(backend.state) { (backend.state.as_str().replace('_', "-")) }
                 @for key in backend.open_keys.iter().take(5) { div.quiet { (key) } }
+            }
+            td {
+                @if let Some((median, slow)) = backend.median_ms.zip(backend.p95_ms) {
+                    (short_time(median)) div.quiet { "95% in " (short_time(slow)) }
+                }
             }
             td {
                 @match backend.next_probe_seconds {
@@ -149,5 +162,21 @@ fn spend(spend: &Spend, money_unit: u64) -> Markup {
                 td colspan="2" { (amount(spend.spent)) " " (spend.resource) ", no limit" }
             }
         }
+    }
+}
+
+fn short_time(millis: u64) -> String {
+    match millis {
+        ..1_000 => format!("{millis} ms"),
+        1_000..60_000 => format!("{:.1} s", millis as f64 / 1e3),
+        _ => in_words(millis / 1_000),
+    }
+}
+
+fn rounded(count: u64) -> String {
+    match count {
+        ..10_000 => count.to_string(),
+        10_000..1_000_000 => format!("{} thousand", count / 1_000),
+        _ => format!("{:.1} million", count as f64 / 1e6),
     }
 }

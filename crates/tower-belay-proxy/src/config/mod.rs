@@ -63,6 +63,13 @@ impl Config {
     }
 
     /// Whether a stream's true count of tokens matters to anybody.
+    /// The model that is set for a backend, or for the backend of which `member` is one key.
+    pub(crate) fn model_of(&self, member: &str) -> Option<&str> {
+        let backend =
+            self.backends.get(member).or_else(|| self.backends.get(member.rsplit_once('#')?.0));
+        backend?.model.as_deref()
+    }
+
     pub(crate) fn needs_usage(&self) -> bool {
         let is_shown =
             self.access_log || !self.clients.is_empty() || self.budget.state_file.is_some();

@@ -132,6 +132,7 @@ pub(super) fn apis<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Mod
         "chat" => Some(ModelApi::Chat),
         "messages" => Some(ModelApi::Messages),
         "responses" => Some(ModelApi::Responses),
+        "gemini" => Some(ModelApi::Gemini),
         _ => None,
     };
     let apis = Vec::deserialize(deserializer)
@@ -140,7 +141,9 @@ pub(super) fn apis<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Mod
         .map(api)
         .collect::<Option<Vec<_>>>();
     apis.filter(|it| !it.is_empty()).ok_or_else(|| {
-        D::Error::custom(r#"must be a list of "chat", "messages" or "responses", such as ["chat"]"#)
+        D::Error::custom(
+            r#"must be a list of "chat", "messages", "responses" or "gemini", such as ["chat"]"#,
+        )
     })
 }
 

@@ -77,6 +77,8 @@ named_enum! {
         AttemptCancelled = "attempt_cancelled",
         /// Spend: an answer has reached the limit on output that a budget gave it.
         CutByBudget = "cut_by_budget",
+        /// Fallback: [`Event::backend`] had no turn, because it cannot serve the request.
+        Skipped = "skipped",
     }
 }
 
@@ -102,10 +104,11 @@ pub struct Events(Option<Arc<Sink>>);
 struct Sink {
     tool: Option<Arc<str>>,
     backend: Option<Arc<str>>,
+    is_model: bool,
     listeners: Vec<Arc<dyn Fn(&Event<'_>) + Send + Sync>>,
 }
 
-static NO_SINK: Sink = Sink { tool: None, backend: None, listeners: Vec::new() };
+static NO_SINK: Sink = Sink { tool: None, backend: None, is_model: false, listeners: Vec::new() };
 
 impl Events {
     /// No tool name and no listeners.
@@ -117,6 +120,13 @@ impl Events {
     #[must_use]
     pub fn tool(self, name: impl Into<Arc<str>>) -> Self {
         self.edit(|sink| sink.tool = Some(name.into()))
+    }
+
+    /// Says that the backends are models, so that a call's span is not that of a tool.
+    /// [`Stack::llm`](crate::Stack::llm) says so itself.
+    #[must_use]
+    pub fn for_model(self) -> Self {
+        self.edit(|sink| sink.is_model = true)
     }
 
     /// Names the backend, for a layer that has no name of its own, such as a retry.
@@ -170,6 +180,10 @@ impl Events {
 
     pub(crate) fn backend_name(&self) -> Option<&str> {
         self.sink().backend.as_deref()
+    }
+
+    pub(crate) fn is_for_model(&self) -> bool {
+        self.sink().is_model
     }
 
     pub(crate) fn tool_name(&self) -> Option<&str> {

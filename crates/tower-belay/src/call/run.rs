@@ -4,8 +4,10 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 use tokio::task::futures::TaskLocalFuture;
 use tokio::time::Instant;
+use tracing::Span;
 
 use super::context::ambient::Carried;
+use super::watch::RunSpan;
 use crate::call::{Budget, Limits};
 
 tokio::task_local! {
@@ -66,21 +68,31 @@ impl Run {
         Scope {
             state: State::Unpolled { start: Some((self.clone().nest(), future)) },
             carried: None,
+            span: None,
         }
     }
 
     /// Runs `future` in no run. For work that the current run's limits should not stop, such as a
     /// job that outlives its request: `Run::outside(async move { job.scope(work).await })`.
     pub fn outside<F: Future>(future: F) -> Scope<F> {
-        Scope { state: State::Entered { inner: CURRENT.scope(None, future) }, carried: None }
+        Scope {
+            state: State::Entered { inner: CURRENT.scope(None, future) },
+            carried: None,
+            span: None,
+        }
     }
 
-    /// Takes the current run, if any, into a future that another task will poll:
+    /// Takes the current run and span, if any, into a future that another task will poll:
     /// `tokio::spawn(Run::carry(work))`. Inside a layer or a backend, the current
     /// [`Attempt`](crate::Attempt) goes along, and so does the way back to the layers above.
     pub fn carry<F: Future>(future: F) -> Scope<F> {
         let carried = Some(Box::new(Carried::current()));
-        Scope { state: State::Entered { inner: CURRENT.scope(Self::current(), future) }, carried }
+        let span = Some(Span::current()).filter(|it| !it.is_disabled()).map(Box::new);
+        Scope {
+            state: State::Entered { inner: CURRENT.scope(Self::current(), future) },
+            carried,
+            span,
+        }
     }
 
     /// The run's own limits, deadline and spending.
@@ -156,6 +168,7 @@ pin_project! {
         #[pin]
         state: State<F>,
         carried: Option<Box<Carried>>,
+        span: Option<Box<Span>>,
     }
 }
 
@@ -177,11 +190,13 @@ impl<F: Future> Future for Scope<F> {
         if let StateProjection::Unpolled { start } = this.state.as_mut().project()
             && let Some((run, future)) = start.take()
         {
+            *this.span = run.budget.span().and_then(RunSpan::to_enter).map(Box::new);
             this.state.set(State::Entered { inner: CURRENT.scope(Some(run.nest()), future) });
         }
         let StateProjection::Entered { inner } = this.state.project() else {
             unreachable!("it was entered just above")
         };
+        let _entered = this.span.as_deref().map(Span::enter);
         match this.carried {
             Some(carried) => carried.enter(|| inner.poll(cx)),
             None => inner.poll(cx),

@@ -4,13 +4,29 @@ use tokio::time::Instant;
 use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
-use tracing::{Span, info_span};
+use tracing::{Id, Span, info_span};
 
 use super::event::Event;
 use super::{Events, Quality, Terms};
 use crate::failure::{Failure, Usage};
 
 const TARGET: &str = "tower_belay";
+
+/// A run's span, and the one that the run was made in.
+pub(crate) struct RunSpan(Span, Option<Id>);
+
+impl RunSpan {
+    pub(crate) fn open() -> Option<Box<Self>> {
+        let span = info_span!(target: TARGET, "run");
+        (!span.is_disabled()).then(|| Box::new(Self(span, Span::current().id())))
+    }
+
+    /// `None` inside some other span, as when one run serves many requests that each have their own.
+    pub(crate) fn to_enter(&self) -> Option<Span> {
+        let current = Span::current().id();
+        (current.is_none() || current == self.1).then(|| self.0.clone())
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Watch {
@@ -24,11 +40,12 @@ impl Watch {
     #[inline]
     pub(crate) fn call(events: &Events, describe: impl FnOnce() -> Option<String>) -> Self {
         Self::start(events, || {
+            let tool = events.tool_name().filter(|_| !events.is_for_model());
             let span = info_span!(
                 target: TARGET, "call",
                 otel.name = events.tool_name(), otel.status_code = Empty, error.type = Empty,
-                gen_ai.operation.name = events.tool_name().map(|_| "execute_tool"),
-                gen_ai.tool.name = events.tool_name(),
+                gen_ai.operation.name = if events.is_for_model() { Some("chat") } else { tool.map(|_| "execute_tool") },
+                gen_ai.tool.name = tool,
                 belay.description = Empty, belay.source = Empty, belay.quality = Empty,
             );
             if !span.is_disabled() {

@@ -13,20 +13,20 @@ impl<Req: Clone, Res> Chain<Req, Res> {
     #[inline]
     pub(super) fn skips(&self, position: usize, request: &Req) -> Option<Failure> {
         let backend = self.backend(position);
-        let reason = self.skips.iter().find_map(|reason| reason(request, backend))?;
+        let reason = self
+            .skips
+            .iter()
+            .chain(&self.costly_skips)
+            .find_map(|reason| reason(request, backend))?;
         Some(reason.at(&backend.name).with_delivery(Delivery::NotSent).unattempted())
-    }
-
-    /// The next backend that can serve `request`.
-    #[inline]
-    pub(super) fn next_after(&self, position: usize, request: &Req) -> Option<usize> {
-        (position + 1..=self.backups.len()).find(|next| self.skips(*next, request).is_none())
     }
 
     /// The failures at `position` that a further backend would take over from.
     #[inline]
     pub(super) fn backup_takes(&self, position: usize, request: &Req) -> Kinds {
-        match self.next_after(position, request) {
+        let may_serve =
+            |next: &usize| self.skips.iter().all(|it| it(request, self.backend(*next)).is_none());
+        match (position + 1..=self.backups.len()).find(may_serve) {
             Some(_) => self.falls_back_on,
             // A stand-in is better than waiting out an outage, and worse than any other wait.
             None if self.has_stand_in() => Kind::CircuitOpen.into(),

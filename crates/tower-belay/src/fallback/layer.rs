@@ -23,13 +23,14 @@ pub(super) struct Chain<Req, Res> {
     pub(super) default: Option<Arc<dyn Fn(&Req, &Failure) -> Res + Send + Sync>>,
     pub(super) falls_back_on: Kinds,
     pub(super) skips: Vec<Skip<Req>>,
+    pub(super) costly_skips: Vec<Skip<Req>>,
     pub(super) describe: Option<Arc<dyn Fn(&Req) -> String + Send + Sync>>,
     pub(super) hedging: Option<Hedging>,
     pub(super) events: Events,
 }
 
 unbounded_impls! { FallbackLayer<Req, Res> { chain } }
-unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, skips, describe, hedging, events });
+unbounded_impls!(Chain<Req, Res> { effect, primary, backups, memory, default, falls_back_on, skips, costly_skips, describe, hedging, events });
 
 impl<Req, Res> FallbackLayer<Req, Res> {
     /// Starts a chain. `primary` names the service that this layer will wrap.
@@ -49,6 +50,7 @@ impl<Req, Res> FallbackLayer<Req, Res> {
                 kind.category() != Category::Business && kind != Kind::InvalidRequest
             }),
             skips: Vec::new(),
+            costly_skips: Vec::new(),
             describe: None,
             hedging: None,
             events: Events::new(),
@@ -110,13 +112,24 @@ impl<Req, Res> FallbackLayer<Req, Res> {
     }
 
     /// Passes over a backend, without blame, for a request that it cannot serve. `reason` returns
-    /// why, or `None` to let the backend have its turn.
+    /// why, or `None` to let the backend have its turn. A reason with a message is reported as
+    /// [`Skipped`](crate::event::What::Skipped), and is in the call's history.
     #[must_use]
     pub fn skip(
         self,
         reason: impl Fn(&Req, &Backend) -> Option<Failure> + Send + Sync + 'static,
     ) -> Self {
         self.edit(|chain| chain.skips.push(Arc::new(reason)))
+    }
+
+    /// Like [`skip`](Self::skip), for a `reason` that is costly to find. It is not asked before the
+    /// backend's turn has come, so earlier backends count on this one until then.
+    #[must_use]
+    pub fn skip_when_due(
+        self,
+        reason: impl Fn(&Req, &Backend) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.edit(|chain| chain.costly_skips.push(Arc::new(reason)))
     }
 
     /// Puts a short description of each request in its call's span, which otherwise has no payload.

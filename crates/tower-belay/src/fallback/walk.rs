@@ -55,6 +55,8 @@ pub(super) struct Walk<T, Res> {
     asked_again: Vec<usize>,
     /// Why backends that cannot serve the request had no turn.
     skipped: Vec<Failure>,
+    /// The position of the last of those.
+    last_skipped: usize,
     /// The primary's reason, when no backend can serve the request.
     unserved: Option<Failure>,
     /// What the call ends with, unless another backend does better.
@@ -82,6 +84,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             began: Instant::now(),
             asked_again: Vec::new(),
             skipped: Vec::new(),
+            last_skipped: 0,
             unserved: None,
             latest: None,
         })
@@ -91,6 +94,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     pub(super) fn without_primary<Req: Clone>(reason: Failure, call: &Call<Req, Res>) -> Box<Self> {
         let mut walk = Self::new();
         walk.primary_is_running = false;
+        report_skip(&reason, call.chain);
         walk.start_next(call);
         match walk.reached {
             0 => walk.unserved = Some(reason),
@@ -128,12 +132,20 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         }
     }
 
-    /// Starts the first backup that can serve the request and has not had a turn.
-    pub(super) fn start_next<Req: Clone>(&mut self, call: &Call<Req, Res>) {
+    /// The first backup that can serve the request and has not had a turn.
+    fn next<Req: Clone>(&mut self, call: &Call<Req, Res>) -> Option<usize> {
+        (self.reached.max(self.last_skipped) + 1..=call.chain.backups.len()).find(|position| {
+            let Some(reason) = call.chain.skips(*position, call.request) else { return true };
+            report_skip(&reason, call.chain);
+            self.skipped.push(reason);
+            self.last_skipped = *position;
+            false
+        })
+    }
+
+    fn start_next<Req: Clone>(&mut self, call: &Call<Req, Res>) {
         let Call { chain, request, .. } = call;
-        let Some(next) = chain.next_after(self.reached, request) else { return };
-        self.skipped
-            .extend((self.reached + 1..next).filter_map(|position| chain.skips(position, request)));
+        let Some(next) = self.next(call) else { return };
         self.reached = next;
         let is_rival = self.running().next().is_some();
         let terms = Terms {
@@ -146,7 +158,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
 
     /// Gives the overdue attempt a rival on another backend, and says which, if there is one.
     pub(super) fn start_rival<Req: Clone>(&mut self, call: &Call<Req, Res>) -> Option<usize> {
-        if call.chain.next_after(self.reached, call.request).is_some() {
+        if self.next(call).is_some() {
             self.start_next(call);
             return Some(self.reached);
         }
@@ -262,10 +274,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         let goes_on = key_is_elsewhere || (may_send && call.chain.falls_back_after(&failure));
 
         let last_is_running = self.running().any(|it| it == self.reached && it != 0);
-        if goes_on
-            && !last_is_running
-            && call.chain.next_after(self.reached, call.request).is_some()
-        {
+        if goes_on && !last_is_running && self.next(call).is_some() {
             fell_back(&failure, position, call.chain);
             self.start_next(call);
             return Step::Wait;
@@ -292,7 +301,11 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             self.gave_way.retain(|(_, it)| !(may_stand_in && is_down(it)));
             match self.gave_way.iter().position(is_willing) {
                 Some(at) => return self.ask_again(at, call),
-                None if may_stand_in || self.gave_way.is_empty() => return Step::GiveUp(failure),
+                None if may_stand_in || self.gave_way.is_empty() => {
+                    let told = self.skipped.drain(..).filter(|it| it.message().is_some());
+                    told.for_each(|reason| call.attempts.move_on(reason));
+                    return Step::GiveUp(failure);
+                }
                 None => {}
             }
         }
@@ -354,4 +367,10 @@ fn fell_back<Req: Clone, Res>(failure: &Failure, position: usize, chain: &Chain<
         event.backend = Some(&chain.backend(position).name);
         event.failure = Some(failure);
     });
+}
+
+fn report_skip<Req, Res>(reason: &Failure, chain: &Chain<Req, Res>) {
+    if reason.message().is_some() {
+        chain.events.emit(What::Skipped, |event| event.failure = Some(reason));
+    }
 }

@@ -233,7 +233,7 @@ impl<Req, Res> Stack<Req, Res> {
     /// Says where every layer reports.
     #[must_use]
     pub fn events(self, events: Events) -> Self {
-        Self { events, ..self }
+        Self { events: if self.is_model { events.for_model() } else { events }, ..self }
     }
 
     /// Goes on with `earlier`'s breaker and pause, under these settings, as after a reload. Its

@@ -8,8 +8,8 @@ fn calls(pieces: &[Value]) -> Value {
     chunk(json!({ "tool_calls": pieces }))
 }
 
-fn without_foreign(api: ModelApi, request: &Value, dialect: &str) -> Option<Value> {
-    reasoning::remove_foreign(api, request.to_string().as_bytes(), &target(dialect))
+fn without_foreign(api: Codec, request: &Value, dialect: &str) -> Option<Value> {
+    foreign::remove(api, request.to_string().as_bytes(), &target(dialect))
         .map(|(body, _)| parsed(&body))
 }
 
@@ -43,7 +43,7 @@ fn parallel_calls_become_blocks_that_do_not_overlap_however_they_are_numbered() 
             ];
             assert_eq!(
                 (&message["content"], &message["stop_reason"]),
-                (&json!(blocks), &json!("tool_use"))
+                (&json!(blocks.map(in_reply)), &json!("tool_use"))
             );
         }
     }
@@ -51,7 +51,7 @@ fn parallel_calls_become_blocks_that_do_not_overlap_however_they_are_numbered() 
 
 #[test]
 fn a_call_is_passed_on_once_the_next_begins_and_half_a_call_never_is() {
-    let start = || sent(&asking(Chat, "f"), Chat, &target("openai")).context.stream(Messages);
+    let start = || sent(&asking(Chat, "f"), Chat, &target("openai")).way_back.stream();
     let begun = sse(&[calls(&[piece(Some(0), "a", "f", "{}"), piece(Some(1), "b", "g", "{\"x")])]);
     for (reason, is_answer) in [("length", true), ("tool_calls", false)] {
         let mut stream = start();
@@ -130,7 +130,7 @@ fn a_chat_backends_reasoning_goes_back_to_it_and_to_nobody_else() {
     let for_claude = without_foreign(Messages, &request, "anthropic").unwrap();
     assert_eq!(
         (&for_claude["messages"][1]["content"], for_claude.get("thinking")),
-        (&json!([tool_use("a", "f", json!({}))]), None)
+        (&json!([in_reply(tool_use("a", "f", json!({})))]), None)
     );
     request["messages"]
         .as_array_mut()
@@ -157,8 +157,8 @@ fn signed_thinking_survives_a_chat_caller_and_unsigned_reasoning_is_dropped() {
     let (mut request, answer) =
         (asking(Messages, "f"), json!({ "content": blocks, "stop_reason": "tool_use" }));
     let chat = sent(&request, Messages, &target("anthropic"))
-        .context
-        .whole(Chat, answer.to_string().as_bytes());
+        .way_back
+        .whole(answer.to_string().as_bytes());
     let turn = parsed(&chat.unwrap())["choices"][0]["message"].take();
     request["messages"] = json!([user("Go."), turn, { "role": "tool", "tool_call_id": "toolu_1", "content": "done" }]);
 
@@ -167,7 +167,7 @@ fn signed_thinking_survives_a_chat_caller_and_unsigned_reasoning_is_dropped() {
     let for_chat = |dialect| without_foreign(Chat, &request, dialect).unwrap()["messages"].take();
     assert_eq!(
         for_chat("groq")[1],
-        json!({ "role": "assistant", "content": null, "tool_calls": [call("toolu_1", "f", "{}")] })
+        json!({ "role": "assistant", "content": null, "refusal": null, "tool_calls": [call("toolu_1", "f", "{}")] })
     );
     assert_eq!(for_chat("deepseek")[1]["reasoning_content"], "Hé.");
     assert_eq!(for_chat("mistral")[2]["tool_call_id"].as_str().unwrap().len(), 9);
@@ -176,7 +176,7 @@ fn signed_thinking_survives_a_chat_caller_and_unsigned_reasoning_is_dropped() {
 #[test]
 fn cached_tokens_are_added_going_to_chat_and_subtracted_going_to_messages() {
     let chat = json!({ "prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107, "prompt_tokens_details": { "cached_tokens": 80, "cache_write_tokens": 5 } });
-    let messages = json!({ "input_tokens": 15, "cache_read_input_tokens": 80, "cache_creation_input_tokens": 5, "output_tokens": 7 });
+    let messages = json!({ "input_tokens": 15, "cache_read_input_tokens": 80, "cache_creation_input_tokens": 5, "output_tokens": 7, "output_tokens_details": null, "server_tool_use": null });
     let events =
         [chunk(json!({ "content": "A" })), finish("stop"), json!({ "choices": [], "usage": chat })];
     assert_eq!(streamed(&asking(Chat, "f"), Chat, "openai", &events)["usage"], messages);
@@ -238,11 +238,9 @@ fn a_name_may_come_in_pieces_and_arguments_are_never_lost_unseen() {
 
     let turn = json!({ "role": "assistant", "tool_calls": [call("a", "f", r#"{"x":"HALF"}"#)] });
     let garbled = |value: Value| value.to_string().replace("HALF", r"\ud83d").into_bytes();
-    let context = sent(&asking(Chat, "f"), Chat, &target("openai")).context;
-    assert!(
-        context.whole(Messages, &garbled(json!({ "choices": [{ "message": turn }] }))).is_err()
-    );
+    let context = sent(&asking(Chat, "f"), Chat, &target("openai")).way_back;
+    assert!(context.whole(&garbled(json!({ "choices": [{ "message": turn }] }))).is_err());
     let request = json!({ "messages": [turn, { "role": "tool", "tool_call_id": "a" }] });
-    let refusal = translate(&garbled(request), Messages, &target("anthropic")).err();
+    let refusal = across(&garbled(request), Messages, &target("anthropic")).err();
     assert!(refusal.unwrap().to_string().contains("not Unicode"));
 }

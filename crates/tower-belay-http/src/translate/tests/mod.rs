@@ -1,12 +1,13 @@
 mod answers;
 mod properties;
 mod requests;
+mod responses;
 
 use serde_json::{Value, json};
 
-use super::ModelApi::{Chat, Messages};
-use super::request::{Translated, translate};
 use super::*;
+use crate::conversation::Codec::{Chat, Messages, Responses};
+use crate::conversation::Quirks;
 use crate::dialect::Dialect;
 use crate::testing::{assemble, sse};
 
@@ -18,15 +19,29 @@ fn target(dialect: &str) -> Target {
     }
 }
 
-fn sent(request: &Value, to: ModelApi, target: &Target) -> Translated {
-    translate(request.to_string().as_bytes(), to, target).unwrap()
+/// Translates between chat and messages.
+fn across(request: &[u8], to: Codec, target: &Target) -> Result<Translated, Unsupported> {
+    translate(request, [if to == Chat { Messages } else { Chat }, to], target)
+}
+
+fn sent(request: &Value, to: Codec, target: &Target) -> Translated {
+    across(request.to_string().as_bytes(), to, target).unwrap()
+}
+
+/// A block as a reply has it, with every key of Anthropic's schema.
+fn in_reply(mut block: Value) -> Value {
+    match block["type"].as_str() {
+        Some("text") => block["citations"] = Value::Null,
+        _ => block["caller"] = json!({ "type": "direct" }),
+    }
+    block
 }
 
 fn parsed(text: &[u8]) -> Value {
     serde_json::from_slice(text).unwrap()
 }
 
-fn body(request: &Value, to: ModelApi, dialect: &str) -> Value {
+fn body(request: &Value, to: Codec, dialect: &str) -> Value {
     parsed(&sent(request, to, &target(dialect)).body)
 }
 
@@ -52,7 +67,7 @@ fn call(id: &str, name: &str, arguments: &str) -> Value {
 }
 
 /// A request that suits either API, and has a tool.
-fn asking(to: ModelApi, name: &str) -> Value {
+fn asking(to: Codec, name: &str) -> Value {
     let tool = match to {
         Chat => json!({ "name": name, "input_schema": { "type": "object" } }),
         _ => json!({ "type": "function", "function": { "name": name } }),
@@ -61,9 +76,9 @@ fn asking(to: ModelApi, name: &str) -> Value {
 }
 
 /// What the caller makes of the `events` of a backend that speaks `backend`.
-fn streamed(request: &Value, backend: ModelApi, dialect: &str, events: &[Value]) -> Value {
+fn streamed(request: &Value, backend: Codec, dialect: &str, events: &[Value]) -> Value {
     let caller = if backend == Chat { Messages } else { Chat };
-    let mut stream = sent(request, backend, &target(dialect)).context.stream(caller);
+    let mut stream = sent(request, backend, &target(dialect)).way_back.stream();
     let mut out = stream.push(&sse(events)).unwrap();
     out.extend(stream.end().unwrap());
     assemble(caller, &out)

@@ -43,25 +43,82 @@ fn pieces(text: &str, size: usize) -> Vec<String> {
     text.chars().collect::<Vec<_>>().chunks(size).map(String::from_iter).collect()
 }
 
+fn directions() -> impl Iterator<Item = [Codec; 2]> {
+    Codec::ALL
+        .into_iter()
+        .flat_map(|from| Codec::ALL.map(|to| [from, to]))
+        .filter(|[from, to]| from != to)
+}
+
+fn step(request: &Value, way: [Codec; 2]) -> Translated {
+    translate(request.to_string().as_bytes(), way, &target("compatible")).unwrap()
+}
+
+/// A chat request in `api`, and the reverse.
+fn from_chat(request: &Value, api: Codec) -> Value {
+    if api == Chat { request.clone() } else { parsed(&step(request, [Chat, api]).body) }
+}
+
+fn to_chat(request: &Value, api: Codec) -> Value {
+    if api == Chat { request.clone() } else { parsed(&step(request, [api, Chat]).body) }
+}
+
+fn way_back([caller, backend]: [Codec; 2]) -> WayBack {
+    step(&from_chat(&asking(Messages, "f"), caller), [caller, backend]).way_back
+}
+
+/// An answer's text, thought, calls' inputs, ending and tokens, as a chat caller gets them.
+fn meaning(answer: &Value, api: Codec) -> Value {
+    let chat = if api == Chat {
+        answer.clone()
+    } else {
+        parsed(&way_back([Chat, api]).whole(answer.to_string().as_bytes()).unwrap())
+    };
+    let (choice, usage) = (&chat["choices"][0], &chat["usage"]);
+    let calls = choice["message"]["tool_calls"].as_array().into_iter().flatten();
+    let calls = Value::from_iter(calls.map(|it| it["function"].clone()));
+    let said = &choice["message"];
+    json!([
+        said["content"],
+        said["reasoning_content"],
+        calls,
+        choice["finish_reason"],
+        usage["prompt_tokens"],
+        usage["completion_tokens"]
+    ])
+}
+
+/// What `events` become when they arrive `size` at a time.
+fn stream(events: &[u8], way: [Codec; 2], size: usize) -> Vec<u8> {
+    let (mut stream, events) = (way_back(way).stream(), Vec::from_iter(server_sent(events)));
+    let out: Vec<u8> =
+        events.chunks(size).flat_map(|it| stream.push(&it.concat()).unwrap()).collect();
+    [out, stream.end().unwrap()].concat()
+}
+
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn a_round_trip_keeps_a_conversation_and_later_turns_change_no_earlier_one(
         rounds in prop::collection::vec((turn(), WORDS), 1..4),
     ) {
         let (chat, shorter) = (conversation(&rounds), conversation(&rounds[..rounds.len() - 1]));
-        let messages = body(&chat, Messages, "anthropic");
-        prop_assert_eq!(&body(&messages, Chat, "compatible"), &chat);
-        let earlier = body(&shorter, Messages, "anthropic");
-        prop_assert!(messages["messages"].as_array().unwrap().starts_with(earlier["messages"].as_array().unwrap()));
+        for [from, to] in directions() {
+            let [there, earlier] = [&chat, &shorter].map(|it| parsed(&step(&from_chat(it, from), [from, to]).body));
+            let back = parsed(&step(&there, [to, from]).body);
+            let turns = |request: &Value| request.get("messages").unwrap_or(&request["input"]).as_array().unwrap().clone();
+            prop_assert_eq!(turns(&to_chat(&back, from)), turns(&chat), "{:?} to {:?}", from, to);
+            prop_assert!(turns(&there).starts_with(&turns(&earlier)));
+        }
     }
 
     #[test]
     fn a_stream_split_anywhere_amounts_to_its_whole_twin(turn in turn(), thought in WORDS, size in 1..9usize) {
         let (mut said, usage) = (chat_turn(&turn), json!({ "prompt_tokens": 5, "completion_tokens": 2 }));
         said["reasoning_content"] = thought.clone().into();
-        let answer = json!({ "id": "c1", "choices": [{ "message": said, "finish_reason": "stop" }], "usage": usage });
+        let reason = if turn.1.is_empty() { "stop" } else { "tool_calls" };
+        let answer = json!({ "id": "c1", "choices": [{ "message": said, "finish_reason": reason }], "usage": usage });
         let mut chunks = Vec::new();
         for (key, text) in [("reasoning_content", Some(&thought)), ("content", turn.0.as_ref())] {
             chunks.extend(text.into_iter().flat_map(|it| pieces(it, size)).map(|it| chunk(json!({ key: it }))));
@@ -73,29 +130,27 @@ proptest! {
         }
         chunks.extend([finish("stop"), json!({ "choices": [], "usage": usage })]);
 
-        let context = |to| sent(&asking(to, "f"), to, &target("compatible")).context;
-        let whole = context(Chat).whole(Messages, answer.to_string().as_bytes()).unwrap();
-        let mut stream = context(Chat).stream(Messages);
-        let mut events: Vec<u8> = chunks.chunks(size).flat_map(|it| stream.push(&sse(it)).unwrap()).collect();
-        events.extend(stream.end().unwrap());
-        let (message, twin) = (assemble(Messages, &events), parsed(&whole));
-        for key in ["id", "content", "stop_reason", "usage"] {
-            prop_assert_eq!(&message[key], &twin[key]);
+        for [caller, backend] in directions() {
+            let (mut whole, mut events) = (answer.to_string().into_bytes(), sse(&chunks));
+            for way in [[backend, Chat], [caller, backend]].into_iter().filter(|[to, from]| to != from) {
+                (whole, events) = (way_back(way).whole(&whole).unwrap(), stream(&events, way, size));
+            }
+            let mut joined = assemble(caller, &events);
+            if caller == Chat {
+                joined["choices"] = json!([joined]);
+            }
+            for twin in [parsed(&whole), joined] {
+                prop_assert_eq!(meaning(&twin, caller), meaning(&answer, Chat), "{:?} from {:?}", caller, backend);
+            }
         }
-
-        let twin = parsed(&context(Messages).whole(Chat, &whole).unwrap());
-        let back = assemble(Chat, &context(Messages).stream(Chat).push(&events).unwrap());
-        prop_assert_eq!((&back["message"], &back["usage"]), (&twin["choices"][0]["message"], &twin["usage"]));
-        prop_assert_eq!(&back["finish_reason"], &twin["choices"][0]["finish_reason"]);
-        prop_assert_eq!(&back["message"]["content"], &said["content"]);
     }
 
     #[test]
     fn any_request_is_refused_or_becomes_json(
-        request in any_json(&["messages", "role", "content", "type", "tools", "function", "name", "system", "tool_calls", "stop"]),
+        request in any_json(&["messages", "input", "role", "content", "type", "tools", "function", "name", "system", "tool_calls", "stop", "text", "reasoning"]),
     ) {
-        for to in [Chat, Messages] {
-            let translated = translate(format!("{request:#}").as_bytes(), to, &Target::default());
+        for way in directions() {
+            let translated = translate(format!("{request:#}").as_bytes(), way, &Target::default());
             prop_assert!(translated.into_iter().all(|it| parsed(&it.body).is_object()));
         }
     }

@@ -82,6 +82,15 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
             "a hosted tool",
         ),
         (Chat, json!({ "container": "c1" }), "`container`"),
+        (Chat, json!({ "thread": { "previous_message_id": "msg_1" } }), "`thread`"),
+        (Chat, json!({ "compaction": {} }), "`compaction`"),
+        (Chat, json!({ "resumption": { "token": "t" } }), "`resumption`"),
+        (
+            Chat,
+            json!({ "tools": [{ "name": "f", "allowed_callers": ["code_execution"] }] }),
+            "`allowed_callers`",
+        ),
+        (Messages, json!({ "moderation": { "policy": { "mode": "block" } } }), "`moderation`"),
         (Chat, json!({ "stop_sequences": ["a", "b", "c", "d", "e"] }), "more than four"),
         (
             Chat,
@@ -89,7 +98,7 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
             "`document`",
         ),
     ] {
-        let refusal = translate(plain(&more).to_string().as_bytes(), to, &Target::default()).err();
+        let refusal = across(plain(&more).to_string().as_bytes(), to, &Target::default()).err();
         assert!(
             refusal.as_ref().is_some_and(|it| it.to_string().contains(reason)),
             "{more}: {refusal:?}"
@@ -107,6 +116,17 @@ fn every_hint_that_is_dropped_is_named() {
         (Messages, json!({ "temperature": 1.5, "top_p": 0.9 }), "temperature, top_p"),
         (Messages, json!({ "a\r\nb": 1, "c d": 1 }), "other"),
         (Chat, json!({ "tools": [{ "name": "f", "defer_loading": true }] }), "defer_loading"),
+        (Chat, json!({ "output_config": { "task_budget": { "total": 9 } } }), "task_budget"),
+        (
+            Chat,
+            json!({ "messages": [{ "role": "user", "content": "A", "clear_at": "next" }] }),
+            "clear_at",
+        ),
+        (
+            Chat,
+            json!({ "messages": [{ "role": "user", "content": [{ "type": "tool_result", "tool_use_id": "a", "status": "failed" }] }] }),
+            "is_error",
+        ),
         (Chat, answering("array"), "strict"),
         (Chat, answering("object"), "strict"),
         (Chat, json!({ "top_k": 4, "system": marked }), "top_k, cache_control"),
@@ -137,7 +157,7 @@ fn what_differs_by_model_is_a_setting() {
     );
     assert_eq!(translated.dropped.as_header(), Some("temperature, max_tokens, effort"));
     let forced = with(asking(Chat, "f"), &json!({ "tool_choice": { "type": "any" } }));
-    assert!(translate(forced.to_string().as_bytes(), Chat, &model).is_err());
+    assert!(across(forced.to_string().as_bytes(), Chat, &model).is_err());
 
     assert_eq!(body(&plain(&json!({})), Messages, "anthropic")["max_tokens"], 4_096);
     let usual = Target { default_output_tokens: Some(7), ..Target::default() };
@@ -191,12 +211,17 @@ fn tool_messages_directly_follow_their_calls_with_ids_that_the_provider_takes() 
 
 #[test]
 fn a_backend_gets_only_the_paths_that_it_speaks() {
-    let speaking = |api| Target { speaks: vec![api], ..Target::default() };
+    let speaking = |api: Codec| Target { speaks: vec![api.api()], ..target("openai") };
     assert_eq!(speaking(Chat).needs("/v1/messages"), Ok(Some(Chat)));
+    assert_eq!(speaking(Chat).needs("/v1/responses"), Ok(Some(Chat)));
     assert_eq!(speaking(Chat).needs("/v1/embeddings"), Ok(None));
-    for (api, path) in
-        [(Chat, "/v1/responses"), (Chat, "/v1/messages/count_tokens"), (Messages, "/v1/embeddings")]
-    {
+    assert_eq!(target("gemini").needs("/v1beta/models/m:generateContent"), Ok(None));
+    for (api, path) in [
+        (Chat, "/v1/responses/compact"),
+        (Chat, "/v1/messages/count_tokens"),
+        (Chat, "/v1beta/models/m:generateContent"),
+        (Messages, "/v1/embeddings"),
+    ] {
         assert!(speaking(api).needs(path).is_err(), "{path}");
     }
 }
@@ -237,4 +262,89 @@ fn parallel_calls_that_share_an_id_get_their_results_in_order() {
     assert_eq!(ids(0, "id"), ["a", "belay_1_a"]);
     assert_eq!(ids(1, "tool_use_id"), ids(0, "id"));
     assert_eq!(sent["cache_control"]["type"], "ephemeral");
+}
+
+#[test]
+fn a_tools_schema_gets_the_form_that_every_api_takes() {
+    let branch = |name: &str| json!({ "properties": { "kind": { "const": name }, name: { "type": "string" } }, "required": [name] });
+    let either =
+        json!({ "oneOf": [branch("a"), { "$ref": "#/$defs/b" }], "$defs": { "b": branch("b") } });
+    for (schema, names, dropped) in
+        [(json!({ "type": "object" }), "", None), (either, "a b kind", Some("oneOf"))]
+    {
+        let for_chat = sent(
+            &plain(&json!({ "tools": [{ "name": "f", "input_schema": schema }] })),
+            Chat,
+            &Target::default(),
+        );
+        let tools = json!({ "tools": [{ "function": { "name": "f", "parameters": schema } }] });
+        let for_messages = sent(&plain(&tools), Messages, &Target::default());
+        for (sent, place) in
+            [(for_chat, "/tools/0/function/parameters"), (for_messages, "/tools/0/input_schema")]
+        {
+            let schema = parsed(&sent.body).pointer(place).unwrap().clone();
+            let properties =
+                Vec::from_iter(schema["properties"].as_object().unwrap().keys().cloned());
+            assert_eq!((&*properties.join(" "), sent.dropped.as_header()), (names, dropped));
+            assert!(
+                schema["type"] == "object"
+                    && schema["oneOf"].is_null()
+                    && schema["required"][0].is_null()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_later_system_turn_and_the_highest_efforts_stay_unless_they_are_refused() {
+    let (system, said) = (
+        json!({ "role": "system", "content": "Be brief." }),
+        json!({ "role": "assistant", "content": "So." }),
+    );
+    let request = json!({ "reasoning_effort": "max", "messages": [user("Go."), said, system, user("More.")] });
+    let choosy =
+        Target { refuses: ["later_system", "max"].map(String::from).into(), ..Target::default() };
+    for (target, last, effort, dropped) in [
+        (Target::default(), "system", "max", None),
+        (choosy, "user", "high", Some("reasoning_effort, role")),
+    ] {
+        let translated = sent(&request, Messages, &target);
+        let body = parsed(&translated.body);
+        let turns = body["messages"].as_array().unwrap();
+        assert!(turns[2]["role"] == "user" && turns[turns.len() - 1]["role"] == last, "{body}");
+        assert_eq!(
+            (&body["output_config"]["effort"], translated.dropped.as_header()),
+            (&json!(effort), dropped)
+        );
+    }
+}
+
+#[test]
+fn a_prefill_loses_its_final_space() {
+    let request =
+        json!({ "messages": [user("Go."), { "role": "assistant", "content": "It is \n" }] });
+    let sent = sent(&request, Messages, &Target { takes_prefill: true, ..Target::default() });
+    assert_eq!(parsed(&sent.body)["messages"][1]["content"][0]["text"], "It is");
+}
+
+#[test]
+fn claude_codes_loaded_tools_and_documents_reach_either_of_openais_apis() {
+    let pdf = json!({ "type": "document", "source": { "type": "base64", "media_type": "application/pdf", "data": "JVBE" } });
+    let content = json!([{ "type": "tool_reference", "tool_name": "mcp__db__query" }, pdf]);
+    let request = json!({ "messages": [
+        { "role": "assistant", "content": [tool_use("a", "ToolSearch", json!({}))] },
+        { "role": "user", "content": [{ "type": "tool_result", "tool_use_id": "a", "content": content }] },
+    ] });
+    for (to, text, file) in [
+        (Chat, "/messages/1/content", "/messages/2/content/0/file/file_data"),
+        (Responses, "/input/1/output/0/text", "/input/1/output/1/file_data"),
+    ] {
+        let body = parsed(
+            &translate(request.to_string().as_bytes(), [Messages, to], &Target::default())
+                .unwrap()
+                .body,
+        );
+        assert_eq!(body.pointer(text).unwrap(), "The tool mcp__db__query is now available.");
+        assert_eq!(body.pointer(file).unwrap(), "data:application/pdf;base64,JVBE");
+    }
 }

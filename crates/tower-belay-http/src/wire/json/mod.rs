@@ -18,11 +18,17 @@ use std::ops::Range;
 pub(crate) use self::cursor::{Cursor, Invalid};
 pub(crate) use self::paths::Paths;
 #[cfg(feature = "translate")]
-pub(crate) use self::write::{Array, NULL, Object, Text, Verbatim, Write, object};
+pub(crate) use self::write::{Array, NULL, Object, OrNull, Text, Verbatim, Write, object};
 
 /// The text of one valid JSON value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Json<'a>(&'a [u8]);
+
+impl Default for Json<'_> {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
 
 impl<'a> Json<'a> {
     pub(crate) const NULL: Self = Self(b"null");

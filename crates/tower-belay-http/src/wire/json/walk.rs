@@ -3,6 +3,21 @@
 use super::{Cursor, Invalid, Json};
 
 impl<'a> Json<'a> {
+    /// For text that has been checked, or that we wrote.
+    pub(crate) fn trusted(text: &'a [u8]) -> Self {
+        Self(text)
+    }
+
+    /// The value of `key`, without reading what follows it.
+    pub(crate) fn first(self, key: &str) -> Self {
+        let found = self.try_fields(|name, value| if name == key { Err(value) } else { Ok(()) });
+        found.err().unwrap_or_default()
+    }
+
+    pub(crate) fn is_false(self) -> bool {
+        self.0 == b"false"
+    }
+
     /// The values of `keys`, in one pass. One that is missing is `null`.
     pub(crate) fn pick<const N: usize>(self, keys: [&str; N]) -> [Self; N] {
         let mut values = [Self::NULL; N];

@@ -44,6 +44,16 @@ impl Object {
         }
     }
 
+    pub(crate) fn with_nulls(self, keys: &[&str]) -> Self {
+        keys.iter().fold(self, |object, key| object.with(key, NULL))
+    }
+
+    /// With all of `other`'s fields, which must be new.
+    pub(crate) fn and(mut self, mut other: Self) -> Self {
+        self.0.append(&mut other.0);
+        self
+    }
+
     pub(crate) fn non_empty(self) -> Option<Self> {
         self.0.non_empty().map(Self)
     }
@@ -53,9 +63,8 @@ impl Object {
 pub(crate) struct Array(Vec<u8>);
 
 impl Array {
-    pub(crate) fn with(mut self, value: impl Write) -> Self {
-        self.push(value);
-        self
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.len()
     }
 
     pub(crate) fn push(&mut self, value: impl Write) {
@@ -79,6 +88,14 @@ impl Array {
     }
 }
 
+impl<T: Write> FromIterator<T> for Array {
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        let mut array = Self::default();
+        values.into_iter().for_each(|it| array.push(it));
+        array
+    }
+}
+
 /// One string made of several, whose escapes need no decoding.
 #[derive(Default)]
 pub(crate) struct Text(Vec<u8>);
@@ -86,15 +103,62 @@ pub(crate) struct Text(Vec<u8>);
 impl Text {
     /// `separator` is written as it would be inside quotes.
     pub(crate) fn push(&mut self, separator: &str, string: Json<'_>) {
-        let inside = string.inside_quotes().unwrap_or_default();
+        self.extend(separator, string.inside_quotes().unwrap_or_default());
+    }
+
+    pub(crate) fn append(&mut self, separator: &str, more: &Self) {
+        self.extend(separator, &more.0);
+    }
+
+    fn extend(&mut self, separator: &str, inside: &[u8]) {
         if !self.0.is_empty() && !inside.is_empty() {
             self.0.extend_from_slice(separator.as_bytes());
         }
         self.0.extend_from_slice(inside);
     }
 
+    /// `None` if it is not Unicode.
+    pub(crate) fn decoded(&self) -> Option<String> {
+        serde_json::from_slice(&self.to_json()).ok()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        !matches!(self.0.trim_ascii_start(), [b'!'..=b'[' | b']'..=b'~', ..])
+            && self.decoded().is_some_and(|it| it.trim().is_empty())
+    }
+
     pub(crate) fn non_empty(self) -> Option<Self> {
-        (!self.0.is_empty()).then_some(self)
+        (!self.is_empty()).then_some(self)
+    }
+}
+
+/// Anything but a string is empty.
+impl From<Json<'_>> for Text {
+    fn from(string: Json<'_>) -> Self {
+        Self(string.inside_quotes().unwrap_or_default().into())
+    }
+}
+
+impl From<&str> for Text {
+    fn from(text: &str) -> Self {
+        Json(&text.to_json()).into()
+    }
+}
+
+/// A value that is written as `null` if it is absent.
+pub(crate) struct OrNull<T>(pub(crate) T);
+
+impl<T: Write> Write for OrNull<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        if self.0.is_absent() { NULL.write(out) } else { self.0.write(out) }
     }
 }
 

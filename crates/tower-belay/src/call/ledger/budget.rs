@@ -14,6 +14,7 @@ use super::payers::Payers;
 use super::pool::{Claim, Pool};
 use super::repeats::Repeats;
 use crate::call::event::What;
+use crate::call::watch::RunSpan;
 use crate::call::{Charge, Events, Run};
 use crate::failure::{Failure, Limit};
 use crate::util::{after, lock};
@@ -43,6 +44,7 @@ pub(super) struct Ledger {
     /// Its limits start again each period, and its pool is what keeps them.
     is_periodic: bool,
     is_run: AtomicBool,
+    span: OnceLock<Option<Box<RunSpan>>>,
     /// It limits tokens or money, and no meter has reserved either yet.
     pub(super) awaits_meter: AtomicBool,
     /// What to do if none ever does.
@@ -110,6 +112,7 @@ impl Budget {
             in_flight: InFlight::default(),
             states: Mutex::default(),
             is_run: AtomicBool::new(false),
+            span: OnceLock::new(),
             is_periodic: limits.period.is_some(),
         }))
     }
@@ -142,6 +145,12 @@ impl Budget {
 
     pub(crate) fn mark_as_run(&self) {
         self.0.is_run.store(true, Relaxed);
+        self.0.span.get_or_init(RunSpan::open);
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Option<&RunSpan> {
+        self.0.span.get()?.as_deref()
     }
 
     /// Tells one job from another while both last. A run within another is part of the same job.

@@ -1,0 +1,103 @@
+//! Reads an answer.
+
+use tower_belay::Failure;
+
+use crate::conversation::answer::{Ending, Event, Head, Listener, Stop, malformed, said};
+use crate::conversation::calls::{OpenCalls, Piece};
+use crate::conversation::request::Seal;
+use crate::model::usage::Tokens;
+use crate::wire::json::Json;
+
+#[derive(Default)]
+pub(in crate::conversation) struct Chunks {
+    has_begun: bool,
+    is_thinking: bool,
+    calls: OpenCalls,
+    stop: Stop,
+    tokens: Tokens,
+}
+
+impl Chunks {
+    /// `field` is where a choice has its message, or a piece of it.
+    fn read(&mut self, answer: Json, field: &str, events: &mut Vec<Event>) -> Result<(), Failure> {
+        let [choices, usage, groq] = answer.pick(["choices", "usage", "x_groq"]);
+        let choice = choices.find("*", Some).unwrap_or_default();
+        let [message, finish, sequence, own_usage] =
+            choice.pick([field, "finish_reason", "stop_reason", "usage"]);
+        [usage, own_usage, groq.get("usage")].into_iter().for_each(|it| self.tokens.absorb(it));
+        // Azure's first chunk has no id, and no choices.
+        if !choice.is_null() && !std::mem::replace(&mut self.has_begun, true) {
+            events.push(Event::Begin(Head::of(answer)));
+        }
+        if finish.has_text() {
+            self.stop = stop(finish.word(), sequence);
+        }
+
+        let [content, refusal, thought, other_thought, calls] =
+            message.pick(["content", "refusal", "reasoning_content", "reasoning", "tool_calls"]);
+        let thought =
+            said(Event::Thinking, thought).or_else(|| said(Event::Thinking, other_thought));
+        self.is_thinking |= thought.is_some();
+        events.extend(thought);
+        let mut words = Vec::from_iter(said(Event::Text, content));
+        content.each("*/text", &mut |part| words.extend(said(Event::Text, part)));
+        words.extend(said(Event::Refusal, refusal));
+        if !words.is_empty() || calls.says_anything() {
+            self.end_thought(events);
+        }
+        events.append(&mut words);
+
+        let mut position = 0..;
+        calls.try_elements(|call| {
+            let [index, id, function, extra] =
+                call.pick(["index", "id", "function", "extra_content"]);
+            let [name, arguments] = function.pick(["name", "arguments"]);
+            let index = if field == "message" { position.next() } else { index.as_u64() };
+            self.calls
+                .push(&Piece { index, id, name, arguments, extra, ..Piece::default() }, events)
+        })
+    }
+
+    fn end_thought(&mut self, events: &mut Vec<Event>) {
+        events
+            .extend(std::mem::take(&mut self.is_thinking).then(|| Event::Sealed(Seal::default())));
+    }
+}
+
+/// vLLM says which stop `sequence` it met.
+fn stop(reason: &str, sequence: Json<'_>) -> Stop {
+    match reason {
+        "length" | "model_length" | "max_tokens" => Stop::Length,
+        "content_filter" => Stop::Filtered,
+        "stop" | "eos" | "end_turn" | "tool_calls" => {
+            sequence.as_str().map_or(Stop::Done, |it| Stop::Sequence(it.into()))
+        }
+        unknown => Stop::Other(unknown.into()),
+    }
+}
+
+impl Listener for Chunks {
+    fn whole(&mut self, answer: Json<'_>, events: &mut Vec<Event>) -> Result<(), Failure> {
+        self.read(answer, "message", events)
+    }
+
+    /// The ending waits for `[DONE]`, because usage comes after the finish reason.
+    fn hear(&mut self, chunk: Json<'_>, events: &mut Vec<Event>) -> Result<bool, Failure> {
+        self.read(chunk, "delta", events).map(|()| false)
+    }
+
+    fn end(&mut self, events: &mut Vec<Event>) -> Result<(), Failure> {
+        if !self.has_begun {
+            return Err(malformed("the answer is not a chat completion"));
+        }
+        self.end_thought(events);
+        let before = events.len();
+        self.calls.give_all(self.stop == Stop::Length, events)?;
+        // Some servers still give this old reason for tool calls.
+        if events.len() > before && self.stop == Stop::Other("function_call".into()) {
+            self.stop = Stop::Done;
+        }
+        events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! Anthropic's messages.
+
+mod listen;
+mod read;
+mod speak;
+mod turns;
+mod write;
+
+pub(super) use self::listen::Blocks;
+pub(super) use self::read::read;
+pub(super) use self::speak::{Voice, write_answer, write_usage};
+pub(super) use self::write::write;

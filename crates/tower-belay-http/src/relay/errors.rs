@@ -1,0 +1,175 @@
+//! Shows a failure to a relay's caller, as a response or as the end of a stream.
+
+use http::{Response, StatusCode};
+use memchr::memmem;
+use serde_json::{Map, Value, json};
+use tower_belay::{Failure, Kind};
+
+use crate::dialect::{Api, Error, Reply};
+use crate::wire::Body;
+use crate::wire::framing::{Event, Format};
+use crate::wire::json::Json;
+
+/// Of a response's settings, which its last event repeats.
+const LONGEST_KEPT: usize = 256;
+
+/// The most telling reply as the backend wrote it, or else in `api`'s envelope.
+pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
+    let (error, reply) = (Error::from(failure.clone()), Reply::to_pass_on(failure));
+    let telling = reply.and_then(|reply| Reply::failure_with(failure, reply)).unwrap_or(failure);
+    // An error that came under a 200 needs a status of its own.
+    let status = reply.map(Reply::status).filter(|status| status.as_u16() >= 400);
+    let own = reply.filter(|it| api.is_own(it.body()));
+    let skipped = skipped(failure);
+    let mut response = match (reply, status) {
+        (Some(reply), Some(_)) if api == Api::Plain || own.is_some() => {
+            reply.to_response().map(Into::into)
+        }
+        _ => {
+            // No backend was asked, so it is the caller's own id that was not found.
+            let is_unknown_id = (telling.kind(), telling.backend()) == (Kind::NotFound, None);
+            let status = status.or(is_unknown_id.then_some(StatusCode::NOT_FOUND));
+            let status = status.unwrap_or_else(|| Error::from(telling.clone()).status());
+            api.error(status, telling.kind().as_str(), &format!("{telling}{skipped}"))
+        }
+    };
+    match own {
+        Some(reply) if skipped.is_empty() => *response.body_mut() = reply.body().clone().into(),
+        Some(reply) => *response.body_mut() = with_note(reply.body(), &skipped).to_string().into(),
+        None => {}
+    }
+    error.hint(response.headers_mut());
+    response
+}
+
+/// Words to add to a message, about each backend that could not be sent the request.
+fn skipped(failure: &Failure) -> String {
+    let unsent = failure
+        .earlier()
+        .iter()
+        .filter(|it| it.attempts() == 0 && it.kind() == Kind::InvalidRequest);
+    unsent
+        .filter_map(|it| Some(format!(" ({} was skipped: {})", it.backend()?, it.message()?)))
+        .collect()
+}
+
+/// `body` must have an error with a message.
+fn with_note(body: &[u8], note: &str) -> Value {
+    let mut body: Value = serde_json::from_slice(body).unwrap_or_default();
+    if let Some(Value::String(message)) = body.pointer_mut("/error/message") {
+        *message += note;
+    }
+    body
+}
+
+/// Follows a stream as far as is needed to end it with an error.
+pub(super) struct StreamEnd {
+    api: Api,
+    /// For the Responses API: the next sequence number, and the response as it began.
+    response: Option<(u64, Map<String, Value>)>,
+}
+
+impl StreamEnd {
+    pub(super) fn new(api: Api, is_response: bool) -> Self {
+        Self { api, response: (is_response && api == Api::OpenAi).then(Default::default) }
+    }
+
+    pub(super) fn follow(&mut self, events: &[u8]) {
+        const NUMBER: &[u8] = br#""sequence_number":"#;
+        let Some((next, response)) = &mut self.response else { return };
+        for at in memmem::find_iter(events, NUMBER) {
+            let rest = events[at + NUMBER.len()..].trim_ascii_start();
+            let digits = &rest[..rest.iter().take_while(|it| it.is_ascii_digit()).count()];
+            let number = Json::parse(digits).ok().and_then(Json::as_u64);
+            *next = number.map_or(*next, |it| it.saturating_add(1));
+        }
+        let Some(start) = response.is_empty().then(|| memmem::find(events, b"data:")).flatten()
+        else {
+            return;
+        };
+        let line = events[start..].split(|it| *it == b'\n').next().unwrap_or_default();
+        let data = Event::parse(Format::ServerSent, line).data;
+        let first = Json::parse(&data).ok().and_then(|it| it.find("response", Some));
+        first.unwrap_or_default().fields(|key, value| {
+            let short = (value.text().len() <= LONGEST_KEPT)
+                .then(|| serde_json::from_slice(value.text()).ok());
+            response
+                .insert(String::from_utf8_lossy(key).into(), short.flatten().unwrap_or_default());
+        });
+    }
+
+    /// Events that make the official SDKs raise an error.
+    pub(super) fn last_events(&mut self, failure: &Failure) -> Option<String> {
+        let mut data = self.error(failure);
+        let event = |name: &str, data: &Value| format!("event: {name}\ndata: {data}\n\n");
+        match self.api {
+            Api::Plain => return None,
+            Api::Gemini => return Some(format!("data: {}\n\n", json!({ "error": data["error"] }))),
+            Api::Anthropic => return Some(event("error", &data)),
+            Api::OpenAi => {}
+        }
+        // Chat completions nest the error, and Responses put it at the top.
+        for key in ["code", "message", "param"] {
+            data[key] = data["error"][key].take();
+            data["error"][key] = data[key].clone();
+        }
+        data["type"] = "error".into();
+        let Some((next, response)) = self.response.take() else {
+            return Some(event("error", &data));
+        };
+
+        let mut response = Value::from(response);
+        let error = json!({ "code": response_code(failure, &data), "message": data["message"] });
+        (response["object"], response["status"], response["error"]) =
+            ("response".into(), "failed".into(), error);
+        for (key, blank) in [("id", json!("")), ("output", json!([])), ("tools", json!([]))] {
+            if response[key].is_null() {
+                response[key] = blank;
+            }
+        }
+        data["sequence_number"] = next.into();
+        let failed = json!({ "type": "response.failed", "sequence_number": next.saturating_add(1), "response": response });
+        Some(event("error", &data) + &event("response.failed", &failed))
+    }
+
+    /// The backend's own error with all its fields, if it wrote one in the caller's API.
+    fn error(&self, failure: &Failure) -> Value {
+        let (note, status) = (skipped(failure), Error::from(failure.clone()).status());
+        let mut ours =
+            self.api.envelope(status, failure.kind().as_str(), &format!("{failure}{note}"));
+        let Some(body) = Reply::to_pass_on(failure).and(failure.find_source()).map(Reply::body)
+        else {
+            return ours;
+        };
+        let theirs = with_note(body, &note);
+        if self.api.is_own(body) {
+            return theirs;
+        }
+        let flat = Some(&theirs).filter(|it| it["type"] == "error");
+        match [Some(&theirs["response"]["error"]), flat]
+            .into_iter()
+            .flatten()
+            .find(|it| it["message"].is_string())
+        {
+            Some(Value::Object(error)) if self.response.is_some() => {
+                let fields =
+                    error.iter().filter(|(key, _)| !matches!(&***key, "type" | "sequence_number"));
+                fields.for_each(|(key, value)| ours["error"][key] = value.clone());
+            }
+            _ => {}
+        }
+        ours
+    }
+}
+
+/// Codex decides by this whether to try again. A code that is not just our kind is the backend's own.
+fn response_code<'a>(failure: &Failure, error: &'a Value) -> &'a str {
+    let theirs = error["code"].as_str().filter(|it| *it != failure.kind().as_str());
+    theirs.unwrap_or(match failure.kind() {
+        Kind::BudgetExhausted | Kind::QuotaExhausted => "insufficient_quota",
+        Kind::ContextOverflow => "context_length_exceeded",
+        Kind::RateLimited => "rate_limit_exceeded",
+        Kind::InvalidRequest | Kind::ContentFilter | Kind::Refusal => "invalid_prompt",
+        _ => "server_error",
+    })
+}
