@@ -69,7 +69,7 @@ async fn a_budget_alerts_as_it_nears_and_reaches_its_limit_and_its_run_is_measur
     let scene = scene();
     let events = scene.monitor.events("night");
     let run = Run::builder().max_tokens(1_050).events(events.clone()).build().unwrap();
-    scene.monitor.watch("night", run.budget());
+    scene.monitor.watch("client", run.budget());
     let meter = Meter::tokens(|()| Usage::new(100, 0), |()| None);
     let model = Stack::llm(Effect::Repeatable).meter(meter).events(events).named("model");
     let model = model.layer(Script::new([Step::ok(())]));
@@ -84,8 +84,12 @@ async fn a_budget_alerts_as_it_nears_and_reaches_its_limit_and_its_run_is_measur
             [(Alert, Cause::BudgetNear), (Alert, Cause::BudgetReached)][..alerts]
         );
     }
+    let [incident] = &scene.monitor.status().incidents[..] else {
+        panic!("one limit is one incident")
+    };
+    assert_eq!((&*incident.subject, incident.cause), ("client", Cause::BudgetReached));
     drop(run);
-    scene.monitor.watch("night", Run::builder().build().unwrap().budget());
+    scene.monitor.watch("client", Run::builder().build().unwrap().budget());
     let metrics = scene.monitor.metrics().unwrap();
     assert_eq!(metric(&metrics, r#"belay_run_tokens_sum{run="night"}"#), 1_000.0);
     assert_eq!(metric(&metrics, r#"belay_calls_total{tool="night",outcome="failed"}"#), 8.0);

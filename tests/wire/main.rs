@@ -15,6 +15,7 @@ mod nightly_batch;
 mod openai_sdk;
 mod pools;
 mod redirects;
+mod responses;
 mod resuming;
 mod streams;
 mod support_agent;

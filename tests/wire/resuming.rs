@@ -1,3 +1,4 @@
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tower_belay::{BudgetLayer, Kind, Limit, Run};
 use tower_belay_http::ModelApi;
@@ -102,5 +103,33 @@ async fn with_neither_a_fresh_answer_must_agree_and_two_joins_are_the_most() {
         );
         assert!(main.calls() <= 3 && spare.calls() == 1);
         assert_eq!(last_request(&spare)["messages"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_after_a_long_silence_sends_the_continuation_elsewhere_first() {
+    let piece =
+        |words| format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": words } }] }));
+    for (silence, continuer) in [(1, "source=main"), (20, "source=spare")] {
+        let calls = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+        let transport = tower::service_fn(move |_: Request<tower_belay_http::Replay>| {
+            let is_first = calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 0;
+            let rest = async move {
+                tokio::time::sleep(ms(silence * 1_000)).await;
+                if is_first { String::new() } else { "data: [DONE]\n\n".into() }
+            };
+            let frames = futures_util::stream::iter([piece("Oslo.")])
+                .chain(futures_util::stream::once(rest));
+            let body = http_body_util::StreamBody::new(
+                frames.map(|it| Ok::<_, Failure>(http_body::Frame::data(bytes::Bytes::from(it)))),
+            );
+            std::future::ready(
+                Response::builder().header("content-type", "text/event-stream").body(body),
+            )
+        });
+        let [main, spare] = ["main", "spare"].map(|name| Upstream::new(name, Dialect::openai()));
+        let client =
+            ClientLayer::new(main).then(spare, transport.clone()).resume().layer(transport);
+        assert!(ask(&client).await.unwrap().contains(continuer));
     }
 }

@@ -192,10 +192,15 @@ impl Board {
             })
         };
         for (name, tool) in &mut self.tools {
-            // A watched budget has an incident of its own, which says whose it is.
-            tool.refused.take_if(|it| {
-                it.2.is_some_and(|what| self.budgets.values().any(|it| is_low(it, what)))
-            });
+            tool.refused.take_if(|(when, ..)| now - *when > REFUSAL_LAPSES);
+            if let Some((since, detail, what)) = tool.refused.clone() {
+                // A watched budget has one incident, however many tools it refuses.
+                let watched =
+                    self.budgets.iter().find(|(_, it)| what.is_some_and(|what| is_low(it, what)));
+                let topic =
+                    Topic::Budget { name: watched.map_or(name, |it| it.0).clone(), reached: true };
+                symptoms.push((topic, budget_symptom(true, since, detail)));
+            }
             tool.symptoms(name, self.thresholds, now, &mut symptoms);
         }
         symptoms.extend(self.dependencies.iter().filter_map(|(name, trouble)| {
@@ -261,15 +266,8 @@ impl Tool {
             let topic = || Topic::Backend { tool: name.into(), backend: backend.clone() };
             found.extend(symptom_of(health, instead, now).map(|symptom| (topic(), symptom)));
         }
-        self.refused.take_if(|(when, ..)| now - *when > REFUSAL_LAPSES);
-        if let Some((since, detail, _)) = self.refused.clone() {
-            found.push((
-                Topic::Budget { name: name.into(), reached: true },
-                budget_symptom(true, since, detail),
-            ));
-        }
         // Those explain the fallbacks already.
-        if found.len() > before {
+        if found.len() > before || self.refused.is_some() {
             self.fallback_use = FallbackUse::default();
         }
         let lasting =

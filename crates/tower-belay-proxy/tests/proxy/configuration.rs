@@ -72,14 +72,18 @@ async fn a_mistake_names_the_file_the_key_and_the_fix() {
 async fn check_points_out_a_mixed_route_that_translates_nothing() {
     for (lines, notes) in [
         ("", 0),
-        ("a.dialect = 'anthropic'", 2),
-        ("a.dialect = 'anthropic'\nb.speaks = ['chat']", 1),
+        ("a.dialect = 'anthropic'", 1),
+        ("a.dialect = 'anthropic'\nb.speaks = ['chat']", 0),
     ] {
         let urls = "a.url = 'http://127.0.0.1:1'\nb.url = 'http://127.0.0.1:2'";
         let (_, report) =
             check(format!("routes.r.backends = ['a', 'b']\n[backends]\n{urls}\n{lines}")).await;
         assert!(report.contains("is valid"), "{report}");
-        assert_eq!(report.matches("nothing is translated").count(), notes, "{report}");
+        assert_eq!(
+            report.matches("warning: it is no backup for messages").count(),
+            notes,
+            "{report}"
+        );
     }
 }
 

@@ -1,5 +1,6 @@
 //! The real program, between real sockets.
 
+mod apis;
 mod budgets;
 mod clients;
 mod configuration;

@@ -53,7 +53,7 @@ async fn a_key_file_is_read_again_and_a_new_key_gets_a_new_breaker() {
     );
     let mut server = Server::start(&config, &[("key", "sk-old\n")]).await;
     assert_eq!(send(server.chat("r", false)).await.status(), 401);
-    server.write("key", "export KEY=sk-new");
+    server.write("key", "sk-new sk-newer");
     assert!(
         server
             .reload(&config)

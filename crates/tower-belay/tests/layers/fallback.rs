@@ -154,3 +154,23 @@ async fn a_backend_that_cannot_serve_a_request_is_skipped_and_never_blamed() {
     assert_eq!(service.oneshot(0b111).await.unwrap_err().attempts(), 0);
     assert_eq!([primary, second, third].map(|it| it.calls()), [1, 0, 1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_costly_reason_to_skip_is_asked_only_when_due_and_stays_in_the_failure() {
+    let asked = Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let (count, backup) = (asked.clone(), Script::new([Step::ok(2)]));
+    let chain = FallbackLayer::new(Effect::Repeatable, "main")
+        .then("spare", backup.clone())
+        .skip_when_due(move |_: &u32, backend| {
+            let is_spare = backend.name() == "spare";
+            count.fetch_add(is_spare.into(), std::sync::atomic::Ordering::Relaxed);
+            is_spare.then(|| Failure::new(Kind::InvalidRequest).with_message("it has no eyes"))
+        });
+    let chain = chain.layer(Script::new([Step::ok(1), Step::fail(Kind::Overloaded)]));
+    assert!(chain.clone().oneshot(0).await.is_ok());
+    assert_eq!(asked.load(std::sync::atomic::Ordering::Relaxed), 0);
+
+    let failure = chain.oneshot(0).await.unwrap_err();
+    assert_eq!((failure.kind(), backup.calls()), (Kind::Overloaded, 0));
+    assert!(format!("{failure:#}").contains("it has no eyes"), "{failure:#}");
+}

@@ -279,3 +279,14 @@ async fn the_bad_requests_of_a_burst_are_not_taken_for_an_outage_of_a_pool() {
     join_all((0..40).map(|number| pool.clone().oneshot(number))).await;
     assert!(backend.calls() <= 2 + 38 + 2 * 10, "{}", backend.calls());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_connection_to_a_model_that_answers_others_is_retried_at_once() {
+    let mut sent = 0;
+    let backend = Script::from_fn(move |_: &u32| {
+        sent += 1;
+        if sent % 10 == 0 { Step::fail(Kind::Unreachable) } else { Step::ok(1) }
+    });
+    let results = arriving(&llm().named("model").layer(backend), 1, secs(100)).await;
+    assert!(results.iter().all(|(result, took)| result.is_ok() && *took <= secs(1) / 19));
+}

@@ -92,8 +92,14 @@ async fn translation() -> anyhow::Result<()> {
     });
     let mut body =
         Bytes::from(json!({ "max_tokens": 200, "messages": Vec::from_iter(turns) }).to_string());
-    for (path, to) in
-        [("/v1/messages", ModelApi::Chat), ("/v1/chat/completions", ModelApi::Messages)]
+    unused_backups(&body).await?;
+    let (chat, messages, responses) = (
+        (ModelApi::Chat, "/v1/chat/completions"),
+        (ModelApi::Messages, "/v1/messages"),
+        (ModelApi::Responses, "/v1/responses"),
+    );
+    for [(from, path), (to, _)] in
+        [messages, chat, responses, messages, responses, chat, messages].array_windows()
     {
         let (sent, received) = std::sync::mpsc::channel();
         let backend = service_fn(move |request: Request<Replay>| {
@@ -103,22 +109,52 @@ async fn translation() -> anyhow::Result<()> {
             )))
         });
         let (service, mut times) =
-            (TranslateLayer::new(&Dialect::compatible()).speaks([to]).layer(backend), Vec::new());
+            (TranslateLayer::new(&Dialect::compatible()).speaks([*to]).layer(backend), Vec::new());
         let mut translated = Bytes::new();
         for _ in 0..101 {
             let (request, start) =
-                (Request::post(path).body(Replay::from(body.clone()))?, Instant::now());
+                (Request::post(*path).body(Replay::from(body.clone()))?, Instant::now());
             _ = service.clone().oneshot(request).await;
             times.push(start.elapsed());
             translated = received.try_recv()?;
         }
         times.sort();
         println!(
-            "translating {} KiB to {to:?}: {:.2} ms",
+            "translating {} KiB from {from:?} to {to:?}: {:.2} ms",
             body.len() >> 10,
             times[50].as_secs_f64() * 1e3
         );
         body = translated;
     }
+    Ok(())
+}
+
+async fn unused_backups(body: &Bytes) -> anyhow::Result<()> {
+    let answer =
+        r#"{"type":"message","content":[{"type":"text","text":"Done."}],"stop_reason":"end_turn"}"#;
+    let transport = service_fn(move |_: Request<Replay>| {
+        std::future::ready(Ok::<_, Failure>(Response::new(Body::from(answer))))
+    });
+    let upstream = |name: &str, api| {
+        let endpoint = Endpoint::new("http://localhost/v1")?.model(name).speaks([api]);
+        anyhow::Ok(Upstream::new(name, Dialect::compatible()).endpoint(endpoint))
+    };
+    let alone = ClientLayer::new(upstream("main", ModelApi::Messages)?);
+    let backed = ["a", "b", "c"].into_iter().try_fold(alone.clone(), |chain, name| {
+        anyhow::Ok(chain.then(upstream(name, ModelApi::Chat)?, transport))
+    })?;
+    let mut sides = [alone, backed].map(|it| (it.layer(transport), Vec::new()));
+    for side in (0..1_002).map(|it| it % 2) {
+        let (request, start) =
+            (Request::post("/v1/messages").body(Body::from(body.clone()))?, Instant::now());
+        sides[side].0.send(request).await?;
+        sides[side].1.push(start.elapsed());
+    }
+    let [alone, backed] =
+        sides.map(|(_, mut times)| times.select_nth_unstable(250).1.as_secs_f64() * 1e6);
+    println!(
+        "a call of {} KiB: {alone:.0} µs, and {backed:.0} µs with three unused backups",
+        body.len() >> 10
+    );
     Ok(())
 }

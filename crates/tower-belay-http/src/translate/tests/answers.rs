@@ -65,7 +65,7 @@ fn a_call_is_passed_on_once_the_next_begins_and_half_a_call_never_is() {
         let rest = stream.push(&sse(&[finish(reason), json!("[DONE]")])).map(String::from_utf8);
         assert_eq!(
             rest.is_ok_and(
-                |it| it.is_ok_and(|it| it.contains("max_tokens") && !it.contains("tool_use"))
+                |it| it.is_ok_and(|it| it.contains("max_tokens") && !it.contains("\"tool_use"))
             ),
             is_answer
         );

@@ -283,8 +283,9 @@ fn a_tools_schema_gets_the_form_that_every_api_takes() {
             [(for_chat, "/tools/0/function/parameters"), (for_messages, "/tools/0/input_schema")]
         {
             let schema = parsed(&sent.body).pointer(place).unwrap().clone();
-            let properties =
+            let mut properties =
                 Vec::from_iter(schema["properties"].as_object().unwrap().keys().cloned());
+            properties.sort();
             assert_eq!((&*properties.join(" "), sent.dropped.as_header()), (names, dropped));
             assert!(
                 schema["type"] == "object"
