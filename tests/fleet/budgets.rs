@@ -283,7 +283,10 @@ async fn a_busy_node_gives_back_what_it_has_not_spent() {
     let redis = Redis::start().await;
     let call = async |budget: &Budget| {
         let meter = Meter::tokens(|()| Usage::new(600_000, 0), |()| Some(Usage::new(10, 0)));
-        let model = service_fn(async |()| Ok::<_, Failure>(sleep(ms(20)).await));
+        let model = service_fn(async |()| {
+            sleep(ms(20)).await;
+            Ok::<_, Failure>(())
+        });
         SpendLayer::new(meter.budget(budget)).layer(model).oneshot(()).await
     };
     let fleets = [join(&redis.url).await, join(&redis.url).await];

@@ -56,7 +56,7 @@ struct Seen {
 }
 
 /// What Redis answers.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Grant {
     /// The period's end on Redis's clock, and the milliseconds until then.
     period: u64,

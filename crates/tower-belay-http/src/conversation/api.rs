@@ -90,7 +90,7 @@ impl Codec {
 
     pub(crate) fn write_answer(self, answer: Answer, caller: Caller) -> Object {
         match self {
-            Self::Chat => chat::write_answer(answer, &caller),
+            Self::Chat => chat::write_answer(&answer, &caller),
             Self::Messages => messages::write_answer(answer, caller),
             Self::Responses => responses::write_answer(answer, caller),
         }

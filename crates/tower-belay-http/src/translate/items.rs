@@ -43,6 +43,7 @@ pub(crate) fn fit(
         let [kind, id, role] = item.pick(["type", "id", "role"]);
         let Origin { is_own, text } = origin(id.word());
         let is_reference = kind.word() == "item_reference" || (kind.is_null() && role.is_null());
+        lacks_reasoning &= kind.word() != "reasoning" && !id.word().starts_with("rs_");
         let is_foreign = !is_own || lacks_reasoning;
         let whole = text.filter(|_| is_reference && (is_foreign || !is_native));
         has_changed |= whole.is_some();

@@ -1,6 +1,7 @@
 //! Rewrites a request for its backend: in another API, or without what other backends left in it.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, Uri};
@@ -33,9 +34,9 @@ pub(super) struct Rewritten {
     plan: Plan,
 }
 
-fn unsent(why: impl ToString) -> Failure {
+fn unsent(why: impl Display) -> Failure {
     Failure::new(Kind::InvalidRequest)
-        .with_message(why.to_string())
+        .with_message(format!("{why}"))
         .with_delivery(Delivery::NotSent)
 }
 

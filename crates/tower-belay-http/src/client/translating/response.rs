@@ -71,7 +71,7 @@ fn live(body: Body, stream: Stream, api: Codec) -> Body {
             return Ok(Some((Frame::data(stream.end()?.into()), None)));
         };
         let events = frame.map_err(|failure| reword(failure, api))?.into_data().unwrap_or_default();
-        let cut = events.starts_with(CUT_BY_BUDGET).then_some(CUT_BY_BUDGET).unwrap_or_default();
+        let cut = if events.starts_with(CUT_BY_BUDGET) { CUT_BY_BUDGET } else { b"" };
         let translated = match [cut, &stream.push(&events)?].concat() {
             // The backend is at work, and the caller's own idle timeout should know.
             nothing if nothing.is_empty() => Bytes::from_static(b":\n\n"),

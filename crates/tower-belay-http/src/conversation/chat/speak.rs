@@ -42,7 +42,7 @@ pub(in crate::conversation) fn write_usage(usage: Usage) -> Object {
     }
 }
 
-pub(in crate::conversation) fn write_answer(answer: Answer, caller: &Caller) -> Object {
+pub(in crate::conversation) fn write_answer(answer: &Answer, caller: &Caller) -> Object {
     let [mut text, mut refusal, mut reasoning] = <[Text; 3]>::default();
     let (mut signatures, mut calls) = (String::new(), Array::default());
     for block in &answer.blocks {

@@ -176,7 +176,7 @@ impl Payers {
         self.ledgers().for_each(|ledger| ledger.in_flight.wake());
     }
 
-    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts, stream: Unsettled) {
+    pub(crate) fn add_stream(&self, id: u64, reserved: Amounts, stream: &Unsettled) {
         self.limited().for_each(|in_flight| in_flight.add_stream(id, reserved, stream.clone()));
     }
 
