@@ -110,3 +110,19 @@ async fn groqs_own_place_for_usage_reaches_a_translated_caller() {
         "{events}"
     );
 }
+
+#[tokio::test]
+async fn thinking_that_another_messages_backend_signed_is_left_out_once_it_is_refused() {
+    let error = json!({ "type": "invalid_request_error", "message": "Invalid `signature` in `thinking` block" });
+    let message = json!({ "type": "message", "content": [{ "type": "text", "text": "Oslo." }], "stop_reason": "end_turn" });
+    let claude = provider([
+        Reply::json(400, &json!({ "type": "error", "error": error })),
+        Reply::json(200, &message),
+    ])
+    .await;
+    let blocks = json!([{ "type": "thinking", "thinking": "Hm.", "signature": "theirs" }, { "type": "text", "text": "So." }]);
+    let body = json!({ "messages": [{ "role": "assistant", "content": blocks }, { "role": "user", "content": "Go." }] });
+    chain([model("claude", &claude)]).send(post("/v1/messages", body.to_string())).await.unwrap();
+    let again: Value = serde_json::from_slice(claude.requests()[1].body()).unwrap();
+    assert_eq!(again["messages"][0]["content"], json!([blocks[1]]));
+}

@@ -69,7 +69,8 @@ pub(crate) struct Caller {
     pub(crate) tag: String,
     pub(crate) ids: CallIds,
     pub(super) shows_usage: bool,
-    /// A messages caller with neither tools nor thinking may well take the first block for the text.
+    /// A messages caller with neither tools nor thinking may well take the first block for the text, and
+    /// a Responses caller expects a summary's events only if it asked for one.
     pub(super) shows_reasoning: bool,
     /// It gave a budget for thinking, so its own backend will expect some before a tool call.
     pub(super) must_think: bool,

@@ -23,6 +23,13 @@ impl Seal {
         format!("{MARK}{tag}:{}{}", if self.is_redacted { REDACTED } else { "" }, self.data)
     }
 
+    /// The same, with the thought after it, for callers that may not send its text back as it was.
+    pub(super) fn marked_with(&self, tag: &str, thought: &Text) -> Text {
+        let mut marked = Text::from(&*self.marked(tag));
+        marked.append(r"\n", thought);
+        marked
+    }
+
     /// For a chat caller. `length` is that of the thought's text.
     pub(super) fn line(&self, tag: &str, length: usize) -> String {
         let length = if self.is_redacted { "-".into() } else { length.to_string() };
@@ -36,6 +43,8 @@ impl Thought {
         let Some((tag, data)) = marked.strip_prefix(MARK).and_then(|it| it.split_once(':')) else {
             return Self { text, ..Self::default() };
         };
+        let (data, text) =
+            data.split_once('\n').map_or((data, text), |(data, own)| (data, own.into()));
         let hidden = data.strip_prefix(REDACTED);
         let seal = Seal { data: hidden.unwrap_or(data).into(), is_redacted: hidden.is_some() };
         Self { text, author: Some(tag.into()), seal }

@@ -26,9 +26,10 @@ pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
             reply.to_response().map(Into::into)
         }
         _ => {
-            // No backend was asked, so it is the caller's own id that was not found.
-            let is_unknown_id = (telling.kind(), telling.backend()) == (Kind::NotFound, None);
-            let status = status.or(is_unknown_id.then_some(StatusCode::NOT_FOUND));
+            // No backend was asked, so it is the caller's own id or path that was not found.
+            let is_unknown = telling.kind() == Kind::NotFound
+                && (telling.backend().is_none() || telling.attempts() == 0);
+            let status = status.or(is_unknown.then_some(StatusCode::NOT_FOUND));
             let status = status.unwrap_or_else(|| Error::from(telling.clone()).status());
             api.error(status, telling.kind().as_str(), &format!("{telling}{skipped}"))
         }
@@ -44,10 +45,9 @@ pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
 
 /// Words to add to a message, about each backend that could not be sent the request.
 fn skipped(failure: &Failure) -> String {
-    let unsent = failure
-        .earlier()
-        .iter()
-        .filter(|it| it.attempts() == 0 && it.kind() == Kind::InvalidRequest);
+    let unsent = failure.earlier().iter().filter(|it| {
+        it.attempts() == 0 && matches!(it.kind(), Kind::InvalidRequest | Kind::NotFound)
+    });
     unsent
         .filter_map(|it| Some(format!(" ({} was skipped: {})", it.backend()?, it.message()?)))
         .collect()

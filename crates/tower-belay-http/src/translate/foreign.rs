@@ -7,13 +7,16 @@ use crate::conversation::{Codec, Ids, Target, ids};
 use crate::model::Dropped;
 use crate::wire::json::{Array, Json, Write};
 
+/// Among what a backend refuses, it stands for all earlier thinking, whoever signed it.
+pub(crate) const SIGNED_THINKING: &str = "signed_thinking";
+
 /// `None` if there is nothing of the kind.
 pub(crate) fn remove(api: Codec, body: &[u8], target: &Target) -> Option<(Vec<u8>, Dropped)> {
     let (quirks, has) = (target.quirks, |text: &str| memmem::find(body, text.as_bytes()).is_some());
     let is_choosy =
         quirks.needs_reasoning || quirks.needs_signature || quirks.ids == Ids::NineAlphanumerics;
     let clean = match api {
-        Codec::Messages if has(MARK) => clean_messages,
+        Codec::Messages if has(MARK) || target.refuses.contains(SIGNED_THINKING) => clean_messages,
         Codec::Chat if has(SIGNATURES) || (is_choosy && has(CLAUDE_CALL)) => clean_chat,
         // A response's items are known by their ids.
         Codec::Messages | Codec::Chat | Codec::Responses => return None,
@@ -23,7 +26,7 @@ pub(crate) fn remove(api: Codec, body: &[u8], target: &Target) -> Option<(Vec<u8
     Some((body, dropped))
 }
 
-fn clean_messages(request: Json<'_>, _: &Target, dropped: &mut Dropped) -> Option<Vec<u8>> {
+fn clean_messages(request: Json<'_>, target: &Target, dropped: &mut Dropped) -> Option<Vec<u8>> {
     let (mut turns, mut has_changed) = (Array::default(), false);
     // Whether the tool loop in progress has been through translation, and has had no signed thinking since.
     let mut lacks_thinking = false;
@@ -34,6 +37,9 @@ fn clean_messages(request: Json<'_>, _: &Target, dropped: &mut Dropped) -> Optio
             let [kind, signature] = block.pick(["type", "signature"]);
             match kind.word() {
                 "thinking" if signature.word().starts_with(MARK) => return has_foreign = true,
+                "thinking" | "redacted_thinking" if target.refuses.contains(SIGNED_THINKING) => {
+                    return has_foreign = true;
+                }
                 "thinking" | "redacted_thinking" => has_signed = true,
                 "tool_result" => has_results = true,
                 _ => {}

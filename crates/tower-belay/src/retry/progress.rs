@@ -19,7 +19,7 @@ use crate::util::{after, to_millis};
 
 /// The further attempts that a model gets, if it fails at once and answers other calls.
 const MORE_FOR_STRAYS: u32 = 2;
-const SOONER_AFTER_A_CUT: u32 = 20;
+const SOONER_AFTER_A_CUT: u32 = 50;
 /// A call that has a backup waits for a paced backend only if its turn comes this soon.
 const NEXT_TURN: Duration = Duration::from_millis(250);
 /// After so many such rejections, each wait is twice the last, as the request may be too large to fit.

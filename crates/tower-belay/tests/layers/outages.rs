@@ -288,5 +288,5 @@ async fn a_lost_connection_to_a_model_that_answers_others_is_retried_at_once() {
         if sent % 10 == 0 { Step::fail(Kind::Unreachable) } else { Step::ok(1) }
     });
     let results = arriving(&llm().named("model").layer(backend), 1, secs(100)).await;
-    assert!(results.iter().all(|(result, took)| result.is_ok() && *took <= secs(1) / 19));
+    assert!(results.iter().all(|(result, took)| result.is_ok() && *took <= secs(1) / 45));
 }

@@ -21,7 +21,7 @@ const CLIENTS: &str = "clients.flood.token_env = 'FLOOD'\nclients.quiet.token_en
 
 pub(crate) fn measure(program: &Path, folder: &Path) -> anyhow::Result<()> {
     println!("\n| A quiet client | answered | median | p99 |\n|---|--:|--:|--:|");
-    row("straight to a healthy backend", backend::start(None)?)?;
+    let healthy = backend::start(None)?;
     let proxy = Server::belay(program, backend::start(Some(CUTS_EVERY))?, folder, CLIENTS)?;
     let flood = request_from(FLOOD, "slow", &chat(&["Hello.".into()], false));
     let is_over = AtomicBool::new(false);
@@ -35,7 +35,9 @@ pub(crate) fn measure(program: &Path, folder: &Path) -> anyhow::Result<()> {
             });
         }
         thread::sleep(Duration::from_secs(2));
-        let measured = row("through `belay`, with a flood and cuts", proxy.address);
+        // The flood shares this machine's cores, so both are measured while it lasts.
+        let measured = row("straight to a healthy backend", healthy)
+            .and_then(|()| row("through `belay`, to a backend that cuts", proxy.address));
         is_over.store(true, Relaxed);
         measured
     })

@@ -27,7 +27,8 @@ struct Args {
     /// The program to measure. Default: the `belay` beside this one.
     #[arg(long, value_name = "FILE")]
     belay: Option<PathBuf>,
-    /// Measures only the processor time of the work whose name has these words.
+    /// Measures only the processor time of the work whose name has these words, or with `flood`
+    /// only what a quiet client sees.
     only: Option<String>,
 }
 
@@ -45,6 +46,8 @@ fn main() -> anyhow::Result<()> {
     )?;
     if args.only.is_none() {
         memory(&|| belay(false))?;
+    }
+    if args.only.is_none_or(|it| it == "flood") {
         isolation::measure(&program, folder.path())?;
     }
     Ok(())

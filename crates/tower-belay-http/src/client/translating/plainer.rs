@@ -14,7 +14,16 @@ use crate::conversation::Codec;
 use crate::dialect::Reply;
 use crate::wire::{Body, Replay};
 
-const COMPLAINTS: &[&str] = &["encrypted", "reasoning", "rs_", "effort", "system", "role"];
+const COMPLAINTS: &[&str] = &[
+    "encrypted",
+    "reasoning",
+    "rs_",
+    "signature",
+    "redacted_thinking",
+    "effort",
+    "system",
+    "role",
+];
 
 #[derive(Clone)]
 pub(in crate::client) struct Plainer<S> {
@@ -43,7 +52,7 @@ where
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
         let may_differ = Codec::of_turn(request.uri().path()).is_some_and(|api| {
-            api == Codec::Responses || matches!(self.layer.needs(&request), Ok(Some(_)))
+            api != Codec::Chat || matches!(self.layer.needs(&request), Ok(Some(_)))
         });
         if !may_differ || request.body().original().is_none() {
             return self.inner.call(request);

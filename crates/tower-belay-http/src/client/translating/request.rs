@@ -46,7 +46,12 @@ impl TranslateLayer {
         &self,
         request: &Request<Replay>,
     ) -> Result<Option<Codec>, Failure> {
-        self.target.needs(request.uri().path()).map_err(unsent)
+        let lacks = |why| {
+            Failure::new(Kind::NotFound)
+                .with_message(format!("{why}"))
+                .with_delivery(Delivery::NotSent)
+        };
+        self.target.needs(request.uri().path()).map_err(lacks)
     }
 
     /// Why the backend cannot be sent `request`. This translates it.
@@ -83,7 +88,9 @@ impl TranslateLayer {
         let fitted = match from {
             Codec::Responses => self.fit_items(request, original, to.is_none()),
             Codec::Chat | Codec::Messages if to.is_some() => None,
-            Codec::Chat | Codec::Messages => foreign::remove(from, original, &self.target),
+            Codec::Chat | Codec::Messages => {
+                foreign::remove(from, original, &self.target_for(request))
+            }
         };
         let (mut body, plan) = match (to, fitted) {
             (Some(to), fitted) => {
@@ -107,7 +114,10 @@ impl TranslateLayer {
     fn target_for(&self, request: &Request<Replay>) -> Cow<'_, Target> {
         let mut target = Cow::Borrowed(&*self.target);
         if request.extensions().get::<Plainly>().is_some() {
-            target.to_mut().refuses.extend([LATER_SYSTEM, "effort"].map(Into::into));
+            target
+                .to_mut()
+                .refuses
+                .extend([LATER_SYSTEM, foreign::SIGNED_THINKING, "effort"].map(Into::into));
         }
         target
     }

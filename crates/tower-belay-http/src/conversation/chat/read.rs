@@ -114,7 +114,10 @@ fn part<'a>(part: Json<'a>, asked: &mut Conversation<'a>) -> Result<Content, Uns
 }
 
 fn call(call: Json<'_>) -> Result<Call, Unsupported> {
-    let [id, function] = call.pick(["id", "function"]);
+    let [id, kind, function] = call.pick(["id", "type", "function"]);
+    if !function.is_object() {
+        return unknown("a tool call", kind);
+    }
     let [name, written] = function.pick(["name", "arguments"]);
     Ok(Call {
         name: string(name, "a tool with no name")?,
@@ -126,7 +129,7 @@ fn call(call: Json<'_>) -> Result<Call, Unsupported> {
 fn tool<'a>(tool: Json<'a>, asked: &mut Conversation<'a>) -> Result<(), Unsupported> {
     let [kind, function] = asked.pick(tool, ["type", "function"]);
     if !function.is_object() {
-        return unknown("a hosted tool", kind);
+        return unknown("a tool", kind);
     }
     let [name, description, schema, strict] =
         asked.pick(function, ["name", "description", "parameters", "strict"]);

@@ -250,10 +250,10 @@ fn part(content: &Content, draft: &Draft) -> Result<Object, Unsupported> {
         Content::Image { url, detail } => {
             object! { "type": "image_url", "image_url": object! { "url": url, "detail": detail } }
         }
-        Content::File { url, name } if url.starts_with("data:") => {
+        Content::File { url, name } if url.starts_with("data:application/pdf") => {
             let name = name.as_deref().unwrap_or("document.pdf");
             object! { "type": "file", "file": object! { "filename": name, "file_data": url } }
         }
-        Content::File { .. } => return unsupported("a file that is only a URL"),
+        Content::File { .. } => return unsupported("a file that is not a PDF in base64"),
     })
 }

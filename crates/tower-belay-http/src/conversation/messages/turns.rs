@@ -106,7 +106,7 @@ impl Writer {
             }
             Part::Content(content) => self.blocks.push(block(content, draft)?),
             Part::Thought(thought) => self.think(thought, draft),
-            Part::Call(call) => self.call(call, draft)?,
+            Part::Call(call) => self.call(call, draft),
             Part::Result { id, content, is_error } => {
                 let Some((callers_id, mut ids)) = self.unanswered.remove_entry(id) else {
                     return unsupported("a tool result that follows no call");
@@ -140,15 +140,17 @@ impl Writer {
         });
     }
 
-    fn call(&mut self, call: &Call, draft: &mut Draft) -> Result<(), Unsupported> {
+    fn call(&mut self, call: &Call, draft: &mut Draft) {
         let written = Some(call.arguments.trim()).filter(|it| !it.is_empty()).unwrap_or("{}");
-        let Some(input) = Json::parse(written.as_bytes()).ok().filter(|it| it.is_object()) else {
-            return unsupported("a tool call whose arguments are not a JSON object");
-        };
+        // Agents keep a model's bad JSON in their history, with the complaint that answered it.
+        let input = Json::parse(written.as_bytes()).ok().filter(|it| it.is_object());
+        let input = input.map(|it| it.without(&[])).unwrap_or_else(|| {
+            draft.dropped.add("arguments");
+            object! { "malformed_arguments": written }
+        });
         let (id, name) = (draft.ids.next(&call.id), draft.names.encode(&call.name));
         self.blocks.push(object! { "type": "tool_use", "id": &id, "name": name, "input": input });
         self.unanswered.entry(call.id.clone()).or_default().push_back(id);
-        Ok(())
     }
 }
 
@@ -165,6 +167,9 @@ fn block(content: &Content, draft: &mut Draft) -> Result<Option<Object>, Unsuppo
             detail.iter().for_each(|_| draft.dropped.add("detail"));
             let why = "an image that is not JPEG, PNG, GIF or WebP in base64";
             object! { "type": "image", "source": source(url, IMAGE_TYPES, why)? }
+        }
+        Content::File { url, .. } if links_to_another_type(url) => {
+            return unsupported("a file that is not a PDF");
         }
         Content::File { url, name } => {
             let source = source(url, &["application/pdf"], "a file that is not a PDF in base64")?;
@@ -183,4 +188,12 @@ fn source(url: &str, types: &[&str], otherwise: &'static str) -> Result<Object, 
         true => Ok(object! { "type": "base64", "media_type": media_type, "data": data }),
         false => unsupported(otherwise),
     }
+}
+
+fn links_to_another_type(url: &str) -> bool {
+    let path =
+        url.split(['?', '#']).next().filter(|_| !url.starts_with("data:")).unwrap_or_default();
+    let ending =
+        path.splitn(4, '/').nth(3).and_then(|it| it.rsplit_once('.')).map_or("pdf", |it| it.1);
+    ending.bytes().all(|it| it.is_ascii_alphabetic()) && !ending.eq_ignore_ascii_case("pdf")
 }

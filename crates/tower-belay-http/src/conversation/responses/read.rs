@@ -2,13 +2,15 @@
 
 use super::tools::{self, INPUT, SEARCH, flat_name};
 use crate::conversation::request::{
-    Call, Content, Conversation, Format, Part, Role, Thought, Unsupported, arguments, contents,
-    string, unknown, unsupported,
+    Call, Content, Conversation, Format, Part, Role, Thought, Turn, Unsupported, arguments,
+    contents, string, unknown, unsupported,
 };
 use crate::wire::json::{Json, Object, Text, Write};
 
 /// These callers set no limit, and end their turn at an answer that reaches one.
 const GENEROUS_LIMIT: u64 = 32_000;
+/// In items before its result.
+const FURTHEST_CALL: usize = 512;
 /// No request has so many.
 const MOST_FIELDS: usize = 256;
 
@@ -34,7 +36,8 @@ pub(in crate::conversation) fn read(request: Json<'_>) -> Result<Conversation<'_
             "temperature" => asked.temperature = value,
             "top_p" => asked.top_p = value,
             "reasoning" => {
-                let [effort] = asked.pick(value, ["effort"]);
+                let [effort, summary] = asked.pick(value, ["effort", "summary"]);
+                asked.caller.shows_reasoning = summary.has_text();
                 asked.effort = effort.has_text().then(|| ("effort", effort.word()));
             }
             "text" => {
@@ -99,7 +102,8 @@ fn item<'a>(item: Json<'a>, asked: &mut Conversation<'a>) -> Result<(), Unsuppor
                 ));
             }
             let id = string(id, "a tool result with no id")?;
-            (Role::User, Part::Result { id, content, is_error: false })
+            add_result(id, content, asked);
+            return Ok(());
         }
         "reasoning" => {
             let ([summary, sealed], mut text) =
@@ -111,6 +115,18 @@ fn item<'a>(item: Json<'a>, asked: &mut Conversation<'a>) -> Result<(), Unsuppor
     };
     asked.add(role, [part]);
     Ok(())
+}
+
+/// Only this API lets the assistant speak again while a call awaits its result, so a late one moves up.
+fn add_result(id: String, content: Vec<Content>, asked: &mut Conversation) {
+    let has_call = |turn: &Turn| matches!(&turn.parts[..], [Part::Call(call)] if call.id == id);
+    let back = asked.turns.iter().rev().take(FURTHEST_CALL).position(has_call).unwrap_or(0);
+    let since = &asked.turns[asked.turns.len() - back..];
+    let others = since.iter().skip_while(|it| it.role == Role::Assistant);
+    let overtaken = others.skip_while(|it| it.role != Role::Assistant).count();
+    let turn =
+        Turn { role: Role::User, parts: vec![Part::Result { id, content, is_error: false }] };
+    asked.turns.insert(asked.turns.len() - overtaken, turn);
 }
 
 fn message<'a>(item: Json<'a>, asked: &mut Conversation<'a>) -> Result<(), Unsupported> {

@@ -47,7 +47,7 @@ pub(in crate::conversation) fn write_answer(answer: Answer, caller: Caller) -> O
                 continue;
             }
         };
-        let sealed = seal.unwrap_or_default().marked(&voice.caller.tag);
+        let sealed = seal.unwrap_or_default().marked_with(&voice.caller.tag, &text);
         voice.output.push(Open { text, ..Open::new(prose) }.item("completed", Some(&sealed)));
     }
     voice.response(Some(&answer.ending))
@@ -84,7 +84,7 @@ impl Open {
         }
     }
 
-    fn item(&self, status: &str, sealed: Option<&str>) -> Object {
+    fn item(&self, status: &str, sealed: Option<&Text>) -> Object {
         let parts = Array::from_iter((!self.text.is_empty()).then(|| self.part()));
         match self.prose {
             Prose::Thought => {
@@ -258,13 +258,20 @@ impl Voice {
         })
     }
 
+    /// A caller that has not asked for a summary may not know its events, and gets it with its item.
+    fn streams(&self, prose: Prose) -> bool {
+        prose != Prose::Thought || self.caller.shows_reasoning
+    }
+
     fn write_piece(&mut self, prose: Prose, words: &Text, out: &mut Vec<u8>) {
         let mut open = self.take_open(prose, out);
         let (part, text) = open.events();
-        if open.text.is_empty() {
+        if open.text.is_empty() && self.streams(prose) {
             self.emit_inside((part, "added"), open.place().with("part", open.part()), out);
         }
-        self.emit_inside((text, "delta"), open.place_of_text().with("delta", words), out);
+        if self.streams(prose) {
+            self.emit_inside((text, "delta"), open.place_of_text().with("delta", words), out);
+        }
         open.text.append("", words);
         self.open = Some(open);
     }
@@ -272,12 +279,15 @@ impl Voice {
     fn close(&mut self, seal: &Seal, out: &mut Vec<u8>) {
         let Some(open) = take(&mut self.open) else { return };
         let (part, text) = open.events();
-        if !open.text.is_empty() {
+        if !open.text.is_empty() && self.streams(open.prose) {
             let field = if open.prose == Prose::Refusal { "refusal" } else { "text" };
             self.emit_inside((text, "done"), open.place_of_text().with(field, &open.text), out);
             self.emit_inside((part, "done"), open.place().with("part", open.part()), out);
         }
-        self.end_item(open.item("completed", Some(&seal.marked(&self.caller.tag))), out);
+        self.end_item(
+            open.item("completed", Some(&seal.marked_with(&self.caller.tag, &open.text))),
+            out,
+        );
     }
 
     fn write_call(&mut self, call: &Call, out: &mut Vec<u8>) {

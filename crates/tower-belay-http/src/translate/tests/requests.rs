@@ -66,7 +66,7 @@ fn what_cannot_be_honoured_is_refused_with_the_reason() {
             ),
             "with recursion",
         ),
-        (Messages, json!({ "tools": [{ "type": "custom" }] }), "a hosted tool"),
+        (Messages, json!({ "tools": [{ "type": "custom" }] }), "a tool of type `custom`"),
         (Messages, turns(json!([{ "role": "tool", "tool_call_id": "a" }])), "follows no call"),
         (Messages, turns(json!([calling, user("Well?")])), "has no result"),
         (

@@ -40,7 +40,8 @@ fn codexs_tools_are_flattened_and_its_calls_come_back_as_it_declared_them() {
         tool_use("a", "functions__exec", json!({ "input": "ls \"x\"" })),
         tool_use("b", "tool_search", json!({ "query": "db" })),
     ]);
-    let items = output(&request, &blocks);
+    let mut items = output(&request, &blocks);
+    assert_eq!(items[0]["summary"].take()[0]["text"], "Hm.");
     let fields = ["type", "namespace", "name", "input"].map(|key| &items[2][key]);
     assert_eq!(fields, ["custom_tool_call", "functions", "exec", "ls \"x\""]);
     assert!(items[3]["type"] == "tool_search_call" && items[3]["arguments"]["query"] == "db");
@@ -124,5 +125,34 @@ fn a_cut_answer_is_incomplete_and_has_no_half_of_a_call() {
             response["incomplete_details"]["reason"] == "max_output_tokens"
                 && response["output"] == json!([])
         );
+    }
+}
+
+#[test]
+fn a_history_with_bad_json_and_a_late_result_still_has_a_backup() {
+    let call = |id, arguments| json!({ "type": "function_call", "call_id": id, "name": "f", "arguments": arguments });
+    let result = |id| json!({ "type": "function_call_output", "call_id": id, "output": "done" });
+    let waiting = json!({ "role": "assistant", "content": "Waiting." });
+    let request = json!({ "input": [user("Go."), call("a", "{\"x"), call("b", "{}"), result("a"), waiting, result("b"), user("Well?")] });
+    let sent = for_claude(&request).unwrap();
+    let turns = parsed(&sent.body)["messages"].take();
+    assert!(
+        turns[1]["content"][0]["input"]["malformed_arguments"] == "{\"x"
+            && turns[2]["content"][1]["tool_use_id"] == "b"
+    );
+    assert_eq!(sent.dropped.as_header(), Some("arguments"));
+}
+
+#[test]
+fn a_file_goes_only_where_its_type_is_taken() {
+    for (key, file, takers) in [
+        ("file_data", "data:application/pdf;base64,JVBE", [true, true]),
+        ("file_data", "data:text/csv;base64,aGk=", [false, false]),
+        ("file_url", "https://example.com/a.csv?b", [false, false]),
+        ("file_url", "https://example.com/pdf/2401.0001", [false, true]),
+    ] {
+        let request = json!({ "input": [{ "role": "user", "content": [{ "type": "input_file", key: file }] }] }).to_string();
+        let takes = |to| translate(request.as_bytes(), [Responses, to], &Target::default()).is_ok();
+        assert_eq!([Chat, Messages].map(takes), takers, "{file}");
     }
 }
