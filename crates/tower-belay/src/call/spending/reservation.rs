@@ -117,7 +117,7 @@ impl Reservation {
     pub(crate) fn start_streaming(&mut self, stream: &Unsettled) {
         let id = rand::random();
         self.rare.get_or_insert_default().stream = Some((id, stream.clone()));
-        self.order.payers.add_stream(id, self.reserved, &stream);
+        self.order.payers.add_stream(id, self.reserved, stream);
     }
 
     pub(crate) fn settle(mut self, ending: Ending<'_>) {
