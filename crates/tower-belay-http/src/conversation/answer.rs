@@ -126,6 +126,12 @@ impl FromIterator<Event> for Answer {
     }
 }
 
+impl Stop {
+    pub(super) fn is_cut(&self) -> bool {
+        matches!(self, Self::Length | Self::Filtered)
+    }
+}
+
 impl Head {
     pub(super) fn of(answer: Json<'_>) -> Self {
         let [id, model] =

@@ -70,14 +70,19 @@ impl Open {
         }
     }
 
+    /// With no id to hold its pieces together, a new name is a new call.
+    fn is_other_than(&self, name: Json<'_>) -> bool {
+        self.id.is_empty() && !self.name.is_empty() && self.name != written(name)
+    }
+
     fn is_whole(&self) -> bool {
         is_object(&self.arguments)
     }
 
-    /// Gives nothing if a limit on tokens cut the call short.
+    /// Gives nothing if a limit or a filter cut the call short.
     fn finish(self, was_cut: bool, events: &mut Vec<Event>) -> Result<(), Failure> {
         let (is_named, is_whole) = (!self.name.is_empty(), self.is_whole());
-        let is_blank = self.arguments.trim().is_empty();
+        let is_blank = matches!(self.arguments.trim(), "" | "null");
         let arguments = match () {
             () if self.is_garbled => {
                 return Err(malformed("a tool call's arguments are not Unicode"));
@@ -119,7 +124,7 @@ impl OpenCalls {
         let open =
             self.0.iter_mut().rfind(|call| call.index == piece.index).filter(|call| {
                 match id.is_empty() {
-                    true => !(is_named && call.is_whole()),
+                    true => !is_named || !(call.is_whole() || call.is_other_than(piece.name)),
                     false => call.id.is_empty() || call.id == id || !is_named,
                 }
             });

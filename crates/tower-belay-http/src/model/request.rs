@@ -81,7 +81,12 @@ impl ModelRequest {
             b"tools" => value.elements(|tool| {
                 self.has_hosted_tools |=
                     tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
-                for place in ["container", "vector_store_ids/*"] {
+                for place in [
+                    "container",
+                    "vector_store_ids/*",
+                    "environment/container_id",
+                    "environment/file_ids/*",
+                ] {
                     tool.each(place, &mut |it| self.prompt.references.add(it, Need::Mention));
                 }
             }),

@@ -50,17 +50,19 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
 /// It may be written as a line of a shell's or a `.env` file.
 pub(crate) fn read_key(path: &Path) -> anyhow::Result<Secret> {
     let text = read_text(path)?;
-    let line = text.trim().trim_start_matches("export ");
+    let is_a_name =
+        |it: &str| it.trim_end().chars().all(|it| it.is_ascii_alphanumeric() || "_-.".contains(it));
     // A key in base64 can end in `=` too.
     let is_setting = |(name, value): &(&str, &str)| {
-        let is_a_name =
-            name.trim_end().chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it));
-        is_a_name && !value.trim_matches('=').is_empty()
+        let is_a_variable = name.trim_end().chars().all(|it| it.is_ascii_uppercase() || it == '_');
+        is_a_name(name) && (is_a_variable || !value.trim_matches('=').is_empty())
     };
+    let line = unquoted(text.trim()).trim_start_matches("export ");
     let value = unquoted(line.split_once('=').filter(is_setting).map_or(line, |it| it.1.trim()));
-    let is_key =
-        !value.is_empty() && value.chars().all(|it| it.is_ascii_graphic() && !"\"'".contains(it));
-    ensure!(is_key, "must hold one key, and nothing else");
+    ensure!(!value.is_empty(), "holds no key");
+    if let Some(odd) = value.chars().find(|it| !it.is_ascii_graphic() || "\"'`".contains(*it)) {
+        anyhow::bail!("must hold one key, and nothing else, but has {odd:?}");
+    }
     Ok(Secret { value: value.into() })
 }
 

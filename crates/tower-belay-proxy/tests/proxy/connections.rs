@@ -97,6 +97,7 @@ async fn a_key_file_is_read_however_it_is_written_and_again_after_a_401() {
         "\"sk-new-marker==\"",
         "export API_KEY='sk-new-marker=='",
         "api_key = sk-new-marker==",
+        "\"openai.api_key=sk-new-marker==\" \r\n",
     ] {
         let proxy = Server::start(&config, &[("key", "sk-old-marker")]).await;
         backend.switch_to([

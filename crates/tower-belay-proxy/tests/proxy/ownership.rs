@@ -47,6 +47,7 @@ async fn no_id_of_anothers_can_be_used_and_the_owner_keeps_its_own() {
         json!({ "input": [{ "id": "msg_ann" }] }),
         json!({ "input": [{ "type": "reasoning", "id": "msg_ann", "summary": [] }] }),
         json!({ "tools": [{ "type": "code_interpreter", "container": "cntr_ann" }] }),
+        json!({ "tools": [{ "type": "shell", "environment": { "container_id": "cntr_ann" } }] }),
     ];
     for change in ["none", "a new key and model", "a crash"] {
         match change {

@@ -58,7 +58,7 @@ async fn a_key_file_is_read_again_and_a_new_key_gets_a_new_breaker() {
         server
             .reload(&config)
             .await
-            .ends_with("backends.a.api_key_file: must hold one key, and nothing else")
+            .ends_with("backends.a.api_key_file: must hold one key, and nothing else, but has ' '")
     );
     server.write("key", "\u{feff}sk-new\r\n");
     assert!(

@@ -1,5 +1,7 @@
 //! Reads an answer.
 
+use std::ops::RangeFrom;
+
 use tower_belay::Failure;
 
 use crate::conversation::answer::{Ending, Event, Head, Listener, Stop, malformed, said};
@@ -21,14 +23,28 @@ impl Chunks {
     /// `field` is where a choice has its message, or a piece of it.
     fn read(&mut self, answer: Json, field: &str, events: &mut Vec<Event>) -> Result<(), Failure> {
         let [choices, usage, groq] = answer.pick(["choices", "usage", "x_groq"]);
-        let choice = choices.find("*", Some).unwrap_or_default();
-        let [message, finish, sequence, own_usage] =
+        [usage, groq.get("usage")].into_iter().for_each(|it| self.tokens.absorb(it));
+        // We ask for one choice, but some gateways give the text and each call a choice of its own.
+        let mut position = 0..;
+        choices.try_elements(|choice| {
+            // Azure's first chunk has no id, and no choices.
+            if !std::mem::replace(&mut self.has_begun, true) {
+                events.push(Event::Begin(Head::of(answer)));
+            }
+            self.read_choice(choice, field, &mut position, events)
+        })
+    }
+
+    fn read_choice(
+        &mut self,
+        choice: Json,
+        field: &str,
+        position: &mut RangeFrom<u64>,
+        events: &mut Vec<Event>,
+    ) -> Result<(), Failure> {
+        let [message, finish, sequence, usage] =
             choice.pick([field, "finish_reason", "stop_reason", "usage"]);
-        [usage, own_usage, groq.get("usage")].into_iter().for_each(|it| self.tokens.absorb(it));
-        // Azure's first chunk has no id, and no choices.
-        if !choice.is_null() && !std::mem::replace(&mut self.has_begun, true) {
-            events.push(Event::Begin(Head::of(answer)));
-        }
+        self.tokens.absorb(usage);
         if finish.has_text() {
             self.stop = stop(finish.word(), sequence);
         }
@@ -47,7 +63,6 @@ impl Chunks {
         }
         events.append(&mut words);
 
-        let mut position = 0..;
         calls.try_elements(|call| {
             let [index, id, function, extra] =
                 call.pick(["index", "id", "function", "extra_content"]);
@@ -92,7 +107,7 @@ impl Listener for Chunks {
         }
         self.end_thought(events);
         let before = events.len();
-        self.calls.give_all(self.stop == Stop::Length, events)?;
+        self.calls.give_all(self.stop.is_cut(), events)?;
         // Some servers still give this old reason for tool calls.
         if events.len() > before && self.stop == Stop::Other("function_call".into()) {
             self.stop = Stop::Done;

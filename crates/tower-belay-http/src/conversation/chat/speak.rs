@@ -3,8 +3,10 @@
 use tower_belay::{Failure, Usage};
 
 use crate::conversation::answer::{Answer, Block, Caller, Event, Head, Speaker, Stop};
+use crate::conversation::ids;
 use crate::conversation::request::Call;
 use crate::conversation::seal::SIGNATURES;
+use crate::model::items::new_id;
 use crate::wire::framing::write_event;
 use crate::wire::json::{Array, NULL, Object, OrNull, Text, object};
 
@@ -20,7 +22,8 @@ fn finish_reason(stop: &Stop, has_called: bool) -> &str {
 
 fn call(call: &Call) -> Object {
     let function = object! { "name": &call.name, "arguments": &call.arguments };
-    object! { "id": &call.id, "type": "function", "function": function }
+    let id = if call.id.is_empty() { ids::short(&new_id("call")) } else { call.id.clone() };
+    object! { "id": id, "type": "function", "function": function }
 }
 
 fn envelope(head: &Head, kind: &str, choice: Option<Object>) -> Object {

@@ -129,7 +129,7 @@ impl Listener for Blocks {
             return Err(malformed("the answer is not a message"));
         }
         self.end_thought(events);
-        self.calls.give_all(self.stop == Stop::Length, events)?;
+        self.calls.give_all(self.stop.is_cut(), events)?;
         events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
         Ok(())
     }

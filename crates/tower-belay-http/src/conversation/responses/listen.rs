@@ -131,7 +131,7 @@ impl Listener for Items {
         if !self.has_begun {
             return Err(malformed("the answer is not a response"));
         }
-        self.calls.give_all(self.stop == Stop::Length, events)?;
+        self.calls.give_all(self.stop.is_cut(), events)?;
         events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
         Ok(())
     }

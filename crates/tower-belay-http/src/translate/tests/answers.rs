@@ -244,3 +244,31 @@ fn a_name_may_come_in_pieces_and_arguments_are_never_lost_unseen() {
     let refusal = across(&garbled(request), Messages, &target("anthropic")).err();
     assert!(refusal.unwrap().to_string().contains("not Unicode"));
 }
+
+#[test]
+fn calls_are_neither_merged_nor_lost_nor_made_up() {
+    let names = |events: &[Value]| {
+        let message = streamed(&asking(Chat, "f"), Chat, "openai", events);
+        String::from_iter(
+            message["content"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter_map(|it| Some(it["name"].as_str()?.to_owned() + ";")),
+        )
+    };
+    let unnumbered = calls(&[piece(None, "", "f", ""), piece(None, "", "g", "null")]);
+    assert_eq!(names(&[unnumbered, finish("tool_calls")]), "f;g;");
+    assert_eq!(names(&[calls(&[piece(Some(0), "a", "f", "")]), finish("content_filter")]), "");
+    let apart = json!({ "choices": [{ "delta": { "content": "So." } }, { "delta": { "tool_calls": [call("a", "f", "{}")] } }] });
+    assert_eq!(names(&[apart, finish("tool_calls")]), "f;");
+
+    let nameless =
+        json!({ "content": [tool_use("", "f", json!({})), tool_use("", "g", json!({}))] })
+            .to_string();
+    let answer = sent(&asking(Messages, "f"), Messages, &target("anthropic"))
+        .way_back
+        .whole(nameless.as_bytes());
+    let calls = parsed(&answer.unwrap())["choices"][0]["message"]["tool_calls"].take();
+    assert!(calls[1]["id"].is_string() && calls[0]["id"] != calls[1]["id"]);
+}
