@@ -34,6 +34,33 @@ impl Schema {
         Ok(Self { json, validator })
     }
 
+    /// Providers refuse a whole request over one tool with a union at its root. So a model is shown the
+    /// properties of every branch, and the union is still checked here.
+    pub(crate) fn for_a_model(&self) -> Value {
+        let mut shown = self.json.clone();
+        for keyword in ["oneOf", "anyOf", "allOf"] {
+            let branches =
+                shown.as_object_mut().and_then(|it| it.remove(keyword)).unwrap_or_default();
+            for branch in branches.as_array().into_iter().flatten() {
+                let referred =
+                    branch["$ref"].as_str().and_then(|it| self.json.pointer(it.strip_prefix('#')?));
+                for (name, property) in
+                    referred.unwrap_or(branch)["properties"].as_object().into_iter().flatten()
+                {
+                    let known = &mut shown["properties"][name];
+                    if self.json["properties"][name].is_null() && known != property {
+                        *known = if known.is_null() {
+                            property.clone()
+                        } else {
+                            json!({ "anyOf": [known.take(), property] })
+                        };
+                    }
+                }
+            }
+        }
+        shown
+    }
+
     /// Complaints name places and rules, never the values, because they end up in logs.
     pub(crate) fn check(&self, value: &Value) -> Result<(), String> {
         let complaints = self.validator.iter_errors(value).take(MOST_COMPLAINTS).map(|error| {

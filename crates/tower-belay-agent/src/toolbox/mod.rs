@@ -85,7 +85,14 @@ impl Toolbox {
 
     /// What to tell the model, in the order that the tools were added.
     pub fn definitions(&self, format: Format) -> Vec<Value> {
-        let definition = |it: &Entry| format.definition(&it.name, &it.description, &it.schema.json);
+        let definition = |it: &Entry| {
+            let schema = if format == Format::Mcp {
+                it.schema.json.clone()
+            } else {
+                it.schema.for_a_model()
+            };
+            format.definition(&it.name, &it.description, &schema)
+        };
         self.0.tools.iter().map(definition).collect()
     }
 

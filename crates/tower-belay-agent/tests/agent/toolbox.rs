@@ -264,6 +264,22 @@ async fn a_key_in_an_errors_url_reaches_neither_the_model_nor_a_checkpoint() {
 }
 
 #[test]
+fn a_union_at_a_tools_root_is_shown_to_a_model_as_one_object() {
+    #[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
+    #[schemars(extend("oneOf" = [{ "properties": { "id": { "type": "integer" } } }, { "properties": { "name": { "type": "string" } } }]))]
+    struct Either {}
+    let find = async |_: Either| Ok::<_, Failure>(0);
+    let toolbox = Toolbox::builder()
+        .tool(Tool::from_fn("find", "", Effect::Repeatable, find))
+        .build()
+        .unwrap();
+    let properties = json!({ "id": { "type": "integer" }, "name": { "type": "string" } });
+    let shown = &toolbox.definitions(Format::Anthropic)[0]["input_schema"];
+    assert_eq!((&shown["properties"], shown.get("oneOf")), (&properties, None));
+    assert!(toolbox.definitions(Format::Mcp)[0]["inputSchema"]["oneOf"].is_array());
+}
+
+#[test]
 fn a_tool_without_arguments_still_has_properties() {
     #[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
     struct NoArgs {}

@@ -1,7 +1,7 @@
 //! A request that is being written for one backend, and the rules that all APIs share.
 
 use super::ids::{CallIds, ToolNames};
-use super::request::{Content, Conversation, Format, Tool, Unsupported, unsupported};
+use super::request::{Choice, Content, Conversation, Format, Tool, Unsupported, unsupported};
 use super::{Target, schema};
 use crate::model::Dropped;
 use crate::wire::json::{Json, Object, Verbatim, Write, object};
@@ -142,6 +142,24 @@ impl<'a> Draft<'a> {
             object! { "name": name, "description": &tool.description, "parameters": parameters },
             is_strict,
         )
+    }
+
+    /// Writes which tools may be called, and how many at once. `named` chooses one by its name.
+    pub(super) fn openai_choice(
+        &mut self,
+        asked: &Conversation,
+        named: fn(String) -> Object,
+    ) -> Result<(), Unsupported> {
+        match &asked.choice {
+            Choice::Auto => {}
+            Choice::None => self.fields.set("tool_choice", "none"),
+            Choice::Required => self.require("tool_choice", "tool_choice", "required")?,
+            Choice::Tool(name) => {
+                let choice = named(self.names.encode(name));
+                self.require("tool_choice", "tool_choice", choice)?;
+            }
+        }
+        asked.serial.map_or(Ok(()), |name| self.require(name, "parallel_tool_calls", false))
     }
 
     /// The fields that describe a schema for the answer, in either of OpenAI's APIs.

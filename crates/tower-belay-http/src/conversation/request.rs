@@ -234,3 +234,22 @@ impl<'a> Tool<'a> {
         Ok(Self { name, description: description.non_empty(), schema, is_strict })
     }
 }
+
+impl<'a> Format<'a> {
+    /// `described` has the schema's fields, which only chat nests within the `format`.
+    pub(super) fn of_openai(
+        format: Json<'_>,
+        described: Json<'a>,
+    ) -> Result<Option<Self>, Unsupported> {
+        let [name, description, schema, strict] =
+            described.pick(["name", "description", "schema", "strict"]);
+        match format.get("type").word() {
+            "" | "text" => Ok(None),
+            "json_object" => Ok(Some(Self::AnyObject)),
+            "json_schema" => {
+                Ok(Some(Self::Schema { name, description, schema, is_strict: strict.is_true() }))
+            }
+            _ => unknown("an output format", format.get("type")),
+        }
+    }
+}

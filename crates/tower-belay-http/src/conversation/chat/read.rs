@@ -28,7 +28,10 @@ pub(in crate::conversation) fn read(request: Json<'_>) -> Result<Conversation<'_
             "top_p" => asked.top_p = value,
             "top_k" => asked.top_k = value,
             "reasoning_effort" => asked.effort = Some(("reasoning_effort", value.word())),
-            "response_format" => asked.format = format(value)?.map(|it| ("response_format", it)),
+            "response_format" => {
+                asked.format = Format::of_openai(value, value.get("json_schema"))?
+                    .map(|it| ("response_format", it))
+            }
             "stop" => {
                 let mut stops = Vec::from_iter(value.is_string().then_some(value));
                 value.elements(|it| stops.push(it));
@@ -151,19 +154,5 @@ fn choice(choice: Json<'_>) -> Result<Choice, Unsupported> {
             string(choice.get("function").get("name"), "a tool with no name").map(Choice::Tool)
         }
         _ => unknown("a tool choice", choice.get("type")),
-    }
-}
-
-fn format(format: Json<'_>) -> Result<Option<Format<'_>>, Unsupported> {
-    let [kind, described] = format.pick(["type", "json_schema"]);
-    let [name, description, schema, strict] =
-        described.pick(["name", "description", "schema", "strict"]);
-    match kind.word() {
-        "" | "text" => Ok(None),
-        "json_object" => Ok(Some(Format::AnyObject)),
-        "json_schema" => {
-            Ok(Some(Format::Schema { name, description, schema, is_strict: strict.is_true() }))
-        }
-        _ => unknown("an output format", kind),
     }
 }

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use crate::conversation::draft::Draft;
 use crate::conversation::request::{
-    Call, Choice, Content, Conversation, Part, Role, Thought, Unsupported, unsupported,
+    Call, Content, Conversation, Part, Role, Thought, Unsupported, unsupported,
 };
 use crate::conversation::{LATER_SYSTEM, ids};
 use crate::wire::json::{Array, Json, NULL, Object, Text, object};
@@ -69,16 +69,7 @@ fn tools(asked: &Conversation, draft: &mut Draft) -> Result<(), Unsupported> {
         function_of(function.with("strict", is_strict.then_some(true)))
     }));
     draft.require("tools", "tools", functions)?;
-    match &asked.choice {
-        Choice::Auto => {}
-        Choice::None => draft.fields.set("tool_choice", "none"),
-        Choice::Required => draft.require("tool_choice", "tool_choice", "required")?,
-        Choice::Tool(name) => {
-            let named = function_of(object! { "name": draft.names.encode(name) });
-            draft.require("tool_choice", "tool_choice", named)?;
-        }
-    }
-    asked.serial.map_or(Ok(()), |name| draft.require(name, "parallel_tool_calls", false))
+    draft.openai_choice(asked, |name| function_of(object! { "name": name }))
 }
 
 fn function_of(function: Object) -> Object {

@@ -42,7 +42,7 @@ pub(in crate::conversation) fn read(request: Json<'_>) -> Result<Conversation<'_
             }
             "text" => {
                 let [described] = asked.pick(value, ["format"]);
-                asked.format = format(described)?.map(|it| ("text", it));
+                asked.format = Format::of_openai(described, described)?.map(|it| ("text", it));
             }
             "previous_response_id"
             | "conversation"
@@ -174,17 +174,4 @@ fn call<'a>(item: Json<'a>, asked: &mut Conversation<'a>) -> Result<Call, Unsupp
         }
         _ => Call { id, name: flat_name(namespace, name)?, arguments: arguments(written)? },
     })
-}
-
-fn format(format: Json<'_>) -> Result<Option<Format<'_>>, Unsupported> {
-    let [kind, name, description, schema, strict] =
-        format.pick(["type", "name", "description", "schema", "strict"]);
-    match kind.word() {
-        "" | "text" => Ok(None),
-        "json_object" => Ok(Some(Format::AnyObject)),
-        "json_schema" => {
-            Ok(Some(Format::Schema { name, description, schema, is_strict: strict.is_true() }))
-        }
-        _ => unknown("an output format", kind),
-    }
 }

@@ -3,7 +3,7 @@
 use super::LEAST_LIMIT;
 use crate::conversation::draft::Draft;
 use crate::conversation::request::{
-    Choice, Content, Conversation, Part, Role, Thought, Turn, Unsupported, unsupported,
+    Content, Conversation, Part, Role, Thought, Turn, Unsupported, unsupported,
 };
 use crate::conversation::{Ids, LATER_SYSTEM, ids};
 use crate::wire::json::{Array, Object, Text, object};
@@ -64,16 +64,7 @@ fn tools(asked: &Conversation, draft: &mut Draft) -> Result<(), Unsupported> {
         function.with("type", "function").with("strict", is_strict)
     }));
     draft.require("tools", "tools", functions)?;
-    match &asked.choice {
-        Choice::Auto => {}
-        Choice::None => draft.fields.set("tool_choice", "none"),
-        Choice::Required => draft.require("tool_choice", "tool_choice", "required")?,
-        Choice::Tool(name) => {
-            let named = object! { "type": "function", "name": draft.names.encode(name) };
-            draft.require("tool_choice", "tool_choice", named)?;
-        }
-    }
-    asked.serial.map_or(Ok(()), |name| draft.require(name, "parallel_tool_calls", false))
+    draft.openai_choice(asked, |name| object! { "type": "function", "name": name })
 }
 
 fn write_turn(
