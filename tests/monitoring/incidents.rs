@@ -135,3 +135,26 @@ async fn one_runs_refusal_is_not_an_incident_for_ever() {
     sleep(secs(7_200)).await;
     assert_eq!(scene.told(), [(Alert, Cause::BudgetReached), (Recovery, Cause::BudgetReached)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_page_names_who_stands_in_for_a_shared_backend_and_counts_every_incident() {
+    let monitor = scene().monitor;
+    let stack = |name| Stack::new(Effect::Repeatable).events(monitor.events("first")).named(name);
+    let slow = Step::ok(()).after(std::time::Duration::from_millis(1_500));
+    let chain = FallbackLayer::new(Effect::Repeatable, "shared")
+        .then("spare", stack("spare").layer(Script::new([slow])))
+        .events(monitor.events("second"))
+        .layer(stack("shared").layer(Script::new([Step::fail(Kind::ServerError)])));
+    let is_well = std::sync::Arc::new(std::sync::OnceLock::new());
+    let mended = is_well.clone();
+    monitor.depend_on("disk", move || mended.get().is_none().then(|| "full".into()));
+    for _ in 0..20 {
+        chain.clone().oneshot(()).await.unwrap();
+    }
+    is_well.set(()).unwrap();
+
+    let page = monitor.status().to_html();
+    for words in ["Answering instead: spare.", "95% in 1.5 s", " recovering</h1>"] {
+        assert!(page.contains(words), "{words}: {page}");
+    }
+}
