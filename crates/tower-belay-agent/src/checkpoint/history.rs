@@ -262,6 +262,14 @@ impl History {
         *latest = number.max(*latest);
     }
 
+    /// Whether `turn` has another reply than before, and a later turn has had an effect of `family`.
+    pub(crate) fn was_left_to_a_later_turn(&self, family: &str, turn: &Origin) -> bool {
+        let latest = self.latest(family).and_then(|it| self.effects.get(&format!("{family}/{it}")));
+        let is_later = |it: &Origin| it.within == turn.within && it.order.0 > turn.order.0;
+        latest.is_some_and(|it| it.may_have_run && is_later(&it.origin))
+            && self.turns.get(&turn.turn).is_some_and(|it| it.reply != turn.reply)
+    }
+
     /// The number of the family's latest step. Only that one can be unfinished.
     pub(crate) fn latest(&self, family: &str) -> Option<u64> {
         self.latest.get(family).copied()

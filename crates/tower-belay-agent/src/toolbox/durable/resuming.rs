@@ -41,11 +41,17 @@ impl<'a> Taking<'a> {
             Self { toolbox, checkpoint, history, origin, own_row, earlier_effects, reminder };
 
         let has_unanswered_call = lock(history).has_unanswered_call(&turn.origin.turn);
+        // A call that was held back has only a result, which is not found again in another order.
+        let (unasked, new) = turn.unmatched(calls);
+        let was_put_off = new
+            .iter()
+            .any(|at| lock(history).was_left_to_a_later_turn(&calls[*at].family, &turn.own_row));
         // A turn from 0.2 did not save its calls, and a crash can come before they are saved.
         let has_changed = has_other_calls
             || replaces_another
             || has_unanswered_call
-            || !turn.unmatched(calls).0.is_empty();
+            || was_put_off
+            || !unasked.is_empty();
         if has_changed {
             let left_behind = lock(history).left_behind(&turn.origin);
             for (step, mut origin) in left_behind {
