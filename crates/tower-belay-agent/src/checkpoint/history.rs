@@ -34,8 +34,10 @@ pub(crate) struct History {
     resendable: HashSet<String>,
     /// The steps that answer a call other than their own, by their family.
     lent: HashMap<String, HashSet<String>>,
-    /// By tool: each question's step and call, unless it is known to be approved.
-    pub(crate) questions: HashMap<String, HashMap<String, ToolCall>>,
+    /// The step that a call was last taken for, by the call's family.
+    taken_for: HashMap<String, String>,
+    /// By tool: each question's step, call and turn, unless it is known to be approved.
+    pub(crate) questions: HashMap<String, HashMap<String, (ToolCall, String)>>,
 }
 
 /// An effect's place in the conversation, and its step.
@@ -47,6 +49,8 @@ struct TurnsPast {
     /// The digest of its calls.
     calls: Option<String>,
     reply: String,
+    /// The step around it, unless only rows from 0.2 tell of it.
+    within: Option<String>,
     /// This process has seen it through to the end.
     is_completed: bool,
     /// This process has left it waiting for approval.
@@ -175,7 +179,9 @@ impl History {
         if let Some(Question { call, decision }) = Question::read(step, record) {
             // The name of a question from 0.2 cannot be worked out from its call.
             if record.origin.is_none() || !decision.is_some_and(|it| it.approved) {
-                self.questions.entry(call.name().into()).or_default().insert(step.into(), call);
+                let turn = record.origin.as_ref().map(|it| it.turn.clone()).unwrap_or_default();
+                let questions = self.questions.entry(call.name().into()).or_default();
+                questions.insert(step.into(), (call, turn));
             }
         }
         let is_effect = step.starts_with("effect/") && record.input.is_empty();
@@ -210,6 +216,7 @@ impl History {
         turn.order = turn.order.min(origin.order.0);
         if origin.calls.is_some() {
             turn.reply.clone_from(&origin.reply);
+            turn.within = Some(origin.within.clone());
         }
         turn.calls = origin.calls.clone().or(turn.calls.take());
         turn
@@ -225,14 +232,16 @@ impl History {
         first.map(|(_, known)| &**known).filter(is_it).unwrap_or(name).into()
     }
 
-    /// The origin for a turn's rows, the digest of the calls that it had before, and whether this
-    /// process has completed it.
-    pub(crate) fn begin(&mut self, name: &str) -> (Origin, Option<String>, bool) {
+    /// The origin for a turn's rows, and the digest of the calls that it had before. `None` if its
+    /// name is another turn's: one in another step, or one with other calls that this process has completed.
+    pub(crate) fn begin(&mut self, name: &str, calls: &str) -> Option<(Origin, Option<String>)> {
         let order = self.turns.get(name).map_or(self.last_order + 1, |it| it.order);
         let within = Enclosing::current().map(|it| it.step.clone()).unwrap_or_default();
         let origin = Origin { turn: name.into(), within, order: (order, 0), ..Origin::default() };
-        let TurnsPast { calls, is_completed, .. } = self.turn(&origin);
-        (origin, calls.clone(), *is_completed)
+        let past = self.turn(&origin);
+        let is_another = *past.within.get_or_insert_with(|| origin.within.clone()) != origin.within
+            || (past.is_completed && past.calls.as_ref().is_some_and(|it| it != calls));
+        (!is_another).then(|| (origin, past.calls.clone()))
     }
 
     /// Notes the turns that followed other results of the steps on `trail`. It says whether the conversation has any.
@@ -293,9 +302,24 @@ impl History {
         }
         if effect.asked_for != family_of(step) && may_have_run {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
+            self.note_taken_for(&effect.asked_for, step);
         }
         self.by_content.insert(effect.content.clone(), step.into());
         self.effects.insert(step.into(), EffectsPast { origin, may_have_run, is_current });
+    }
+
+    pub(crate) fn note_taken_for(&mut self, family: &str, step: &str) {
+        self.taken_for.insert(family.into(), step.into());
+    }
+
+    pub(crate) fn taken_for(&self, family: &str) -> Option<String> {
+        self.taken_for.get(family).cloned()
+    }
+
+    /// The origin of an effect from another turn of the conversation that this process has not come to.
+    pub(crate) fn passed_over(&self, step: &str, turn: &Origin) -> Option<Origin> {
+        let EffectsPast { origin, is_current, .. } = self.effects.get(step)?;
+        (!is_current && origin.within == turn.within).then(|| origin.clone())
     }
 
     pub(crate) fn remove_effect(&mut self, step: &str) {

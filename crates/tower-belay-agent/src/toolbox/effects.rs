@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
-use super::ToolCall;
 use super::result::Output;
+use super::{ToolCall, unacceptable, unapproved};
 use crate::checkpoint::in_doubt_if_once;
 use crate::util::{canonical, cut, digest, lock};
 
@@ -118,18 +118,52 @@ enum Known {
     Keyed(Arc<str>),
 }
 
+/// Why a checkpointed turn leaves no room for a plain one to have the same effect.
+#[derive(Clone, Copy)]
+pub(super) enum Hold {
+    InDoubt,
+    Done,
+    Unapproved,
+}
+
+/// What a run knows of each family of calls.
 #[derive(Default)]
-pub(crate) struct EffectLog(Mutex<HashMap<String, Arc<futures_util::lock::Mutex<Known>>>>);
+pub(crate) struct EffectLog {
+    plain: Mutex<HashMap<String, Arc<futures_util::lock::Mutex<Known>>>>,
+    checkpointed: Mutex<HashMap<String, Hold>>,
+}
 
 impl EffectLog {
+    pub(super) fn hold(&self, planned: &Planned, hold: Option<Hold>) {
+        _ = match hold {
+            Some(hold) => lock(&self.checkpointed).insert(planned.family.clone(), hold),
+            None => lock(&self.checkpointed).remove(&planned.family),
+        };
+    }
+
+    /// Refuses a plain turn's call that a checkpointed turn has settled.
+    pub(super) fn check_holds(&self, planned: &Planned) -> Result<(), Failure> {
+        match lock(&self.checkpointed).get(&planned.family) {
+            None => Ok(()),
+            Some(Hold::InDoubt) => Err(earlier_in_doubt()),
+            Some(Hold::Done) => Err(unacceptable("an earlier call has already had this effect")),
+            Some(Hold::Unapproved) => Err(unapproved()),
+        }
+    }
+
+    /// Whether a plain turn has made a call of the same family.
+    pub(super) fn knows(&self, planned: &Planned) -> bool {
+        lock(&self.plain).contains_key(&planned.family)
+    }
+
     /// Runs `call` with its key, unless its effect is in doubt or, if it is named, is done.
     pub(super) async fn guard<F: Future<Output = Result<Outcome<Output>, Failure>>>(
         &self,
         planned: &Planned,
         call: impl FnOnce(Option<Arc<str>>) -> F,
     ) -> Result<Outcome<Output>, Failure> {
-        let entry = || lock(&self.0).entry(planned.family.clone()).or_default().clone();
-        if !planned.has_effect() && !lock(&self.0).contains_key(&planned.family) {
+        let entry = || lock(&self.plain).entry(planned.family.clone()).or_default().clone();
+        if !planned.has_effect() && !self.knows(planned) {
             // It may still leave an effect in doubt, through a stack inside it.
             let result = call(None).await;
             if result.as_ref().is_err_and(Failure::is_in_doubt) {

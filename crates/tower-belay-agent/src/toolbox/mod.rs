@@ -176,10 +176,16 @@ impl Toolbox {
         let arguments = planned.call.parsed_arguments().map_err(not_json)?;
         tool.schema.check(&arguments).map_err(unacceptable)?;
         let work = |key| KEY.scope(key, (tool.call)(arguments));
-        match (guard, Run::current()) {
+        match (guard, Run::current().map(|run| run.state::<EffectLog>())) {
+            (Guard::Checkpoint(key), Some(log)) if log.knows(planned) => {
+                log.guard(planned, |first| work(first.or(key))).await
+            }
             (Guard::Checkpoint(key), _) => work(key).await,
             _ if planned.terms.needs_approval => Err(unapproved()),
-            (Guard::Run, Some(run)) => run.state::<EffectLog>().guard(planned, work).await,
+            (Guard::Run, Some(log)) => {
+                log.check_holds(planned)?;
+                log.guard(planned, work).await
+            }
             (Guard::Run, None) => work(planned.terms.key.clone()).await,
         }
     }

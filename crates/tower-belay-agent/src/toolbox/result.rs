@@ -7,6 +7,7 @@ use crate::Status;
 use crate::status::{causes, limit_behind, will_pass};
 use crate::util::cut;
 
+const REJECTED: &str = "the approver rejected it";
 const LONGEST_MESSAGE: usize = 2_000;
 /// serde_json reads 128 levels, and a checkpoint's row takes some of those.
 const DEEPEST_DATA: usize = 100;
@@ -193,9 +194,13 @@ impl ToolResult {
     }
 
     pub(super) fn rejected(call: &ToolCall) -> Self {
-        let failure = super::unacceptable("the approver rejected it");
+        let failure = super::unacceptable(REJECTED);
         let message = Some("The approver rejected this call, so it was not run.".into());
         Self { message, ..Self::new(call, Err(failure), usize::MAX) }
+    }
+
+    pub(super) fn is_rejected(&self) -> bool {
+        self.failure.as_ref().and_then(Failure::message) == Some(REJECTED)
     }
 
     /// The id of the call.

@@ -199,7 +199,8 @@ async fn nothing_runs_ahead_of_a_call_that_awaits_approval() {
     checkpoint::awaiting_approval(&store).await.unwrap()[0].approve(&store, "").await.unwrap();
     turn(&toolbox, &store, "1", &calls).await.unwrap();
     assert_eq!(Vec::from_iter(bank.requests().into_iter().map(|it| it.order)), ["A", "B"]);
-    turn(&toolbox, &store, "2", &calls[..1]).await.expect_err("an approval covers one payment");
+    assert!(turn(&toolbox, &store, "2", &calls[..1]).await.unwrap()[0].already_done());
+    turn(&toolbox, &store, "3", &calls[..1]).await.expect_err("an approval covers one payment");
 }
 
 #[tokio::test]
@@ -246,9 +247,9 @@ async fn a_keyed_tool_that_is_cut_off_keeps_its_first_key() {
     let toolbox =
         Toolbox::builder().tool(Tool::from_fn("refund", "", random, charge)).build().unwrap();
     crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || keys.calls() == 1).await;
-    for name in ["1", "2"] {
+    for (name, dollars) in [("1", 5), ("2", 6)] {
         assert_eq!(
-            turn(&toolbox, &store, name, &[refund("A", 5)]).await.unwrap()[0].status(),
+            turn(&toolbox, &store, name, &[refund("A", dollars)]).await.unwrap()[0].status(),
             Status::Succeeded
         );
     }

@@ -43,7 +43,7 @@ async fn the_checkpoints_run_and_the_one_around_it_are_both_charged() {
     let ((toolbox, _), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
     let (own, outer) = (Run::builder().max_calls(1).max_tokens(25).build().unwrap(), unlimited());
     for (turn, limit) in [(0, None), (1, Some(Limit::Calls))] {
-        assert_eq!(outer.scope(pay(&toolbox, &store, &own, turn, 5)).await.limit(), limit);
+        assert_eq!(outer.scope(pay(&toolbox, &store, &own, turn, 5 + turn)).await.limit(), limit);
     }
     let checkpoint = Checkpoint::open(store, "run", &own).await.unwrap();
     for (name, fits) in [("a", true), ("b", false)] {

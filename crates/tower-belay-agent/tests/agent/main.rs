@@ -7,6 +7,7 @@ mod checkpoint;
 #[cfg(feature = "sqlite")]
 mod crash;
 #[cfg(feature = "sqlite")]
+mod decisions;
 mod durable;
 mod effects;
 #[cfg(feature = "files")]

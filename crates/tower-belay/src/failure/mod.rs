@@ -119,7 +119,7 @@ impl Failure {
     #[must_use]
     pub fn with_message(self, message: impl Into<Cow<'static, str>>) -> Self {
         let mut message = message.into();
-        if message.contains(['/', '%']) {
+        if message.contains(['/', '%', '=']) {
             message = urls::without_url_secrets(&message).into();
         }
         self.edit(|facts| facts.message = Some(message))

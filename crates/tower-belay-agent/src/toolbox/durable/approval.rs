@@ -1,5 +1,7 @@
 //! Whether a call may run. A person's decision stands, whatever the tool's rule has become.
 
+use std::collections::HashMap;
+
 use super::{Call, Taking};
 use crate::ToolCall;
 use crate::checkpoint::{CheckpointError, Decision, Verdict, question_name};
@@ -20,20 +22,22 @@ impl Taking<'_> {
         scope: &str,
     ) -> Result<Consent, CheckpointError> {
         let (planned, tool) = (call.planned, call.planned.call.name());
-        let own = question_name(scope, &planned.content);
         let mut needs_approval = planned.terms.needs_approval;
         let questions = lock(self.history).questions.get(tool).cloned().unwrap_or_default();
-        let mut questions: Vec<(String, ToolCall)> =
-            questions.into_iter().filter(|it| it.0 != own).collect();
+        let own = self.own_question(call, scope, &questions).await?;
+        let mut questions = Vec::from_iter(questions.into_iter().filter(|it| it.0 != own));
         questions.sort_by(|a, b| a.0.cmp(&b.0));
-        for (step, asked) in questions {
+        for (step, (asked, turn)) in questions {
             let asked = self.toolbox.plan(asked);
             let is_same = asked.content == planned.content;
             // If today's rule would not have asked, it cannot be trusted with the same call in other words.
             let is_alike = planned.terms.effect_name.is_none() || asked.family == planned.family;
             let is_waived = is_alike && !asked.terms.needs_approval;
             let is_same_effect = asked.family == planned.family;
-            if !is_same && !is_waived && !is_same_effect {
+            let is_reworded = is_alike
+                && turn == self.origin.turn
+                && self.calls.iter().all(|it| it.content != asked.content);
+            if !is_same && !is_waived && !is_same_effect && !is_reworded {
                 continue;
             }
             match call.checkpoint.verdict(&step).await? {
@@ -59,7 +63,7 @@ impl Taking<'_> {
             let questions = history.questions.entry(tool.into()).or_default();
             needs_approval |= questions.remove(&own).is_some();
             if !is_approved && (needs_approval || !matches!(verdict, Verdict::NotAsked)) {
-                questions.insert(own.clone(), planned.call.clone());
+                questions.insert(own.clone(), (planned.call.clone(), self.origin.turn.clone()));
             }
         }
         Ok(match verdict {
@@ -72,5 +76,26 @@ impl Taking<'_> {
             }
             Verdict::NotAsked => Consent::Given(String::new()),
         })
+    }
+
+    /// The step of the call's question. Each rejection of the same effect in other words gives it a new
+    /// one, so that an earlier approval does not outlast that rejection.
+    async fn own_question(
+        &self,
+        call: &Call<'_>,
+        scope: &str,
+        questions: &HashMap<String, (ToolCall, String)>,
+    ) -> Result<String, CheckpointError> {
+        let (planned, mut name) = (call.planned, question_name(scope, &call.planned.content));
+        let mut rejections = 0;
+        for (step, (asked, _)) in questions.iter().filter(|_| planned.terms.effect_name.is_some()) {
+            let asked = self.toolbox.plan(asked.clone());
+            if asked.family == planned.family && asked.content != planned.content {
+                let verdict = call.checkpoint.verdict(step).await?;
+                rejections += u32::from(matches!(verdict, Verdict::Decided(it) if !it.approved));
+            }
+        }
+        name.extend((rejections > 0).then(|| format!("/{rejections}")));
+        Ok(name)
     }
 }

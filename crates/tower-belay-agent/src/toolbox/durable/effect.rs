@@ -75,6 +75,13 @@ impl Taking<'_> {
                 }
             }
         }
+        let taken_for = lock(self.history).taken_for(&planned.family);
+        if let Some(step) = taken_for
+            && let State::Stopped(failure) = self.state(call, &step).await?
+            && failure.is_in_doubt()
+        {
+            return known(self.stopped(call, &step, failure));
+        }
         let renamed = lock(self.history).under_another_name(&planned.content, &planned.family);
         if let Some(step) = renamed {
             match self.state(call, &step).await? {
@@ -104,7 +111,11 @@ impl Taking<'_> {
                 {
                     return known(result.for_call(&planned.call));
                 }
-                State::Done(..) if planned.terms.effect_name.is_none() && !was_in_doubt => {
+                State::Done(result, _) if planned.terms.effect_name.is_none() && !was_in_doubt => {
+                    if self.may_have_begun_again(planned, &name).await? {
+                        let earlier = self.describe(&name);
+                        return known(result.in_place_of(&planned.call, &name, &earlier));
+                    }
                     number += 1
                 }
                 State::Done(result, _) | State::Resolved(result) => {
@@ -121,6 +132,7 @@ impl Taking<'_> {
     fn stopped(&self, call: &Call, step: &str, failure: Failure) -> ToolResult {
         let mut result = self.unanswered(call, failure);
         if family_of(step) != call.planned.family {
+            lock(self.history).note_taken_for(&call.planned.family, step);
             result.add_note(&format!(
                 "This call was not run. The doubt is about an earlier one: {}.",
                 self.describe(step)

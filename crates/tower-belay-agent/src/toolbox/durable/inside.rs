@@ -59,6 +59,7 @@ impl Toolbox {
             toolbox: self,
             checkpoint: &enclosing.checkpoint,
             history,
+            calls: std::slice::from_ref(planned),
             own_row: origin.clone(),
             origin,
             earlier_effects,

@@ -11,11 +11,11 @@ mod resuming;
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
-use tower_belay::{Effect, Failure};
+use tower_belay::{Effect, Failure, Run};
 
 use self::approval::Consent;
 use self::effect::Found;
-use super::effects::Planned;
+use super::effects::{EffectLog, Hold, Planned};
 use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order};
 use crate::Status;
@@ -38,6 +38,7 @@ struct Taking<'a> {
     toolbox: &'a Toolbox,
     checkpoint: &'a Checkpoint,
     history: &'a Mutex<History>,
+    calls: &'a [Planned],
     origin: Origin,
     /// The origin of its own row, which says more than its calls' do.
     own_row: Origin,
@@ -65,10 +66,27 @@ enum Answer {
     Held,
 }
 
+impl Answer {
+    /// A plain turn cannot look in the checkpoint, so the run has to know what it must not repeat.
+    fn tell_run(&self, planned: &Planned) {
+        let Some(run) = Run::current().filter(|_| planned.has_effect()) else { return };
+        let hold = match self {
+            Self::Fresh(it) | Self::Replayed(it) if it.status() == Status::InDoubt => {
+                Some(Hold::InDoubt)
+            }
+            _ if planned.terms.effect_name.is_none() => None,
+            Self::Fresh(it) | Self::Replayed(it) if it.status().is_answered() => Some(Hold::Done),
+            Self::Fresh(it) | Self::Replayed(it) if !it.is_rejected() => None,
+            _ => Some(Hold::Unapproved),
+        };
+        run.state::<EffectLog>().hold(planned, hold);
+    }
+}
+
 impl Toolbox {
     /// Like [`turn`](Self::turn), but each call is journalled, so that a killed agent can resume.
     ///
-    /// Give each turn a `name` of its own, and make the model's reply a step too. Results that were
+    /// Give each turn a `name` that no other in the checkpoint has, and make the model's reply a step too. Results that were
     /// saved come back as they were. A `Once` call that was cut off is in doubt, and is listed by
     /// [`Checkpoint::in_doubt`]. Calls that a limit skipped are tried again.
     ///
@@ -88,23 +106,25 @@ impl Toolbox {
         }
         checkpoint
             .in_run(async {
-                Taking::begin(self, (checkpoint, history), name, &calls).await?.take(&calls).await
+                Taking::begin(self, (checkpoint, history), name, &calls).await?.take().await
             })
             .await
     }
 }
 
 impl Taking<'_> {
-    async fn take(&self, calls: &[Planned]) -> Result<Turn, CheckpointError> {
+    async fn take(&self) -> Result<Turn, CheckpointError> {
         let (mut results, mut fresh, mut waiting, mut index) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
-        for group in in_order(calls) {
+        for group in in_order(self.calls) {
             let may_run = waiting.is_empty();
             let answers =
                 Vec::from_iter((index..).zip(group).map(|(at, it)| self.answer(at, it, may_run)));
             // One call's trouble with the store must not cut off another.
             for (planned, answer) in group.iter().zip(join_all(answers).await) {
-                match answer? {
+                let answer = answer?;
+                answer.tell_run(planned);
+                match answer {
                     Answer::Fresh(result) => {
                         fresh.push(results.len());
                         results.push(result);

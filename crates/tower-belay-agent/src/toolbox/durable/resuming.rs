@@ -23,22 +23,29 @@ impl<'a> Taking<'a> {
         toolbox: &'a Toolbox,
         (checkpoint, history): (&'a Checkpoint, &'a Mutex<History>),
         name: &str,
-        calls: &[Planned],
+        calls: &'a [Planned],
     ) -> Result<Self, CheckpointError> {
         let (digest, after) = (digest_of(calls)?, checkpoint.take_trail());
         let reply = fingerprint(&Vec::from_iter(calls.iter().map(|it| &it.call)))?;
         let name = lock(history).known_name(name, &reply, &after);
-        let (origin, earlier, is_completed) = lock(history).begin(&name);
-        let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
-        if has_other_calls && is_completed {
+        let Some((origin, earlier)) = lock(history).begin(&name, &digest) else {
             let why = format!("{name:?} is the name of two turns; give each a name of its own");
             return Err(CheckpointError::Unsuitable(why));
-        }
+        };
+        let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
         let replaces_another = lock(history).note_replaced(&origin, &after) && earlier.is_none();
         let own_row = Origin { calls: Some(digest), reply, after, ..origin.clone() };
         let (earlier_effects, reminder) = Default::default();
-        let turn =
-            Self { toolbox, checkpoint, history, origin, own_row, earlier_effects, reminder };
+        let turn = Self {
+            toolbox,
+            checkpoint,
+            history,
+            calls,
+            origin,
+            own_row,
+            earlier_effects,
+            reminder,
+        };
 
         let has_unanswered_call = lock(history).has_unanswered_call(&turn.origin.turn);
         // A call that was held back has only a result, which is not found again in another order.
@@ -90,7 +97,7 @@ impl<'a> Taking<'a> {
             history
                 .questions
                 .get(it.call.name())
-                .is_some_and(|all| all.values().any(|asked| asked.arguments == it.call.arguments))
+                .is_some_and(|all| all.values().any(|asked| asked.0.arguments == it.call.arguments))
         };
         // A tool that names its effects has said which calls are the same.
         let new = new
@@ -142,6 +149,25 @@ impl<'a> Taking<'a> {
         origin.effect.iter_mut().for_each(|it| it.held_back.push(own.clone()));
         self.checkpoint.move_effect(&step, origin).await?;
         Ok(Some(step))
+    }
+
+    /// Whether the call may be the one in `step`, made by a conversation that has started over under
+    /// other names. With no step before the turn, nothing else tells. It is true for one turn only.
+    pub(super) async fn may_have_begun_again(
+        &self,
+        planned: &Planned,
+        step: &str,
+    ) -> Result<bool, CheckpointError> {
+        let own = (planned.family.clone(), self.origin.turn.clone());
+        let is_unexplained = self.own_row.calls.is_some() && self.own_row.after.is_empty();
+        let origin = lock(self.history).passed_over(step, &self.origin).filter(|_| is_unexplained);
+        let Some(mut origin) = origin else { return Ok(false) };
+        let held_back = &mut origin.effect.get_or_insert_default().held_back;
+        if let Some(first) = held_back.iter().find(|it| it.0 == own.0) {
+            return Ok(*first == own);
+        }
+        held_back.push(own);
+        self.checkpoint.move_effect(step, origin).await.map(|()| true)
     }
 
     fn effects(&self) -> Vec<(String, String)> {

@@ -1,0 +1,101 @@
+//! Decisions and doubts that a later call could get around.
+
+use tower_belay_agent::checkpoint::{Checkpoint, SqliteStore, awaiting_approval};
+
+use crate::durable::{crash, open, store, turn};
+use crate::effects::{by_order, refund, shop};
+use crate::*;
+
+async fn decide(store: &SqliteStore, approves: bool) {
+    let waiting = awaiting_approval(store).await.expect("a sound store").remove(0);
+    let decided = match approves {
+        true => waiting.approve(store, "").await,
+        false => waiting.reject(store, "").await,
+    };
+    decided.expect("it was pending");
+}
+
+#[tokio::test]
+async fn an_approval_does_not_outlast_a_rejection_of_the_same_effect() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
+    let (store, _folder) = store().await;
+    for (dollars, approves) in [(50, true), (60, false), (50, true)] {
+        turn(&toolbox, &store, "1", &[refund("A", dollars)]).await.unwrap_err();
+        decide(&store, approves).await;
+    }
+    assert_eq!(bank.calls(), 0);
+    turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap();
+    assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_call_in_place_of_a_rejected_or_pending_one_needs_approval_however_small() {
+    for is_rejected in [true, false] {
+        let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars > 9));
+        let (store, _folder) = store().await;
+        turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap_err();
+        if is_rejected {
+            decide(&store, false).await;
+        }
+        turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap_err();
+        assert_eq!(bank.calls(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_reworded_call_goes_on_sharing_a_doubt_until_it_is_resolved() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), |it| it), store().await);
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    bank.switch_to([Step::ok("paid")]);
+    for name in ["1", "2"] {
+        let results = turn(&toolbox, &store, name, &[refund("A", 6)]).await.unwrap();
+        assert_eq!(results[0].status(), Status::InDoubt);
+    }
+    let checkpoint = open(&store).await;
+    checkpoint.resolve(&checkpoint.in_doubt().await.unwrap()[0], None::<()>).await.unwrap();
+    drop(checkpoint);
+    let results = turn(&toolbox, &store, "3", &[refund("A", 6)]).await.unwrap();
+    assert_eq!((results[0].status(), bank.calls()), (Status::Succeeded, 2));
+}
+
+#[tokio::test]
+async fn a_conversation_that_starts_over_under_other_names_is_told_of_its_effect_once() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for (name, is_held, payments) in [("x", false, 1), ("y", true, 1), ("z", false, 2)] {
+        let results = turn(&toolbox, &store, name, &[refund("A", 5)]).await.unwrap();
+        assert_eq!((results[0].already_done(), bank.calls()), (is_held, payments));
+    }
+}
+
+#[tokio::test]
+async fn plain_and_checkpointed_turns_of_one_run_do_not_repeat_each_others_effects() {
+    for (step, dollars, is_plain_first, payments) in [
+        (Step::ok("paid"), 5, false, 1),
+        (Step::fail(Kind::Timeout), 5, false, 1),
+        (Step::ok("paid"), 50, false, 0),
+        (Step::ok("paid"), 5, true, 1),
+        (Step::fail(Kind::Timeout), 5, true, 1),
+    ] {
+        let (toolbox, bank) = shop(step, |it| by_order(it).needs_approval(|it| it.dollars > 9));
+        let ((store, _folder), run) = (store().await, unlimited());
+        let checkpoint = Checkpoint::open(store, "run", &run).await.unwrap();
+        if is_plain_first {
+            run.scope(toolbox.turn([refund("A", 5)])).await;
+        }
+        toolbox.turn_in(&checkpoint, "1", [refund("A", dollars)]).await.unwrap();
+        run.scope(toolbox.turn([refund("A", 5)])).await;
+        assert_eq!(bank.calls(), payments);
+    }
+}
+
+#[tokio::test]
+async fn two_steps_cannot_share_a_turns_name() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for (item, is_taken) in [("a", true), ("b", false)] {
+        let checkpoint = open(&store).await;
+        let work =
+            async { Ok(toolbox.turn_in(&checkpoint, "1", [refund(item, 5)]).await.is_ok().into()) };
+        let outcome = checkpoint.step::<bool>(item, &(), Effect::Repeatable, work).await.unwrap();
+        assert_eq!((outcome.value, bank.calls()), (is_taken, 1));
+    }
+}
