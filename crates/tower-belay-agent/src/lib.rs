@@ -25,9 +25,9 @@ pub use batch::Batch;
 pub use cache::LastGood;
 pub use status::Status;
 pub use structured::{Structured, StructuredLayer};
-#[cfg(feature = "mcp")]
-pub use toolbox::McpServer;
 pub use toolbox::{
     Counter, Format, Snapshot, StreamedCalls, Tool, ToolCall, ToolResult, Toolbox, ToolboxBuilder,
     Turn,
 };
+#[cfg(feature = "mcp")]
+pub use toolbox::{McpServer, McpTool};

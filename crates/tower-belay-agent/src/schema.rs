@@ -34,6 +34,16 @@ impl Schema {
         Ok(Self { json, validator })
     }
 
+    /// A server's schema. What cannot be checked here, such as a remote `$ref`, is left to that server.
+    #[cfg(feature = "mcp")]
+    pub(crate) fn foreign(mut fields: serde_json::Map<String, Value>) -> Self {
+        fields.insert("type".into(), "object".into());
+        fields.entry("properties").or_insert(json!({}));
+        let json = Value::from(fields);
+        let anything = || Self::new(json!({})).expect("it is a schema");
+        Self::new(json.clone()).unwrap_or_else(|_| Self { json, ..anything() })
+    }
+
     /// Providers refuse a whole request over one tool with a union at its root. So a model is shown the
     /// properties of every branch, and the union is still checked here.
     pub(crate) fn for_a_model(&self) -> Value {

@@ -11,6 +11,7 @@
 //! | rig | a [`Client`] as its HTTP client | `rig` |
 //! | async-openai | [`OpenAiService`] | `async-openai` |
 //! | a tonic client | [`GrpcLayer`] | `tonic` |
+//! | an MCP server | [`mcp::McpLayer`] | `mcp` |
 //! | an axum router or a tonic server | [`ServerLayer`] | `axum` or `tonic` |
 //!
 //! Each is made of three public adapters with the core's layers between them, so you can build your
@@ -53,6 +54,9 @@ mod resume;
 mod inspect;
 
 mod client;
+
+#[cfg(feature = "mcp")]
+pub mod mcp;
 
 mod adapters;
 #[cfg(feature = "tonic")]

@@ -105,7 +105,7 @@ impl Board {
                     || tool.backends.contains_key(backend);
                 meters.observe(event, name, if known { backend } else { "other" }, &tool.handles);
             }
-            What::BudgetRefused | What::RunEnded | What::Skipped => {
+            What::BudgetRefused | What::RunEnded | What::Skipped | What::ToolError => {
                 meters.observe(event, name, backend, &tool.handles)
             }
             What::InDoubt => {

@@ -20,6 +20,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_money_total", "Money charged, in the units of the prices."),
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
     ("belay_in_doubt_total", "Side effects that may or may not have happened."),
+    ("belay_tool_errors_total", "Calls that an MCP tool answered with an error of its own."),
     ("belay_streams_cut_total", "Streams that failed after their call was counted as answered."),
     ("belay_streams_resumed_total", "Streams that were cut, and went on from a continuation."),
     ("belay_held_back_total", "Attempts that were not sent, because their backend had no room."),
@@ -177,6 +178,9 @@ impl Meters {
             (What::LeftQueue, _) => histogram!("belay_queue_wait_seconds", &owned(&at))
                 .record(event.wait().unwrap_or_default()),
             (What::InDoubt, _) => count("belay_in_doubt_total", &[("tool", tool)]).increment(1),
+            (What::ToolError, _) => {
+                count("belay_tool_errors_total", &[("tool", tool)]).increment(1)
+            }
             (What::StreamCut, _) => {
                 count("belay_streams_cut_total", &[("tool", tool)]).increment(1)
             }

@@ -11,7 +11,6 @@ use http::header::UPGRADE;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use tokio::task::block_in_place;
-use tower::util::option_layer;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::{Kind, Provenance};
 use tower_belay_http::{Api, Body, BufferLimit, ModelApi, RelayLayer, Replay};
@@ -71,7 +70,6 @@ impl App {
             Ok(Route {
                 name: name.as_str().into(),
                 chain: chains.route(name, route)?,
-                doubts: None,
                 keep_alive: route.keep_alive.map(|it| it.0),
                 stores_responses: first.speaks.contains(&ModelApi::Responses)
                     || (is_openai && first.speaks.is_empty()),
@@ -79,11 +77,9 @@ impl App {
         });
         let routes = Routes(routes.collect::<anyhow::Result<_>>()?);
         let tools = config.tools.iter().map(|(name, tool)| {
-            let (chain, doubts) = chains.tool(name, tool)?;
             Ok(Route {
                 name: name.as_str().into(),
-                chain,
-                doubts: Some(doubts),
+                chain: chains.tool(name, tool)?,
                 keep_alive: None,
                 stores_responses: false,
             })
@@ -121,8 +117,11 @@ impl App {
         let span = traces::span_of(&head);
         let deployment = leave_azure(&mut head.uri);
         let api = api_of(head.uri.path(), &head.headers);
+        let is_for_mcp = self.is_for_mcp(head.uri.path());
         let response = self.answer(api, deployment, head, body, &mut held).instrument(span).await;
-        reply::finish(response.unwrap_or_else(|refusal| reply::refuse(api, refusal)), id, held)
+        let refuse =
+            |it| if is_for_mcp { reply::refuse_for_mcp(it) } else { reply::refuse(api, it) };
+        reply::finish(response.unwrap_or_else(refuse), id, held)
     }
 
     async fn answer(
@@ -242,12 +241,8 @@ impl App {
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
         let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
-        let (chain, cutoff) = (
-            option_layer(route.doubts.clone()).layer(route.chain.clone()),
-            self.lasting.cutoff.clone(),
-        );
-        let watched =
-            service_fn(move |request| cutoff.clone().watch(chain.clone().oneshot(request)));
+        let (chain, cutoff) = (route.chain.clone(), self.lasting.cutoff.clone());
+        let watched = service_fn(move |request| chain.clone().send(request, cutoff.clone()));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;
         if let Some((entry, answer)) =
             held.entry.as_mut().zip(response.extensions().get::<Provenance>())
@@ -255,6 +250,11 @@ impl App {
             self.config.model_of(answer.source()).into_iter().for_each(|it| entry.set_model(it));
         }
         Ok(response)
+    }
+
+    fn is_for_mcp(&self, path: &str) -> bool {
+        let name = path.strip_prefix("/tools/").and_then(|rest| rest.split('/').next());
+        name.and_then(|it| self.config.tools.get(it)).is_some_and(|it| self.config.is_mcp(it))
     }
 
     /// Also takes the tool's prefix off the path.

@@ -31,14 +31,11 @@ pub(crate) fn upstream(
         ),
         false => backend.call_price.map(|Money(call)| Meter::per_call(call)),
     };
-    let (retry, breaker) = (retry_policy(&settings)?, breaker_policy(&settings)?);
-    let timeout = timeout(&settings, dialect.is_model());
-    let upstream = Upstream::new(member, dialect).endpoint(endpoint);
-    let admission = admission_policy(backend)?;
-    Ok(upstream
-        .stack(|stack| admission.into_iter().fold(stack, Stack::admission))
-        .stack(|stack| stack.timeout(timeout).retry(retry).breaker(breaker))
-        .stack(|stack| settings.rivals.into_iter().fold(stack, Stack::rivals))
+    let (policies, timeout) =
+        (Policies::of(backend, &settings)?, timeout(&settings, dialect.is_model()));
+    Ok(Upstream::new(member, dialect)
+        .endpoint(endpoint)
+        .stack(|stack| policies.apply(stack).timeout(timeout))
         .stack(|stack| meter.into_iter().fold(stack, |stack, meter| stack.meter(meter)))
         .inspect(|it| {
             it.idle_timeout(settings.idle_timeout.0).content_timeout(settings.content_timeout.0)
@@ -54,6 +51,26 @@ pub(crate) fn upstream(
                 .iter()
                 .fold(inspect, |it, limit| it.first_token_timeout(limit.0))
         }))
+}
+
+/// What any backend's stack is given, whatever its protocol.
+pub(crate) struct Policies {
+    admission: Option<AdmissionPolicy>,
+    retry: RetryPolicy,
+    breaker: BreakerPolicy,
+    rivals: Option<bool>,
+}
+
+impl Policies {
+    pub(crate) fn of(backend: &Backend, settings: &Defaults) -> Result<Self, InvalidSetting> {
+        let (retry, breaker) = (retry_policy(settings)?, breaker_policy(settings)?);
+        Ok(Self { admission: admission_policy(backend)?, retry, breaker, rivals: settings.rivals })
+    }
+
+    pub(crate) fn apply<Req, Res>(self, stack: Stack<Req, Res>) -> Stack<Req, Res> {
+        let stack = self.admission.into_iter().fold(stack, Stack::admission);
+        self.rivals.into_iter().fold(stack, Stack::rivals).retry(self.retry).breaker(self.breaker)
+    }
 }
 
 fn token_price(backend: &Backend) -> Option<Price> {
@@ -137,8 +154,9 @@ pub(crate) fn endpoint(
     keyed.with_context(|| format!("backends.{name}.api_key_env"))
 }
 
-pub(crate) fn timeout(settings: &Defaults, is_model: bool) -> Duration {
-    settings.timeout.map_or(Duration::from_secs(if is_model { 600 } else { 120 }), |it| it.0)
+/// A model or an MCP server `may_be_slow`.
+pub(crate) fn timeout(settings: &Defaults, may_be_slow: bool) -> Duration {
+    settings.timeout.map_or(Duration::from_secs(if may_be_slow { 600 } else { 120 }), |it| it.0)
 }
 
 pub(crate) fn retry_policy(settings: &Defaults) -> Result<RetryPolicy, InvalidSetting> {

@@ -18,10 +18,10 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         };
         (format!("route {name} ({stream} streams)"), &route.backends, true)
     });
-    let tools = config
-        .tools
-        .iter()
-        .map(|(name, tool)| (format!("tool /tools/{name}"), &tool.backends, false));
+    let tools = config.tools.iter().map(|(name, tool)| {
+        let kind = if config.is_mcp(tool) { "MCP server" } else { "tool" };
+        (format!("{kind} /tools/{name}"), &tool.backends, false)
+    });
 
     let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen());
     for (heading, names, is_route) in routes.chain(tools) {
@@ -38,7 +38,7 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
                 .try_for_each(|(_, key)| backends::endpoint(config, name, *key).map(drop))?;
             let is_model = backend.dialect.as_ref().map_or(is_route, Dialect::is_model);
             let tries = settings.attempts.map_or(3, |it| u32::from(it.get()));
-            let timeout = backends::timeout(&settings, is_model);
+            let timeout = backends::timeout(&settings, is_model || backend.is_mcp());
             let model =
                 backend.model.as_ref().map(|model| format!("{model} at ")).unwrap_or_default();
             writeln!(

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 use tower_belay_fleet::{Fleet, LocalBudgets};
+use tower_belay_http::mcp::McpLayer;
 use tower_belay_http::{DoubtLayer, StoredIds};
 use tower_belay_monitor::Monitor;
 
@@ -30,6 +31,8 @@ pub(crate) struct Lasting {
     pub(crate) cutoff: Cutoff,
     /// By tool.
     pub(crate) doubts: Mutex<HashMap<String, DoubtLayer>>,
+    /// By tool, for its sessions and doubts.
+    pub(crate) mcp: Mutex<HashMap<String, McpLayer>>,
 }
 
 impl Lasting {
@@ -70,6 +73,7 @@ impl Lasting {
             draining: CancellationToken::new(),
             cutoff: Cutoff::default(),
             doubts: Mutex::default(),
+            mcp: Mutex::default(),
         }))
     }
 

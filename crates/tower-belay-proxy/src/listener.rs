@@ -16,8 +16,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tower_belay_http::mcp::McpLayer;
 
 use crate::app::App;
+use crate::output::lock;
 use crate::socket::Socket;
 
 const TIMED_OUT: &[u8] =
@@ -49,11 +51,13 @@ pub(crate) async fn serve(listener: TcpListener, current: Current, stop: impl Fu
     drop(listener);
     tracing::info!("draining {} connections", connections.len());
     lasting.draining.cancel();
+    lock(&lasting.mcp).values().for_each(McpLayer::drain);
     connections.close();
     let patience = current.borrow().config.limits.drain_timeout.0;
     if timeout(patience, connections.wait()).await.is_err() {
         tracing::warn!("{} connections outlasted drain_timeout, and are cut", connections.len());
         lasting.cutoff.set();
+        lock(&lasting.mcp).values().for_each(McpLayer::stop);
         cut.cancel();
         _ = timeout(LINGER, connections.wait()).await;
     }

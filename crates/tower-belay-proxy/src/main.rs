@@ -11,6 +11,7 @@ mod demo;
 mod guard;
 mod lasting;
 mod listener;
+mod mcp;
 mod output;
 mod pages;
 mod paths;
@@ -59,8 +60,14 @@ enum Command {
         #[arg(long)]
         probe: bool,
     },
+    /// Protects one MCP server, and serves it on standard input and output.
+    Mcp(Box<mcp::Args>),
     /// Shows faults being rescued. It needs no key, file or network.
-    Demo,
+    Demo {
+        /// Acts as the demonstration's MCP server.
+        #[arg(long, hide = true)]
+        as_server: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -70,18 +77,36 @@ struct File {
     config: PathBuf,
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
+fn main() -> io::Result<ExitCode> {
+    let command = Command::parse();
+    // One client has no use for more threads, and would pay for each hop between them.
+    let mut runtime = match command {
+        Command::Mcp(_) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let code = runtime.block_on(run(command));
+    // A read of standard input cannot be cancelled.
+    runtime.shutdown_background();
+    Ok(code)
+}
+
+async fn run(command: Command) -> ExitCode {
     let named = |file: &File| file.config.display().to_string();
     let log = Output::new("the log", io::stderr());
-    let result = match Command::parse() {
+    let result = match command {
         Command::Serve(file) => {
             serve(&file.config, log.clone()).await.with_context(|| named(&file))
         }
         Command::Check { file, probe } => {
             check(&file.config, probe).await.with_context(|| named(&file))
         }
-        Command::Demo => demo::run(&mut io::stdout()).await,
+        Command::Mcp(args) => {
+            start_log(log.clone(), None);
+            mcp::run(*args).await
+        }
+        Command::Demo { as_server: true } => demo::serve(),
+        Command::Demo { .. } => demo::run(&mut io::stdout()).await,
     };
     if let Err(error) = &result {
         log.add_line(|lines| lines.extend(format!("belay: {error:#}\n").bytes()));
@@ -108,15 +133,7 @@ async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
         Ok(traces) => (traces, None),
         Err(trouble) => (None, Some(trouble)),
     };
-    // Spans cost every request something, so there are none unless they are exported.
-    let has_spans = traces.is_some();
-    let wanted = filter_fn(move |it| (has_spans || it.is_event()) && *it.level() <= Level::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone());
-    tracing_subscriber::registry()
-        .with(traces.as_ref().map(Traces::layer))
-        .with(lines.with_filter(filter_fn(|it| it.is_event())))
-        .with(wanted.with_max_level_hint(Level::INFO))
-        .init();
+    start_log(log, traces.as_ref());
     trouble.into_iter().for_each(|it| tracing::warn!("no traces are exported: {it:#}"));
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);
@@ -134,4 +151,16 @@ async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
         traces.finish().await;
     }
     lasting.stop().await
+}
+
+fn start_log(log: Output, traces: Option<&Traces>) {
+    // Spans cost every request something, so there are none unless they are exported.
+    let has_spans = traces.is_some();
+    let wanted = filter_fn(move |it| (has_spans || it.is_event()) && *it.level() <= Level::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone());
+    tracing_subscriber::registry()
+        .with(traces.map(Traces::layer))
+        .with(lines.with_filter(filter_fn(|it| it.is_event())))
+        .with(wanted.with_max_level_hint(Level::INFO))
+        .init();
 }

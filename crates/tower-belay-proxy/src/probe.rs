@@ -41,6 +41,11 @@ pub(crate) async fn probe(config: &Config) -> anyhow::Result<(String, bool)> {
                 ClientLayer::new(upstream.stack(|it| it.retry(once.clone()).timeout(timeout)))
                     .layer(transport.clone());
             let request = match model {
+                // Either era answers it or refuses it as a bad request, and it begins no session.
+                _ if backend.is_mcp() => Request::post("/")
+                    .header(CONTENT_TYPE, "application/json")
+                    .header("accept", "application/json, text/event-stream")
+                    .body(r#"{"jsonrpc": "2.0", "id": 1, "method": "ping"}"#.into())?,
                 _ if is_tool => Request::builder().method(Method::HEAD).body(Body::default())?,
                 Some(model) => question(backend, model)?,
                 None => Request::get("/v1/models")

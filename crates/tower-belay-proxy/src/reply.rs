@@ -8,6 +8,7 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
+use serde_json::json;
 use tower_belay::Failure;
 use tower_belay_http::{Api, Body, Reply};
 
@@ -96,4 +97,11 @@ pub(crate) fn refuse(api: Api, (status, code, message): Refusal) -> Response<Bod
         .headers_mut()
         .extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
+}
+
+/// An MCP client shows only a JSON-RPC error. The request has not been read, so its id is not known.
+pub(crate) fn refuse_for_mcp(refusal: Refusal) -> Response<Body> {
+    let error = json!({ "code": -32600, "message": format!("belay: {}", refusal.2) });
+    let body = json!({ "jsonrpc": "2.0", "id": null, "error": error }).to_string();
+    refuse(Api::Plain, refusal).map(|_| body.into())
 }

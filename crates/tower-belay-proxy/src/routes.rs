@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::{Value, json};
-use tower_belay_http::DoubtLayer;
+use wildmatch::WildMatchPattern;
 
 use crate::chains::Chain;
 use crate::guard::{Caller, Refusal};
@@ -15,8 +15,6 @@ use crate::guard::{Caller, Refusal};
 pub(crate) struct Route {
     pub(crate) name: Arc<str>,
     pub(crate) chain: Chain,
-    /// For a tool.
-    pub(crate) doubts: Option<DoubtLayer>,
     /// How often to show life while it holds a stream.
     pub(crate) keep_alive: Option<Duration>,
     /// Its first backend is known to speak the Responses API.
@@ -57,7 +55,7 @@ impl Routes {
 
     /// The route that has the backend that stored `id`, or else the likeliest.
     pub(crate) fn for_stored(&self, id: &str, caller: &Caller) -> Result<&Route, Refusal> {
-        let rank = |it: &&Route| (!it.chain.get_ref().has_stored(id), !it.stores_responses);
+        let rank = |it: &&Route| (!it.chain.has_stored(id), !it.stores_responses);
         let none =
             || (StatusCode::NOT_FOUND, "not_found", "no route could have stored that".into());
         self.0.iter().filter(|it| caller.may_use(&it.name)).min_by_key(rank).ok_or_else(none)
@@ -85,10 +83,5 @@ pub(crate) fn describe(model: &str) -> Value {
 
 /// Each `*` stands for any text.
 fn matches(pattern: &str, model: &str) -> bool {
-    let mut pieces = pattern.split('*');
-    let ends = pieces.next().zip(pieces.next_back());
-    let middle = ends.and_then(|(first, last)| model.strip_prefix(first)?.strip_suffix(last));
-    middle.is_some_and(|middle| {
-        pieces.try_fold(middle, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
-    })
+    WildMatchPattern::<'*', '\0'>::new(pattern).matches(model)
 }

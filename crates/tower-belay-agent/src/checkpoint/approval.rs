@@ -65,6 +65,16 @@ impl Checkpoint {
         })
     }
 
+    /// Takes a question back, unless it has been rejected.
+    pub(crate) async fn withdraw(&self, step: &str) -> Result<(), CheckpointError> {
+        let withdraw = |_: &_, record: &mut Record| {
+            let question = Question::read(step, record);
+            record.state = State::NotDone;
+            question.is_some_and(|it| it.decision.is_none_or(|it| it.approved))
+        };
+        self.edit(step, withdraw).await.map(drop)
+    }
+
     /// Saves the question, unless somebody else just has.
     pub(crate) async fn ask(
         &self,
@@ -149,7 +159,7 @@ impl Approval {
             lease: Duration::ZERO,
             durable: true,
         };
-        let decided = || unsuitable("somebody has already decided on this call".into());
+        let decided = || unsuitable("this call has already been decided on, or reworded".into());
         store.put(write).await?.then_some(()).ok_or_else(decided)
     }
 }

@@ -38,6 +38,8 @@ pub(crate) struct History {
     taken_for: HashMap<String, String>,
     /// By tool: each question's step, call and turn, unless it is known to be approved.
     pub(crate) questions: HashMap<String, HashMap<String, (ToolCall, String)>>,
+    /// The same for every question, approved or not.
+    pub(crate) asked: HashMap<String, HashMap<String, (ToolCall, String)>>,
 }
 
 /// An effect's place in the conversation, and its step.
@@ -177,12 +179,13 @@ impl Checkpoint {
 impl History {
     pub(super) fn read(&mut self, step: &str, record: &Record) {
         if let Some(Question { call, decision }) = Question::read(step, record) {
+            let turn = record.origin.as_ref().map(|it| it.turn.clone()).unwrap_or_default();
+            let (tool, question) = (call.name().to_owned(), (step.to_owned(), (call, turn)));
             // The name of a question from 0.2 cannot be worked out from its call.
             if record.origin.is_none() || !decision.is_some_and(|it| it.approved) {
-                let turn = record.origin.as_ref().map(|it| it.turn.clone()).unwrap_or_default();
-                let questions = self.questions.entry(call.name().into()).or_default();
-                questions.insert(step.into(), (call, turn));
+                self.questions.entry(tool.clone()).or_default().extend([question.clone()]);
             }
+            self.asked.entry(tool).or_default().extend([question]);
         }
         let is_effect = step.starts_with("effect/") && record.input.is_empty();
         if is_effect {

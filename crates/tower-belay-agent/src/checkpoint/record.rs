@@ -126,6 +126,9 @@ pub(crate) struct EffectOrigin {
     /// How many of its words the call that was taken for it has.
     #[serde(default)]
     pub(crate) likeness: usize,
+    /// The digest of those words.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) alike_in: String,
     /// The later calls that were more like it, and so were held back once: each one's family and turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) held_back: Vec<(String, String)>,

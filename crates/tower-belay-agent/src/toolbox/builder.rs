@@ -1,16 +1,19 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower_belay::{BudgetLayer, Events, InvalidSetting};
 
+use super::shelf::{Shelf, Source};
 use super::tool::Entry;
-use super::{Shelf, Tool, Toolbox};
+use super::{Tool, Toolbox};
 use crate::util::opaque_debug;
 
 /// Entries are made last, so that it does not matter when the events are given.
-type Pending = Box<dyn FnOnce(&Events) -> Result<Vec<Entry>, InvalidSetting> + Send>;
+type Pending = Box<dyn FnOnce(&Events) -> Result<Source, InvalidSetting> + Send>;
+
+pub(super) const LONGEST_NAME: usize = 64;
 
 /// Builds a [`Toolbox`].
 #[must_use]
@@ -41,7 +44,7 @@ impl ToolboxBuilder {
     {
         let name = tool.name().to_owned();
         self.pending.push(Box::new(move |events| {
-            Ok(vec![tool.into_entry(events).map_err(|why| invalid(&name, &why))?])
+            Ok(Source::Tool(tool.into_entry(events).map_err(|why| invalid(&name, &why))?.into()))
         }));
         self
     }
@@ -49,7 +52,9 @@ impl ToolboxBuilder {
     /// Adds every tool of an MCP server.
     #[cfg(feature = "mcp")]
     pub fn mcp(mut self, server: super::McpServer) -> Self {
-        self.pending.push(Box::new(|events| Ok(server.into_entries(events))));
+        self.pending.push(Box::new(|events| {
+            Ok(Source::Server(super::mcp::Imported::new(server, events)?.into()))
+        }));
         self
     }
 
@@ -74,15 +79,14 @@ impl ToolboxBuilder {
         if max_result == 0 {
             return Err(InvalidSetting::new("max_result", "must be more than zero"));
         }
-        let mut tools: Vec<Entry> = Vec::new();
-        for entries in pending {
-            for tool in entries(&events)? {
-                check(&tool, &tools).map_err(|why| invalid(&tool.name, why))?;
-                tools.push(tool);
-            }
+        let sources = pending.into_iter().map(|it| it(&events)).collect::<Result<Vec<_>, _>>()?;
+        let tools = Vec::from_iter(sources.iter().flat_map(Source::entries));
+        for (at, tool) in tools.iter().enumerate() {
+            check(tool, &tools[..at]).map_err(|why| invalid(&tool.name, why))?;
         }
         Ok(Toolbox(Arc::new(Shelf {
-            tools,
+            sources,
+            tools: Mutex::new(tools.into()),
             budget: budget.group_failures().events(events.clone()),
             events,
             max_result,
@@ -95,8 +99,8 @@ pub(super) fn fits_in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '-')
 }
 
-pub(super) fn check(tool: &Entry, earlier: &[Entry]) -> Result<(), &'static str> {
-    if !(1..=64).contains(&tool.name.len()) || !tool.name.chars().all(fits_in_name) {
+fn check(tool: &Entry, earlier: &[Arc<Entry>]) -> Result<(), &'static str> {
+    if !(1..=LONGEST_NAME).contains(&tool.name.len()) || !tool.name.chars().all(fits_in_name) {
         return Err("a name is 1 to 64 letters, digits, `_` or `-`");
     }
     if earlier.iter().any(|other| other.name == tool.name) {

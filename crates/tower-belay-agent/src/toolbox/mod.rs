@@ -7,6 +7,7 @@ mod effects;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod result;
+mod shelf;
 mod snapshot;
 mod streamed;
 mod tool;
@@ -21,7 +22,7 @@ use std::task::{Context, Poll};
 use futures_util::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tower::{Layer, Service, ServiceExt, service_fn};
-use tower_belay::{BudgetLayer, Delivery, Events, Failure, Kind, Outcome, Run};
+use tower_belay::{Delivery, Failure, Kind, Outcome, Run};
 
 pub use self::builder::ToolboxBuilder;
 pub use self::call::{Format, ToolCall};
@@ -29,9 +30,10 @@ pub use self::durable::Turn;
 pub(crate) use self::effects::EffectLog;
 use self::effects::{Planned, Terms};
 #[cfg(feature = "mcp")]
-pub use self::mcp::McpServer;
+pub use self::mcp::{McpServer, McpTool};
 use self::result::Output;
 pub use self::result::ToolResult;
+use self::shelf::Shelf;
 pub use self::snapshot::{Counter, Snapshot};
 pub use self::streamed::StreamedCalls;
 pub use self::tool::Tool;
@@ -70,13 +72,6 @@ pub struct Toolbox(Arc<Shelf>);
 
 opaque_debug!(Toolbox);
 
-struct Shelf {
-    tools: Vec<Entry>,
-    budget: BudgetLayer,
-    events: Events,
-    max_result: usize,
-}
-
 impl Toolbox {
     /// Starts with no tools.
     pub fn builder() -> ToolboxBuilder {
@@ -93,13 +88,13 @@ impl Toolbox {
             };
             format.definition(&it.name, &it.description, &schema)
         };
-        self.0.tools.iter().map(definition).collect()
+        self.0.tools().iter().map(|it| definition(it)).collect()
     }
 
     /// Runs one turn's calls. Those with a side effect run one at a time, in the model's order, and
     /// those between them run together. The results are in the same order.
     pub async fn turn(&self, calls: impl IntoIterator<Item = ToolCall>) -> Vec<ToolResult> {
-        let calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        let calls = self.plan_all(calls.into_iter().collect()).await;
         let mut results = Vec::new();
         Enclosing::current().inspect(|step| _ = step.turns.fetch_add(1, Relaxed));
         for group in in_order(&calls) {
@@ -107,6 +102,7 @@ impl Toolbox {
             results.extend(join_all(answers).await);
         }
         self.count_turn(results.iter());
+        self.end_turn(&calls).await;
         results
     }
 
@@ -118,19 +114,24 @@ impl Toolbox {
         }
     }
 
-    fn tool_for(&self, call: &ToolCall) -> Option<&Entry> {
-        self.0.tools.iter().find(|tool| tool.name == call.name)
+    async fn plan_all(&self, calls: Vec<ToolCall>) -> Vec<Planned> {
+        self.0.before_turn(&Vec::from_iter(calls.iter().map(ToolCall::name))).await;
+        calls.into_iter().map(|call| self.plan(call)).collect()
+    }
+
+    async fn end_turn(&self, calls: &[Planned]) {
+        self.0.after_turn(&Vec::from_iter(calls.iter().map(|it| it.call.name()))).await;
     }
 
     fn plan(&self, call: ToolCall) -> Planned {
+        let tool = self.0.tool(&call.name);
         // A rule that panics has not said that the call is safe.
         let cautious = || Terms { is_once: true, needs_approval: true, ..Terms::default() };
-        let terms =
-            self.tool_for(&call).zip(call.parsed_arguments().ok()).map(|(tool, arguments)| {
-                catch_unwind(AssertUnwindSafe(|| (tool.terms)(arguments)))
-                    .unwrap_or_else(|_| cautious())
-            });
-        let schema = self.tool_for(&call).map(|tool| &tool.schema.json);
+        let terms = tool.as_ref().zip(call.parsed_arguments().ok()).map(|(tool, arguments)| {
+            catch_unwind(AssertUnwindSafe(|| (tool.terms)(arguments)))
+                .unwrap_or_else(|_| cautious())
+        });
+        let schema = tool.as_ref().map(|tool| &tool.schema.json);
         Planned::new(call, terms.unwrap_or_default(), schema)
     }
 
@@ -145,7 +146,8 @@ impl Toolbox {
     }
 
     async fn answer(&self, planned: &Planned, guard: Guard) -> ToolResult {
-        let tool = self.tool_for(&planned.call);
+        let tool = self.0.tool(&planned.call.name);
+        let tool = tool.as_deref();
         // The model's own mistakes count too, or it could make them for ever.
         let dispatch = service_fn(|()| without_panic(self.dispatch(tool, planned, guard.clone())));
         let result = self.0.budget.layer(dispatch).oneshot(()).await;
@@ -169,7 +171,7 @@ impl Toolbox {
         guard: Guard,
     ) -> Result<Outcome<Output>, Failure> {
         let Some(tool) = tool else {
-            let names: Vec<_> = self.0.tools.iter().map(|tool| &*tool.name).collect();
+            let names: Vec<_> = self.0.tools().iter().map(|tool| tool.name.clone()).collect();
             return Err(unacceptable(format!("no such tool; there are: {}", names.join(", "))));
         };
         let not_json = |error| unacceptable(format!("the arguments are not JSON: {error}"));

@@ -29,7 +29,7 @@ pub struct Counter {
 impl Toolbox {
     /// Every backend's breaker, to force, reset or share with a fleet.
     pub fn breakers(&self) -> impl Iterator<Item = &BreakerHandle> {
-        self.0.tools.iter().flat_map(|tool| &tool.breakers)
+        self.0.sources.iter().flat_map(|source| source.breakers())
     }
 
     /// Where `run` stands, and the state of every backend's breaker.
@@ -37,7 +37,8 @@ impl Toolbox {
         let budget = run.budget();
         let counter =
             |&what| (what, Counter { spent: budget.spent(what), limit: budget.limit(what) });
-        let breakers = self.0.tools.iter().map(|tool| {
+        let tools = self.0.tools();
+        let breakers = tools.iter().map(|tool| {
             (
                 tool.name.clone(),
                 tool.breakers.iter().map(|it| (it.name().into(), it.state())).collect(),

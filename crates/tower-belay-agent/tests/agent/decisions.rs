@@ -3,7 +3,7 @@
 use tower_belay_agent::checkpoint::{Checkpoint, SqliteStore, awaiting_approval};
 
 use crate::durable::{crash, open, store, turn};
-use crate::effects::{by_order, refund, shop};
+use crate::effects::{Refunds, by_order, refund, shop};
 use crate::*;
 
 async fn decide(store: &SqliteStore, approves: bool) {
@@ -16,15 +16,29 @@ async fn decide(store: &SqliteStore, approves: bool) {
 }
 
 #[tokio::test]
-async fn an_approval_does_not_outlast_a_rejection_of_the_same_effect() {
-    let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
-    let (store, _folder) = store().await;
-    for (dollars, approves) in [(50, true), (60, false), (50, true)] {
-        turn(&toolbox, &store, "1", &[refund("A", dollars)]).await.unwrap_err();
-        decide(&store, approves).await;
+async fn an_approval_or_an_open_question_does_not_outlast_its_rewording() {
+    let named: fn(Refunds) -> Refunds = |it| by_order(it).needs_approval(|_| true);
+    for configure in [named, |it| it.needs_approval(|_| true)] {
+        let (toolbox, bank) = shop(Step::ok("paid"), configure);
+        let (store, _folder) = store().await;
+        turn(&toolbox, &store, "1", &[refund("A", 40)]).await.unwrap_err();
+        for (dollars, approves) in [(50, true), (60, false), (50, true)] {
+            turn(&toolbox, &store, "1", &[refund("A", dollars)]).await.unwrap_err();
+            assert_eq!(awaiting_approval(&store).await.unwrap().len(), 1);
+            decide(&store, approves).await;
+        }
+        assert_eq!(bank.calls(), 0);
+        turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap();
+        assert_eq!(bank.calls(), 1);
     }
-    assert_eq!(bank.calls(), 0);
-    turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_later_call_that_is_as_like_an_effect_as_its_supposed_rewording_is_held_back() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for (name, order, dollars) in [("1", "A", 5), ("1", "B", 5), ("2", "A", 6)] {
+        turn(&toolbox, &store, name, &[refund(order, dollars)]).await.unwrap();
+    }
     assert_eq!(bank.calls(), 1);
 }
 

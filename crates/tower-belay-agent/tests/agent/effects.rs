@@ -11,7 +11,7 @@ pub(crate) struct Refund {
 }
 
 pub(crate) type Bank = Script<Refund, &'static str>;
-type Refunds = Tool<Refund, &'static str>;
+pub(crate) type Refunds = Tool<Refund, &'static str>;
 
 pub(crate) fn shop(step: Step<&'static str>, configure: fn(Refunds) -> Refunds) -> (Toolbox, Bank) {
     let bank = Script::new([step]);

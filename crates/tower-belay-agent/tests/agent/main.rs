@@ -16,6 +16,8 @@ mod files;
 mod limits;
 #[cfg(feature = "mcp")]
 mod mcp;
+#[cfg(feature = "mcp")]
+mod mcp_endings;
 #[cfg(feature = "sqlite")]
 mod resume;
 #[cfg(feature = "sqlite")]

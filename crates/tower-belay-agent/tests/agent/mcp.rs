@@ -45,7 +45,7 @@ impl ServerHandler for Server {
             return Err(ErrorData::internal_error("boom", None));
         }
         if call.name == "asks" {
-            let needed = json!({ "resultType": "input_required", "requestState": "1" });
+            let needed = json!({ "resultType": "input_required", "inputRequests": { "a": { "method": "roots/list" } } });
             return Ok(CallToolResponse::InputRequired(
                 serde_json::from_value(needed).expect("a request"),
             ));
@@ -109,10 +109,14 @@ async fn is_error_reaches_the_model_and_counts_against_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn protocol_failures_count_against_the_whole_server() {
+async fn only_timeouts_and_lost_connections_count_against_the_whole_server() {
     let mcp = connect(McpServer::trusted).await;
     for _ in 0..10 {
         call(&mcp.toolbox, &unlimited(), "crashes", "").await;
+    }
+    assert_eq!(call(&mcp.toolbox, &unlimited(), "clock_now", "").await.status(), Status::Succeeded);
+    for _ in 0..10 {
+        call(&mcp.toolbox, &unlimited(), "hangs", "").await;
     }
     let breakers = serde_json::to_value(mcp.toolbox.snapshot(&unlimited())).unwrap();
     let states = breakers["breakers"]["clock_now"].as_object().unwrap();

@@ -27,7 +27,7 @@ async fn a_reworded_call_gets_the_first_result_each_time_and_a_further_call_is_r
     }
     assert_eq!(bank.calls(), 1);
     assert_eq!(
-        told(&turn(&toolbox, &store, "2", &[refund("B", 5)]).await.unwrap()),
+        told(&turn(&toolbox, &store, "2", &[refund("B", 9)]).await.unwrap()),
         [(Status::Succeeded, false)]
     );
 }

@@ -17,13 +17,13 @@ use crate::wire::{Body, Replay};
 type Answer = BoxFuture<'static, Result<Response<Body>, Failure>>;
 
 #[derive(Clone)]
-pub(super) struct Addressed<S> {
+pub(crate) struct Addressed<S> {
     endpoint: Option<Arc<Endpoint>>,
     inner: S,
 }
 
 impl<S> Addressed<S> {
-    pub(super) fn new(endpoint: Option<Arc<Endpoint>>, inner: S) -> Self {
+    pub(crate) fn new(endpoint: Option<Arc<Endpoint>>, inner: S) -> Self {
         Self { endpoint, inner }
     }
 }

@@ -1,6 +1,6 @@
 //! The client edge: endpoints, upstreams and the client layer.
 
-mod addressed;
+pub(crate) mod addressed;
 mod credential;
 mod doubts;
 mod endpoint;

@@ -10,7 +10,7 @@ use crate::wire::json::Cursor;
 
 /// The hash of `x-belay-run`, which outlives that header in a request's extensions.
 #[derive(Clone, Copy)]
-struct NamedRun(u64);
+pub(crate) struct NamedRun(pub(crate) u64);
 
 pub(crate) fn remember_run<B>(request: &mut Request<B>) {
     run_of(request).map(|run| request.extensions_mut().insert(NamedRun(run)));

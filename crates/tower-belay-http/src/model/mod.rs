@@ -23,6 +23,8 @@ mod tally;
 pub(crate) mod text;
 pub(crate) mod usage;
 
+#[cfg(feature = "mcp")]
+pub(crate) use self::conversation::NamedRun;
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
 pub(crate) use self::issued::{Issued, StoredTokens};
 pub use self::issued::{Owner, StoredIds};

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-const FOLDERS: [&str; 12] = [
+const FOLDERS: [&str; 13] = [
     "wire",
     "dialect",
     "model",
@@ -12,6 +12,7 @@ const FOLDERS: [&str; 12] = [
     "resume",
     "inspect",
     "client",
+    "mcp",
     "relay",
     "server",
     "adapters",

@@ -63,6 +63,14 @@ impl Config {
         }
         for (name, tool) in &self.tools {
             self.check_chain(&format!("tools.{name}"), &tool.backends, false)?;
+            let spans = tool.max_time.or(tool.doubt_lasts);
+            let is_for_mcp =
+                tool.trusted.is_some() || spans.is_some() || tool.max_repeats.is_some();
+            ensure!(
+                self.is_mcp(tool) || (!is_for_mcp && tool.tools.is_empty()),
+                "tools.{name}: trusted, max_time, doubt_lasts, max_repeats and tools are for \
+                 MCP servers; give its backends dialect = \"mcp\""
+            );
         }
         ensure!(
             self.redis.is_none() || self.budget.state_file.is_none(),

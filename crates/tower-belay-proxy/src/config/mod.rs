@@ -46,6 +46,17 @@ impl Config {
         self.pools.get(name).map_or(std::slice::from_ref(name), |pool| &pool.backends)
     }
 
+    pub(crate) fn is_mcp(&self, tool: &Tool) -> bool {
+        let members = tool.backends.iter().flat_map(|name| self.members(name));
+        members.filter_map(|it| self.backends.get(it)).any(Backend::is_mcp)
+    }
+
+    /// All that `belay mcp` needs: its alerts, and where to show its status.
+    pub(crate) fn for_monitoring(listen: Option<SocketAddr>, alerts: Vec<Secret>) -> Self {
+        let alert = |url_env| Alert { url_env, format: None, secret_env: None };
+        Self { listen, alerts: alerts.into_iter().map(alert).collect(), ..Self::default() }
+    }
+
     /// Those of the overall budget, of each run, and of each client.
     fn caps(&self) -> impl Iterator<Item = Caps> {
         let runs = self.budget.run.iter().map(RunBudget::caps);
@@ -62,7 +73,6 @@ impl Config {
         self.caps().any(|caps| caps.money.is_some())
     }
 
-    /// Whether a stream's true count of tokens matters to anybody.
     /// The model that is set for a backend, or for the backend of which `member` is one key.
     pub(crate) fn model_of(&self, member: &str) -> Option<&str> {
         let backend =
@@ -70,6 +80,7 @@ impl Config {
         backend?.model.as_deref()
     }
 
+    /// Whether a stream's true count of tokens matters to anybody.
     pub(crate) fn needs_usage(&self) -> bool {
         let is_shown =
             self.access_log || !self.clients.is_empty() || self.budget.state_file.is_some();
@@ -253,6 +264,10 @@ pub(crate) struct PriceFactors {
 }
 
 impl Backend {
+    pub(crate) fn is_mcp(&self) -> bool {
+        self.dialect.as_ref().is_some_and(|it| it.name() == "mcp")
+    }
+
     /// Each key makes a backend of its own. Of several, they are called `NAME#1`, `NAME#2` and so on.
     pub(crate) fn keys(&self, name: &str) -> Vec<(String, Option<&Secret>)> {
         match &self.api_key_env[..] {
@@ -310,7 +325,7 @@ pub(crate) enum Stream {
     Resume,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tool {
     pub(crate) backends: Vec<String>,
@@ -318,6 +333,21 @@ pub(crate) struct Tool {
     pub(crate) effect: Option<Effect>,
     #[serde(default, deserialize_with = "values::hedge")]
     pub(crate) hedge_after: Option<Hedge>,
+    // The rest are for MCP servers.
+    pub(crate) trusted: Option<bool>,
+    pub(crate) max_time: Option<Span>,
+    pub(crate) doubt_lasts: Option<Span>,
+    pub(crate) max_repeats: Option<NonZeroU32>,
+    /// By name or pattern.
+    #[serde(default)]
+    pub(crate) tools: BTreeMap<String, McpTool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct McpTool {
+    pub(crate) effect: Option<Effect>,
+    pub(crate) timeout: Option<Span>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -325,6 +355,15 @@ pub(crate) struct Tool {
 pub(crate) enum Effect {
     Repeatable,
     Once,
+}
+
+impl From<Effect> for tower_belay::Effect {
+    fn from(effect: Effect) -> Self {
+        match effect {
+            Effect::Repeatable => Self::Repeatable,
+            Effect::Once => Self::Once,
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::value::SeqAccessDeserializer;
@@ -13,6 +14,16 @@ use tower_belay_http::{Dialect, Endpoint, ModelApi};
 /// A duration longer than zero, written with its unit.
 #[derive(Clone, Copy)]
 pub(crate) struct Span(pub(crate) Duration);
+
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let sane = Duration::from_millis(1)..=Duration::from_hours(366 * 24);
+        let duration = humantime::parse_duration(text).ok().filter(|it| sane.contains(it));
+        duration.map(Self).ok_or("give a duration from 1 ms to a year, with its unit, such as 60s")
+    }
+}
 
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -26,11 +37,7 @@ impl<'de> Deserialize<'de> for Span {
             }
 
             fn visit_str<E: Error>(self, text: &str) -> Result<Span, E> {
-                let sane = Duration::from_millis(1)..=Duration::from_hours(366 * 24);
-                let duration = humantime::parse_duration(text).ok().filter(|it| sane.contains(it));
-                duration
-                    .map(Span)
-                    .ok_or_else(|| E::invalid_value(serde::de::Unexpected::Str(text), &self))
+                text.parse().map_err(|_| E::invalid_value(serde::de::Unexpected::Str(text), &self))
             }
         }
         deserializer.deserialize_str(Text)
@@ -38,7 +45,7 @@ impl<'de> Deserialize<'de> for Span {
 }
 
 /// The content of the environment variable that the file names.
-#[derive(PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Secret {
     pub(crate) value: String,
@@ -52,7 +59,7 @@ impl TryFrom<String> for Secret {
         value.filter(|value| !value.is_empty()).map(|value| Self { value }).ok_or_else(|| {
             // What is not a variable's name may be the secret itself, so it is not repeated.
             match name.chars().all(|it| it.is_ascii_uppercase() || it.is_ascii_digit() || it == '_') {
-                true => format!("the environment variable {name} is not set; export it, or remove this line"),
+                true => format!("the environment variable {name} is not set; export it, or remove this setting"),
                 false => "no environment variable of that name is set; give the variable's name, not the secret".into(),
             }
         })

@@ -10,6 +10,9 @@ mod forwarding;
 mod guards;
 mod isolation;
 mod limits;
+mod mcp_over_http;
+#[cfg(target_os = "linux")]
+mod mcp_over_stdio;
 mod operating;
 mod ownership;
 mod paths;

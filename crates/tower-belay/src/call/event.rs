@@ -79,6 +79,8 @@ named_enum! {
         CutByBudget = "cut_by_budget",
         /// Fallback: [`Event::backend`] had no turn, because it cannot serve the request.
         Skipped = "skipped",
+        /// An MCP tool has answered with an error of its own. Its call still counts as answered.
+        ToolError = "tool_error",
     }
 }
 

@@ -154,6 +154,11 @@ impl<Req, Res> Stack<Req, Res> {
         Self { timeout, has_default_timeout: false, ..self }
     }
 
+    /// The time for one attempt.
+    pub fn attempt_timeout(&self) -> Duration {
+        self.timeout
+    }
+
     /// Replaces the retry policy.
     #[must_use]
     pub fn retry(self, retry: RetryPolicy) -> Self {

@@ -2,6 +2,7 @@
 
 mod backend;
 mod isolation;
+mod mcp;
 mod peer;
 mod requests;
 mod server;
@@ -28,14 +29,22 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     belay: Option<PathBuf>,
     /// Measures only the processor time of the work whose name has these words, or with `flood`
-    /// only what a quiet client sees.
+    /// only what a quiet client sees, or with `mcp` only `belay mcp`.
     only: Option<String>,
+    #[arg(long, hide = true)]
+    as_mcp_server: bool,
 }
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
+    if args.as_mcp_server {
+        return mcp::serve();
+    }
     rlimit::increase_nofile_limit(1 << 16)?;
     let program = args.belay.unwrap_or(std::env::current_exe()?.with_file_name("belay"));
+    if args.only.as_deref() == Some("mcp") {
+        return mcp::measure(&program);
+    }
     let (backend, folder) = (backend::start(None)?, tempfile::tempdir()?);
     let belay = |access_log: bool| {
         Server::belay(&program, backend, folder.path(), &format!("access_log = {access_log}"))
@@ -46,6 +55,7 @@ fn main() -> anyhow::Result<()> {
     )?;
     if args.only.is_none() {
         memory(&|| belay(false))?;
+        mcp::measure(&program)?;
     }
     if args.only.is_none_or(|it| it == "flood") {
         isolation::measure(&program, folder.path())?;

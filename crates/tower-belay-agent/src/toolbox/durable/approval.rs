@@ -1,10 +1,8 @@
 //! Whether a call may run. A person's decision stands, whatever the tool's rule has become.
 
-use std::collections::HashMap;
-
 use super::{Call, Taking};
-use crate::ToolCall;
 use crate::checkpoint::{CheckpointError, Decision, Verdict, question_name};
+use crate::toolbox::effects::Planned;
 use crate::util::lock;
 
 /// A decision has the approver's note.
@@ -24,7 +22,7 @@ impl Taking<'_> {
         let (planned, tool) = (call.planned, call.planned.call.name());
         let mut needs_approval = planned.terms.needs_approval;
         let questions = lock(self.history).questions.get(tool).cloned().unwrap_or_default();
-        let own = self.own_question(call, scope, &questions).await?;
+        let own = question_name(scope, &planned.content);
         let mut questions = Vec::from_iter(questions.into_iter().filter(|it| it.0 != own));
         questions.sort_by(|a, b| a.0.cmp(&b.0));
         for (step, (asked, turn)) in questions {
@@ -34,9 +32,7 @@ impl Taking<'_> {
             let is_alike = planned.terms.effect_name.is_none() || asked.family == planned.family;
             let is_waived = is_alike && !asked.terms.needs_approval;
             let is_same_effect = asked.family == planned.family;
-            let is_reworded = is_alike
-                && turn == self.origin.turn
-                && self.calls.iter().all(|it| it.content != asked.content);
+            let is_reworded = is_alike && turn == self.origin.turn && !self.has_call(&asked);
             if !is_same && !is_waived && !is_same_effect && !is_reworded {
                 continue;
             }
@@ -67,35 +63,37 @@ impl Taking<'_> {
             }
         }
         Ok(match verdict {
+            Verdict::NotAsked if needs_approval => {
+                self.withdraw_replaced(call).await?;
+                call.checkpoint.ask(&own, &planned.call, call.origin.clone()).await?;
+                let question = (planned.call.clone(), self.origin.turn.clone());
+                lock(self.history).asked.entry(tool.into()).or_default().insert(own, question);
+                Consent::Pending
+            }
             Verdict::Decided(Decision { approved: true, note }) => Consent::Given(note),
             Verdict::Decided(Decision { note, .. }) => Consent::Refused(note),
             Verdict::Pending => Consent::Pending,
-            Verdict::NotAsked if needs_approval => {
-                call.checkpoint.ask(&own, &planned.call, call.origin.clone()).await?;
-                Consent::Pending
-            }
             Verdict::NotAsked => Consent::Given(String::new()),
         })
     }
 
-    /// The step of the call's question. Each rejection of the same effect in other words gives it a new
-    /// one, so that an earlier approval does not outlast that rejection.
-    async fn own_question(
-        &self,
-        call: &Call<'_>,
-        scope: &str,
-        questions: &HashMap<String, (ToolCall, String)>,
-    ) -> Result<String, CheckpointError> {
-        let (planned, mut name) = (call.planned, question_name(scope, &call.planned.content));
-        let mut rejections = 0;
-        for (step, (asked, _)) in questions.iter().filter(|_| planned.terms.effect_name.is_some()) {
-            let asked = self.toolbox.plan(asked.clone());
-            if asked.family == planned.family && asked.content != planned.content {
-                let verdict = call.checkpoint.verdict(step).await?;
-                rejections += u32::from(matches!(verdict, Verdict::Decided(it) if !it.approved));
+    /// Withdraws the open or approved questions that this call's takes the place of. Otherwise a person
+    /// could approve one effect twice, or have an approval outlast their rejection of its rewording.
+    async fn withdraw_replaced(&self, call: &Call<'_>) -> Result<(), CheckpointError> {
+        let planned = call.planned;
+        let earlier = lock(self.history).asked.get(planned.call.name()).cloned();
+        for (step, (asked, turn)) in earlier.unwrap_or_default() {
+            let asked = self.toolbox.plan(asked);
+            let is_same_effect = asked.family == planned.family && asked.content != planned.content;
+            let is_reworded = planned.terms.effect_name.is_none() && turn == self.origin.turn;
+            if (is_same_effect || is_reworded) && !self.has_call(&asked) {
+                call.checkpoint.withdraw(&step).await?;
             }
         }
-        name.extend((rejections > 0).then(|| format!("/{rejections}")));
-        Ok(name)
+        Ok(())
+    }
+
+    fn has_call(&self, planned: &Planned) -> bool {
+        self.calls.iter().any(|it| it.content == planned.content)
     }
 }

@@ -98,7 +98,7 @@ impl Toolbox {
         name: &str,
         calls: impl IntoIterator<Item = ToolCall>,
     ) -> Result<Turn, CheckpointError> {
-        let mut calls: Vec<_> = calls.into_iter().map(|call| self.plan(call)).collect();
+        let mut calls = self.plan_all(calls.into_iter().collect()).await;
         let history = checkpoint.history_for(name).await?;
         for call in &mut calls {
             let stored = call.family_as_spelt().filter(|it| lock(history).latest(it).is_some());
@@ -140,6 +140,7 @@ impl Taking<'_> {
             lock(self.history).note_paused(&self.origin);
             return Ok(Turn::Paused(waiting));
         }
+        self.toolbox.end_turn(self.calls).await;
         if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {
             // Any row saves the run's failures in a row, and this may be the process's last.
             self.checkpoint.save_turn(&self.own_row).await?;

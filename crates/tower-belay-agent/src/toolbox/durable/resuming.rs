@@ -4,7 +4,7 @@
 //! of the turns after it, are then marked as forgotten, until a call asks for each again.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use super::Taking;
@@ -135,12 +135,12 @@ impl<'a> Taking<'a> {
         Ok((!calls.is_empty()).then(|| calls.join("; ")))
     }
 
-    /// An effect that an earlier turn's call was taken for, although this call is more like it.
+    /// An effect that an earlier turn's call was taken for, although this call is as much like it.
     async fn hold_back_once(&self, planned: &Planned) -> Result<Option<String>, CheckpointError> {
         let own = (planned.family.clone(), self.origin.turn.clone());
         let is_it = |step: &str, effect: &EffectOrigin| {
             tool_of(step) == planned.call.name()
-                && words_in_common(&effect.arguments, planned) > effect.likeness
+                && is_as_alike(effect, planned)
                 && effect.held_back.iter().all(|it| it.0 != own.0 || *it == own)
         };
         let Some((step, mut origin)) = lock(self.history).find_lent(&self.origin, is_it) else {
@@ -215,6 +215,7 @@ impl<'a> Taking<'a> {
             asked_for: planned.family.clone(),
             is_forgotten: false,
             likeness: words_in_common(&earlier.arguments, planned),
+            alike_in: likeness(&earlier.arguments, planned).1,
             held_back: Vec::new(),
             ..earlier
         });
@@ -253,10 +254,23 @@ pub(super) fn tool_of(step: &str) -> &str {
 }
 
 pub(super) fn words_in_common(arguments: &str, call: &Planned) -> usize {
-    fn words(text: &str) -> HashSet<&str> {
+    likeness(arguments, call).0
+}
+
+/// How many words they share, and a digest of which.
+fn likeness(arguments: &str, call: &Planned) -> (usize, String) {
+    fn words(text: &str) -> BTreeSet<&str> {
         text.split(|it: char| !it.is_alphanumeric()).collect()
     }
-    words(arguments).intersection(&words(&call.summary())).count()
+    let summary = call.summary();
+    let shared = &words(arguments) & &words(&summary);
+    (shared.len(), fingerprint(&shared).unwrap_or_default())
+}
+
+/// Whether `call` is more like the effect than the call that was taken for it, or as much in another way.
+fn is_as_alike(effect: &EffectOrigin, call: &Planned) -> bool {
+    let (words, which) = likeness(&effect.arguments, call);
+    words > effect.likeness || (words == effect.likeness && which != effect.alike_in)
 }
 
 fn take_asked_for(effects: &mut Vec<(String, String)>, planned: &Planned) -> Option<String> {

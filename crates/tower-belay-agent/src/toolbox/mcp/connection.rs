@@ -21,6 +21,10 @@ impl Connection {
         Self { link: Mutex::new((peer, None)), reconnect: None }
     }
 
+    pub(super) async fn peer_if_open(&self) -> Option<Peer<RoleClient>> {
+        Some(self.link.lock().await.0.clone()).filter(|it| !it.is_transport_closed())
+    }
+
     /// A peer that is open. Calls that find it closed together share one reconnection.
     pub(super) async fn peer(&self) -> Result<Peer<RoleClient>, Failure> {
         let mut link = self.link.lock().await;

@@ -88,8 +88,10 @@ dialects! {
     feishu => tool(tools::FEISHU, &[Sign::IsNot("code", "0")]);
     /// WeCom's group bots.
     wecom => tool(tools::WECOM, &[Sign::IsNot("errcode", "0")]);
+    /// JSON-RPC.
+    jsonrpc => tool(tools::JSON_RPC, &[Sign::Filled("error")]);
     /// JSON-RPC, as MCP uses it. A tool result with `isError` is a result.
-    jsonrpc | "mcp" => tool(tools::JSON_RPC, &[Sign::Filled("error")]);
+    mcp => tool(tools::JSON_RPC, &[Sign::Filled("error")]);
 }
 
 fn model(rules: &[Rule]) -> Dialect {

@@ -1,56 +1,54 @@
 //! Turns the configuration's routes and tools into protected clients.
 
-use std::collections::HashMap;
+mod built;
+mod mcp;
 
-use tower::Layer;
+use http::{Request, Response};
+use tower::{Layer, ServiceExt};
 use tower_belay::budget::Budgeted;
-use tower_belay::{BudgetLayer, Effect, Events, Hedge, Kind, Quality};
-use tower_belay_fleet::Fleet;
-use tower_belay_http::{Client, ClientLayer, Dialect, DoubtLayer, Endpoint, Hold, Upstream};
+use tower_belay::{BudgetLayer, Effect, Events, Failure, Hedge, Kind, Quality};
+use tower_belay_http::mcp::Mcp;
+use tower_belay_http::{
+    Body, Client, ClientLayer, Dialect, DoubtLayer, Doubts, Hold, Replay, Upstream,
+};
 
+pub(crate) use self::built::Upstreams;
+use self::built::{Built, Identity};
 use crate::config::{self, Config, Stream};
+use crate::cutoff::Cutoff;
 use crate::lasting::Lasting;
 use crate::transport::Transport;
 use crate::{access_log, backends};
 
-pub(crate) type Chain = Budgeted<Client>;
-
-/// What a 200 can amount to. Falling back on one of these needs it to count as a failure.
-const FLAWS: [Kind; 4] = [Kind::ContentFilter, Kind::Refusal, Kind::Empty, Kind::Truncated];
-
-/// Every upstream of one configuration, so that the next can go on from them.
-#[derive(Default)]
-pub(crate) struct Upstreams(HashMap<Identity, Built>);
-
-/// While these stay the same, a backend keeps its breaker.
-#[derive(PartialEq, Eq, Hash)]
-struct Identity {
-    /// Each tool has breakers of its own, and all routes share theirs.
-    tool: Option<String>,
-    name: String,
-    url: http::Uri,
-    key: Option<String>,
+/// What a route's or a tool's requests go to.
+#[derive(Clone)]
+pub(crate) enum Chain {
+    Model(Budgeted<Client>),
+    Tool(Doubts<Budgeted<Client>>),
+    Mcp(Mcp),
 }
 
-struct Built {
-    upstream: Upstream,
-    endpoint: Endpoint,
-    has_rate: bool,
-}
-
-impl Upstreams {
-    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.0.values().map(|it| &it.endpoint)
+impl Chain {
+    pub(crate) fn has_stored(&self, id: &str) -> bool {
+        matches!(self, Self::Model(client) if client.get_ref().has_stored(id))
     }
 
-    pub(crate) fn share(&self, fleet: &Fleet) {
-        fleet.stop_sharing();
-        for Built { upstream, has_rate, .. } in self.0.values() {
-            fleet.share(&upstream.breaker());
-            upstream.admission().iter().filter(|_| *has_rate).for_each(|it| fleet.share_rates(it));
+    pub(crate) async fn send(
+        self,
+        request: Request<Replay>,
+        cutoff: Cutoff,
+    ) -> Result<Response<Body>, Failure> {
+        match self {
+            Self::Model(client) => cutoff.watch(client.oneshot(request)).await,
+            Self::Tool(client) => cutoff.watch(client.oneshot(request)).await,
+            // It ends its own requests at a shutdown, in words that a model can read.
+            Self::Mcp(server) => server.oneshot(request).await,
         }
     }
 }
+
+/// What a 200 can amount to. Falling back on one of these needs it to count as a failure.
+const FLAWS: [Kind; 4] = [Kind::ContentFilter, Kind::Refusal, Kind::Empty, Kind::Truncated];
 
 pub(crate) struct Chains<'a> {
     pub(crate) config: &'a Config,
@@ -90,19 +88,15 @@ impl Chains<'_> {
         let layer = if route.stream == Stream::Resume { layer.resume() } else { layer };
         let layer =
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
-        Ok(self.finish(layer, events))
+        Ok(Chain::Model(self.finish(layer, events)))
     }
 
-    pub(crate) fn tool(
-        &mut self,
-        name: &str,
-        tool: &config::Tool,
-    ) -> anyhow::Result<(Chain, DoubtLayer)> {
+    pub(crate) fn tool(&mut self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
+        if self.config.is_mcp(tool) {
+            return self.mcp(name, tool).map(Chain::Mcp);
+        }
         let events = self.events(name);
-        let effect = tool.effect.map(|it| match it {
-            config::Effect::Repeatable => Effect::Repeatable,
-            config::Effect::Once => Effect::Once,
-        });
+        let effect = tool.effect.map(Effect::from);
         let layer = chain(
             self.config,
             &self.lasting.transport,
@@ -122,7 +116,9 @@ impl Chains<'_> {
             .entry(name.into())
             .or_insert_with(|| DoubtLayer::new().kept_in(self.lasting.records.clone(), name))
             .clone();
-        Ok((self.finish(layer, events), effect.into_iter().fold(doubts, DoubtLayer::effect)))
+        Ok(Chain::Tool(
+            effect.into_iter().fold(doubts, DoubtLayer::effect).layer(self.finish(layer, events)),
+        ))
     }
 
     fn events(&self, name: &str) -> Events {
@@ -140,14 +136,9 @@ impl Chains<'_> {
     ) -> anyhow::Result<Vec<Upstream>> {
         let (backend, mut upstreams) = (&self.config.backends[name], Vec::new());
         for (member, key) in &backend.keys(name) {
-            let identity = Identity {
-                tool: tool.map(Into::into),
-                name: member.clone(),
-                url: backend.url.whole.clone(),
-                key: key.map(|key| key.value.clone()),
-            };
-            if let Some(built) = self.built.0.get(&identity) {
-                upstreams.push(built.upstream.clone());
+            let identity = Identity::new(tool, member, backend, *key);
+            if let Some(built) = self.built.upstreams.get(&identity) {
+                upstreams.push(built.layers.clone());
                 continue;
             }
             if tool.is_none() {
@@ -161,17 +152,16 @@ impl Chains<'_> {
                 backends::upstream(self.config, name, (member, endpoint.clone()), usual)?;
             let upstream =
                 adjust(upstream.stored_ids(&self.lasting.stored_ids).events(events.clone()));
-            let earlier = self.earlier.and_then(|it| it.0.get(&identity));
+            let earlier = self.earlier.and_then(|it| it.upstreams.get(&identity));
             let upstream =
-                earlier.into_iter().fold(upstream, |it, earlier| it.continuing(&earlier.upstream));
-            let has_rate = backend.requests_per_minute.or(backend.tokens_per_minute).is_some();
+                earlier.into_iter().fold(upstream, |it, earlier| it.continuing(&earlier.layers));
             upstreams.push(upstream.clone());
-            self.built.0.insert(identity, Built { upstream, endpoint, has_rate });
+            self.built.upstreams.insert(identity, Built::new(upstream, endpoint, backend));
         }
         Ok(upstreams)
     }
 
-    fn finish(&self, layer: ClientLayer, events: Events) -> Chain {
+    fn finish(&self, layer: ClientLayer, events: Events) -> Budgeted<Client> {
         let layer = layer.events(events.clone());
         BudgetLayer::new()
             .only_sent()

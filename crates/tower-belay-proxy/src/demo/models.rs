@@ -1,4 +1,4 @@
-//! `belay demo`: the real proxy, in front of two simulated providers that need no network.
+//! The real proxy, in front of two simulated providers that need no network.
 
 use std::io::Write;
 use std::path::Path;
@@ -36,7 +36,7 @@ const STORY: [(&str, &[u16]); 4] = [
     ("main is not asked again for now", &[]),
 ];
 
-pub(crate) async fn run(out: &mut impl Write) -> anyhow::Result<()> {
+pub(super) async fn run(out: &mut impl Write) -> anyhow::Result<()> {
     let asked = Arc::new(AtomicUsize::new(0));
     let providers = service_fn(move |request: Request<Replay>| {
         let mut script = STORY.iter().flat_map(|(_, statuses)| *statuses).copied();

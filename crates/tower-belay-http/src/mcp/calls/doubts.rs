@@ -1,0 +1,148 @@
+//! Refuses a write for a while after the same one may have had its effect.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+use tokio::time::Instant;
+use tower_belay::{Delivery, Failure, Kind, Stop};
+
+use super::Settings;
+use crate::mcp::session::Flight;
+use crate::model::records::{self, digest, in_background};
+use crate::wire::json::Json;
+use crate::wire::lock;
+
+const MOST_DOUBTS: usize = 100_000;
+
+pub(super) type Digest = [u8; 16];
+
+#[derive(Default)]
+pub(super) struct Doubts(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    since: HashMap<Digest, Instant>,
+    /// Equal writes may overlap, as they would with no proxy.
+    sending: HashMap<Digest, u32>,
+}
+
+/// A write that is being sent. If it is dropped so, its flight says whether it may have run.
+pub(super) struct Sending<'a> {
+    doubts: &'a Doubts,
+    settings: &'a Settings,
+    call: Digest,
+    flight: Option<Arc<Flight>>,
+}
+
+impl Doubts {
+    pub(super) async fn begin<'a>(
+        &'a self,
+        call: Digest,
+        flight: Arc<Flight>,
+        settings: &'a Settings,
+    ) -> Result<Sending<'a>, Failure> {
+        let is_ours = lock(&self.0).sending.contains_key(&call);
+        let is_recorded = match settings.records.as_ref().filter(|_| !is_ours) {
+            Some(records) => {
+                let found = records.get(vec![records::key("mcp", call)]).await;
+                found.is_ok_and(|it| it.iter().any(Option::is_some))
+            }
+            None => false,
+        };
+        lock(&self.0).admit(call, is_recorded, settings.doubt_lasts)?;
+        let sending = Sending { doubts: self, settings, call, flight: Some(flight) };
+        sending.record(settings.doubt_lasts).await;
+        Ok(sending)
+    }
+}
+
+impl State {
+    fn admit(&mut self, call: Digest, is_recorded: bool, lasts: Duration) -> Result<(), Failure> {
+        let left = self.since.get(&call).map(|since| lasts.saturating_sub(since.elapsed()));
+        let is_anothers = is_recorded && !self.sending.contains_key(&call);
+        if let Some(left) = left.filter(|it| !it.is_zero()).or(is_anothers.then_some(lasts)) {
+            let why = "the same call was made before, and it may have had its effect";
+            let refusal = Failure::new(Kind::Unknown).with_message(why).with_retry_after(left);
+            return Err(refusal.with_delivery(Delivery::NotSent).with_stop(Stop::OutcomeUnknown));
+        }
+        if self.since.len() >= MOST_DOUBTS {
+            self.since.retain(|_, since| since.elapsed() < lasts);
+        }
+        if self.since.len() >= MOST_DOUBTS {
+            let full = Failure::new(Kind::Overloaded).with_message("too many calls are in doubt");
+            return Err(full.with_delivery(Delivery::NotSent));
+        }
+        self.since.remove(&call);
+        *self.sending.entry(call).or_default() += 1;
+        Ok(())
+    }
+}
+
+impl Sending<'_> {
+    pub(super) async fn end(mut self, is_in_doubt: bool) {
+        self.flight = None;
+        self.settle(is_in_doubt).await;
+    }
+
+    fn settle(&self, is_in_doubt: bool) -> BoxFuture<'static, ()> {
+        let mut state = lock(&self.doubts.0);
+        state.since.extend(is_in_doubt.then(|| (self.call, Instant::now())));
+        let is_last = state.sending[&self.call] == 1 && !state.since.contains_key(&self.call);
+        drop(state);
+        match (is_in_doubt, is_last) {
+            (true, _) => self.record(self.settings.doubt_lasts),
+            (false, true) => self.record(Duration::ZERO),
+            (false, false) => std::future::ready(()).boxed(),
+        }
+    }
+
+    /// While the records cannot be reached, only memory guards it.
+    fn record(&self, lasts: Duration) -> BoxFuture<'static, ()> {
+        let key = || records::key("mcp", self.call);
+        let writing = self.settings.records.as_ref().map(|it| it.set(key(), String::new(), lasts));
+        futures_util::future::OptionFuture::from(writing).map(drop).boxed()
+    }
+}
+
+impl Drop for Sending<'_> {
+    fn drop(&mut self) {
+        if let Some(flight) = self.flight.take() {
+            in_background(self.settle(flight.may_have_run()));
+        }
+        let sending = &mut lock(&self.doubts.0).sending;
+        let others = sending.remove(&self.call).map_or(0, |it| it - 1);
+        sending.extend((others > 0).then_some((self.call, others)));
+    }
+}
+
+/// The same for equal calls, however their arguments are ordered or spelt.
+pub(super) fn identify(whose: Digest, tool: &str, arguments: Json<'_>) -> Digest {
+    let plain = match serde_json::from_slice(arguments.text()) {
+        Ok(Value::Null) => b"{}".to_vec(),
+        Ok(value) => plainly(value).to_string().into(),
+        Err(_) => arguments.text().to_vec(),
+    };
+    digest(&[&whose, &tool.len().to_be_bytes(), tool.as_bytes(), &plain])
+}
+
+/// `5.0` is `5`, a field that is `null` is not there, and fields are in order.
+fn plainly(value: Value) -> Value {
+    match value {
+        Value::Number(it)
+            if let Some(whole) = it.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15) =>
+        {
+            (whole as i64).into()
+        }
+        Value::Array(items) => items.into_iter().map(plainly).collect(),
+        Value::Object(mut fields) => {
+            fields.sort_keys();
+            let given = fields.into_iter().filter(|(_, value)| !value.is_null());
+            given.map(|(name, value)| (name, plainly(value))).collect()
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,166 @@
+//! A call to a tool: its effect, and the guards around it.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+use tower_belay::event::{Event, What};
+use tower_belay::{Effect, Events, Failure};
+
+use super::Calls;
+use super::doubts::{Digest, identify};
+use super::requests::PATIENCE_FOR_A_READ;
+use crate::mcp::exchange::{Caller, Exchange, Response};
+use crate::mcp::message::Message;
+use crate::mcp::tools::Listed;
+use crate::model::records::digest;
+use crate::model::{NamedRun, Owner};
+
+const TIME_TO_LIST: Duration = Duration::from_secs(15);
+const MOST_PAGES: usize = 100;
+const HEADERS_DIFFER: f64 = -32020.0;
+
+impl Calls {
+    pub(super) async fn call_tool(
+        &self,
+        exchange: &mut Exchange,
+        request: &Message,
+    ) -> Result<Response, Failure> {
+        let (settings, name) = (&self.settings, request.tool().unwrap_or_default());
+        let listed = self.look_up(exchange, request, &name).await;
+        // A name that the server has not listed is the client's text, and would swamp the metrics.
+        let events = match listed {
+            Some(_) => settings.events.clone().tool(format!("{}/{name}", settings.name)),
+            None => settings.events.clone(),
+        };
+        let Listed { is_read_only, is_idempotent, is_slow, mirrored, .. } =
+            listed.unwrap_or_default();
+        let hinted = || settings.trust.effect(is_read_only, is_idempotent);
+        let is_read = settings.effects.get(&name).unwrap_or_else(hinted) == Effect::Repeatable;
+        exchange.effect = if is_read { Effect::Repeatable } else { Effect::Once };
+        (exchange.timeout, exchange.mirrored) = (settings.timeouts.get(&name), mirrored);
+        let is_quick = is_read && !is_slow && exchange.timeout.is_none();
+        exchange.patience = is_quick.then_some(PATIENCE_FOR_A_READ);
+
+        let whose = self.whose(&exchange.caller);
+        let call = || identify(whose, &name, request.get("arguments"));
+        let conversation = digest(&[&whose, &exchange.caller.session.number.to_be_bytes()]);
+        let is_resumed =
+            request.body().pick(["requestState", "inputResponses"]).map(|it| !it.is_null());
+        let watched = settings.max_repeats.filter(|_| !is_resumed.contains(&true));
+        let watched = watched.map(|most| (call(), most));
+        let guards = async {
+            watched
+                .map(|(call, most)| self.memory.loops.check(conversation, call, most))
+                .transpose()?;
+            let Some(flight) = exchange.flight.clone().filter(|_| !is_read) else {
+                return Ok(None);
+            };
+            self.memory.doubts.begin(call(), flight, settings).await.map(Some)
+        };
+        let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
+
+        let start = Instant::now();
+        let result = self.send_with_headers(exchange, request, &events).await;
+        if let Some(sending) = sending {
+            sending.end(result.as_ref().is_err_and(Failure::is_in_doubt)).await;
+        }
+        let response = result?;
+        if start.elapsed() >= PATIENCE_FOR_A_READ {
+            self.memory.tools.note_slow(&name);
+        }
+        if let Some(message) = response.message() {
+            let [is_error, kind] = message.body().pick(["isError", "resultType"]);
+            if is_error.is_true() {
+                report(&events, What::ToolError, None);
+            }
+            if let Some((call, _)) = watched.filter(|_| matches!(kind.word(), "" | "complete")) {
+                let result = message.body().without(&["_meta"]);
+                let result = digest(&[&crate::wire::json::Write::to_json(&result)]);
+                self.memory.loops.note(conversation, call, result);
+            }
+        }
+        Ok(response)
+    }
+
+    /// The headers that we write for a client on stdio depend on the tool's schema, which may be new to us.
+    async fn send_with_headers(
+        &self,
+        exchange: &mut Exchange,
+        request: &Message,
+        events: &Events,
+    ) -> Result<Response, Failure> {
+        let response = self.send(exchange.clone(), request, events.clone(), true).await?;
+        let code =
+            response.message().filter(|it| it.is_error()).and_then(|it| it.get("code").as_f64());
+        if code != Some(HEADERS_DIFFER)
+            || exchange.caller.head.is_some()
+            || response.status.is_none()
+        {
+            return Ok(response);
+        }
+        exchange.set_may_have_run(false);
+        _ = timeout(TIME_TO_LIST, self.list(exchange, request)).await;
+        let Some((tool, _)) = request.tool().and_then(|it| self.memory.tools.get(&it)) else {
+            return Ok(response);
+        };
+        exchange.mirrored = tool.mirrored;
+        self.send(exchange.clone(), request, events.clone(), false).await
+    }
+
+    /// What the server says of the tool now. Many clients do not list again when told of a change.
+    async fn look_up(&self, exchange: &Exchange, request: &Message, name: &str) -> Option<Listed> {
+        let tools = &self.memory.tools;
+        if let (listed, false) = tools.get(name)? {
+            return Some(listed);
+        }
+        let list = async {
+            let _listing = tools.listing.lock().await;
+            match tools.get(name)? {
+                (_, true) => self.list(exchange, request).await,
+                (_, false) => Some(()),
+            }
+        };
+        let is_current = matches!(timeout(TIME_TO_LIST, list).await, Ok(Some(())));
+        let (mut listed, _) = tools.get(name)?;
+        (listed.is_read_only, listed.is_idempotent) =
+            (listed.is_read_only && is_current, listed.is_idempotent && is_current);
+        Some(listed)
+    }
+
+    async fn list(&self, exchange: &Exchange, call: &Message) -> Option<()> {
+        let (changes, mut params) = (self.memory.tools.changes(), json!({}));
+        if call.modern_version().is_some() {
+            params["_meta"] = serde_json::from_slice(call.get("_meta").text()).ok()?;
+            params["_meta"].as_object_mut()?.remove("progressToken");
+        }
+        for _ in 0..MOST_PAGES {
+            let request = Message::request("tools/list", &params);
+            let registered = exchange.caller.session.register(&request);
+            let own = Exchange {
+                flight: Some(registered.flight.clone()),
+                ..exchange.beside(request.clone())
+            };
+            let page =
+                self.ask(own, &request).await.ok()?.frame.message.filter(|it| !it.is_error())?;
+            let Some(cursor) = page.get("nextCursor").as_str().filter(|it| !it.is_empty()) else {
+                self.memory.tools.keep_those_from(changes);
+                return Some(());
+            };
+            params["cursor"] = Value::from(cursor);
+        }
+        None
+    }
+
+    /// A doubt outlasts a session, since a client that reconnects may well call again.
+    fn whose(&self, caller: &Caller) -> Digest {
+        let extensions = caller.head.as_ref().map(|it| &it.extensions);
+        let owner = extensions.and_then(|it| it.get()).map(Owner::name);
+        let run = extensions.and_then(|it| it.get()).map(|NamedRun(run)| run);
+        digest(&[format!("{:?} {owner:?} {run:?}", self.settings.name).as_bytes()])
+    }
+}
+
+fn report(events: &Events, what: What, failure: Option<&Failure>) {
+    events.report(failure.into_iter().fold(Event::new(what), Event::with_failure));
+}

@@ -1,0 +1,302 @@
+//! One process of a server, from its start to its end.
+
+use std::collections::HashMap;
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, SetOnce, mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tower_belay::{Failure, Kind};
+
+use super::{Job, Process, Reply, Supervisor, unsent};
+use crate::mcp::exchange::{Exchange, Response};
+use crate::mcp::gather::{self, Gathered, Lines};
+use crate::mcp::message::{Id, Message, members};
+use crate::wire::lock;
+
+/// For the last words of a server that has ended, whose own children may keep its output open.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+const TIME_FOR_A_PING: Duration = Duration::from_secs(5);
+const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_mins(2);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const LONGEST_LOGGED: usize = 2_000;
+
+/// Says how it ended, and whether it had answered the client.
+pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> (String, bool) {
+    let (Process { input, output, mut tree }, Supervisor { queue, stopping, client }) =
+        (process, supervisor);
+    let (state, owes, wanted) = Default::default();
+    let running = Running { client, state, owes, wanted };
+    let exit = async {
+        let Some(tree) = &mut tree else { return pending().await };
+        tree.exited().await;
+        sleep(LAST_WORDS).await;
+    };
+    let trouble = tokio::select! {
+        biased;
+        () = stopping.cancelled() => Some("has been stopped"),
+        () = running.read(output) => None,
+        trouble = running.write(input, queue) => trouble,
+        () = running.watch() => Some("hung"),
+        () = exit => None,
+    };
+    if queue.is_closed() {
+        stopping.cancel();
+    }
+    let status = match tree {
+        Some(tree) => tree.end(stopping.is_cancelled()).await,
+        None => None,
+    };
+    let ended = || status.map_or("ended".into(), |it| format!("ended ({it})"));
+    let trouble = trouble.map_or_else(ended, Into::into);
+
+    let State { owed, has_served, .. } = std::mem::take(&mut *lock(&running.state));
+    let lost = Failure::new(Kind::Unreachable).with_message(format!("the server {trouble}"));
+    if let Some(client) = client.get() {
+        stopping.run_until_cancelled(client.abandon_questions()).await;
+    }
+    owed.into_values().for_each(|it| _ = it.reply.send(Err(lost.clone())));
+    (trouble, has_served)
+}
+
+struct Running<'a> {
+    client: &'a SetOnce<Exchange>,
+    state: Mutex<State>,
+    /// It has come to owe an answer.
+    owes: Notify,
+    /// There is a message of ours to write.
+    wanted: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// A request stays here after its caller has left, until the server next speaks.
+    owed: HashMap<Id, Owed>,
+    last_heard: Option<Instant>,
+    /// We are waiting for the client, so its silence is not its own.
+    is_held_up: bool,
+    is_pinged: bool,
+    has_served: bool,
+    own_messages: Vec<Message>,
+}
+
+struct Owed {
+    reply: Reply,
+    since: Instant,
+    patience: Option<Duration>,
+    is_own: bool,
+}
+
+impl Running<'_> {
+    async fn write(
+        &self,
+        mut input: impl AsyncWrite + Unpin,
+        queue: &mut mpsc::Receiver<Job>,
+    ) -> Option<&'static str> {
+        let replay = self.client.get().and_then(|it| lock(&it.caller.session.setup).replay());
+        if let Some((initialize, rest)) = replay {
+            let (reply, replied) = oneshot::channel();
+            self.owe(
+                &initialize,
+                Owed { reply, since: Instant::now(), patience: None, is_own: true },
+            );
+            write_line(&mut input, &initialize).await.ok()?;
+            let accepted = timeout(TIME_FOR_A_HANDSHAKE, replied).await;
+            if !matches!(accepted, Ok(Ok(Ok(it))) if it.message().is_some_and(|it| !it.is_error()))
+            {
+                return Some("did not accept the handshake");
+            }
+            self.send_own(rest);
+        }
+        loop {
+            let Job { exchange, reply } = tokio::select! {
+                biased;
+                () = self.wanted.notified() => {
+                    for message in self.take_own() {
+                        write_line(&mut input, &message).await.ok()?;
+                    }
+                    continue;
+                }
+                job = queue.recv() => job?,
+            };
+            if let Err(failure) = self.deliver(&mut input, &exchange, reply).await {
+                // It may still have answers to give.
+                sleep(LAST_WORDS).await;
+                return failure;
+            }
+        }
+    }
+
+    async fn deliver(
+        &self,
+        input: &mut (impl AsyncWrite + Unpin),
+        exchange: &Exchange,
+        reply: Reply,
+    ) -> Result<(), Option<&'static str>> {
+        let Some(message) = exchange.message().filter(|_| !reply.is_closed()) else {
+            return Ok(());
+        };
+        if self.client.get().is_none() {
+            _ = self.client.set(exchange.beside(Message::request("ping", &json!({}))));
+        }
+        let is_its_client =
+            |it: &Exchange| Arc::ptr_eq(&it.caller.session, &exchange.caller.session);
+        if !self.client.get().is_some_and(is_its_client) {
+            _ = reply.send(Err(unsent("a server on stdio can have only one client".into())));
+            return Ok(());
+        }
+        let closed = || Err(unsent("the server has closed its input".into()));
+        let Some(id) = message.id().filter(|_| message.is_request()) else {
+            let written = write_line(input, message).await;
+            _ = reply.send(if written.is_ok() { Ok(Response::default()) } else { closed() });
+            return written.map_err(|_| None);
+        };
+        let (since, patience) = (Instant::now(), exchange.patience);
+        self.owe(message, Owed { reply, since, patience, is_own: false });
+        exchange.set_may_have_run(true);
+        write_line(input, message).await.map_err(|_| {
+            lock(&self.state)
+                .owed
+                .remove(id)
+                .into_iter()
+                .for_each(|it| _ = it.reply.send(closed()));
+            None
+        })
+    }
+
+    fn owe(&self, request: &Message, owed: Owed) {
+        lock(&self.state).owed.extend(request.id().map(|id| (id.clone(), owed)));
+        self.owes.notify_one();
+    }
+
+    fn send_own(&self, messages: impl IntoIterator<Item = Message>) {
+        let own = &mut lock(&self.state).own_messages;
+        own.extend(messages);
+        own.truncate(10_000);
+        self.wanted.notify_one();
+    }
+
+    fn take_own(&self) -> Vec<Message> {
+        std::mem::take(&mut lock(&self.state).own_messages)
+    }
+
+    async fn read(&self, output: impl AsyncRead + Unpin) {
+        let client = self.client.wait().await;
+        let limit = client.caller.session.max_message;
+        let mut lines = Lines::new(output, limit);
+        while let Ok(Some(line)) = lines.next().await {
+            match line {
+                Gathered::Whole(line) => {
+                    for text in members(&line).unwrap_or_else(|| vec![line]) {
+                        self.route(client, text).await;
+                    }
+                }
+                Gathered::TooLong(Some(it)) if it.is_response() => {
+                    self.fail(&it, gather::too_long(limit));
+                }
+                Gathered::TooLong(outline) => {
+                    tracing::warn!("the MCP server wrote a line of more than {limit} bytes");
+                    let request = outline.filter(Message::is_request);
+                    self.send_own(request.map(|it| gather::refusal(Some(&it), limit)));
+                }
+            }
+        }
+    }
+
+    async fn route(&self, client: &Exchange, text: Bytes) {
+        // Stray output may lack its line break.
+        let starts = memchr::memchr_iter(b'{', &text).take(4);
+        let found = starts.filter_map(|at| Some((at, Message::parse(text.slice(at..))?))).next();
+        let stray = &text[..found.as_ref().map_or(text.len(), |it| it.0)];
+        match (&found, stray) {
+            (_, []) => {}
+            (None, _) if let Some(it) = gather::outline(stray).filter(Message::is_response) => {
+                self.fail(&it, gather::unreadable());
+            }
+            _ => {
+                let shown = String::from_utf8_lossy(&stray[..stray.len().min(LONGEST_LOGGED)]);
+                tracing::info!("the MCP server wrote: {}", shown.escape_debug());
+            }
+        }
+        let Some((_, message)) = found else { return };
+        self.note_heard(true);
+        match message.id().filter(|_| message.is_response()).map(|id| self.settle(id)) {
+            Some(Some(reply)) => {
+                let (turn, over) = oneshot::channel();
+                _ = reply.send(Ok(Response { _turn: Some(turn), ..message.into() }));
+                _ = over.await;
+            }
+            // Nobody is waiting for it any more.
+            Some(None) => {}
+            None => client.tell(message).await,
+        }
+        self.note_heard(false);
+    }
+
+    fn note_heard(&self, is_held_up: bool) {
+        let state = &mut *lock(&self.state);
+        (state.last_heard, state.is_pinged, state.is_held_up) =
+            (Some(Instant::now()), false, is_held_up);
+    }
+
+    fn settle(&self, id: &Id) -> Option<Reply> {
+        let mut state = lock(&self.state);
+        let owed = state.owed.remove(id)?;
+        state.has_served |= !owed.is_own;
+        Some(owed.reply)
+    }
+
+    fn fail(&self, response: &Message, failure: Failure) {
+        self.note_heard(false);
+        if let Some(reply) = response.id().and_then(|id| self.settle(id)) {
+            _ = reply.send(Err(failure));
+        }
+    }
+
+    /// Ends when the server hangs. One that does its work on its only thread cannot answer a ping
+    /// meanwhile, so it is given as long as its most patient caller allows.
+    async fn watch(&self) {
+        loop {
+            let Some((silent, patience)) = self.silence() else {
+                self.owes.notified().await;
+                continue;
+            };
+            let is_pinged = lock(&self.state).is_pinged;
+            if is_pinged && silent >= patience {
+                return;
+            }
+            if !is_pinged && silent >= patience - TIME_FOR_A_PING.min(patience / 2) {
+                lock(&self.state).is_pinged = true;
+                self.send_own([Message::request("ping", &json!({}))]);
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// How long it has been silent while it owed an answer, and how long it may be.
+    fn silence(&self) -> Option<(Duration, Duration)> {
+        let is_asking = self.client.get().is_some_and(|it| it.caller.session.is_asking());
+        let State { owed, last_heard, is_held_up, .. } = &mut *lock(&self.state);
+        if is_asking || *is_held_up {
+            *last_heard = Some(Instant::now());
+        }
+        owed.retain(|_, it| !it.reply.is_closed() || Some(it.since) >= *last_heard);
+        let timed = || owed.values().filter(|it| it.patience.is_some());
+        let since = timed().map(|it| it.since).min()?;
+        let patience = timed().filter_map(|it| it.patience).max()?;
+        Some((last_heard.map_or(since, |it| it.max(since)).elapsed(), patience))
+    }
+}
+
+async fn write_line(
+    input: &mut (impl AsyncWrite + Unpin),
+    message: &Message,
+) -> std::io::Result<()> {
+    let mut line = Vec::with_capacity(message.text().len() + 1);
+    message.write_line(&mut line);
+    input.write_all(&line).await
+}

@@ -1,0 +1,75 @@
+//! Sends one HTTP request. An error's status becomes a failure, and any other body is left unread.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::header::LOCATION;
+use http::{Request, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
+use tower::{BoxError, Service, ServiceExt, service_fn};
+use tower_belay::{Failure, Kind};
+
+use super::Received;
+use crate::client::Endpoint;
+use crate::client::addressed::Addressed;
+use crate::client::prepared::Protected;
+use crate::dialect::{Dialect, Found, LARGEST_ERROR, Reply, Sent};
+use crate::wire::secrets::Secrets;
+use crate::wire::{Body, Replay, errors};
+
+const TIME_FOR_AN_ERROR: Duration = Duration::from_secs(2);
+
+pub(super) fn over<S, B>(endpoint: Endpoint, transport: S) -> Protected
+where
+    S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+{
+    let transport = transport.map_response(|it| it.map(Body::new)).map_err(errors::failure);
+    let transport = Protected::new(transport);
+    let judged = service_fn(move |request| send(transport.clone(), request).boxed());
+    Protected::new(Addressed::new(Some(endpoint.into()), judged))
+}
+
+async fn send(transport: Protected, mut request: Request<Replay>) -> Received {
+    let mut response = transport.clone().oneshot(request.clone()).await?;
+    if let Some(moved) = with_other_slash(request.uri(), &response) {
+        *request.uri_mut() = moved;
+        response = transport.oneshot(request.clone()).await?;
+    }
+    if response.status().is_success() {
+        return Ok(response);
+    }
+    let ((head, mut body), mut text) = (response.into_parts(), Vec::new());
+    let read = async {
+        while text.len() < LARGEST_ERROR
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            text.extend(frame.into_data().unwrap_or_default());
+        }
+    };
+    _ = tokio::time::timeout(TIME_FOR_AN_ERROR, read).await;
+    let sent = Sent { secrets: Secrets::of(&request), prompt: None };
+    let (failure, scope) =
+        Dialect::http().judge_error(Found::UnderStatus(head.status), &head.headers, &text, &sent);
+    let failure = match head.status.is_redirection() {
+        true => Failure::new(Kind::NotFound)
+            .with_message("the server redirects to another URL, which is not followed")
+            .with_delivery(tower_belay::Delivery::PossiblyExecuted),
+        false => scope.mark(failure),
+    };
+    Err(failure.with_source(Reply::new(head.status, head.headers, text.into(), &sent.secrets)))
+}
+
+/// Python's servers redirect `/mcp` to `/mcp/`, or back. No other redirect is followed.
+fn with_other_slash(asked: &Uri, response: &Response<Body>) -> Option<Uri> {
+    let is_kept_as_it_is = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT];
+    let location =
+        response.headers().get(LOCATION).filter(|_| is_kept_as_it_is.contains(&response.status()));
+    let location = Uri::try_from(location?.as_bytes()).ok()?;
+    let [old, new] = [asked, &location].map(|it| it.path().trim_end_matches('/'));
+    let query = asked.query().map(|it| format!("?{it}")).unwrap_or_default();
+    let mut parts = asked.clone().into_parts();
+    parts.path_and_query = format!("{}{query}", location.path()).parse().ok();
+    Uri::from_parts(parts).ok().filter(|_| old == new)
+}

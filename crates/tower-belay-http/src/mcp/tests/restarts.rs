@@ -1,0 +1,126 @@
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn after_a_crash_a_read_is_sent_again_to_a_server_that_is_set_up_as_before() {
+    let mut rig = Rig::new(|it| it).await;
+    for (method, uri) in [("subscribe", "a"), ("subscribe", "b"), ("unsubscribe", "a")] {
+        rig.ask(&format!("resources/{method}"), json!({ "uri": uri }), json!({})).await;
+    }
+    rig.ask("logging/setLevel", json!({ "level": "debug" }), json!({})).await;
+    let progress = |value| json!({ "method": "notifications/progress", "params": { "progressToken": 7, "progress": value } });
+    rig.client.call(7, "look", json!({})).await;
+    rig.server.read().await;
+    rig.server.send(progress(2)).await;
+    rig.client.read().await;
+
+    rig.crash().await;
+    assert_eq!(rig.server.answer(json!({})).await["params"]["level"], "debug");
+    assert_eq!(rig.server.answer(json!({})).await["params"]["uri"], "b");
+    let retry = rig.server.read().await;
+    for value in 1..=3 {
+        rig.server.send(progress(value)).await;
+    }
+    rig.server.send(json!({ "id": retry["id"], "result": "seen" })).await;
+    assert_eq!(rig.client.read().await["params"]["progress"], 3);
+    assert_eq!(rig.client.read().await, json!({ "jsonrpc": "2.0", "id": 7, "result": "seen" }));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_comes_during_a_restart_waits_for_it() {
+    let mut rig = Rig::new(|it| it).await;
+    rig.server = Peer::new().0;
+    sleep(secs(1)).await;
+    rig.client.call(1, "pay", json!({})).await;
+    rig.crash_while_starting().await;
+    rig.server.answer(json!("paid")).await;
+    assert_eq!(rig.client.read().await["result"], "paid");
+}
+
+impl Rig {
+    async fn crash_while_starting(&mut self) {
+        drop(self.started.recv().await);
+        self.follow_restart().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_to_a_dead_servers_question_does_not_reach_the_next_one() {
+    let mut rig = Rig::new(|it| it).await;
+    let question = json!({ "id": 0, "method": "elicitation/create" });
+    rig.server.send(question.clone()).await;
+    rig.client.read().await;
+    rig.crash().await;
+    assert_eq!(rig.client.read().await["params"]["requestId"], 0);
+    rig.server.send(question).await;
+    let second = rig.client.read().await;
+    rig.client.send(json!({ "id": 0, "result": "yes" })).await;
+    rig.client.send(json!({ "id": second["id"], "result": "no" })).await;
+    assert_eq!(rig.server.read().await, json!({ "jsonrpc": "2.0", "id": 0, "result": "no" }));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_server_is_replaced_after_a_minute_unless_it_may_be_writing() {
+    for (tool, seconds) in [("look", 60), ("pay", 600)] {
+        let (mut rig, start) = (Rig::new(|it| it).await, Instant::now());
+        rig.client.call(1, tool, json!({})).await;
+        let _hung = std::mem::replace(&mut rig.server, Peer::new().0);
+        rig.follow_restart().await;
+        assert_eq!(start.elapsed().as_secs(), seconds);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_read_is_not_taken_for_a_hang_if_pings_are_answered_or_it_was_slow_before() {
+    let Rig { mut client, mut server, mut started, .. } = Rig::new(|it| it).await;
+    for answers_pings in [true, false] {
+        client.call(1, "look", json!({})).await;
+        server.read().await;
+        match answers_pings {
+            true => _ = timeout(secs(480), server.read_alive()).await.unwrap_err(),
+            false => sleep(secs(480)).await,
+        }
+        server.send(json!({ "id": 1, "result": "late" })).await;
+        assert_eq!(client.read().await["result"], "late");
+    }
+    assert!(started.try_recv().is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_stays_open_through_silence_and_a_crash() {
+    let mut rig = Rig::new(|it| it).await;
+    let params = json!({ "_meta": { "io.modelcontextprotocol/subscriptionId": 5 } });
+    let acknowledged =
+        json!({ "method": "notifications/subscriptions/acknowledged", "params": params });
+    rig.client.send(json!({ "id": 5, "method": "subscriptions/listen" })).await;
+    rig.server.read().await;
+    rig.server.send(acknowledged.clone()).await;
+    rig.client.read().await;
+    assert!(rig.server.is_silent_for(secs(86_400)).await);
+
+    rig.crash().await;
+    assert_eq!(rig.server.read().await["id"], 5);
+    rig.server.send(acknowledged).await;
+    rig.server.send(json!({ "method": "notifications/resources/updated" })).await;
+    assert_eq!(rig.client.read().await["method"], "notifications/resources/updated");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_will_not_stay_up_is_started_ever_less_often_and_the_model_is_told() {
+    let Rig { mut client, server, mut started, .. } = Rig::new(|it| it).await;
+    let starts = tokio::spawn(async move {
+        let mut count = 0;
+        while timeout(secs(600), started.recv()).await.is_ok() {
+            count += 1;
+        }
+        count
+    });
+    drop(server);
+    sleep(secs(1)).await;
+    client.call(1, "pay", json!({})).await;
+    let text = client.error_text().await;
+    assert!(
+        text.starts_with("This call was not run") && text.contains("does not stay up"),
+        "{text}"
+    );
+    assert!((6..=14).contains(&starts.await.unwrap()));
+}

@@ -1,0 +1,213 @@
+//! An MCP server behind `belay serve`.
+
+use crate::server::provider;
+use crate::*;
+
+pub(crate) fn result(result: &Value) -> Reply {
+    Reply::json(200, &json!({ "jsonrpc": "2.0", "id": 1, "result": result }))
+}
+
+pub(crate) fn events(text: &str) -> Reply {
+    Reply::status(200).header("content-type", "text/event-stream").body(text.to_owned())
+}
+
+pub(crate) fn session(id: &str) -> [Reply; 2] {
+    [
+        result(&json!({ "protocolVersion": "2025-11-25" })).header("mcp-session-id", id),
+        Reply::status(202),
+    ]
+}
+
+fn tools() -> Reply {
+    result(
+        &json!({ "tools": [{ "name": "look", "annotations": { "readOnlyHint": true } }, { "name": "pay" }] }),
+    )
+}
+
+async fn serve(settings: &str, backends: &[&Provider]) -> Server {
+    let names = Vec::from_iter((0..backends.len()).map(|at| format!("b{at}")));
+    let backends = backends.iter().zip(&names).map(|(it, name)| {
+        format!(
+            "backends.{name} = {{ url = '{}', dialect = 'mcp', api_key_env = 'MAIN_KEY' }}\n",
+            it.url("/mcp")
+        )
+    });
+    Server::start(
+        &format!("{settings}\n{}tools.shop.backends = {names:?}", String::from_iter(backends)),
+        &[],
+    )
+    .await
+}
+
+fn post(server: &Server, method: &str, tool: &str) -> reqwest::RequestBuilder {
+    let mut message = json!({ "jsonrpc": "2.0", "method": method, "params": { "name": tool } });
+    if !method.starts_with("notifications/") {
+        message["id"] = 1.into();
+    }
+    server.request("POST", "/tools/shop").json(&message)
+}
+
+async fn begin(server: &Server) {
+    assert_eq!(send(post(server, "initialize", "")).await.headers()["mcp-session-id"], "one");
+    let done = post(server, "notifications/initialized", "").header("mcp-session-id", "one");
+    assert_eq!(send(done).await.status(), 202);
+}
+
+async fn call(server: &Server, tool: &str) -> String {
+    let response = send(post(server, "tools/call", tool).header("mcp-session-id", "one")).await;
+    assert_eq!(response.status(), 200);
+    body(response).await
+}
+
+fn sessions(backend: &Provider) -> Vec<String> {
+    let of =
+        |it: &http::Request<_>| Some(it.headers().get("mcp-session-id")?.to_str().ok()?.into());
+    backend.requests().iter().map(|it| of(it).unwrap_or_default()).collect()
+}
+
+#[tokio::test]
+async fn a_list_is_retried_a_lost_write_is_not_and_the_pages_name_the_tools() {
+    let own_error = result(&json!({ "isError": true, "content": [MAIN_KEY] }));
+    let backend = provider([Reply::status(503), tools(), Reply::hang_up(), own_error]).await;
+    let server = serve("tools.shop.effect = 'repeatable'", &[&backend]).await;
+    assert!(body(send(post(&server, "tools/list", "")).await).await.contains("look"));
+    assert!(call(&server, "pay").await.contains("outcome of this call is unknown"));
+    server.signal("HUP").await;
+    assert!(call(&server, "pay").await.contains("was not run"));
+    assert!(call(&server, "look").await.contains("[\"*****"));
+    assert_eq!(backend.calls(), 4);
+
+    let metrics = body(send(server.request("GET", "/metrics")).await).await;
+    assert!(metrics.contains(r#"belay_tool_errors_total{tool="shop/look"} 1"#), "{metrics:.900}");
+    let status = body(send(server.request("GET", "/status.json")).await).await;
+    let doubts = &serde_json::from_str::<Value>(&status).unwrap()["in_doubt"];
+    assert!(
+        doubts[0]["detail"].to_string().contains("call to pay") && doubts[1].is_null(),
+        "{status}"
+    );
+}
+
+#[tokio::test]
+async fn an_expired_session_is_opened_again_and_the_client_keeps_its_id() {
+    let bad = Reply::json(
+        400,
+        &json!({ "jsonrpc": "2.0", "error": { "code": -32000, "message": "No valid session ID" } }),
+    );
+    for expired in [Reply::status(404), bad] {
+        let paid = result(&json!("paid")).header("mcp-session-id", "two");
+        let backend =
+            provider([&session("one")[..], &[expired], &session("two"), &[paid]].concat()).await;
+        let server = serve("", &[&backend]).await;
+        begin(&server).await;
+        let response =
+            send(post(&server, "tools/call", "pay").header("mcp-session-id", "one")).await;
+        assert_eq!(response.headers()["mcp-session-id"], "one");
+        assert!(body(response).await.contains("paid"));
+        send(server.request("DELETE", "/tools/shop").header("mcp-session-id", "one")).await;
+        assert_eq!(sessions(&backend), ["", "one", "one", "", "two", "two", "two"]);
+    }
+}
+
+#[tokio::test]
+async fn a_session_that_we_did_not_see_begin_is_left_to_the_server_and_anothers_is_refused() {
+    let backend = provider([&session("one")[..], &[Reply::status(404)]].concat()).await;
+    let server =
+        serve("clients.ann.token_env = 'TOKEN'\nclients.bot.token_env = 'SPARE_KEY'", &[&backend])
+            .await;
+    send(post(&server, "initialize", "").bearer_auth(TOKEN)).await;
+    send(
+        post(&server, "notifications/initialized", "")
+            .bearer_auth(TOKEN)
+            .header("mcp-session-id", "one"),
+    )
+    .await;
+    for (id, calls) in [("one", 2), ("old", 3)] {
+        let request = post(&server, "tools/call", "pay").bearer_auth(SPARE_KEY);
+        let status = send(request.header("mcp-session-id", id)).await.status();
+        assert_eq!((status.as_u16(), backend.calls()), (404, calls));
+    }
+}
+
+#[tokio::test]
+async fn a_replica_gets_a_session_of_its_own_and_the_session_follows_its_writes() {
+    let busy = Reply::status(429).header("retry-after", "60");
+    let main = provider([&session("one")[..], &[busy, result(&json!("main"))]].concat()).await;
+    let spare = provider([&session("two")[..], &[result(&json!("spare"))]].concat()).await;
+    let server = serve("", &[&main, &spare]).await;
+    begin(&server).await;
+    for _ in 0..2 {
+        assert!(call(&server, "pay").await.contains("spare"));
+    }
+    assert_eq!(
+        (main.calls(), sessions(&spare)),
+        (3, ["", "two", "two", "two"].map(String::from).into())
+    );
+}
+
+#[tokio::test]
+async fn events_pass_as_they_came_and_a_cut_stream_is_resumed() {
+    let first = "id: 7\nretry: 1\ndata:\n\n: still here\r\n\r\n";
+    let last = "id: 8\ndata: {\"jsonrpc\":\"2.0\",\ndata: \"id\":1,\"result\":{}}\n\n";
+    let backend = provider([events(first).pause(ms(20)).then_hang_up(), events(last)]).await;
+    let server = serve("", &[&backend]).await;
+    assert_eq!(call(&server, "pay").await, format!("{first}{last}"));
+    let resumed = &backend.requests()[1];
+    assert_eq!(
+        (resumed.method().as_str(), &resumed.headers()["last-event-id"]),
+        ("GET", &"7".parse().unwrap())
+    );
+}
+
+#[tokio::test]
+async fn every_failure_is_json_rpc_and_the_protocols_own_refusals_keep_their_status() {
+    let wrong = json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32022, "message": "", "data": [1] } });
+    let page = Reply::status(200).header("content-type", "text/html").body("<p>");
+    let backend =
+        provider([Reply::json(400, &wrong), Reply::status(405), page, Reply::status(401)]).await;
+    let server = serve("limits.max_body_bytes = 200", &[&backend]).await;
+    let refused = send(post(&server, "server/discover", "")).await;
+    assert_eq!((refused.status().as_u16(), refused.json::<Value>().await.unwrap()), (400, wrong));
+    assert_eq!(send(server.request("GET", "/tools/shop")).await.status(), 405);
+    assert!(call(&server, "a").await.contains("not JSON-RPC"));
+    assert!(call(&server, "b").await.contains("not authorised"));
+    let long = send(post(&server, "tools/call", &"x".repeat(200))).await;
+    assert_eq!(
+        (long.status().as_u16(), long.json::<Value>().await.unwrap()["error"]["code"].clone()),
+        (413, json!(-32600))
+    );
+}
+
+#[tokio::test]
+async fn only_a_call_is_charged() {
+    let backend = provider([result(&json!({}))]).await;
+    let config = format!(
+        "budget.max_money = 1\ntools.shop.backends = ['a']\nbackends.a = {{ url = '{}', dialect = 'mcp', call_price = 1 }}",
+        backend.url("/")
+    );
+    let server = Server::start(&config, &[]).await;
+    for is_spent in [false, true] {
+        send(post(&server, "tools/list", "")).await;
+        assert_eq!(call(&server, "pay").await.contains("budget is spent"), is_spent);
+    }
+    let metrics = body(send(server.request("GET", "/metrics")).await).await;
+    assert!(
+        metrics.contains(r#"belay_money_total{tool="shop",backend="a"} 1000000"#),
+        "{metrics:.900}"
+    );
+    assert_eq!(backend.calls(), 3);
+}
+
+#[tokio::test]
+async fn a_doubt_outlasts_a_shutdown_that_a_quiet_stream_does_not_hold_up() {
+    let backend = provider([events(": open\n\n").pause(ms(600_000)), Reply::hang()]).await;
+    let server =
+        serve("limits.drain_timeout = '50ms'\nbudget.state_file = 'state'", &[&backend]).await;
+    let listening = send(server.request("GET", "/tools/shop")).await;
+    let paying = tokio::spawn(send(post(&server, "tools/call", "pay")));
+    eventually(|| backend.calls() == 2).await;
+    server.signal("TERM").await;
+    assert_eq!(body(listening).await, ": open\n\n");
+    assert!(body(paying.await.unwrap()).await.contains("outcome of this call is unknown"));
+    let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
+    assert!(call(&server, "pay").await.contains("was not run"));
+}
