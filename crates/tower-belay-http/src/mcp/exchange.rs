@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Extensions, HeaderMap, StatusCode};
+use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 use tower_belay::Effect;
 
@@ -48,17 +48,19 @@ pub(super) struct Caller {
     pub(super) head: Option<Arc<Parts>>,
 }
 
-/// Something for the client. With neither part, it says that a standing stream has opened.
+/// Something for the client. With nothing in it, it says that a standing stream has opened.
 #[derive(Default)]
 pub(super) struct Frame {
     pub(super) message: Option<Message>,
     /// The server-sent event that it came as.
     pub(super) event: Option<Bytes>,
+    /// The server has ended the stream, for the client to resume it after this event and this wait.
+    pub(super) pause: Option<(HeaderValue, Duration)>,
 }
 
 impl From<Message> for Frame {
     fn from(message: Message) -> Self {
-        Self { message: Some(message), event: None }
+        Self { message: Some(message), ..Self::default() }
     }
 }
 
@@ -98,9 +100,9 @@ impl Exchange {
         self.pass(message.into()).await;
     }
 
-    pub(super) async fn pass(&self, Frame { message, event }: Frame) {
+    pub(super) async fn pass(&self, Frame { message, event, pause }: Frame) {
         let Caller { session, sink, .. } = &self.caller;
-        let mut frame = Frame { message: None, event: event.filter(|_| !self.is_own) };
+        let mut frame = Frame { message: None, event: event.filter(|_| !self.is_own), pause };
         if let Some(message) = message {
             let Some(heard) = session.hear(&self.server, message.clone()) else { return };
             frame.event.take_if(|_| heard.text() != message.text());

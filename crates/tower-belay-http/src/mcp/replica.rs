@@ -51,7 +51,7 @@ pub(super) struct Reached {
 
 /// A JSON-RPC error that was worth another try. The client gets the last one as it came.
 #[derive(Debug, thiserror::Error)]
-#[error("a JSON-RPC error")]
+#[error("code {}", String::from_utf8_lossy(.0.get("code").text()))]
 pub(super) struct Said(pub(super) Message, pub(super) Option<StatusCode>);
 
 impl Replica {

@@ -159,6 +159,17 @@ async fn events_pass_as_they_came_and_a_cut_stream_is_resumed() {
 }
 
 #[tokio::test]
+async fn a_stream_that_the_server_ends_on_purpose_is_the_clients_to_resume_and_is_still_watched() {
+    let first = "id: 7\nretry: 60000\ndata:\n\n";
+    let backend = provider([events(first), Reply::status(404)]).await;
+    let server = serve("", &[&backend]).await;
+    assert_eq!(call(&server, "pay").await, first);
+    let resume = server.request("GET", "/tools/shop").header("mcp-session-id", "one");
+    assert!(body(send(resume.header("last-event-id", "7")).await).await.contains("is unknown"));
+    assert!(call(&server, "pay").await.contains("was not run"));
+}
+
+#[tokio::test]
 async fn every_failure_is_json_rpc_and_the_protocols_own_refusals_keep_their_status() {
     let wrong = json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32022, "message": "", "data": [1] } });
     let page = Reply::status(200).header("content-type", "text/html").body("<p>");

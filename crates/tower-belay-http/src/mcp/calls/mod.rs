@@ -18,7 +18,7 @@ use http::StatusCode;
 use tower::ServiceExt;
 use tower_belay::{Effect, Failure};
 
-pub(super) use self::memory::Memory;
+pub(super) use self::memory::{Memory, Ongoing};
 pub(super) use self::settings::Settings;
 use super::exchange::{Caller, Exchange, Intent, Response};
 use super::judgement::effect_of;

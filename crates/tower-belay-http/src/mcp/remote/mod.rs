@@ -16,7 +16,7 @@ use tower_belay::{Delivery, Effect, Failure, Kind};
 
 pub(super) use self::headers::SESSION;
 use self::reading::{Place, read};
-use super::exchange::{Exchange, Intent, Response};
+use super::exchange::{Caller, Exchange, Frame, Intent, Response};
 use super::gather;
 use super::message::{CANCELLED, INITIALIZE, INITIALIZED, Message};
 use super::session::Opened;
@@ -26,6 +26,7 @@ use crate::dialect::Reply;
 use crate::wire::{Body, Replay, lock};
 
 const TRIES_TO_RESUME: u32 = 3;
+const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
 /// An MCP server at a URL. Each legacy client gets a session of its own there.
 ///
@@ -177,9 +178,10 @@ impl RemoteServer {
         opened: &Opened,
         mut ending: reading::Ending,
         mut place: Place,
-    ) -> Result<super::exchange::Frame, Failure> {
+    ) -> Result<Frame, Failure> {
         let mut tries = 0;
         loop {
+            let is_orderly = ending.is_ok();
             let lost = match ending {
                 Ok(Some(frame)) => return Ok(frame),
                 Ok(None) => cut(),
@@ -193,7 +195,15 @@ impl RemoteServer {
             if place.last_event.is_none() || is_modern || tries == TRIES_TO_RESUME {
                 return Err(lost);
             }
-            sleep(place.retry.unwrap_or_default().max(Duration::from_millis(100))).await;
+            let Caller { head, session, .. } = &exchange.caller;
+            let can_poll = head.is_some() && session.number != 0 && !exchange.is_own;
+            match place.last_event.clone().zip(place.retry).filter(|_| is_orderly && can_poll) {
+                // The server wants no connection held open, so the client does the waiting.
+                Some(pause) if !exchange.message().is_some_and(|it| it.is(INITIALIZE)) => {
+                    exchange.pass(Frame { pause: Some(pause), ..Frame::default() }).await;
+                }
+                _ => sleep(place.retry.unwrap_or_default().max(SHORTEST_WAIT)).await,
+            }
             let request = headers::request(exchange, opened, Method::GET, place.last_event.clone());
             ending = match self.0.clone().oneshot(request).await.map(http::Response::into_parts) {
                 Ok((head, body)) => read(exchange, &head.headers, body, &mut place).await,

@@ -59,7 +59,11 @@ pub(super) async fn read(
                     break;
                 }
                 place.follow(&raw);
-                Frame { message, event: Some(if is_whole { raw } else { Bytes::new() }) }
+                Frame {
+                    message,
+                    event: Some(if is_whole { raw } else { Bytes::new() }),
+                    pause: None,
+                }
             }
             (Gathered::Whole(raw), Some(Format::JsonLines)) => {
                 let Some(message) = Message::parse(gather::trim(&raw)) else { continue };

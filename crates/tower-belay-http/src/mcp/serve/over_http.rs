@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt, stream};
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{ALLOW, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
 use tokio::sync::mpsc;
 use tower::Service;
 use tower_belay::{Failure, Run};
 
+use super::events::as_event;
+use crate::mcp::calls::Ongoing;
 use crate::mcp::exchange::{Caller, Exchange, Frame, Intent, Response};
 use crate::mcp::gather;
 use crate::mcp::layer::Mcp;
@@ -21,8 +23,6 @@ use crate::mcp::remote::SESSION;
 use crate::mcp::session::Session;
 use crate::model::{Owner, remember_run};
 use crate::wire::{Body, Replay, lock};
-
-type Work = BoxFuture<'static, Response>;
 
 impl Service<Request<Replay>> for Mcp {
     type Response = http::Response<Body>;
@@ -61,6 +61,9 @@ impl Mcp {
             return whole(refusal(StatusCode::NOT_FOUND, "there is no such session"), false);
         };
 
+        if let Some(paused) = self.resume(&session, &head) {
+            return self.stream(&session, Frame::default(), paused);
+        }
         let (sink, mut frames) = mpsc::channel(1);
         let caller = Caller { session: session.clone(), sink, head: Some(Arc::new(head)) };
         let mut work = Run::carry(self.clone().work(caller, message.ok_or(text))).boxed();
@@ -76,10 +79,10 @@ impl Mcp {
         let mut response = tokio::select! {
             biased;
             response = &mut work => match frames.try_recv() {
-                Ok(first) => streamed(first, frames, std::future::ready(response).boxed()),
+                Ok(first) => self.stream(&session, first, Ongoing { frames, work: std::future::ready(response).boxed() }),
                 Err(_) => whole(response, is_request),
             },
-            Some(first) = frames.recv() => streamed(first, frames, work),
+            Some(first) = frames.recv() => self.stream(&session, first, Ongoing { frames, work }),
         };
         response.headers_mut().remove(SESSION);
         if let Some(id) = id.filter(|_| response.status().is_success()) {
@@ -165,41 +168,4 @@ fn whole(response: Response, is_request: bool) -> http::Response<Body> {
     let usual = if media.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
     (head.status, head.headers, head.extensions) = (status.unwrap_or(usual), headers, labels);
     http::Response::from_parts(head, body)
-}
-
-/// The work goes on as the body is read, so a client that leaves ends it.
-fn streamed(first: Frame, frames: mpsc::Receiver<Frame>, work: Work) -> http::Response<Body> {
-    let rest =
-        stream::unfold((frames, Some(work), None), async |(mut frames, mut work, mut last)| {
-            if let Some(running) = &mut work {
-                tokio::select! {
-                    biased;
-                    Some(frame) = frames.recv() => return Some((frame, (frames, work, last))),
-                    response = running => last = Some(response.frame),
-                }
-            }
-            // An error that belongs to no request would mean nothing inside a stream.
-            let is_of_a_request = |it: &Message| it.id().is_some() || !it.is_error();
-            let response =
-                || last.take().filter(|it| it.message.as_ref().is_some_and(is_of_a_request));
-            Some((frames.try_recv().ok().or_else(response)?, (frames, None, last)))
-        });
-    let events =
-        stream::iter([first]).chain(rest).map(|it| Ok(http_body::Frame::data(as_event(it))));
-    let mut response = http::Response::new(Body::from_frames(events));
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
-    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-    headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-    response
-}
-
-fn as_event(Frame { message, event }: Frame) -> Bytes {
-    event.filter(|it| !it.is_empty()).unwrap_or_else(|| {
-        let Some(message) = message else { return Bytes::new() };
-        let mut event = b"event: message\ndata: ".to_vec();
-        message.write_line(&mut event);
-        event.push(b'\n');
-        event.into()
-    })
 }
