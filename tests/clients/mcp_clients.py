@@ -46,7 +46,7 @@ def processes(words):
 
 
 def kill_server():
-    for number, program in processes("mcp-server-"):
+    for number, program in processes("bin/mcp-server-"):
         if program.endswith("node"):
             os.kill(number, signal.SIGKILL)
             return True
@@ -54,7 +54,7 @@ def kill_server():
 
 def killer(done):
     for _ in range(KILLS):
-        time.sleep(random.uniform(0, 1.2))
+        time.sleep(random.uniform(0, 2))
         while not kill_server():
             time.sleep(0.01)
     done.touch()

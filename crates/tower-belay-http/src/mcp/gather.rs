@@ -86,8 +86,10 @@ impl Outline {
 }
 
 pub(super) fn too_long(limit: usize) -> Failure {
-    Failure::new(Kind::ContextOverflow)
-        .with_message(format!("the server's reply is longer than the limit of {limit} bytes"))
+    Failure::new(Kind::Malformed)
+        .with_message(format!(
+            "the server's reply is longer than the limit of {limit} bytes, so ask for less"
+        ))
         .with_delivery(Delivery::PossiblyExecuted)
         .only_this_request()
 }

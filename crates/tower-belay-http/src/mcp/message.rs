@@ -23,6 +23,8 @@ pub(super) const LISTEN: &str = "subscriptions/listen";
 #[derive(Clone)]
 pub struct Message {
     text: Bytes,
+    /// The same, with valid JSON in the place of any number that JSON lacks.
+    readable: Bytes,
     id: Option<Id>,
     method: Option<Arc<str>>,
     /// Where its parameters, result or error are.
@@ -34,7 +36,9 @@ impl Message {
     /// `None` if `text` is not one JSON-RPC message.
     pub fn parse(text: impl Into<Bytes>) -> Option<Self> {
         let text: Bytes = text.into();
-        let whole = read(&text)?;
+        let readable = if is_json(&text) { text.clone() } else { without_odd_numbers(&text) };
+        let whole = Some(Json::trusted(&readable))
+            .filter(|_| text.as_ptr() == readable.as_ptr() || is_json(&readable))?;
         let (mut id, mut method, mut body, mut is_error, mut is_marked) = Default::default();
         whole.fields(|key, value| match key {
             b"jsonrpc" => is_marked = true,
@@ -43,11 +47,11 @@ impl Message {
             b"error" if value.is_null() => {}
             b"result" if is_error => {}
             b"params" | b"result" | b"error" => {
-                (body, is_error) = (Some(value.range_in(&text)), key == b"error");
+                (body, is_error) = (Some(value.range_in(&readable)), key == b"error");
             }
             _ => {}
         });
-        let message = Self { text, id, method, body, is_error };
+        let message = Self { text, readable, id, method, body, is_error };
         (is_marked && (message.method.is_some() || message.body.is_some())).then_some(message)
     }
 
@@ -99,7 +103,7 @@ impl Message {
     pub(super) fn batch(responses: &[Self]) -> Self {
         let texts = Vec::from_iter(responses.iter().map(|it| &it.text[..]));
         let text = [b"[", &texts.join(&b',')[..], b"]"].concat().into();
-        Self { text, id: None, method: None, body: None, is_error: false }
+        Self { text, readable: Bytes::new(), id: None, method: None, body: None, is_error: false }
     }
 
     fn own(text: impl Into<Bytes>) -> Self {
@@ -128,7 +132,7 @@ impl Message {
 
     /// Its parameters, result or error.
     pub(super) fn body(&self) -> Json<'_> {
-        self.body.clone().map_or(Json::NULL, |at| Json::trusted(&self.text[at]))
+        self.body.clone().map_or(Json::NULL, |at| Json::trusted(&self.readable[at]))
     }
 
     pub(super) fn get(&self, key: &str) -> Json<'_> {
@@ -142,7 +146,7 @@ impl Message {
 
     pub(super) fn with_id(&self, id: &Id) -> Self {
         let mut old = None;
-        Json::trusted(&self.text)
+        Json::trusted(&self.readable)
             .fields(|key, value| old = (key == b"id").then_some(value).or(old));
         match old {
             Some(old) => self.replacing(old, id),
@@ -164,7 +168,7 @@ impl Message {
     }
 
     fn replacing(&self, old: Json<'_>, new: &str) -> Self {
-        let Range { start, end } = old.range_in(&self.text);
+        let Range { start, end } = old.range_in(&self.readable);
         Self::own([&self.text[..start], new.as_bytes(), &self.text[end..]].concat())
     }
 
@@ -190,6 +194,15 @@ impl fmt::Debug for Message {
 fn read(text: &[u8]) -> Option<Json<'_>> {
     let mut cursor = Cursor::trusting_strings(text);
     cursor.value().ok().filter(|_| cursor.end().is_ok())
+}
+
+/// Python writes and reads these, and so they have to pass.
+fn without_odd_numbers(text: &[u8]) -> Bytes {
+    let mut copy = text.to_vec();
+    for word in ["NaN", "Infinity"] {
+        memchr::memmem::find_iter(text, word).for_each(|at| copy[at..at + word.len()].fill(b'1'));
+    }
+    copy.into()
 }
 
 pub(super) fn is_json(text: &[u8]) -> bool {

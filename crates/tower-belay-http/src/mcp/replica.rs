@@ -11,7 +11,7 @@ use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::stack::StackLayer;
 use tower_belay::{
-    Delivery, Effect, Events, Failure, Kind, Meter, RetryLayer, Stack, TimeoutLayer,
+    Delivery, Effect, Events, Failure, Kind, Meter, RetryLayer, Stack, Stop, TimeoutLayer,
 };
 
 use super::exchange::{Exchange, Intent, Response};
@@ -19,6 +19,9 @@ use super::judgement::failure_of;
 use super::message::{Message, own_id};
 use crate::dialect::shorten;
 use crate::model::records::in_background;
+
+/// For a server that turns a request down. Many clients give up after a minute, and would not learn why.
+const MOST_WAITED: Duration = Duration::from_secs(20);
 
 /// The standard stack, as it is typed for an MCP server.
 pub type McpStack = Stack<Exchange, Response>;
@@ -188,6 +191,12 @@ async fn attempt(
     let result = result.and_then(|response| judge(response, &request));
     let is_turned_down = |it: &Failure| it.delivery() != Delivery::PossiblyExecuted;
     flight.set_may_have_run(!result.as_ref().is_err_and(is_turned_down));
+    let result = result.map_err(|failure| {
+        let waited = flight.age().saturating_add(failure.retry_after().unwrap_or_default());
+        let is_too_late =
+            is_turned_down(&failure) && failure.stop().is_none() && waited > MOST_WAITED;
+        if is_too_late { failure.with_stop(Stop::WaitTooLong) } else { failure }
+    });
     // Whoever is to look into a doubt has to know the tool.
     let Some(tool) = request.tool() else { return result };
     result.map_err(|failure| {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crate::wire::json::Json;
 use crate::wire::lock;
@@ -13,8 +14,9 @@ const DEEPEST_PARAMETER: usize = 16;
 pub(super) struct Listed {
     pub(super) is_read_only: bool,
     pub(super) is_idempotent: bool,
-    /// A call has taken so long that silence during another is no sign of a hang.
-    pub(super) is_slow: bool,
+    /// How many calls it has answered, and the longest that one took.
+    answers: u32,
+    longest: Duration,
     pub(super) mirrored: Arc<[Mirrored]>,
     /// How many changes the server had announced when it was listed.
     changes: u64,
@@ -72,8 +74,17 @@ impl Tools {
         tools.get(name).map(|it| (it.clone(), it.changes != *changes))
     }
 
-    pub(super) fn note_slow(&self, name: &str) {
-        lock(&self.state).0.get_mut(name).into_iter().for_each(|it| it.is_slow = true);
+    pub(super) fn note_answer(&self, name: &str, took: Duration) {
+        if let Some(tool) = lock(&self.state).0.get_mut(name) {
+            (tool.answers, tool.longest) = (tool.answers.saturating_add(1), tool.longest.max(took));
+        }
+    }
+}
+
+impl Listed {
+    /// Whether a long silence during a call is a sign of a hang.
+    pub(super) fn is_known_to_be_quick(&self) -> bool {
+        self.answers >= 3 && self.longest < Duration::from_secs(3)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Takes a request through the replicas, and gives it a response whatever happens.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use tower::{Layer, ServiceExt};
 use tower_belay::{
@@ -9,14 +8,11 @@ use tower_belay::{
 };
 
 use super::{Calls, words};
-use crate::mcp::exchange::{Caller, Exchange, Intent, Response};
+use crate::mcp::exchange::{Caller, Exchange, Intent, PATIENCE_FOR_A_READ, Response};
 use crate::mcp::judgement::effect_of;
 use crate::mcp::message::{CALL, INITIALIZE, LISTEN, Message};
 use crate::mcp::replica::{self, Reached, Said};
 use crate::wire::lock;
-
-/// How long a server that owes only reads may be wholly silent. Most clients give up then too.
-pub(super) const PATIENCE_FOR_A_READ: Duration = Duration::from_mins(1);
 
 impl Calls {
     pub(super) async fn answer(&self, caller: &Caller, request: &Message) -> Response {
@@ -69,9 +65,7 @@ impl Calls {
         request: &Message,
     ) -> Result<Response, Failure> {
         let (session, changes) = (exchange.caller.session.clone(), self.memory.tools.changes());
-        // A first start may have to download the server, and a task's result comes when it is done.
-        let may_be_slow = [INITIALIZE, "server/discover", "tasks/result"].map(|it| request.is(it));
-        let is_quick = exchange.effect == Effect::Repeatable && !may_be_slow.contains(&true);
+        let is_quick = request.method().is_some_and(|it| it == "ping" || it.ends_with("/list"));
         exchange.patience = is_quick.then_some(PATIENCE_FOR_A_READ);
         let response = self.send(exchange, request, self.settings.events.clone(), false).await?;
         if let Some(result) = response.message().filter(|it| !it.is_error()) {

@@ -9,8 +9,7 @@ use tower_belay::{Effect, Events, Failure};
 
 use super::Calls;
 use super::doubts::{Digest, identify};
-use super::requests::PATIENCE_FOR_A_READ;
-use crate::mcp::exchange::{Caller, Exchange, Response};
+use crate::mcp::exchange::{Caller, Exchange, PATIENCE_FOR_A_READ, Response};
 use crate::mcp::message::Message;
 use crate::mcp::tools::Listed;
 use crate::model::records::digest;
@@ -33,13 +32,13 @@ impl Calls {
             Some(_) => settings.events.clone().tool(format!("{}/{name}", settings.name)),
             None => settings.events.clone(),
         };
-        let Listed { is_read_only, is_idempotent, is_slow, mirrored, .. } =
-            listed.unwrap_or_default();
+        let is_quick = listed.as_ref().is_some_and(Listed::is_known_to_be_quick);
+        let Listed { is_read_only, is_idempotent, mirrored, .. } = listed.unwrap_or_default();
         let hinted = || settings.trust.effect(is_read_only, is_idempotent);
         let is_read = settings.effects.get(&name).unwrap_or_else(hinted) == Effect::Repeatable;
         exchange.effect = if is_read { Effect::Repeatable } else { Effect::Once };
         (exchange.timeout, exchange.mirrored) = (settings.timeouts.get(&name), mirrored);
-        let is_quick = is_read && !is_slow && exchange.timeout.is_none();
+        let is_quick = is_read && is_quick && exchange.timeout.is_none();
         exchange.patience = is_quick.then_some(PATIENCE_FOR_A_READ);
 
         let whose = self.whose(&exchange.caller);
@@ -66,9 +65,7 @@ impl Calls {
             sending.end(result.as_ref().is_err_and(Failure::is_in_doubt)).await;
         }
         let response = result?;
-        if start.elapsed() >= PATIENCE_FOR_A_READ {
-            self.memory.tools.note_slow(&name);
-        }
+        self.memory.tools.note_answer(&name, start.elapsed());
         if let Some(message) = response.message() {
             let [is_error, kind] = message.body().pick(["isError", "resultType"]);
             if is_error.is_true() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::json;
-use tower_belay::{Delivery, Effect, Failure, Kind, Limit};
+use tower_belay::{Delivery, Effect, Failure, Limit};
 
 use crate::dialect::Reply;
 use crate::mcp::exchange::{Exchange, Response};
@@ -56,9 +56,8 @@ pub(super) fn explain(
             ),
         ),
         _ => {
-            let meaning = match failure.kind() {
-                Kind::ContextOverflow if !is_unsent => "The result is too large. Ask for less.",
-                _ if exchange.effect == Effect::Repeatable => {
+            let meaning = match exchange.effect {
+                Effect::Repeatable => {
                     "The tool failed, so this says nothing about whether there are results."
                 }
                 _ => "This call was not run, so it has had no effect.",

@@ -16,13 +16,15 @@ use tokio_util::sync::CancellationToken;
 use tower::Service;
 use tower_belay::{Delivery, Failure, Kind};
 
+use self::running::Ending;
 use self::tree::Tree;
 use super::exchange::{Exchange, Intent, Response};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
-/// Calls wait through restarts for this long. After that they fail at once, between restarts.
-const WAITED_FOR: Duration = Duration::from_secs(10);
+/// The longest backoff, and for how long calls wait through restarts before they fail between them.
+const AFTER_A_CRASH: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(10));
+/// A server that was killed from outside may well be sound.
+const AFTER_A_KILL: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(40));
 
 /// An MCP server on stdio, for one client.
 ///
@@ -63,7 +65,8 @@ impl ChildServer {
         mut start: impl FnMut() -> io::Result<Process> + Send + 'static,
     ) -> io::Result<Self> {
         let ((jobs, queue), stopping) = (mpsc::channel(1), CancellationToken::new());
-        let supervisor = Supervisor { queue, stopping: stopping.clone(), client: SetOnce::new() };
+        let supervisor =
+            Supervisor { queue, next: None, stopping: stopping.clone(), client: SetOnce::new() };
         tokio::spawn(supervisor.supervise(start()?, start));
         Ok(Self { jobs, stopping })
     }
@@ -103,6 +106,8 @@ impl Service<Exchange> for ChildServer {
 
 struct Supervisor {
     queue: mpsc::Receiver<Job>,
+    /// A job that has left the queue, and has not been written.
+    next: Option<Job>,
     stopping: CancellationToken,
     /// The way to the client, once it has written.
     client: SetOnce<Exchange>,
@@ -112,19 +117,24 @@ impl Supervisor {
     async fn supervise(mut self, first: Process, mut start: impl FnMut() -> io::Result<Process>) {
         let (mut next, mut backoff, mut last_well) = (Ok(first), Duration::ZERO, Instant::now());
         loop {
-            let (trouble, was_well) = match next {
+            let Ending { trouble, was_well, was_killed } = match next {
                 Ok(process) => running::run(&mut self, process).await,
-                Err(error) => (format!("could not be started: {error}"), false),
+                Err(error) => {
+                    let trouble = format!("could not be started: {error}");
+                    Ending { trouble, was_well: false, was_killed: false }
+                }
             };
             if self.stopping.is_cancelled() {
                 return;
             }
-            backoff = (backoff * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+            let (longest_backoff, waited_for) =
+                if was_killed { AFTER_A_KILL } else { AFTER_A_CRASH };
+            backoff = (backoff * 2).clamp(FIRST_BACKOFF, longest_backoff);
             if was_well {
                 (backoff, last_well) = (Duration::ZERO, Instant::now());
             }
-            tracing::warn!("the MCP server {trouble}; starting it again in {backoff:?}");
-            let is_waited_for = last_well.elapsed() < WAITED_FOR;
+            tracing::warn!("the MCP server {trouble}; it will be started again");
+            let is_waited_for = last_well.elapsed() < waited_for;
             let stopping = self.stopping.clone();
             let wait = self.wait(backoff, (!is_waited_for).then_some(&trouble));
             if stopping.run_until_cancelled(wait).await.flatten().is_none() {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::future::pending;
+use std::process::ExitStatus;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, SetOnce, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
-use tower_belay::{Failure, Kind};
+use tower_belay::{Effect, Failure, Kind, Stop};
 
 use super::{Job, Process, Reply, Supervisor, unsent};
-use crate::mcp::exchange::{Exchange, Response};
+use crate::mcp::exchange::{Exchange, PATIENCE_FOR_A_READ, Response};
 use crate::mcp::gather::{self, Gathered, Lines};
 use crate::mcp::message::{Id, Message, members};
+use crate::mcp::session::Flight;
 use crate::wire::lock;
 
 /// For the last words of a server that has ended, whose own children may keep its output open.
@@ -23,11 +25,20 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 const TIME_FOR_A_PING: Duration = Duration::from_secs(5);
 const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_mins(2);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A request is not sent again once the server has crashed so often over it.
+const MOST_CRASHES: u32 = 2;
+const KEPT_APART: Duration = Duration::from_secs(2);
 const LONGEST_LOGGED: usize = 2_000;
 
-/// Says how it ended, and whether it had answered the client.
-pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> (String, bool) {
-    let (Process { input, output, mut tree }, Supervisor { queue, stopping, client }) =
+pub(super) struct Ending {
+    pub(super) trouble: String,
+    pub(super) was_well: bool,
+    /// Something else has killed it.
+    pub(super) was_killed: bool,
+}
+
+pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> Ending {
+    let (Process { input, output, mut tree }, Supervisor { queue, next, stopping, client }) =
         (process, supervisor);
     let (state, owes, wanted) = Default::default();
     let running = Running { client, state, owes, wanted };
@@ -40,7 +51,7 @@ pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> (Strin
         biased;
         () = stopping.cancelled() => Some("has been stopped"),
         () = running.read(output) => None,
-        trouble = running.write(input, queue) => trouble,
+        trouble = running.write(input, queue, next) => trouble,
         () = running.watch() => Some("hung"),
         () = exit => None,
     };
@@ -51,16 +62,42 @@ pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> (Strin
         Some(tree) => tree.end(stopping.is_cancelled()).await,
         None => None,
     };
+    let was_killed = status.is_some_and(is_from_outside);
+    let has_crashed = trouble.is_none() && !was_killed;
     let ended = || status.map_or("ended".into(), |it| format!("ended ({it})"));
     let trouble = trouble.map_or_else(ended, Into::into);
 
-    let State { owed, has_served, .. } = std::mem::take(&mut *lock(&running.state));
+    let State { owed, has_served, last_heard, .. } = std::mem::take(&mut *lock(&running.state));
     let lost = Failure::new(Kind::Unreachable).with_message(format!("the server {trouble}"));
     if let Some(client) = client.get() {
         stopping.run_until_cancelled(client.abandon_questions()).await;
     }
-    owed.into_values().for_each(|it| _ = it.reply.send(Err(lost.clone())));
-    (trouble, has_served)
+    // One that dies only of a request is no server that will not stay up.
+    let was_well =
+        has_served || (last_heard.is_some() && owed.values().any(|it| it.flight.is_some()));
+    for Owed { reply, flight, .. } in owed.into_values() {
+        let flight = flight.filter(|_| has_crashed && last_heard.is_some());
+        let crashes = flight.map_or(0, |it| {
+            it.note_crash();
+            it.crashes()
+        });
+        let lost = if was_well { lost.clone().only_this_request() } else { lost.clone() };
+        _ = reply.send(Err(if crashes >= MOST_CRASHES {
+            lost.with_stop(Stop::AttemptsUsed)
+        } else {
+            lost
+        }));
+    }
+    Ending { trouble, was_well, was_killed }
+}
+
+/// SIGKILL and SIGTERM, also as a shell reports them.
+fn is_from_outside(status: ExitStatus) -> bool {
+    #[cfg(unix)]
+    let signal = std::os::unix::process::ExitStatusExt::signal(&status);
+    #[cfg(not(unix))]
+    let signal = None;
+    matches!(signal.or(status.code().map(|it| it - 128)), Some(9 | 15))
 }
 
 struct Running<'a> {
@@ -88,7 +125,20 @@ struct Owed {
     reply: Reply,
     since: Instant,
     patience: Option<Duration>,
-    is_own: bool,
+    is_write: bool,
+    /// `None` for a request of our own.
+    flight: Option<Arc<Flight>>,
+}
+
+impl Owed {
+    fn is_suspect(&self) -> bool {
+        self.flight.as_ref().is_some_and(|it| it.crashes() > 0)
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        let is_unwanted = self.reply.is_closed() && !self.is_write;
+        self.patience.map(|it| if is_unwanted { it.min(PATIENCE_FOR_A_READ) } else { it })
+    }
 }
 
 impl Running<'_> {
@@ -96,13 +146,20 @@ impl Running<'_> {
         &self,
         mut input: impl AsyncWrite + Unpin,
         queue: &mut mpsc::Receiver<Job>,
+        next: &mut Option<Job>,
     ) -> Option<&'static str> {
         let replay = self.client.get().and_then(|it| lock(&it.caller.session.setup).replay());
         if let Some((initialize, rest)) = replay {
             let (reply, replied) = oneshot::channel();
             self.owe(
                 &initialize,
-                Owed { reply, since: Instant::now(), patience: None, is_own: true },
+                Owed {
+                    reply,
+                    since: Instant::now(),
+                    patience: None,
+                    is_write: false,
+                    flight: None,
+                },
             );
             write_line(&mut input, &initialize).await.ok()?;
             let accepted = timeout(TIME_FOR_A_HANDSHAKE, replied).await;
@@ -110,10 +167,22 @@ impl Running<'_> {
             {
                 return Some("did not accept the handshake");
             }
-            self.send_own(rest);
+            for message in rest {
+                write_line(&mut input, &message).await.ok()?;
+            }
         }
         loop {
-            let Job { exchange, reply } = tokio::select! {
+            if let Some(job) = next {
+                self.keep_apart(&job.exchange).await;
+            }
+            if let Some(Job { exchange, reply }) = next.take()
+                && self.deliver(&mut input, &exchange, reply).await.is_err()
+            {
+                // It may still have answers to give.
+                sleep(LAST_WORDS).await;
+                return None;
+            }
+            *next = Some(tokio::select! {
                 biased;
                 () = self.wanted.notified() => {
                     for message in self.take_own() {
@@ -122,12 +191,7 @@ impl Running<'_> {
                     continue;
                 }
                 job = queue.recv() => job?,
-            };
-            if let Err(failure) = self.deliver(&mut input, &exchange, reply).await {
-                // It may still have answers to give.
-                sleep(LAST_WORDS).await;
-                return failure;
-            }
+            });
         }
     }
 
@@ -136,7 +200,7 @@ impl Running<'_> {
         input: &mut (impl AsyncWrite + Unpin),
         exchange: &Exchange,
         reply: Reply,
-    ) -> Result<(), Option<&'static str>> {
+    ) -> std::io::Result<()> {
         let Some(message) = exchange.message().filter(|_| !reply.is_closed()) else {
             return Ok(());
         };
@@ -153,19 +217,33 @@ impl Running<'_> {
         let Some(id) = message.id().filter(|_| message.is_request()) else {
             let written = write_line(input, message).await;
             _ = reply.send(if written.is_ok() { Ok(Response::default()) } else { closed() });
-            return written.map_err(|_| None);
+            return written;
         };
-        let (since, patience) = (Instant::now(), exchange.patience);
-        self.owe(message, Owed { reply, since, patience, is_own: false });
+        let (is_write, flight) = (exchange.effect != Effect::Repeatable, exchange.flight.clone());
+        let owed =
+            Owed { reply, since: Instant::now(), patience: exchange.patience, is_write, flight };
+        self.owe(message, owed);
         exchange.set_may_have_run(true);
-        write_line(input, message).await.map_err(|_| {
+        write_line(input, message).await.inspect_err(|_| {
             lock(&self.state)
                 .owed
                 .remove(id)
                 .into_iter()
                 .for_each(|it| _ = it.reply.send(closed()));
-            None
         })
+    }
+
+    /// A read that may be what crashed the server would leave any write beside it in doubt.
+    async fn keep_apart(&self, next: &Exchange) {
+        let (start, is_write) = (Instant::now(), next.effect != Effect::Repeatable);
+        let is_suspect = next.flight.as_ref().is_some_and(|it| it.crashes() > 0);
+        let clashes = |it: &Owed| {
+            (it.is_write && is_suspect)
+                || (is_write && it.is_suspect() && it.since.elapsed() < KEPT_APART)
+        };
+        while start.elapsed() < KEPT_APART && lock(&self.state).owed.values().any(clashes) {
+            sleep(LOOK_EVERY / 10).await;
+        }
     }
 
     fn owe(&self, request: &Message, owed: Owed) {
@@ -246,7 +324,7 @@ impl Running<'_> {
     fn settle(&self, id: &Id) -> Option<Reply> {
         let mut state = lock(&self.state);
         let owed = state.owed.remove(id)?;
-        state.has_served |= !owed.is_own;
+        state.has_served |= owed.flight.is_some();
         Some(owed.reply)
     }
 
@@ -287,7 +365,7 @@ impl Running<'_> {
         owed.retain(|_, it| !it.reply.is_closed() || Some(it.since) >= *last_heard);
         let timed = || owed.values().filter(|it| it.patience.is_some());
         let since = timed().map(|it| it.since).min()?;
-        let patience = timed().filter_map(|it| it.patience).max()?;
+        let patience = timed().filter_map(Owed::patience).max()?;
         Some((last_heard.map_or(since, |it| it.max(since)).elapsed(), patience))
     }
 }

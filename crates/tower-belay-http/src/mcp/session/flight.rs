@@ -24,6 +24,9 @@ pub(in crate::mcp) struct Flight {
 #[derive(Default)]
 struct Signs {
     attempts: u32,
+    began: Option<Instant>,
+    /// How often a server has crashed while it owed this request an answer.
+    crashes: u32,
     /// Its latest progress, or the end of a question.
     latest: Option<Instant>,
     highest_progress: Option<f64>,
@@ -61,7 +64,21 @@ impl Flight {
         self.set_may_have_run(true);
         let mut signs = lock(&self.signs);
         signs.attempts += 1;
+        signs.began.get_or_insert_with(Instant::now);
         signs.attempts == 1
+    }
+
+    /// Since its first attempt.
+    pub(in crate::mcp) fn age(&self) -> Duration {
+        lock(&self.signs).began.map(|it| it.elapsed()).unwrap_or_default()
+    }
+
+    pub(in crate::mcp) fn crashes(&self) -> u32 {
+        lock(&self.signs).crashes
+    }
+
+    pub(in crate::mcp) fn note_crash(&self) {
+        lock(&self.signs).crashes += 1;
     }
 
     /// Says whether the client may be told: progress must rise, though a retry starts over.

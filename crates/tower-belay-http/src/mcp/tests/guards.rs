@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex};
 
 use tower::service_fn;
 use tower_belay::event::What;
-use tower_belay::{Effect, Events, Failure, Run};
+use tower_belay::{Effect, Events, Failure, Kind, Run};
 
 use super::*;
 use crate::mcp::{Exchange, Replica, Response, Trust};
@@ -185,4 +185,25 @@ async fn a_stop_tells_each_call_whether_it_may_have_run() {
     layer.stop();
     assert!(rig.client.error_text().await.contains("unknown"));
     rig.serving.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_model_learns_of_a_lasting_rate_limit_before_its_client_gives_up() {
+    for hint in [None, Some(secs(15)), Some(secs(50))] {
+        let limited = service_fn(move |_: Exchange| {
+            let failure =
+                hint.into_iter().fold(Kind::RateLimited.into(), Failure::with_retry_after);
+            std::future::ready(Err::<Response, _>(failure))
+        });
+        let (mut client, output, input) = Peer::new();
+        tokio::spawn(
+            async move { McpLayer::new("shop").layer(limited).serve(input, output).await },
+        );
+        for id in 0..10 {
+            let start = Instant::now();
+            client.call(id, "pay", json!({})).await;
+            assert!(client.error_text().await.contains("rate limited"));
+            assert!(start.elapsed() < secs(55), "{hint:?} {id} {:?}", start.elapsed());
+        }
+    }
 }

@@ -13,7 +13,7 @@ async fn a_message_past_the_limit_gets_an_error_wherever_its_id_is_and_the_conne
     rig.client.call(2, "look", json!({})).await;
     rig.server.read().await;
     rig.server.write(format!(r#"{{"result":{long},"jsonrpc":"2.0","id":2}}"#)).await;
-    assert!(rig.client.error_text().await.starts_with("The result is too large"));
+    assert!(rig.client.error_text().await.contains("ask for less"));
 
     rig.server.send(json!({ "id": 3, "method": "sampling/createMessage", "params": long })).await;
     assert_eq!(rig.server.read().await["error"]["code"], -32600);

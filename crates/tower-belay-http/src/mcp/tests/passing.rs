@@ -11,7 +11,7 @@ async fn every_message_passes_byte_for_byte_and_in_order() {
     ];
     let from_server = [
         r#"{"result":{"content":[{"text":"cut \ud83d"}],"isError":true},"jsonrpc":"2.0","id":"é"}"#,
-        r#"{"jsonrpc":"2.0","method":"notifications/message","params":{"data":1e400}}"#,
+        r#"{"jsonrpc":"2.0","method":"notifications/message","params":{"data":[1e400,NaN,-Infinity]}}"#,
         r#"{"jsonrpc":"2.0","id":12345678901234567890,"error":{"code":-32603,"message":"no","data":[1]}}"#,
         r#"{"jsonrpc":"2.0","id":0,"method":"roots/list"}"#,
     ];
@@ -39,7 +39,7 @@ async fn stray_output_is_kept_from_the_client_and_a_bad_line_gets_an_error() {
 
     client.call(2, "pay", json!({})).await;
     server.read().await;
-    server.write(r#"{"jsonrpc":"2.0","id":2,"result":{"sum":NaN}}"#).await;
+    server.write(r#"{"jsonrpc":"2.0","id":2,"result":{"sum":oops}}"#).await;
     assert!(client.error_text().await.contains("not JSON-RPC"));
 }
 

@@ -59,10 +59,26 @@ async fn an_answer_to_a_dead_servers_question_does_not_reach_the_next_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_server_is_replaced_after_a_minute_unless_it_may_be_writing() {
-    for (tool, seconds) in [("look", 60), ("pay", 600)] {
-        let (mut rig, start) = (Rig::new(|it| it).await, Instant::now());
+async fn a_silent_server_is_replaced_after_a_minute_only_if_it_cannot_be_at_honest_work() {
+    for (tool, earlier_answers, is_cancelled, seconds) in [
+        ("look", 3, false, 60),
+        ("look", 2, false, 600),
+        ("look", 0, true, 60),
+        ("pay", 3, true, 600),
+    ] {
+        let mut rig = Rig::new(|it| it).await;
+        for _ in 0..earlier_answers {
+            rig.is_answered(1, tool, json!({})).await;
+        }
+        sleep(secs(1)).await;
+        let start = Instant::now();
         rig.client.call(1, tool, json!({})).await;
+        rig.server.read().await;
+        if is_cancelled {
+            rig.client
+                .send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } }))
+                .await;
+        }
         let _hung = std::mem::replace(&mut rig.server, Peer::new().0);
         rig.follow_restart().await;
         assert_eq!(start.elapsed().as_secs(), seconds);
@@ -70,19 +86,33 @@ async fn a_silent_server_is_replaced_after_a_minute_unless_it_may_be_writing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slow_read_is_not_taken_for_a_hang_if_pings_are_answered_or_it_was_slow_before() {
-    let Rig { mut client, mut server, mut started, .. } = Rig::new(|it| it).await;
-    for answers_pings in [true, false] {
-        client.call(1, "look", json!({})).await;
-        server.read().await;
-        match answers_pings {
-            true => _ = timeout(secs(480), server.read_alive()).await.unwrap_err(),
-            false => sleep(secs(480)).await,
-        }
-        server.send(json!({ "id": 1, "result": "late" })).await;
-        assert_eq!(client.read().await["result"], "late");
+async fn a_quick_tool_may_be_slow_for_once_if_its_server_answers_pings() {
+    let mut rig = Rig::new(|it| it).await;
+    for _ in 0..3 {
+        rig.is_answered(1, "look", json!({})).await;
     }
-    assert!(started.try_recv().is_err());
+    rig.client.call(1, "look", json!({})).await;
+    rig.server.read().await;
+    timeout(secs(480), rig.server.read_alive()).await.unwrap_err();
+    rig.server.send(json!({ "id": 1, "result": "late" })).await;
+    assert_eq!(rig.client.read().await["result"], "late");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_crashes_the_server_is_sent_twice_at_most_and_never_beside_a_write() {
+    let mut rig = Rig::new(|it| it).await;
+    for id in 0..10 {
+        rig.client.call(id, "look", json!({})).await;
+        rig.server.read().await;
+        rig.crash().await;
+        rig.server.read().await;
+        rig.client.call(99, "pay", json!({})).await;
+        assert!(rig.server.is_silent_for(secs(1)).await);
+        rig.crash().await;
+        assert!(rig.client.error_text().await.starts_with("The tool failed"));
+        assert_eq!(rig.server.answer(json!("paid")).await["params"]["name"], "pay");
+        assert_eq!(rig.client.read().await["result"], "paid");
+    }
 }
 
 #[tokio::test(start_paused = true)]
