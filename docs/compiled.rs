@@ -15,6 +15,7 @@ pages! {
     traffic: "traffic.md",
     failures: "failures.md",
     http: "http.md",
+    rescue: "rescue.md",
     translation: "translation.md",
     agents: "agents.md",
     monitoring: "monitoring.md",

@@ -1,19 +1,14 @@
-//! A JSON Schema, and its complaints in words that a model can act on.
+//! A JSON Schema, as it is shown to a model and as it is checked.
 
-use jsonschema::Validator;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-use crate::util::cut;
-
-const MOST_COMPLAINTS: usize = 5;
-const LONGEST_COMPLAINT: usize = 300;
+use tower_belay::repair;
 
 pub(crate) struct Schema {
     pub(crate) json: Value,
-    validator: Validator,
+    checker: Option<repair::Schema>,
 }
 
 impl Schema {
@@ -30,8 +25,8 @@ impl Schema {
         if json["type"] == "object" && json["properties"].is_null() {
             json["properties"] = json!({});
         }
-        let validator = jsonschema::validator_for(&json).map_err(|error| error.to_string())?;
-        Ok(Self { json, validator })
+        let checker = repair::Schema::new(&json).map_err(|error| error.to_string())?;
+        Ok(Self { json, checker: Some(checker) })
     }
 
     /// A server's schema. What cannot be checked here, such as a remote `$ref`, is left to that server.
@@ -40,8 +35,7 @@ impl Schema {
         fields.insert("type".into(), "object".into());
         fields.entry("properties").or_insert(json!({}));
         let json = Value::from(fields);
-        let anything = || Self::new(json!({})).expect("it is a schema");
-        Self::new(json.clone()).unwrap_or_else(|_| Self { json, ..anything() })
+        Self { checker: repair::Schema::foreign(json.clone()), json }
     }
 
     /// Providers refuse a whole request over one tool with a union at its root. So a model is shown the
@@ -71,18 +65,8 @@ impl Schema {
         shown
     }
 
-    /// Complaints name places and rules, never the values, because they end up in logs.
     pub(crate) fn check(&self, value: &Value) -> Result<(), String> {
-        let complaints = self.validator.iter_errors(value).take(MOST_COMPLAINTS).map(|error| {
-            let mut complaint = match error.instance_path().as_str() {
-                "" => error.masked().to_string(),
-                path => format!("at {path}: {}", error.masked()),
-            };
-            cut(&mut complaint, LONGEST_COMPLAINT);
-            complaint
-        });
-        let complaints: Vec<_> = complaints.collect();
-        if complaints.is_empty() { Ok(()) } else { Err(complaints.join("; ")) }
+        self.checker.as_ref().map_or(Ok(()), |it| it.check(value))
     }
 }
 

@@ -51,6 +51,9 @@ mod translate;
 #[cfg(feature = "translate")]
 mod resume;
 
+#[cfg(feature = "repair")]
+mod repair;
+
 mod inspect;
 
 mod client;
@@ -87,9 +90,11 @@ pub use grpc::{Grpc, GrpcLayer};
 pub use inspect::{Hold, Inspect, InspectLayer};
 pub use model::{Owner, Records, Report, StoredIds, strict_token_meter, token_meter};
 pub use relay::{Relay, RelayLayer};
+#[cfg(feature = "repair")]
+pub use repair::{CheckLayer, Inspected, LastResortLayer, LoopLayer, UnstickLayer};
 pub use server::{Answer, Respond, RespondLayer};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
 pub use wire::{
-    Body, BufferLimit, ConnectionSettings, Connections, Replay, ReplayLayer, Replaying,
+    Body, BufferLimit, ConnectionSettings, Connections, HttpService, Replay, ReplayLayer, Replaying,
 };

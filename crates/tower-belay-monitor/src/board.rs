@@ -108,6 +108,7 @@ impl Board {
             What::BudgetRefused | What::RunEnded | What::Skipped | What::ToolError => {
                 meters.observe(event, name, backend, &tool.handles)
             }
+            What::Flawed | What::Repaired => meters.observe(event, name, backend, &tool.handles),
             What::InDoubt => {
                 doubts.add(name, event, now);
                 meters.observe(event, name, backend, &tool.handles);

@@ -21,6 +21,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("belay_budget_refusals_total", "Calls and attempts that a budget refused."),
     ("belay_in_doubt_total", "Side effects that may or may not have happened."),
     ("belay_tool_errors_total", "Calls that an MCP tool answered with an error of its own."),
+    ("belay_flaws_total", "Answers that were passed on with a flaw, by its kind."),
+    ("belay_repairs_total", "Changes that were made to a request or its answer."),
     ("belay_streams_cut_total", "Streams that failed after their call was counted as answered."),
     ("belay_streams_resumed_total", "Streams that were cut, and went on from a continuation."),
     ("belay_held_back_total", "Attempts that were not sent, because their backend had no room."),
@@ -180,6 +182,14 @@ impl Meters {
             (What::InDoubt, _) => count("belay_in_doubt_total", &[("tool", tool)]).increment(1),
             (What::ToolError, _) => {
                 count("belay_tool_errors_total", &[("tool", tool)]).increment(1)
+            }
+            (What::Flawed, _) => {
+                let kind = event.kind().map_or("unknown", |kind| kind.as_str());
+                of_tool("belay_flaws_total", ("kind", kind)).increment(1);
+            }
+            (What::Repaired, _) => {
+                of_tool("belay_repairs_total", ("change", event.message().unwrap_or_default()))
+                    .increment(1);
             }
             (What::StreamCut, _) => {
                 count("belay_streams_cut_total", &[("tool", tool)]).increment(1)

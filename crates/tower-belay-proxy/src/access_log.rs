@@ -31,6 +31,8 @@ struct Line {
     status: Option<u16>,
     source: Option<String>,
     error: Option<Kind>,
+    flaw: Option<Kind>,
+    repaired: Vec<String>,
     attempts: Vec<Attempt>,
     skipped: Vec<Skip>,
     first_token_ms: Option<u64>,
@@ -69,7 +71,7 @@ pub(crate) fn note(event: &Event<'_>) {
         What::AttemptFailed | What::TurnedAway | What::HeldBack => {
             event.kind().map_or("", Kind::as_str)
         }
-        What::Charged | What::Skipped => "",
+        What::Charged | What::Skipped | What::Flawed | What::Repaired => "",
         _ => return,
     };
     let Some(noted) = Run::current().map(|run| run.state::<Noted>()) else { return };
@@ -81,6 +83,8 @@ pub(crate) fn note(event: &Event<'_>) {
             line.cached_tokens = line.cached_tokens.saturating_add(usage.cache_read());
             line.output_tokens = line.output_tokens.saturating_add(usage.output());
         }
+        (What::Flawed, _) => line.flaw = event.kind(),
+        (What::Repaired, _) => line.repaired.extend(event.message().map(Into::into)),
         (What::Skipped, _) => {
             let reason = event.failure().and_then(Failure::message).unwrap_or_default().into();
             line.skipped.truncate(MOST_ATTEMPTS - 1);
@@ -170,6 +174,7 @@ impl Drop for Entry {
         if let Some(run) = &self.run {
             let budget = run.budget();
             let noted = std::mem::take(&mut *lock(&run.state::<Noted>().0));
+            (line.flaw, line.repaired) = (noted.flaw, noted.repaired);
             (line.attempts, line.skipped) = (noted.attempts, noted.skipped);
             (line.input_tokens, line.cached_tokens, line.output_tokens) =
                 (noted.input_tokens, noted.cached_tokens, noted.output_tokens);

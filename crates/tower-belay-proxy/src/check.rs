@@ -16,7 +16,15 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
             Stream::Whole => "whole",
             Stream::Resume => "resumed",
         };
-        (format!("route {name} ({stream} streams)"), &route.backends, true)
+        let rescues = [
+            (route.repair, ", repair"),
+            (route.unstick, ", unstick"),
+            (route.max_repeats.is_some(), ", max_repeats"),
+            (route.last_good.is_some(), ", last_good"),
+            (route.default_answer.is_some(), ", default_answer"),
+        ];
+        let rescues = String::from_iter(rescues.into_iter().filter(|it| it.0).map(|it| it.1));
+        (format!("route {name} ({stream} streams{rescues})"), &route.backends, true)
     });
     let tools = config.tools.iter().map(|(name, tool)| {
         let kind = if config.is_mcp(tool) { "MCP server" } else { "tool" };
@@ -76,7 +84,7 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         writeln!(text, "  worst case: {attempts} attempts, {time}")?;
     }
     Ok(
-        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. Rivals, and quick failures that use no attempt, are not counted.\n"
+        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. Rivals, repairs, and quick failures that use no attempt, are not counted.\n"
     )
 }
 

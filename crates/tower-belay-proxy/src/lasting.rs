@@ -8,7 +8,7 @@ use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 use tower_belay_fleet::{Fleet, LocalBudgets};
 use tower_belay_http::mcp::McpLayer;
-use tower_belay_http::{DoubtLayer, StoredIds};
+use tower_belay_http::{DoubtLayer, LastResortLayer, StoredIds, UnstickLayer};
 use tower_belay_monitor::Monitor;
 
 use crate::config::{self, Config, Money};
@@ -31,6 +31,8 @@ pub(crate) struct Lasting {
     pub(crate) cutoff: Cutoff,
     /// By tool.
     pub(crate) doubts: Mutex<HashMap<String, DoubtLayer>>,
+    /// By route, for what it has masked and its earlier answers.
+    pub(crate) conversations: Mutex<HashMap<String, (UnstickLayer, LastResortLayer)>>,
     /// By tool, for its sessions and doubts.
     pub(crate) mcp: Mutex<HashMap<String, McpLayer>>,
 }
@@ -74,6 +76,7 @@ impl Lasting {
             cutoff: Cutoff::default(),
             doubts: Mutex::default(),
             mcp: Mutex::default(),
+            conversations: Mutex::default(),
         }))
     }
 

@@ -1,7 +1,6 @@
 //! Asks a model for a Rust value.
 
 mod chat;
-mod extract;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -12,9 +11,9 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
+use tower_belay::repair::find_json;
 use tower_belay::{Delivery, Events, Failure, InvalidSetting, Kind, Outcome, RepairLayer};
 
-use self::extract::{extract, malformed};
 use crate::schema::Schema;
 use crate::util::opaque_debug;
 
@@ -86,7 +85,9 @@ impl<T: DeserializeOwned + JsonSchema> StructuredLayer<T> {
 
     /// Reads a `T` from a model's text. A failure's message is the complaint.
     pub fn parse(&self, text: &str) -> Result<T, Failure> {
-        let value = extract(text)?;
+        let malformed = |complaint: String| Failure::new(Kind::Malformed).with_message(complaint);
+        let value =
+            serde_json::from_str(find_json(text)?).map_err(|it| malformed(it.to_string()))?;
         self.schema.check(&value).map_err(malformed)?;
         crate::schema::deserialize(value).map_err(|error| malformed(error.to_string()))
     }

@@ -27,6 +27,7 @@ fn local_fixes_lose_nothing() {
     for wrapping in [
         "@",
         "```json\n@\n```",
+        "As [1] says:\n```json\n@\n```\nSee [2].",
         "```\r\n@\r\n```\n",
         "Sure [see below] {really}:\n```json\n@\n```\nAnything else?",
         "<think>maybe {\"city\": \"Bergen\"}</think> @",

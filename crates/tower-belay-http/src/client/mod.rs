@@ -13,6 +13,8 @@ pub(crate) mod prepared;
 mod recall;
 #[cfg(feature = "reqwest")]
 pub(crate) mod reqwest;
+#[cfg(feature = "repair")]
+mod rescue;
 #[cfg(feature = "translate")]
 mod resuming;
 #[cfg(feature = "translate")]
@@ -34,13 +36,13 @@ pub use self::doubts::{DoubtLayer, Doubts};
 pub use self::endpoint::Endpoint;
 use self::holder::Holders;
 pub use self::json::JsonClient;
-use self::prepared::{Prepared, Protected, ServedBy};
+use self::prepared::{Prepared, ServedBy};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
 #[cfg(feature = "translate")]
 pub use self::translating::{Translate, TranslateLayer};
 pub use self::upstream::{HttpStack, Upstream};
-use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, Replaying};
+use crate::wire::{Body, BufferLimit, HttpService, Replay, ReplayLayer, Replaying};
 
 /// A fallback chain, as it is typed between a [`ReplayLayer`] and an
 /// [`InspectLayer`](crate::InspectLayer).
@@ -76,6 +78,10 @@ pub struct ClientLayer {
     is_for_model: bool,
     #[cfg(feature = "translate")]
     across: resuming::Settings,
+    #[cfg(feature = "repair")]
+    rescue: rescue::Rescue,
+    #[cfg(feature = "repair")]
+    first: tower_belay::Backend,
 }
 
 impl ClientLayer {
@@ -85,11 +91,17 @@ impl ClientLayer {
             .events(primary.events.clone());
         #[cfg(feature = "translate")]
         let across = resuming::Settings::new(&primary);
+        #[cfg(feature = "repair")]
+        let first = primary.backend.clone();
         let (is_for_model, primary) = (primary.dialect.is_model(), primary.prepare());
         Self {
             is_for_model,
             #[cfg(feature = "translate")]
             across: across.with(&primary),
+            #[cfg(feature = "repair")]
+            rescue: rescue::Rescue::default(),
+            #[cfg(feature = "repair")]
+            first,
             replay: ReplayLayer::new(),
             fallback,
             breakers: primary.breakers().collect(),
@@ -114,7 +126,11 @@ impl ClientLayer {
         {
             self.across = self.across.with(&backup);
         }
-        self.fallback(|chain| chain.then(backend, backup.over(transport)))
+        let backup = backup.over(transport);
+        #[cfg(feature = "repair")]
+        let backup =
+            if self.is_for_model { rescue::around_backend(&backend, backup) } else { backup };
+        self.fallback(|chain| chain.then(backend, backup))
     }
 
     /// Changes the chain, to add a default or to fall back on more kinds.
@@ -188,7 +204,18 @@ where
         let chain = self.fallback.clone().skip(holder::skip);
         #[cfg(feature = "translate")]
         let chain = chain.skip(roster::skip).skip_when_due(roster::skip_when_due);
-        let chain = chain.layer(self.primary.over(transport));
+        let primary = self.primary.over(transport);
+        #[cfg(feature = "repair")]
+        let (chain, primary) = match self.is_for_model && self.rescue.has_last_word() {
+            true => (
+                chain.events(
+                    self.across.events.clone().except(tower_belay::event::What::Unanswered),
+                ),
+                rescue::around_backend(&self.first, primary),
+            ),
+            false => (chain, primary),
+        };
+        let chain = chain.layer(primary);
         let locate = {
             let holders = holders.clone();
             #[cfg(feature = "translate")]
@@ -201,9 +228,16 @@ where
             }
         };
         let chain = chain.map_response(labelled).filter_async(locate);
-        let chain = Protected::new(chain.map_err(Failure::from));
+        let chain = HttpService::new(chain.map_err(Failure::from));
         #[cfg(feature = "translate")]
-        let chain = self.across.around(chain);
+        let chain = self.across.resuming(chain);
+        #[cfg(feature = "repair")]
+        let chain = match self.is_for_model {
+            true => self.rescue.around(chain, &self.across.effect, &self.across.events),
+            false => chain,
+        };
+        #[cfg(feature = "translate")]
+        let chain = self.across.recalling(chain);
         Client { inner: self.replay.layer(chain), holders, buffer_limit: self.buffer_limit.clone() }
     }
 }
@@ -224,7 +258,7 @@ pub(crate) fn labelled(mut outcome: Outcome<Response<Body>>) -> Response<Body> {
 /// provider sent, and a [`RespondLayer`](crate::RespondLayer) turns that back into a response.
 #[derive(Clone, Debug)]
 pub struct Client {
-    inner: Replaying<Protected>,
+    inner: Replaying<HttpService>,
     holders: Arc<Holders>,
     buffer_limit: Option<BufferLimit>,
 }

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use http::{Request, Response};
-use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_belay::Failure;
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::stack::{PoolLayer, StackLayer};
 
@@ -13,9 +11,7 @@ use super::Endpoint;
 use super::addressed::Addressed;
 use crate::inspect::InspectLayer;
 use crate::model::Issued;
-use crate::wire::{Body, Replay};
-
-pub(crate) type Protected = BoxCloneSyncService<Request<Replay>, Response<Body>, Failure>;
+use crate::wire::{Body, HttpService, Replay};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Prepared {
@@ -51,7 +47,7 @@ impl Prepared {
         self.members.iter().map(|member| member.stack.breaker())
     }
 
-    pub(crate) fn over<S, B>(&self, transport: S) -> Protected
+    pub(crate) fn over<S, B>(&self, transport: S) -> HttpService
     where
         S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
         S: Clone + Send + Sync + 'static,
@@ -65,11 +61,11 @@ impl Prepared {
             addressed
         };
         let Some(pool) = &self.pool else {
-            return Protected::new(
+            return HttpService::new(
                 self.members[0].stack.layer(addressed(&self.members[0], transport)),
             );
         };
-        Protected::new(pool.layer(self.members.iter().map(|member| {
+        HttpService::new(pool.layer(self.members.iter().map(|member| {
             let served_by = ServedBy(member.name.clone());
             let label = move |mut response: Response<Body>| {
                 response.extensions_mut().insert(served_by);

@@ -12,15 +12,14 @@ use memchr::memmem;
 use tower::{ServiceExt, service_fn};
 use tower_belay::Provenance;
 
-use super::prepared::Protected;
-use super::resuming::RESUMED;
+use super::resuming::{REPAIRED, RESUMED};
 use super::roster::Roster;
 use crate::conversation::Codec;
 use crate::model::items::{Item, RecentItems, is_ours};
 use crate::model::{ModelRequest, Owner};
 use crate::wire::framing::{Event, Format, server_sent};
 use crate::wire::json::{Cursor, Json};
-use crate::wire::{Body, Replay};
+use crate::wire::{Body, HttpService, Replay};
 
 /// No answer has so many items.
 const MOST_ITEMS: usize = 4_096;
@@ -45,8 +44,12 @@ impl Recall {
     }
 }
 
-pub(super) fn around(chain: Protected, items: Arc<RecentItems>, roster: Arc<Roster>) -> Protected {
-    Protected::new(service_fn(move |mut request: Request<Replay>| {
+pub(super) fn around(
+    chain: HttpService,
+    items: Arc<RecentItems>,
+    roster: Arc<Roster>,
+) -> HttpService {
+    HttpService::new(service_fn(move |mut request: Request<Replay>| {
         if Codec::of_turn(request.uri().path()) != Some(Codec::Responses) {
             return Either::Left(chain.clone().oneshot(request));
         }
@@ -100,7 +103,7 @@ impl Notes {
     }
 
     fn read_events(&mut self, events: &[u8]) {
-        if events.starts_with(RESUMED.as_bytes()) {
+        if [RESUMED, REPAIRED].iter().any(|it| events.starts_with(it.as_bytes())) {
             return self.disown();
         }
         if !self.ids.is_empty() && memmem::find(events, b"output_item.done").is_none() {

@@ -16,20 +16,25 @@ use tower_belay::event::{Event, What};
 use tower_belay::{Category, Effect, EffectOf, Events, Failure, Kind, Provenance, Run, Settlement};
 
 use super::Upstream;
-use super::prepared::{Prepared, Protected};
+use super::prepared::Prepared;
 use super::recall;
 use super::roster::{Only, Roster};
 use super::translating::IsPrefill;
+#[cfg(feature = "repair")]
+use crate::conversation::BROKEN_CALL;
 use crate::conversation::Codec;
 use crate::model::items::RecentItems;
 use crate::model::{asks_for_stream, cut_short};
+#[cfg(feature = "repair")]
+use crate::repair::{Withheld, ask_again};
 use crate::resume::{Asked, Diverged, Joiner, Method};
 use crate::wire::framing::Format;
-use crate::wire::{Body, Replay};
+use crate::wire::{Body, HttpService, Replay};
 
 const MOST_JOINS: usize = 2;
 /// A stream that is cut after so long a silence had stalled.
 const LONG_SILENCE: Duration = Duration::from_secs(10);
+pub(super) const REPAIRED: &str = ": x-belay-repaired:";
 pub(super) const RESUMED: &str = ": x-belay-resumed:";
 
 /// What a chain needs in order to translate and to resume.
@@ -40,6 +45,10 @@ pub(super) struct Settings {
     pub(super) items: Option<Arc<RecentItems>>,
     pub(super) effect: EffectOf<Request<Replay>>,
     pub(super) resumes: bool,
+    /// A stream whose end is rejected is asked for again from there.
+    pub(super) repairs: bool,
+    /// An answer may be one of our own, which no backend has stored.
+    pub(super) stands_in: bool,
     pub(super) prompt: Option<Arc<str>>,
     pub(super) events: Events,
 }
@@ -47,7 +56,16 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn new(primary: &Upstream) -> Self {
         let (effect, events) = (primary.effect.clone(), primary.events.clone());
-        Self { roster: Arc::default(), items: None, effect, resumes: false, prompt: None, events }
+        Self {
+            roster: Arc::default(),
+            items: None,
+            effect,
+            resumes: false,
+            repairs: false,
+            stands_in: false,
+            prompt: None,
+            events,
+        }
     }
 
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
@@ -57,13 +75,21 @@ impl Settings {
         self
     }
 
-    pub(super) fn around(&self, mut chain: Protected) -> Protected {
-        if self.resumes {
-            let resumer = Arc::new(Resumer { chain, settings: self.clone() });
-            chain = Protected::new(service_fn(move |request| resumer.clone().call(request)));
+    pub(super) fn resuming(&self, chain: HttpService) -> HttpService {
+        if !self.resumes && !self.repairs {
+            return chain;
         }
+        let resumer = Arc::new(Resumer { chain, settings: self.clone() });
+        HttpService::new(service_fn(move |request| resumer.clone().call(request)))
+    }
+
+    pub(super) fn recalling(&self, chain: HttpService) -> HttpService {
         let is_alone = matches!(&self.roster.0[..], [it] if it.translate.target.speaks.is_empty());
-        match self.items.clone().filter(|_| self.resumes || !is_alone) {
+        match self
+            .items
+            .clone()
+            .filter(|_| self.resumes || self.repairs || self.stands_in || !is_alone)
+        {
             Some(items) => recall::around(chain, items, self.roster.clone()),
             None => chain,
         }
@@ -71,7 +97,7 @@ impl Settings {
 }
 
 struct Resumer {
-    chain: Protected,
+    chain: HttpService,
     settings: Settings,
 }
 
@@ -148,6 +174,21 @@ impl Joined {
                 self.heard = if is_ping { self.heard } else { Instant::now() };
                 self.joiner.push(&events)
             }
+            #[cfg(feature = "repair")]
+            Some(Err(ref flaw)) if let Some(Withheld { events }) = flaw.find_source() => {
+                self.body = events.clone().into();
+                Ok(self.repair(flaw).await.unwrap_or_default())
+            }
+            // A translation stops at a call that it cannot put into the caller's API.
+            #[cfg(feature = "repair")]
+            Some(Err(flaw))
+                if self.resumer.settings.repairs && flaw.message() == Some(BROKEN_CALL) =>
+            {
+                match self.repair(&flaw).await {
+                    Some(comment) => Ok(comment),
+                    None => self.resume(flaw).await,
+                }
+            }
             Some(Err(cut)) => self.resume(cut).await,
             None if let Some(rest) = self.joiner.end() => {
                 let was_open = self.settlement.take().map(|it| it.succeed(None));
@@ -173,20 +214,12 @@ impl Joined {
         self.body = Body::default();
         self.has_stalled = cut.kind() == Kind::Timeout || self.heard.elapsed() >= LONG_SILENCE;
         self.cuts.push((self.source.clone(), cut.clone()));
-        if !may_pass || self.cuts.len() > MOST_JOINS {
+        if !may_pass || !self.resumer.settings.resumes || self.cuts.len() > MOST_JOINS {
             return Err(Diverged);
         }
         for ((.., method), members) in self.candidates().ok_or(Diverged)? {
-            let call = self
-                .resumer
-                .chain
-                .clone()
-                .oneshot(self.continuation(method, &members).ok_or(Diverged)?);
-            let result = match &self.run {
-                Some(run) => run.scope(call).await,
-                None => call.await,
-            };
-            if let Some((source, response)) = result.ok().and_then(|it| Some((streamer(&it)?, it)))
+            if let Some((source, response)) =
+                self.ask(self.continuation(method, &members).ok_or(Diverged)?).await
             {
                 let resumed = Event::new(What::Resumed).with_backend(&source).with_failure(&cut);
                 self.resumer.settings.events.report(resumed);
@@ -202,6 +235,38 @@ impl Joined {
             }
         }
         Err(Diverged)
+    }
+
+    /// Asks for an ending in place of one that was rejected, and gives the comment that says so.
+    #[cfg(feature = "repair")]
+    async fn repair(&mut self, flaw: &Failure) -> Option<Vec<u8>> {
+        let delivered = Some(self.joiner.delivered()?.0).filter(|it| !it.trim().is_empty());
+        let method = if delivered.is_some() { Method::Prompt } else { Method::Afresh };
+        let request = ask_again(&self.request, flaw, delivered)?;
+        self.resumer
+            .settings
+            .events
+            .report(Event::new(What::Repairing).with_backend(&self.source).with_failure(flaw));
+        let (source, response) = self.ask(request).await?;
+        self.cuts.push((std::mem::replace(&mut self.source, source), flaw.clone()));
+        self.joiner.join(method);
+        self.body = response.into_body();
+        Some(format!("{REPAIRED} reply\n\n").into())
+    }
+
+    /// A stream, and the backend that it comes from.
+    fn ask(
+        &self,
+        request: Request<Replay>,
+    ) -> impl Future<Output = Option<(Arc<str>, Response<Body>)>> + use<> {
+        let (call, run) = (self.resumer.chain.clone().oneshot(request), self.run.clone());
+        async move {
+            let result = match run {
+                Some(run) => run.scope(call).await,
+                None => call.await,
+            };
+            result.ok().and_then(|it| Some((streamer(&it)?, it)))
+        }
     }
 
     /// The members to ask, in groups that get the same request, best first.

@@ -55,6 +55,21 @@ pub(crate) trait Listener: Send {
 
     /// Gives what is left. It is called once, after an answer that has ended well.
     fn end(&mut self, events: &mut Vec<Event>) -> Result<(), Failure>;
+
+    #[cfg(feature = "repair")]
+    fn signs(&self) -> Signs;
+}
+
+/// What an answer has shown so far, beyond its events.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(feature = "repair"), allow(dead_code))]
+pub(crate) struct Signs {
+    pub(crate) has_begun_a_call: bool,
+    pub(crate) has_stopped: bool,
+    /// It says that it has stopped for its calls.
+    pub(super) claims_calls: bool,
+    /// It has output for which there is no event, such as a hosted tool's.
+    pub(super) has_other_output: bool,
 }
 
 /// Writes one stream in a caller's API.

@@ -8,6 +8,9 @@ use super::answer::{Event, malformed};
 use super::request::{Call, Seal};
 use crate::wire::json::Json;
 
+pub(crate) const BROKEN_CALL: &str =
+    "a tool call has no name, or arguments that are not a JSON object";
+
 const MOST_OPEN: usize = 256;
 const MOST_BYTES: usize = 8 << 20;
 
@@ -91,10 +94,7 @@ impl Open {
             () if was_cut => return Ok(()),
             () if is_named && is_object(&self.stated) => self.stated.trim().into(),
             () if is_named && is_blank && self.stated.trim().is_empty() => "{}".into(),
-            () => {
-                let why = "a tool call has no name, or arguments that are not a JSON object";
-                return Err(malformed(why));
-            }
+            () => return Err(malformed(BROKEN_CALL)),
         };
         if !self.extra.is_empty() {
             // It may have to travel on one line.

@@ -7,6 +7,12 @@ mod api;
 mod calls;
 mod chat;
 mod draft;
+#[cfg(feature = "repair")]
+pub(crate) mod expected;
+#[cfg(feature = "repair")]
+pub(crate) mod heard;
+#[cfg(feature = "repair")]
+pub(crate) mod history;
 pub(crate) mod ids;
 mod messages;
 mod quirks;
@@ -19,6 +25,8 @@ mod target;
 pub(crate) use self::answer::{Answer, Caller, Event, Listener, Speaker, malformed};
 pub(crate) use self::api::Codec;
 pub use self::api::ModelApi;
+#[cfg(feature = "repair")]
+pub(crate) use self::calls::BROKEN_CALL;
 pub(crate) use self::draft::Draft;
 pub(crate) use self::quirks::{Ids, Quirks};
 pub(crate) use self::request::{Unsupported, unsupported};

@@ -152,7 +152,7 @@ impl Output {
         self.largest
     }
 
-    pub(super) fn answers(&self) -> u64 {
+    pub(crate) fn answers(&self) -> u64 {
         self.answers.max(1).saturating_mul(self.prompts.max(1))
     }
 

@@ -12,7 +12,19 @@ pub struct Report {
     output_limit: Option<u64>,
     pub(crate) attempts: u32,
     pub(crate) dropped: Dropped,
+    /// A bit for each of `REPAIRS`.
+    repairs: u8,
 }
+
+const REPAIRS: [&str; 7] = [
+    "reply",
+    "unwrapped_json",
+    "interrupted_call",
+    "stray_result",
+    "output_limit",
+    "masked_results",
+    "loop_note",
+];
 
 /// The names of hints, separated by commas. They are kept inline, as a [`Report`] is `Copy`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,7 +65,8 @@ impl Report {
     }
 
     /// `Truncated`, `Empty`, `Refusal` or `ContentFilter`, if the model's answer was that, or
-    /// `Unknown` if it stopped for a reason that we do not know.
+    /// `Unknown` if it stopped for a reason that we do not know. With the `repair` feature, it is
+    /// `Malformed` if the answer does not fit its request.
     ///
     /// The caller may have asked for it, with a low `max_tokens` say, so it is a failure only for
     /// the kinds given to [`InspectLayer::reject`](crate::InspectLayer::reject).
@@ -92,6 +105,22 @@ impl Report {
     /// The request's fields that were left out or lowered in translating it for this backend.
     pub fn dropped(&self) -> impl Iterator<Item = &str> {
         self.dropped.0.split_terminator(", ")
+    }
+
+    /// What was changed to get this answer: `reply`, `unwrapped_json`, `interrupted_call`, `stray_result`,
+    /// `output_limit`, `masked_results` or `loop_note`.
+    pub fn repairs(self) -> impl Iterator<Item = &'static str> {
+        (0..).zip(REPAIRS).filter(move |(at, _)| self.repairs & 1 << at != 0).map(|(_, name)| name)
+    }
+
+    #[cfg(feature = "repair")]
+    pub(crate) fn note_repair(&mut self, name: &str) {
+        self.repairs |= REPAIRS.iter().position(|it| *it == name).map_or(0, |at| 1 << at);
+    }
+
+    #[cfg(feature = "repair")]
+    pub(crate) fn note_flaw(&mut self, flaw: Kind) {
+        self.flaw = self.flaw.or(Some(flaw));
     }
 
     pub(crate) fn rejecting(self, kinds: tower_belay::Kinds) -> Result<Self, Failure> {

@@ -39,7 +39,15 @@ pub(crate) struct ModelRequest {
     pub(super) text: (u64, u64),
     pub(super) prompt: Prompt,
     /// Where the conversation is.
-    pub(super) turns: Option<Range<usize>>,
+    pub(crate) turns: Option<Range<usize>>,
+    /// Where it lists its tools, chooses among them, and gives its answer's format.
+    pub(crate) tools: Option<Range<usize>>,
+    pub(crate) choice: Option<Range<usize>>,
+    pub(crate) format: Option<Range<usize>>,
+    /// The backend has a part of it, such as its earlier turns.
+    pub(crate) is_continued: bool,
+    /// The backend adds each answer to the conversation that it keeps.
+    pub(crate) is_appended: bool,
     /// Just inside the opening brace.
     start: usize,
     has_fields: bool,
@@ -67,6 +75,7 @@ impl ModelRequest {
 
     fn take_field(&mut self, key: &[u8], value: Json<'_>, text: &[u8]) {
         self.has_fields = true;
+        self.locate(key, value, text);
         match key {
             b"model" => {
                 self.models.truncate(1);
@@ -103,6 +112,27 @@ impl ModelRequest {
             }
             b"input_file_id" | b"container" => self.prompt.references.add(value, Need::Attachment),
             _ => self.output.read(key, value, text),
+        }
+    }
+
+    fn locate(&mut self, key: &[u8], value: Json<'_>, text: &[u8]) {
+        let place = |it: Json<'_>| (!it.is_null()).then(|| it.range_in(text));
+        match key {
+            b"tools" => self.tools = place(value),
+            b"tool_choice" => self.choice = place(value),
+            b"response_format" | b"output_format" => {
+                self.format = place(value).or(self.format.take())
+            }
+            b"text" | b"output_config" => {
+                self.format = value.find("format", place).or(self.format.take())
+            }
+            b"conversation" | b"thread" | b"previous_response_id" | b"prompt"
+                if !value.is_null() =>
+            {
+                self.is_continued = true;
+                self.is_appended |= matches!(key, b"conversation" | b"thread");
+            }
+            _ => {}
         }
     }
 

@@ -108,6 +108,7 @@ impl RelayLayer {
         if let Some(provenance) = head.extensions.get::<Provenance>() {
             label("x-belay-source", provenance.source());
             label("x-belay-quality", provenance.quality().as_str());
+            provenance.age().and_then(|age| label("x-belay-age", &age.as_secs().to_string()));
         }
         if let Some(report) = head.extensions.get::<Report>() {
             label("x-belay-attempts", &report.attempts().to_string());
@@ -116,6 +117,8 @@ impl RelayLayer {
                 .output_limit()
                 .and_then(|it| label("x-belay-budget-max-tokens", &it.to_string()));
             report.is_cut_by_budget().then(|| label("x-belay-cut-by", "budget"));
+            let repairs = Vec::from_iter(report.repairs()).join(", ");
+            (!repairs.is_empty()).then(|| label("x-belay-repaired", &repairs));
             report.flaw().and_then(|flaw| label("x-belay-flaw", flaw.as_str()));
         }
         if let Some(failure) = head.extensions.get::<Failure>() {

@@ -19,11 +19,11 @@ use tower_belay::{
 
 use super::RespondLayer;
 use super::respond::explain;
-use crate::client::prepared::{Prepared, Protected};
+use crate::client::prepared::Prepared;
 use crate::client::upstream::{HttpStack, KEYS, Upstream};
 use crate::dialect::SERVER_QUOTES;
 use crate::inspect::InspectLayer;
-use crate::wire::{Body, BufferLimit, Replay, ReplayLayer, media};
+use crate::wire::{Body, BufferLimit, HttpService, Replay, ReplayLayer, media};
 
 /// Protects an axum router or a tonic server.
 ///
@@ -219,7 +219,7 @@ where
 /// The service of a [`ServerLayer`]. It is always ready.
 #[derive(Clone, Debug)]
 pub struct Server {
-    inner: Protected,
+    inner: HttpService,
     settings: Arc<ServerLayer>,
 }
 

@@ -25,6 +25,13 @@ pub use self::limit::BufferLimit;
 pub(crate) use self::replay::Sends;
 pub use self::replay::{Replay, ReplayLayer, Replaying};
 
+/// A protected HTTP service, with its type erased.
+pub type HttpService = tower::util::BoxCloneSyncService<
+    http::Request<Replay>,
+    http::Response<Body>,
+    tower_belay::Failure,
+>;
+
 /// Our locks guard state that is valid between any two statements, so poisoning means nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

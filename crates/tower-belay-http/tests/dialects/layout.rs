@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-const FOLDERS: [&str; 13] = [
+const FOLDERS: [&str; 14] = [
     "wire",
     "dialect",
     "model",
     "conversation",
     "translate",
     "resume",
+    "repair",
     "inspect",
     "client",
     "mcp",

@@ -5,6 +5,8 @@ mod errors;
 mod hints;
 mod layout;
 mod properties;
+#[cfg(feature = "repair")]
+mod rescue;
 mod streams;
 
 use bytes::Bytes;

@@ -17,6 +17,7 @@ use self::built::{Built, Identity};
 use crate::config::{self, Config, Stream};
 use crate::cutoff::Cutoff;
 use crate::lasting::Lasting;
+use crate::output::lock;
 use crate::transport::Transport;
 use crate::{access_log, backends};
 
@@ -88,7 +89,24 @@ impl Chains<'_> {
         let layer = if route.stream == Stream::Resume { layer.resume() } else { layer };
         let layer =
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
-        Ok(Chain::Model(self.finish(layer, events)))
+        Ok(Chain::Model(self.finish(self.rescuing(layer, name, route), events)))
+    }
+
+    fn rescuing(&self, layer: ClientLayer, name: &str, route: &config::Route) -> ClientLayer {
+        let (unstick, last_resort) =
+            lock(&self.lasting.conversations).entry(name.into()).or_default().clone();
+        let layer = if route.repair { layer.repair() } else { layer };
+        let layer = if route.unstick { layer.unstick(unstick) } else { layer };
+        let layer = route.max_repeats.into_iter().fold(layer, ClientLayer::max_repeats);
+        if route.last_good.is_none() && route.default_answer.is_none() {
+            return layer;
+        }
+        let last_resort = route.last_good.iter().fold(last_resort, |it, age| it.last_good(age.0));
+        let last_resort =
+            route.default_answer.iter().fold(last_resort, |it, text| it.default_answer(&**text));
+        layer.last_resort(
+            last_resort.never_on(route.never_on.iter().copied().collect::<tower_belay::Kinds>()),
+        )
     }
 
     pub(crate) fn tool(&mut self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {

@@ -57,6 +57,14 @@ impl Config {
                     .is_none_or(|it| route.stream == Stream::Resume && !it.trim().is_empty()),
                 "routes.{name}.resume_prompt: needs some text, and stream = \"resume\""
             );
+            ensure!(
+                route.max_repeats.is_none_or(|it| it >= 2),
+                "routes.{name}.max_repeats: must be at least 2"
+            );
+            ensure!(
+                route.default_answer.as_ref().is_none_or(|it| !it.trim().is_empty()),
+                "routes.{name}.default_answer: needs some text"
+            );
             if let Some(kind) = route.also_on.iter().find(|it| route.never_on.contains(it)) {
                 bail!("routes.{name}: {kind} is in both also_on and never_on");
             }

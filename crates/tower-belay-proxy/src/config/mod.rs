@@ -306,6 +306,13 @@ pub(crate) struct Route {
     #[serde(default)]
     pub(crate) never_on: Vec<Kind>,
     pub(crate) keep_alive: Option<Span>,
+    #[serde(default)]
+    pub(crate) repair: bool,
+    #[serde(default)]
+    pub(crate) unstick: bool,
+    pub(crate) max_repeats: Option<u32>,
+    pub(crate) last_good: Option<Span>,
+    pub(crate) default_answer: Option<String>,
     #[serde(default, deserialize_with = "values::hedge")]
     pub(crate) hedge_after: Option<Hedge>,
 }

@@ -17,6 +17,7 @@ mod operating;
 mod ownership;
 mod paths;
 mod reloading;
+mod rescue;
 mod server;
 mod tls;
 mod tools;

@@ -81,6 +81,10 @@ named_enum! {
         Skipped = "skipped",
         /// An MCP tool has answered with an error of its own. Its call still counts as answered.
         ToolError = "tool_error",
+        /// A model's answer is passed on although it has a flaw, which is [`Event::failure`].
+        Flawed = "flawed",
+        /// A request or its answer has been changed, in the way that [`Event::message`] names.
+        Repaired = "repaired",
     }
 }
 
@@ -107,10 +111,12 @@ struct Sink {
     tool: Option<Arc<str>>,
     backend: Option<Arc<str>>,
     is_model: bool,
+    left_out: Option<What>,
     listeners: Vec<Arc<dyn Fn(&Event<'_>) + Send + Sync>>,
 }
 
-static NO_SINK: Sink = Sink { tool: None, backend: None, is_model: false, listeners: Vec::new() };
+static NO_SINK: Sink =
+    Sink { tool: None, backend: None, is_model: false, left_out: None, listeners: Vec::new() };
 
 impl Events {
     /// No tool name and no listeners.
@@ -135,6 +141,12 @@ impl Events {
     #[must_use]
     pub fn backend(self, name: impl Into<Arc<str>>) -> Self {
         self.edit(|sink| sink.backend = Some(name.into()))
+    }
+
+    /// Leaves out the events about `what`, for a layer around this one that has the last word on that.
+    #[must_use]
+    pub fn except(self, what: What) -> Self {
+        self.edit(|sink| sink.left_out = Some(what))
     }
 
     /// Adds a listener. It runs on the call's path, so it must be quick and must not panic.
@@ -201,7 +213,7 @@ impl Events {
     #[inline]
     pub(crate) fn emit<'a>(&'a self, what: What, describe: impl FnOnce(&mut Event<'a>)) {
         let traced = level(what) <= tracing::level_filters::LevelFilter::current();
-        if traced || self.has_listeners() {
+        if (traced || self.has_listeners()) && self.sink().left_out != Some(what) {
             let Sink { tool, backend, .. } = self.sink();
             let mut event =
                 Event { tool: tool.as_deref(), backend: backend.as_deref(), ..Event::new(what) };
@@ -308,6 +320,12 @@ impl<'a> Event<'a> {
     #[must_use]
     pub fn with_wait(self, wait: Duration) -> Self {
         Self { wait: Some(wait), ..self }
+    }
+
+    /// Sets its [`latency`](Self::latency).
+    #[must_use]
+    pub fn with_latency(self, latency: Duration) -> Self {
+        Self { latency: Some(latency), ..self }
     }
 
     /// Sets its [`message`](Self::message), which should hold no payload.

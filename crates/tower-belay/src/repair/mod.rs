@@ -37,14 +37,22 @@
 //! - **Cancellation** ends the round, and nothing more is sent.
 //! - **Cost** on success is one clone of each.
 
+#[cfg(feature = "schema")]
+mod extract;
 mod future;
+#[cfg(feature = "schema")]
+mod schema;
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower::{BoxError, Service};
 
+#[cfg(feature = "schema")]
+pub use self::extract::find_json;
 pub use self::future::ResponseFuture;
+#[cfg(feature = "schema")]
+pub use self::schema::Schema;
 use crate::call::{EffectOf, Events, Roles, take_ready};
 use crate::failure::Failure;
 

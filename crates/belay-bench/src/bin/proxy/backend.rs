@@ -17,11 +17,13 @@ const STREAM: &[u8] =
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 
 static ANSWER: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let message = json!({ "role": "assistant", "content": "A summary. ".repeat(40) });
-    let choice = json!({ "index": 0, "message": message, "finish_reason": "stop" });
-    whole(
-        &json!({ "id": "1", "object": "chat.completion", "model": "big", "choices": [choice], "usage": usage() }),
-    )
+    answer(&json!({ "role": "assistant", "content": "A summary. ".repeat(40) }), "stop")
+});
+static CALL: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let function =
+        json!({ "name": "tool_49", "arguments": r#"{"path":"src/main.rs","limit":40}"# });
+    let calls = json!([{ "id": "call_1", "type": "function", "function": function }]);
+    answer(&json!({ "role": "assistant", "content": null, "tool_calls": calls }), "tool_calls")
 });
 static EMBEDDINGS: LazyLock<Vec<u8>> = LazyLock::new(|| embeddings(54));
 
@@ -49,6 +51,7 @@ fn reply(peer: &mut Peer, is_cut: impl Fn() -> bool) -> anyhow::Result<()> {
         &Value::Null,
     );
     match asked {
+        "call" => peer.write(&CALL)?,
         "embeddings" => peer.write(&EMBEDDINGS)?,
         "many-embeddings" => peer.write(&embeddings(2_100))?,
         "slow" => {
@@ -83,6 +86,13 @@ fn reply(peer: &mut Peer, is_cut: impl Fn() -> bool) -> anyhow::Result<()> {
         _ => peer.write(&ANSWER)?,
     }
     Ok(())
+}
+
+fn answer(message: &Value, finish: &str) -> Vec<u8> {
+    let choice = json!({ "index": 0, "message": message, "finish_reason": finish });
+    whole(
+        &json!({ "id": "1", "object": "chat.completion", "model": "big", "choices": [choice], "usage": usage() }),
+    )
 }
 
 fn end_stream(peer: &mut Peer) -> std::io::Result<()> {

@@ -1,6 +1,7 @@
 //! The processor time and memory that `belay` takes, beside nginx as a plain proxy. Needs Linux.
 
 mod backend;
+mod checking;
 mod isolation;
 mod mcp;
 mod peer;
@@ -17,7 +18,7 @@ use clap::Parser;
 use serde_json::json;
 
 use crate::peer::Peer;
-use crate::requests::{chat, request};
+use crate::requests::{chat, code_prompt, request};
 use crate::server::Server;
 
 const ROUNDS: usize = 15;
@@ -29,7 +30,7 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     belay: Option<PathBuf>,
     /// Measures only the processor time of the work whose name has these words, or with `flood`
-    /// only what a quiet client sees, or with `mcp` only `belay mcp`.
+    /// only what a quiet client sees, with `check` only the checking of answers, or with `mcp` only `belay mcp`.
     only: Option<String>,
     #[arg(long, hide = true)]
     as_mcp_server: bool,
@@ -53,6 +54,9 @@ fn main() -> anyhow::Result<()> {
         &[Server::nginx(backend, folder.path())?, belay(false)?, belay(true)?],
         args.only.as_deref().unwrap_or_default(),
     )?;
+    if args.only.as_deref().is_none_or(|it| it == "check") {
+        checking::measure(&belay(false)?)?;
+    }
     if args.only.is_none() {
         memory(&|| belay(false))?;
         mcp::measure(&program)?;
@@ -65,14 +69,9 @@ fn main() -> anyhow::Result<()> {
 
 fn cost(servers: &[Server; 3], only: &str) -> anyhow::Result<()> {
     let small = chat(&["Summarise this. ".repeat(60)], false);
-    let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
     let work = [
         ("a 1 KiB prompt", request("answer", &small), 1_000),
-        (
-            "a 400 KiB prompt of code",
-            request("answer", &chat(&vec![code.repeat(35); 100], false)),
-            100,
-        ),
+        ("a 400 KiB prompt of code", request("answer", &code_prompt()), 100),
         ("a stream of 500 tokens", request("tokens", &chat(&["Count.".into()], true)), 2),
         ("the same tokens in one burst", request("burst", &chat(&["Count.".into()], true)), 20),
         ("1 MiB of embeddings", request("embeddings", &small), 40),
@@ -81,20 +80,8 @@ fn cost(servers: &[Server; 3], only: &str) -> anyhow::Result<()> {
         "| Processor time for | nginx | belay | times nginx | the access log adds |\n|---|--:|--:|--:|--:|"
     );
     for (name, request, count) in work.iter().filter(|(name, ..)| name.contains(only)) {
-        let mut samples = [const { Vec::new() }; 3];
-        // The three take turns, so that a noisy moment falls on both.
-        for side in (0..3 * ROUNDS).map(|round| round % 3) {
-            let (mut client, before) =
-                (Peer::to(servers[side].address)?, servers[side].cpu_micros()?);
-            for _ in 0..*count {
-                ensure!(client.ask(request)? == 200, "a request failed");
-            }
-            samples[side].push((servers[side].cpu_micros()? - before) / f64::from(*count));
-        }
-        let [nginx, belay, logging] = samples.map(|mut samples| {
-            samples.sort_by(f64::total_cmp);
-            samples[ROUNDS / 2]
-        });
+        let [nginx, belay, logging] =
+            median_micros(servers.each_ref().map(|it| (it, &request[..])), *count)?;
         println!(
             "| {name} | {nginx:.0} µs | {belay:.0} µs | {:.2} | {:.0}% |",
             belay / nginx,
@@ -102,6 +89,23 @@ fn cost(servers: &[Server; 3], only: &str) -> anyhow::Result<()> {
         );
     }
     Ok(())
+}
+
+/// Each server's processor time for its request. They take turns, so that a noisy moment falls on all.
+fn median_micros(sides: [(&Server, &[u8]); 3], count: u32) -> anyhow::Result<[f64; 3]> {
+    let mut samples = [const { Vec::new() }; 3];
+    for side in (0..3 * ROUNDS).map(|round| round % 3) {
+        let (server, request) = sides[side];
+        let (mut client, before) = (Peer::to(server.address)?, server.cpu_micros()?);
+        for _ in 0..count {
+            ensure!(client.ask(request)? == 200, "a request failed");
+        }
+        samples[side].push((server.cpu_micros()? - before) / f64::from(count));
+    }
+    Ok(samples.map(|mut samples| {
+        samples.sort_by(f64::total_cmp);
+        samples[ROUNDS / 2]
+    }))
 }
 
 fn memory(belay: &dyn Fn() -> anyhow::Result<Server>) -> anyhow::Result<()> {

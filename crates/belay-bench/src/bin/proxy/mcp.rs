@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::Instant;
+use tokio::time::Instant;
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};

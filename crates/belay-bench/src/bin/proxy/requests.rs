@@ -19,3 +19,9 @@ pub(crate) fn request_from(token: &str, reply: &str, body: &Value) -> Vec<u8> {
     let length = body.len();
     format!("{head}\r\nauthorization: Bearer {token}\r\nx-reply: {reply}\r\ncontent-length: {length}\r\n\r\n{body}").into()
 }
+
+/// About 400 KiB, with as many escapes as code has.
+pub(crate) fn code_prompt() -> Value {
+    let code = "    let name = format!(\"{}\\n\", user.name); // shown to others\n    if name.is_empty() {\n\treturn None;\n    }\n";
+    chat(&vec![code.repeat(35); 100], false)
+}

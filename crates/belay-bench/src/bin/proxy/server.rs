@@ -49,7 +49,7 @@ impl Server {
             .stderr(Stdio::null());
         Self::start(&mut command, folder, |address| {
             let backend = format!("{{ url = 'http://{backend}/v1', dialect = 'openai', model = 'big', api_key_env = 'KEY', pass_headers = ['x-reply'] }}");
-            format!("listen = '{address}'\n{settings}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nbudget.max_tokens = 1000000000000")
+            format!("listen = '{address}'\n{settings}\nbackends.main = {backend}\nbackends.spare = {backend}\nroutes.smart.backends = ['main', 'spare']\nroutes.whole = {{ backends = ['main'], stream = 'whole' }}\nroutes.rescued = {{ backends = ['main', 'spare'], repair = true, unstick = true }}\nbudget.max_tokens = 1000000000000")
         })
         .context("build it first: cargo build --release --bin belay -p tower-belay-proxy")
     }

@@ -4,7 +4,7 @@ use std::ops::RangeFrom;
 
 use tower_belay::Failure;
 
-use crate::conversation::answer::{Ending, Event, Head, Listener, Stop, malformed, said};
+use crate::conversation::answer::{Ending, Event, Head, Listener, Signs, Stop, malformed, said};
 use crate::conversation::calls::{OpenCalls, Piece};
 use crate::conversation::request::Seal;
 use crate::model::usage::Tokens;
@@ -17,6 +17,7 @@ pub(in crate::conversation) struct Chunks {
     calls: OpenCalls,
     stop: Stop,
     tokens: Tokens,
+    signs: Signs,
 }
 
 impl Chunks {
@@ -47,10 +48,22 @@ impl Chunks {
         self.tokens.absorb(usage);
         if finish.has_text() {
             self.stop = stop(finish.word(), sequence);
+            (self.signs.has_stopped, self.signs.claims_calls) =
+                (true, finish.word() == "tool_calls");
         }
 
-        let [content, refusal, thought, other_thought, calls] =
-            message.pick(["content", "refusal", "reasoning_content", "reasoning", "tool_calls"]);
+        let [content, refusal, thought, other_thought, calls, others @ ..] = message.pick([
+            "content",
+            "refusal",
+            "reasoning_content",
+            "reasoning",
+            "tool_calls",
+            "function_call",
+            "audio",
+            "images",
+        ]);
+        self.signs.has_other_output |= others.into_iter().any(Json::says_anything);
+        self.signs.has_begun_a_call |= calls.says_anything();
         let thought =
             said(Event::Thinking, thought).or_else(|| said(Event::Thinking, other_thought));
         self.is_thinking |= thought.is_some();
@@ -64,8 +77,12 @@ impl Chunks {
         events.append(&mut words);
 
         calls.try_elements(|call| {
-            let [index, id, function, extra] =
-                call.pick(["index", "id", "function", "extra_content"]);
+            let [index, id, function, extra, custom] =
+                call.pick(["index", "id", "function", "extra_content", "custom"]);
+            if custom.says_anything() {
+                self.signs.has_other_output = true;
+                return Ok(());
+            }
             let [name, arguments] = function.pick(["name", "arguments"]);
             let index = if field == "message" { position.next() } else { index.as_u64() };
             self.calls
@@ -114,5 +131,10 @@ impl Listener for Chunks {
         }
         events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
         Ok(())
+    }
+
+    #[cfg(feature = "repair")]
+    fn signs(&self) -> Signs {
+        self.signs
     }
 }

@@ -2,7 +2,7 @@
 
 use tower_belay::Failure;
 
-use crate::conversation::answer::{Ending, Event, Head, Listener, Stop, malformed, said};
+use crate::conversation::answer::{Ending, Event, Head, Listener, Signs, Stop, malformed, said};
 use crate::conversation::calls::{OpenCalls, Piece};
 use crate::conversation::request::Seal;
 use crate::model::usage::Tokens;
@@ -18,6 +18,7 @@ pub(in crate::conversation) struct Blocks {
     calls: OpenCalls,
     stop: Stop,
     tokens: Tokens,
+    signs: Signs,
 }
 
 impl Blocks {
@@ -40,6 +41,7 @@ impl Blocks {
         match kind.word() {
             "text" => events.extend(said(Event::Text, words)),
             "tool_use" => {
+                self.signs.has_begun_a_call = true;
                 self.calls.push(&Piece { index, id, name, stated, ..Piece::default() }, events)?
             }
             "thinking" => {
@@ -47,7 +49,7 @@ impl Blocks {
                 self.thought = Some((index, Seal::new(signature, false)));
             }
             "redacted_thinking" => events.push(Event::Sealed(Seal::new(data, true))),
-            _ => {}
+            _ => self.signs.has_other_output = true,
         }
         Ok(())
     }
@@ -85,6 +87,7 @@ impl Blocks {
             "stop_sequence" => Stop::Sequence(sequence.as_str().unwrap_or_default().into()),
             unknown => Stop::Other(unknown.into()),
         };
+        (self.signs.has_stopped, self.signs.claims_calls) = (true, reason.word() == "tool_use");
     }
 }
 
@@ -132,5 +135,10 @@ impl Listener for Blocks {
         self.calls.give_all(self.stop.is_cut(), events)?;
         events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
         Ok(())
+    }
+
+    #[cfg(feature = "repair")]
+    fn signs(&self) -> Signs {
+        self.signs
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tower_belay::Failure;
 
-use crate::conversation::answer::{Ending, Event, Head, Listener, Stop, malformed, said};
+use crate::conversation::answer::{Ending, Event, Head, Listener, Signs, Stop, malformed, said};
 use crate::conversation::calls::{OpenCalls, Piece};
 use crate::conversation::request::Seal;
 use crate::model::usage::Tokens;
@@ -21,12 +21,14 @@ pub(in crate::conversation) struct Items {
     /// Whether pieces have come of a message or of reasoning that is not done.
     has_spoken: bool,
     is_thinking: bool,
+    has_message: bool,
     /// The arguments of calls that are not done, by their items' ids, and the bytes of all so far.
     pieces: HashMap<String, Text>,
     bytes: usize,
     calls: OpenCalls,
     stop: Stop,
     tokens: Tokens,
+    signs: Signs,
 }
 
 impl Items {
@@ -47,6 +49,11 @@ impl Items {
             "arguments",
         ]);
         self.done += 1;
+        self.signs.has_other_output |= match kind.word() {
+            // An earlier message is commentary, and is not the answer.
+            "message" => std::mem::replace(&mut self.has_message, true),
+            kind => !matches!(kind, "reasoning" | "function_call"),
+        };
         match kind.word() {
             "message" if !std::mem::take(&mut self.has_spoken) => content.elements(|part| {
                 let [text, refusal] = part.pick(["text", "refusal"]);
@@ -100,6 +107,8 @@ impl Listener for Items {
         let [kind, response, item, delta] = event.pick(["type", "response", "item", "delta"]);
         let Some(kind) = kind.word().strip_prefix("response.") else { return Ok(false) };
         self.begin(response, events);
+        self.signs.has_begun_a_call |= item.first("type").word() == "function_call";
+        self.signs.has_stopped |= matches!(kind, "completed" | "incomplete");
         match kind {
             "output_text.delta" | "refusal.delta" => {
                 self.has_spoken = true;
@@ -134,5 +143,10 @@ impl Listener for Items {
         self.calls.give_all(self.stop.is_cut(), events)?;
         events.push(Event::End(Ending { stop: self.stop.clone(), usage: self.tokens.usage() }));
         Ok(())
+    }
+
+    #[cfg(feature = "repair")]
+    fn signs(&self) -> Signs {
+        self.signs
     }
 }

@@ -21,9 +21,8 @@ use super::gather;
 use super::message::{CANCELLED, INITIALIZE, INITIALIZED, Message};
 use super::session::Opened;
 use crate::client::Endpoint;
-use crate::client::prepared::Protected;
 use crate::dialect::Reply;
-use crate::wire::{Body, Replay, lock};
+use crate::wire::{Body, HttpService, Replay, lock};
 
 const TRIES_TO_RESUME: u32 = 3;
 const SHORTEST_WAIT: Duration = Duration::from_millis(50);
@@ -33,7 +32,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 /// An expired session is opened again with the client's handshake, and a stream that is cut is resumed
 /// if the server allows. For a client on stdio, it writes the headers that the modern era requires.
 #[derive(Clone, Debug)]
-pub struct RemoteServer(Protected);
+pub struct RemoteServer(HttpService);
 
 impl RemoteServer {
     /// `transport` is an HTTP client that follows no redirects, such as [`Reqwest`](crate::Reqwest).

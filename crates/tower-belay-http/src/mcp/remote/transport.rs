@@ -12,26 +12,25 @@ use tower_belay::{Failure, Kind};
 use super::Received;
 use crate::client::Endpoint;
 use crate::client::addressed::Addressed;
-use crate::client::prepared::Protected;
 use crate::dialect::{Dialect, Found, LARGEST_ERROR, Reply, Sent};
 use crate::wire::secrets::Secrets;
-use crate::wire::{Body, Replay, errors};
+use crate::wire::{Body, HttpService, Replay, errors};
 
 const TIME_FOR_AN_ERROR: Duration = Duration::from_secs(2);
 
-pub(super) fn over<S, B>(endpoint: Endpoint, transport: S) -> Protected
+pub(super) fn over<S, B>(endpoint: Endpoint, transport: S) -> HttpService
 where
     S: Service<Request<Replay>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
     S: Clone + Send + Sync + 'static,
     B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
 {
     let transport = transport.map_response(|it| it.map(Body::new)).map_err(errors::failure);
-    let transport = Protected::new(transport);
+    let transport = HttpService::new(transport);
     let judged = service_fn(move |request| send(transport.clone(), request).boxed());
-    Protected::new(Addressed::new(Some(endpoint.into()), judged))
+    HttpService::new(Addressed::new(Some(endpoint.into()), judged))
 }
 
-async fn send(transport: Protected, mut request: Request<Replay>) -> Received {
+async fn send(transport: HttpService, mut request: Request<Replay>) -> Received {
     let mut response = transport.clone().oneshot(request.clone()).await?;
     if let Some(moved) = with_other_slash(request.uri(), &response) {
         *request.uri_mut() = moved;

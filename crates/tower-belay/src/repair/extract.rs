@@ -1,26 +1,41 @@
 //! Finds the one JSON value in a model's text, without changing a byte of it.
 
 use serde_json::{Deserializer, Value};
-use tower_belay::{Failure, Kind};
 
-pub(super) fn extract(text: &str) -> Result<Value, Failure> {
+use crate::failure::{Failure, Kind};
+
+/// The one JSON value in a model's `text`, which may be in a code fence, in prose, or after `</think>`.
+///
+/// It never completes JSON that was cut. A failure's message is the complaint for a repair.
+pub fn find_json(text: &str) -> Result<&str, Failure> {
     let text = text.trim_start_matches('\u{feff}').trim();
     // What a model thinks aloud is not its answer.
     let text = match (text.strip_prefix("<think>"), text.split_once("</think>")) {
         (Some(_), None) => "",
         // A chat template may have written the opening tag. But JSON can also quote the closing one.
-        (_, Some((_, answer))) if serde_json::from_str::<Value>(unfenced(text)).is_err() => {
-            answer.trim()
-        }
+        (_, Some((_, answer))) if !is_json(unfenced(text)) => answer.trim(),
         _ => text,
     };
     if text.is_empty() {
         return Err(Failure::new(Kind::Empty).with_message("the answer has no text"));
     }
-    match serde_json::from_str(unfenced(text)) {
-        Ok(value) => Ok(value),
-        Err(_) => in_prose(text),
+    if is_json(unfenced(text)) {
+        return Ok(unfenced(text).trim());
     }
+    // A fence says where the answer is, whatever brackets the prose has.
+    let blocks = text
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .map(|it| it.trim_start_matches(char::is_alphanumeric).trim());
+    match Vec::from_iter(blocks.filter(|it| it.starts_with(['{', '['])))[..] {
+        [block] if is_json(block) => Ok(block),
+        _ => in_prose(text),
+    }
+}
+
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<Value>(text).is_ok()
 }
 
 fn unfenced(text: &str) -> &str {
@@ -28,17 +43,17 @@ fn unfenced(text: &str) -> &str {
     fenced.and_then(|text| text.split_once('\n')).map_or(text, |(_language, code)| code)
 }
 
-fn in_prose(mut text: &str) -> Result<Value, Failure> {
-    let mut found = None;
+fn in_prose(mut text: &str) -> Result<&str, Failure> {
+    let (mut found, mut citations) = (Vec::new(), Vec::new());
     while let Some(start) = text.find(['{', '[']) {
         text = &text[start..];
         let mut values = Deserializer::from_str(text).into_iter::<Value>();
         let length = match values.next() {
-            Some(Ok(_)) if found.is_some() => {
-                return Err(malformed("there is more than one JSON value"));
-            }
             Some(Ok(value)) => {
-                found = Some(value);
+                let is_citation =
+                    matches!(value.as_array().map(|it| &it[..]), Some([it]) if it.is_u64());
+                if is_citation { &mut citations } else { &mut found }
+                    .push(&text[..values.byte_offset()]);
                 values.byte_offset()
             }
             Some(Err(error)) if error.is_eof() => {
@@ -54,7 +69,14 @@ fn in_prose(mut text: &str) -> Result<Value, Failure> {
         };
         text = &text[length..];
     }
-    found.ok_or_else(|| malformed("there is no JSON value"))
+    // `[1]` is the answer only if nothing else could be. Beside a list, it may be either.
+    let is_beside_an_object = found.first().is_some_and(|it| it.starts_with('{'));
+    found.extend(citations.into_iter().filter(|_| !is_beside_an_object));
+    match found[..] {
+        [] => Err(malformed("there is no JSON value")),
+        [value] => Ok(value),
+        _ => Err(malformed("there is more than one JSON value")),
+    }
 }
 
 /// The length of bracketed words, such as `[see above]`, that cannot have been meant as JSON.
@@ -63,6 +85,6 @@ fn aside(text: &str) -> Option<usize> {
     text[end..].starts_with(['}', ']']).then_some(end + 1)
 }
 
-pub(super) fn malformed(complaint: impl Into<String>) -> Failure {
+fn malformed(complaint: impl Into<String>) -> Failure {
     Failure::new(Kind::Malformed).with_message(complaint.into())
 }

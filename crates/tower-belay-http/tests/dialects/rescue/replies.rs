@@ -1,0 +1,168 @@
+use tower_belay::{Limit, Run};
+
+use super::*;
+
+const GOOD: &str = r#"{"city":"Oslo"}"#;
+
+/// The request's terms, a bad answer, and a good one.
+fn spoiled() -> [(&'static str, Said, Said); 6] {
+    [
+        ("", call(r#"{"town":"Paris"}"#), call(GOOD)),
+        ("", Said { text: "Let me see.", ..call(r#"{"city":7,"town":"Paris"}"#) }, call(GOOD)),
+        ("forced", text("Paris"), call(GOOD)),
+        ("structured", text(r#"{"town":"Paris"}"#), text(GOOD)),
+        ("structured", text(r#"{"city":"Paris"#), text(GOOD)),
+        ("structured", text("Paris"), text(GOOD)),
+    ]
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_defaults_a_spoiled_answer_is_passed_on_with_a_flaw_and_a_good_one_without() {
+    for ((path, is_stream), (terms, bad, good)) in
+        callers().flat_map(|it| spoiled().map(move |case| (it, case)))
+    {
+        let rig = Rig::scripted(&["main"], |it| it, &[bad, good]);
+        let got = rig.post(path, &question(path, is_stream, terms)).await.unwrap();
+        assert!(got.has_flaw(Kind::Malformed) && got.text.contains("Paris"), "{path} {}", got.text);
+        let got = rig.post(path, &question(path, is_stream, terms)).await.unwrap();
+        assert!(
+            got.report.flaw().is_none() && !got.text.contains("x-belay"),
+            "{path} {}",
+            got.text
+        );
+        assert_eq!((rig.backends().len(), rig.count(What::Flawed)), (2, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spoiled_answer_is_asked_for_again_and_both_are_charged() {
+    let others = [
+        ("", call(r#"{"city":"Paris"#), call(GOOD)),
+        ("", Said { text: "Let me see.", ..call(r#"{"city":"Paris"#) }, call(GOOD)),
+        ("", text(""), text("Oslo")),
+        ("", Said { finish: Some("tool_calls"), ..text("") }, call(GOOD)),
+        ("", Said { finish: Some("length"), ..text("It rains in") }, text("Oslo")),
+    ];
+    for (terms, bad, good) in spoiled().into_iter().chain(others) {
+        for (path, is_stream) in callers() {
+            let (rig, run) = (
+                Rig::scripted(&["main"], ClientLayer::repair, &[bad.clone(), good.clone()]),
+                Run::builder().build().unwrap(),
+            );
+            let got = run.scope(rig.post(path, &question(path, is_stream, terms))).await;
+            let got = got.unwrap_or_else(|it| panic!("{path} {is_stream} {:?}: {it}", bad.call));
+            assert!(
+                got.text.contains("Oslo") && !got.text.contains("Paris"),
+                "{path} {}",
+                got.text
+            );
+            assert_eq!(
+                (got.repairs(), got.report.flaw()),
+                (vec!["reply"], None),
+                "{path} {}",
+                got.text
+            );
+            assert!(
+                rig.request(1).contains("could not be used") || rig.request(1).contains("cut off")
+            );
+            assert!(run.budget().spent(Limit::Tokens) > 40 && rig.count(What::Repaired) == 1);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_two_more_tries_the_backup_is_asked_and_failing_that_the_first_answer_stands() {
+    for ((path, is_stream), (terms, bad, good)) in
+        callers().flat_map(|it| spoiled().map(move |case| (it, case)))
+    {
+        let rig = Rig::scripted(
+            &["main", "spare"],
+            ClientLayer::repair,
+            &[bad.clone(), bad.clone(), bad.clone(), good],
+        );
+        let got = rig.post(path, &question(path, is_stream, terms)).await.unwrap();
+        assert!(got.text.contains("Oslo") && got.repairs() == ["reply"], "{path} {}", got.text);
+        assert_eq!(rig.backends(), ["main", "main", "main", "spare"]);
+        assert!(rig.request(3) == rig.request(0) || !bad.text.is_empty());
+
+        let rig = Rig::scripted(&["main"], ClientLayer::repair, &[bad]);
+        let got = rig.post(path, &question(path, is_stream, terms)).await.unwrap();
+        assert!(got.has_flaw(Kind::Malformed) && got.text.contains("Paris"), "{path} {}", got.text);
+        assert_eq!(
+            (rig.backends().len(), rig.count(What::Unanswered), got.provenance.source()),
+            (3, 0, "main")
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn text_stays_live_and_a_healthy_request_is_sent_once_as_it_was_written() {
+    let everything = |it: ClientLayer| it.repair().unstick(Default::default()).max_repeats(2);
+    let rig = Rig::scripted(&["main"], everything, &[Said { text: "Let me see.", ..call(GOOD) }]);
+    let (written, start) =
+        (format!(" {:#}\n", question(PATHS[0], true, "")), tokio::time::Instant::now());
+    let mut body = rig
+        .client
+        .send(Request::post(PATHS[0]).body(Body::from(written.clone())).unwrap())
+        .await
+        .unwrap()
+        .into_body();
+    let first = body.frame().await.unwrap().unwrap().into_data().unwrap();
+    assert_eq!(
+        (String::from_utf8_lossy(&first).contains("Let me see."), start.elapsed().as_secs()),
+        (true, 1)
+    );
+    assert!(String::from_utf8_lossy(&body.bytes().await.unwrap()).ends_with("[DONE]\n\n"));
+    assert_eq!((rig.backends().len(), rig.request(0)), (1, written));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_may_be_right_or_must_not_be_repeated_is_not_asked_for_again() {
+    let with = |path, field: &str, value: Value| {
+        let mut request = question(path, false, "");
+        request[field] = value;
+        (path, request)
+    };
+    let result = json!({ "role": "user", "content": [{ "type": "tool_result", "tool_use_id": "c", "content": "Done." }] });
+    let huge = json!([{ "type": "function", "function": { "name": "weather", "parameters": { "enum": Vec::from_iter(0..99_999) } } }]);
+    for ((path, request), said, flaw) in [
+        (
+            with(PATHS[0], "n", json!(1)),
+            Said { call: Some(("unlisted", "{}")), ..text("") },
+            Some(Kind::Malformed),
+        ),
+        (
+            with(PATHS[0], "max_tokens", json!(10)),
+            Said { finish: Some("length"), ..text("It") },
+            Some(Kind::Truncated),
+        ),
+        (
+            with(PATHS[0], "n", json!(1)),
+            Said { finish: Some("content_filter"), ..text("") },
+            Some(Kind::ContentFilter),
+        ),
+        (with(PATHS[0], "mcp_servers", json!([{}])), call("{}"), Some(Kind::Malformed)),
+        (with(PATHS[0], "tools", huge), call("{}"), None),
+        (with(PATHS[1], "messages", json!([result])), text(""), Some(Kind::Empty)),
+    ] {
+        let rig = Rig::scripted(&["main"], ClientLayer::repair, &[said]);
+        assert_eq!(
+            (rig.post(path, &request).await.unwrap().report.flaw(), rig.backends().len()),
+            (flaw, 1)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn json_in_a_fence_is_taken_out_without_asking_again() {
+    for path in PATHS {
+        let rig = Rig::scripted(
+            &["main"],
+            ClientLayer::repair,
+            &[text("As [1] says:\n```json\n{\"city\": \"Oslo\"}\n```")],
+        );
+        let got = rig.post(path, &question(path, false, "structured")).await.unwrap();
+        assert!(got.text.contains(r#":"{\"city\": \"Oslo\"}""#), "{}", got.text);
+        assert_eq!((got.repairs(), rig.backends().len()), (vec!["unwrapped_json"], 1));
+    }
+}
