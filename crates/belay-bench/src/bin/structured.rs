@@ -1,12 +1,16 @@
 //! How often a real model's structured answers are valid, with and without repair.
 
+use std::future::ready;
+
 use clap::Parser;
+use futures_util::{StreamExt, stream};
 use http::Request;
 use serde_json::{Value, json};
 use tower::{Layer, ServiceExt};
-use tower_belay::{Failure, Limit, Run};
-use tower_belay_http::{ClientLayer, Dialect, Endpoint, Replay, Reqwest, Upstream};
+use tower_belay::{Limit, Run};
+use tower_belay_http::{ClientLayer, Dialect, Endpoint, JsonClient, Replay, Reqwest, Upstream};
 
+const AT_ONCE: usize = 16;
 const NAMES: [&str; 10] =
     ["Ada", "Bo", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "Jun"];
 const CITIES: [&str; 5] = ["Oslo", "Lima", "Cairo", "Osaka", "Perth"];
@@ -31,28 +35,25 @@ async fn main() -> Result<(), tower::BoxError> {
         let model = configure(ClientLayer::new(upstream))
             .layer(Reqwest::new()?.map_request(without_grammar));
         let (model, run) = (model.json("/chat/completions"), Run::builder().build()?);
-        let (mut valid, mut right) = (0, 0);
-        for seed in 0..args.count {
-            let person = json!({ "name": NAMES[seed % 10], "age": 20 + seed % 47, "city": CITIES[seed / 10 % 5] });
-            let answer: Result<_, Failure> =
-                run.scope(model.clone().oneshot(question(&person, seed))).await;
-            let answer = answer.ok().and_then(|it| {
-                serde_json::from_str::<Value>(
-                    it.value["choices"][0]["message"]["content"].as_str()?,
-                )
-                .ok()
-            });
-            let answer = answer.filter(|it| {
-                it["name"].is_string() && it["age"].is_i64() && it["city"].is_string()
-            });
-            valid += usize::from(answer.is_some());
-            right += usize::from(answer.is_some_and(|it| {
-                ["name", "age", "city"].iter().all(|key| it[key] == person[key])
-            }));
-        }
+        let answers = stream::iter(0..args.count).map(|seed| ask(model.clone(), seed));
+        let valid: Vec<_> =
+            run.scope(answers.buffer_unordered(AT_ONCE).filter_map(ready).collect()).await;
+        let (valid, right) = (valid.len(), valid.iter().filter(|it| **it).count());
         println!("| {name} | {valid} | {right} | {} |", run.budget().spent(Limit::Tokens));
     }
     Ok(())
+}
+
+/// `None` unless the answer is valid, and otherwise whether its values are right.
+async fn ask(model: JsonClient, seed: usize) -> Option<bool> {
+    let person =
+        json!({ "name": NAMES[seed % 10], "age": 20 + seed % 47, "city": CITIES[seed / 10 % 5] });
+    let reply = model.oneshot(question(&person, seed)).await.ok()?.value;
+    let answer: Value =
+        serde_json::from_str(reply["choices"][0]["message"]["content"].as_str()?).ok()?;
+    let is_valid =
+        answer["name"].is_string() && answer["age"].is_i64() && answer["city"].is_string();
+    is_valid.then(|| ["name", "age", "city"].iter().all(|key| answer[key] == person[key]))
 }
 
 fn question(person: &Value, seed: usize) -> Value {
@@ -65,7 +66,7 @@ fn question(person: &Value, seed: usize) -> Value {
     let schema =
         json!({ "type": "object", "properties": properties, "required": ["name", "age", "city"] });
     json!({
-        "model": "local", "seed": seed, "max_tokens": 80,
+        "model": "local", "seed": seed, "max_tokens": 60,
         "messages": [{ "role": "user", "content": prompt }],
         "response_format": { "type": "json_schema", "json_schema": { "name": "person", "schema": schema } },
     })

@@ -24,6 +24,9 @@ pub(crate) struct History {
     followers: HashMap<String, HashMap<String, (u64, String)>>,
     /// For each conversation, the order of the first turn that followed a step which has changed since.
     replaced_from: HashMap<String, u64>,
+    /// For each conversation, the order of the first turn that this process has taken or replaced, and
+    /// the contents of the calls that it has been given.
+    met: HashMap<String, (u64, HashSet<String>)>,
     /// By step. A step's name is its family's, and then how many of those came before.
     effects: HashMap<String, EffectsPast>,
     latest: HashMap<String, u64>,
@@ -256,6 +259,22 @@ impl History {
         let first = replaced.chain(self.replaced_from.get(&turn.within).copied()).min();
         self.replaced_from.extend(first.map(|it| (turn.within.clone(), it)));
         first.is_some()
+    }
+
+    pub(crate) fn note_met(&mut self, turn: &Origin, calls: impl Iterator<Item = String>) {
+        let replaced = self.replaced_from.get(&turn.within).copied().unwrap_or(u64::MAX);
+        let (first, met) =
+            self.met.entry(turn.within.clone()).or_insert((u64::MAX, HashSet::new()));
+        *first = turn.order.0.min(replaced).min(*first);
+        met.extend(calls);
+    }
+
+    /// Whether the conversation of `turn` once had the call `content` in the turn `asked_in`, and has
+    /// been taken again from there or earlier without it. The model then does not know of that call.
+    pub(crate) fn has_lost(&self, content: &str, asked_in: &str, turn: &Origin) -> bool {
+        let past = self.turns.get(asked_in).filter(|it| it.within.as_ref() == Some(&turn.within));
+        let lost = past.zip(self.met.get(&turn.within));
+        lost.is_some_and(|(past, (first, met))| past.order >= *first && !met.contains(content))
     }
 
     /// The name that a turn had when it first followed its latest step.

@@ -1,6 +1,6 @@
 //! What a row holds: a checksum, a space, and JSON. This is format version 1.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
@@ -123,13 +123,10 @@ pub(crate) struct EffectOrigin {
     pub(crate) asked_for: String,
     /// A resumed model has taken another way, and has not asked for it again.
     pub(crate) is_forgotten: bool,
-    /// How many of its words the call that was taken for it has.
-    #[serde(default)]
-    pub(crate) likeness: usize,
-    /// The digest of those words.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub(crate) alike_in: String,
-    /// The later calls that were more like it, and so were held back once: each one's family and turn.
+    /// Those of its words that the call which was taken for it has.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) shared_words: BTreeSet<String>,
+    /// The later calls that were like it in another way, and so were held back once: each one's family and turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) held_back: Vec<(String, String)>,
 }

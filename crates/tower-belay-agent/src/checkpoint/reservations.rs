@@ -13,8 +13,8 @@ use crate::util::lock;
 /// A pool with no limit, in which a claim waits for a write. It covers what an attempt is likely to
 /// use, since a crash ends the attempt as a timeout would.
 pub(super) struct Reservations {
-    /// Claiming money would make a price necessary where no budget needs one.
-    counts_money: bool,
+    /// Money would need a price, and calls a further write, so those are claimed only under a limit.
+    counted: Vec<Limit>,
     state: Mutex<State>,
     wanted: Notify,
 }
@@ -40,9 +40,11 @@ pub(super) struct Cover {
 
 impl Reservations {
     pub(super) fn within(runs: &[Run]) -> Self {
-        let counts_money =
-            runs.iter().flat_map(Run::budgets).any(|it| it.limit(Limit::Money).is_some());
-        Self { counts_money, state: Mutex::default(), wanted: Notify::new() }
+        let has_limit =
+            |what: &Limit| runs.iter().flat_map(Run::budgets).any(|it| it.limit(*what).is_some());
+        let counted =
+            [Limit::Money, Limit::Calls].into_iter().filter(has_limit).chain([Limit::Tokens]);
+        Self { counted: counted.collect(), state: Mutex::default(), wanted: Notify::new() }
     }
 
     /// Waits until an attempt needs more than the journal covers.
@@ -69,7 +71,7 @@ impl Reservations {
 
 impl Pool for Reservations {
     fn limit(&self, what: Limit) -> Option<u64> {
-        (what == Limit::Tokens || (what == Limit::Money && self.counts_money)).then_some(u64::MAX)
+        self.counted.contains(&what).then_some(u64::MAX)
     }
 
     fn spent(&self, what: Limit) -> u64 {

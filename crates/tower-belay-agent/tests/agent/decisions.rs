@@ -113,3 +113,54 @@ async fn two_steps_cannot_share_a_turns_name() {
         assert_eq!((outcome.value, bank.calls()), (is_taken, 1));
     }
 }
+
+#[tokio::test]
+async fn a_call_in_place_of_a_rejected_or_pending_one_needs_approval_in_any_turn() {
+    let (look, large, small) =
+        (ToolCall::new("0", "look", json!({ "text": "a" })), refund("A", 50), refund("A", 5));
+    for is_rejected in [true, false] {
+        for (first, second) in
+            [(vec![&large], vec![&look, &small]), (vec![&look, &large], vec![&small])]
+        {
+            let (toolbox, bank) =
+                shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars > 9));
+            let (store, _folder) = store().await;
+            for (calls, rejects) in [(first, is_rejected), (second, false)] {
+                let checkpoint = open(&store).await;
+                for (name, call) in ["1", "2"].into_iter().zip(calls) {
+                    toolbox.turn_in(&checkpoint, name, [call.clone()]).await.unwrap();
+                }
+                assert_eq!((awaiting_approval(&store).await.unwrap().len(), bank.calls()), (1, 0));
+                if rejects {
+                    decide(&store, false).await;
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_later_call_is_held_back_even_if_the_supposed_rewording_shares_more_words() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for (name, order) in
+        [("1", "A: it came in pieces"), ("1", "B: it came in pieces"), ("2", "A: broken")]
+    {
+        turn(&toolbox, &store, name, &[refund(order, 5)]).await.unwrap();
+    }
+    assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn an_effect_that_a_crash_cuts_off_counts_against_the_limit_on_calls() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), |it| it), store().await);
+    let take = async |name, order| {
+        let run = tower_belay::Run::builder().max_calls(2).build().unwrap();
+        let checkpoint = Checkpoint::open(store.clone(), "run", &run).await.unwrap();
+        toolbox.turn_in(&checkpoint, name, [refund(order, 5)]).await.unwrap()
+    };
+    crash(take("1", "A"), || bank.calls() == 1).await;
+    bank.switch_to([Step::ok("paid")]);
+    take("2", "B").await;
+    take("3", "C").await;
+    assert_eq!(bank.calls(), 2);
+}

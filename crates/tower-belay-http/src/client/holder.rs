@@ -125,7 +125,7 @@ fn is_independent(request: &Request<Replay>, id: &str, need: Need) -> Result<boo
         Need::Item if kept.is_some_and(|it| it.text.is_some()) => Ok(true),
         Need::Item | Need::Continues if is_unstored => Err(unsent(
             Kind::NotFound,
-            "no backend has stored that answer, as it was translated or resumed; send the whole conversation",
+            "no backend has stored that answer, and it is no longer remembered here; send the whole conversation",
         )),
         Need::Item | Need::Continues | Need::Attachment | Need::Mention => Ok(false),
     }

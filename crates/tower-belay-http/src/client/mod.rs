@@ -21,6 +21,8 @@ mod resuming;
 mod roster;
 #[cfg(feature = "translate")]
 mod translating;
+#[cfg(feature = "translate")]
+mod unstored;
 pub(crate) mod upstream;
 
 use std::sync::Arc;

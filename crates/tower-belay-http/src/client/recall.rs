@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::Either;
 use futures_util::{TryFutureExt, TryStreamExt};
+use http::header::CONTENT_LENGTH;
 use http::{Request, Response};
 use http_body::Body as _;
 use http_body_util::BodyStream;
@@ -14,6 +15,7 @@ use tower_belay::Provenance;
 
 use super::resuming::{REPAIRED, RESUMED};
 use super::roster::Roster;
+use super::unstored;
 use crate::conversation::Codec;
 use crate::model::items::{Item, RecentItems, is_ours};
 use crate::model::{ModelRequest, Owner};
@@ -58,16 +60,24 @@ pub(super) fn around(
             roster: roster.clone(),
             owner: request.extensions().get().cloned(),
         };
-        let keeps_text = ModelRequest::of(request.body()).is_some_and(|it| !it.is_unkept);
+        let is_continued = ModelRequest::of(request.body()).is_some_and(|it| it.is_continued);
+        let body = request.body().bytes().filter(|_| is_continued);
+        if let Some(whole) = body.and_then(|it| unstored::unfold(it, |id| recall.find(id)?.text)) {
+            *request.body_mut() = Bytes::from(whole).into();
+            request.headers_mut().remove(CONTENT_LENGTH);
+        }
+        let is_kept = ModelRequest::of(request.body()).is_some_and(|it| !it.is_unkept);
+        let kept = is_kept.then(|| request.body().clone());
         request.extensions_mut().insert(recall.clone());
-        let notes = Notes { recall, keeps_text, author: None, ids: Vec::new() };
+        let notes = Notes { recall, request: kept, author: None, ids: Vec::new() };
         Either::Right(chain.clone().oneshot(request).map_ok(|response| notes.follow(response)))
     }))
 }
 
 struct Notes {
     recall: Recall,
-    keeps_text: bool,
+    /// Unless it has asked for nothing to be stored.
+    request: Option<Replay>,
     author: Option<Arc<str>>,
     /// Of the response and its items so far.
     ids: Vec<String>,
@@ -100,13 +110,32 @@ impl Notes {
     fn read_whole(&mut self, response: &[u8]) {
         let response = Cursor::trusting_strings(response).value().unwrap_or_default();
         response.first("output").elements(|item| self.keep(item));
+        self.keep_if_unstored(response);
+    }
+
+    fn keep_if_unstored(&self, response: Json<'_>) {
+        let [id, output] = response.pick(["id", "output"]);
+        let request = self.request.as_ref().filter(|_| self.is_unstored(id.word()));
+        if let Some(text) = request.and_then(|it| unstored::turns(it.bytes()?, output)) {
+            self.recall.items.keep(
+                self.recall.owner.as_ref(),
+                id.word(),
+                Item { author: None, text: Some(text) },
+            );
+        }
+    }
+
+    fn is_unstored(&self, id: &str) -> bool {
+        self.author.is_none() || is_ours(id)
     }
 
     fn read_events(&mut self, events: &[u8]) {
         if [RESUMED, REPAIRED].iter().any(|it| events.starts_with(it.as_bytes())) {
             return self.disown();
         }
-        if !self.ids.is_empty() && memmem::find(events, b"output_item.done").is_none() {
+        let has = |words: &[u8]| memmem::find(events, words).is_some();
+        let may_end = |id: &str| self.is_unstored(id) && has(b"\"output\"");
+        if self.ids.first().is_some_and(|id| !has(b"output_item.done") && !may_end(id)) {
             return;
         }
         for raw in server_sent(events) {
@@ -117,6 +146,9 @@ impl Notes {
                     self.ids.push(event.first("response").first("id").word().into())
                 }
                 "response.output_item.done" => self.keep(event.first("item")),
+                "response.completed" | "response.incomplete" => {
+                    self.keep_if_unstored(event.first("response"))
+                }
                 _ => {}
             }
         }
@@ -126,7 +158,7 @@ impl Notes {
         let id = item.first("id").word();
         if !id.is_empty() && self.ids.len() < MOST_ITEMS {
             let author = self.author.clone().filter(|_| !is_ours(id));
-            let text = self.keeps_text.then(|| Bytes::copy_from_slice(item.text()));
+            let text = self.request.is_some().then(|| Bytes::copy_from_slice(item.text()));
             self.recall.items.keep(self.recall.owner.as_ref(), id, Item { author, text });
             self.ids.push(id.into());
         }

@@ -66,6 +66,7 @@ pub(crate) trait Listener: Send {
 pub(crate) struct Signs {
     pub(crate) has_begun_a_call: bool,
     pub(crate) has_stopped: bool,
+    pub(crate) has_filled_context: bool,
     /// It says that it has stopped for its calls.
     pub(super) claims_calls: bool,
     /// It has output for which there is no event, such as a hosted tool's.

@@ -15,7 +15,6 @@ pub(crate) struct Heard {
     listener: Box<dyn Listener>,
     /// `None` unless the text is wanted.
     text: Option<Text>,
-    pub(crate) text_bytes: usize,
     has_words: bool,
     has_thought: bool,
     pub(crate) is_refused: bool,
@@ -42,22 +41,10 @@ pub(crate) enum State {
 
 impl Heard {
     pub(crate) fn new(api: Codec, keeps_text: bool) -> Self {
-        let (text_bytes, has_words, has_thought, is_refused, calls, bytes, usage) =
-            Default::default();
+        let (has_words, has_thought, is_refused, calls, bytes, usage) = Default::default();
         let (listener, text, state) =
             (api.listener(), keeps_text.then(Text::default), State::Going);
-        Self {
-            listener,
-            text,
-            text_bytes,
-            has_words,
-            has_thought,
-            is_refused,
-            calls,
-            bytes,
-            state,
-            usage,
-        }
+        Self { listener, text, has_words, has_thought, is_refused, calls, bytes, state, usage }
     }
 
     /// Takes in a body that is all here, which may be a stream.
@@ -105,7 +92,6 @@ impl Heard {
         match event {
             Event::Text(more) => {
                 self.has_words = self.has_words || !more.is_blank();
-                self.text_bytes += more.bytes();
                 if let Some(text) = &mut self.text {
                     self.bytes += more.bytes();
                     text.append("", &more);

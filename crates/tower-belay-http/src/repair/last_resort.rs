@@ -97,6 +97,8 @@ impl LastResortLayer {
         let chain = FallbackLayer::new(Effect::Repeatable, "").events(self.events.clone());
         let chain =
             chain.never_on(Category::Request).never_on(self.never_on).or_recall(Recall(kept));
+        // The answer that it goes on from will never be found.
+        let chain = if asked.request.is_continued { chain.never_on(Kind::NotFound) } else { chain };
         let default = self.default.clone().filter(|text| fits_as_text(asked, text));
         let chain =
             default.into_iter().fold(chain, |it, text| it.or_default(move |(), _| text.clone()));

@@ -32,7 +32,7 @@ impl Taking<'_> {
             let is_alike = planned.terms.effect_name.is_none() || asked.family == planned.family;
             let is_waived = is_alike && !asked.terms.needs_approval;
             let is_same_effect = asked.family == planned.family;
-            let is_reworded = is_alike && turn == self.origin.turn && !self.has_call(&asked);
+            let is_reworded = is_alike && self.may_replace(&asked, &turn);
             if !is_same && !is_waived && !is_same_effect && !is_reworded {
                 continue;
             }
@@ -85,12 +85,19 @@ impl Taking<'_> {
         for (step, (asked, turn)) in earlier.unwrap_or_default() {
             let asked = self.toolbox.plan(asked);
             let is_same_effect = asked.family == planned.family && asked.content != planned.content;
-            let is_reworded = planned.terms.effect_name.is_none() && turn == self.origin.turn;
+            let is_reworded =
+                planned.terms.effect_name.is_none() && self.may_replace(&asked, &turn);
             if (is_same_effect || is_reworded) && !self.has_call(&asked) {
                 call.checkpoint.withdraw(&step).await?;
             }
         }
         Ok(())
+    }
+
+    /// Whether this turn's calls may stand for one that was `asked` about in `turn`.
+    fn may_replace(&self, asked: &Planned, turn: &str) -> bool {
+        (turn == self.origin.turn && !self.has_call(asked))
+            || lock(self.history).has_lost(&asked.content, turn, &self.origin)
     }
 
     fn has_call(&self, planned: &Planned) -> bool {

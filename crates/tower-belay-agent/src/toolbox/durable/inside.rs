@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tower_belay::{Failure, Kind, Stop};
 
-use super::resuming::{tool_of, words_in_common};
+use super::resuming::{shared_words, tool_of};
 use super::{Answer, Call, Taking};
 use crate::checkpoint::{
     Change, CheckpointError, EarlierEffect, Enclosing, History, Origin, family_of, inside,
@@ -105,7 +105,7 @@ fn earlier_effect(
             && planned.terms.effect_name.is_none()
     };
     let likeness = |it: &&mut EarlierEffect| {
-        (words_in_common(&history.effect(&it.step).arguments, planned), it.lent_in.is_none())
+        (shared_words(&history.effect(&it.step).arguments, planned).len(), it.lent_in.is_none())
     };
     let likeliest = all.iter_mut().rev().filter(may_be_it).max_by_key(likeness)?;
     likeliest.lent_in = Some(turn);

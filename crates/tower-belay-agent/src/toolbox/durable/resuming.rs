@@ -34,6 +34,7 @@ impl<'a> Taking<'a> {
         };
         let has_other_calls = earlier.as_ref().is_some_and(|it| *it != digest);
         let replaces_another = lock(history).note_replaced(&origin, &after) && earlier.is_none();
+        lock(history).note_met(&origin, calls.iter().map(|it| it.content.clone()));
         let own_row = Origin { calls: Some(digest), reply, after, ..origin.clone() };
         let (earlier_effects, reminder) = Default::default();
         let turn = Self {
@@ -110,7 +111,7 @@ impl<'a> Taking<'a> {
                 .map(move |step| (step, at))
         });
         let in_common = |(step, at): &(&str, usize)| {
-            words_in_common(&history.effect(step).arguments, &calls[*at])
+            shared_words(&history.effect(step).arguments, &calls[*at]).len()
         };
         pairs.min_by_key(|pair| Reverse(in_common(pair))).map(|(step, at)| (step.into(), at))
     }
@@ -135,7 +136,7 @@ impl<'a> Taking<'a> {
         Ok((!calls.is_empty()).then(|| calls.join("; ")))
     }
 
-    /// An effect that an earlier turn's call was taken for, although this call is as much like it.
+    /// An effect that an earlier turn's call was taken for, although this call may be the one.
     async fn hold_back_once(&self, planned: &Planned) -> Result<Option<String>, CheckpointError> {
         let own = (planned.family.clone(), self.origin.turn.clone());
         let is_it = |step: &str, effect: &EffectOrigin| {
@@ -214,8 +215,7 @@ impl<'a> Taking<'a> {
         let effect = Some(EffectOrigin {
             asked_for: planned.family.clone(),
             is_forgotten: false,
-            likeness: words_in_common(&earlier.arguments, planned),
-            alike_in: likeness(&earlier.arguments, planned).1,
+            shared_words: shared_words(&earlier.arguments, planned),
             held_back: Vec::new(),
             ..earlier
         });
@@ -253,24 +253,16 @@ pub(super) fn tool_of(step: &str) -> &str {
     step.split('/').nth(1).unwrap_or_default()
 }
 
-pub(super) fn words_in_common(arguments: &str, call: &Planned) -> usize {
-    likeness(arguments, call).0
+pub(super) fn shared_words(arguments: &str, call: &Planned) -> BTreeSet<String> {
+    let words = |text: &str| {
+        BTreeSet::from_iter(text.split(|it: char| !it.is_alphanumeric()).map(String::from))
+    };
+    &words(arguments) & &words(&call.summary())
 }
 
-/// How many words they share, and a digest of which.
-fn likeness(arguments: &str, call: &Planned) -> (usize, String) {
-    fn words(text: &str) -> BTreeSet<&str> {
-        text.split(|it: char| !it.is_alphanumeric()).collect()
-    }
-    let summary = call.summary();
-    let shared = &words(arguments) & &words(&summary);
-    (shared.len(), fingerprint(&shared).unwrap_or_default())
-}
-
-/// Whether `call` is more like the effect than the call that was taken for it, or as much in another way.
+/// Whether `call` has anything in common with the effect that the call which was taken for it lacks.
 fn is_as_alike(effect: &EffectOrigin, call: &Planned) -> bool {
-    let (words, which) = likeness(&effect.arguments, call);
-    words > effect.likeness || (words == effect.likeness && which != effect.alike_in)
+    !shared_words(&effect.arguments, call).is_subset(&effect.shared_words)
 }
 
 fn take_asked_for(effects: &mut Vec<(String, String)>, planned: &Planned) -> Option<String> {

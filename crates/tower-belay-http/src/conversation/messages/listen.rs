@@ -88,6 +88,7 @@ impl Blocks {
             unknown => Stop::Other(unknown.into()),
         };
         (self.signs.has_stopped, self.signs.claims_calls) = (true, reason.word() == "tool_use");
+        self.signs.has_filled_context = reason.word() == "model_context_window_exceeded";
     }
 }
 

@@ -81,7 +81,7 @@ pub(crate) fn ask_again(
             "Your answer was cut off. Go on from where it stops.".into()
         }
         (Some(_), _) => format!(
-            "The rest of that answer could not be used: {why}. Do not repeat the text above. Go on from there, and make any tool call again."
+            "The rest of that answer could not be used: {why}. Do not repeat the text above. None of its tool calls was run. Go on from there, and make each of them again."
         ),
         (None, Some(schema)) if !matches!(asked.forced(), Forced::Tool(_)) && shown.is_some() => {
             // A backend that does not enforce the schema may not have shown it to the model either.
@@ -161,7 +161,8 @@ async fn ask(layer: CheckLayer, inner: HttpService, request: Request<Replay>) ->
 impl CheckLayer {
     fn defect(&self, request: &Request<Replay>, heard: &Heard, report: Report) -> Option<Defect> {
         let defect = self.schemas.judge(expected(request)?, heard, report.output_limit().is_some());
-        defect.filter(|it| !matches!(it.remedy, Remedy::None))
+        // A hosted tool, such as one that runs code, would run again.
+        defect.filter(|it| !matches!(it.remedy, Remedy::None) && !heard.has_other_output())
     }
 }
 

@@ -151,7 +151,12 @@ impl Schemas {
             Ok(()) if json == text => None,
             Ok(()) => {
                 let defect = Defect::new(Kind::Malformed, "it has other text around the JSON");
-                Some(Defect { remedy: Remedy::Unwrap(json.into()), ..defect })
+                let remedy = if stands_alone(json, text) {
+                    Remedy::Unwrap(json.into())
+                } else {
+                    Remedy::AskAgain
+                };
+                Some(Defect { remedy, ..defect })
             }
         }
     }
@@ -163,23 +168,39 @@ pub(in crate::repair) fn fits_as_text(expected: Expected<'_>, text: &str) -> boo
     matches!(expected.forced(), Forced::No) && expected.format().is_none_or(fits)
 }
 
-/// With no count, an answer that has no text may have spent its tokens on reasoning.
+/// Only a count can tell, since a model may have spent its tokens on reasoning that it does not show.
 fn is_cut_early(expected: Expected<'_>, heard: &Heard) -> bool {
-    let counted = heard.usage.map(|it| it.output()).filter(|it| *it > 0);
-    let written = counted.or(heard.has_words().then_some(heard.text_bytes as u64));
+    let written = heard.usage.map(|it| it.output()).filter(|it| *it > 0);
     let limit =
         expected.request.output.largest().map_or(SURELY_ALLOWED, |it| it.min(SURELY_ALLOWED));
-    written.is_some_and(|it| it < limit - limit / 4)
+    written.is_some_and(|it| it < limit - limit / 4) && !heard.signs().has_filled_context
+}
+
+/// JSON inside a sentence may be only an example.
+fn stands_alone(json: &str, text: &str) -> bool {
+    let is_bare = |line: Option<&str>| {
+        line.unwrap_or_default().trim().trim_start_matches("```json").trim_matches('`').is_empty()
+    };
+    text.split_once(json).is_some_and(|(before, after)| {
+        is_bare(before.rsplit('\n').next()) && is_bare(after.lines().next())
+    })
 }
 
 /// Anthropic documents that a model may have nothing to add to a tool's result, or to a prefill.
+/// Any model may begin with one of the request's stop sequences.
 fn may_be_empty(expected: Expected<'_>) -> bool {
     let is_claude = expected.api == Codec::Messages;
-    expected.history().is_some_and(|history| {
-        let last =
-            history.turns.iter().rfind(|it| it.speaker != Speaker::Other || !it.results.is_empty());
-        last.is_some_and(|it| {
-            it.speaker == Speaker::Assistant || (is_claude && !it.results.is_empty())
+    let stop = Json::trusted(expected.body.trim_ascii()).get("stop");
+    let mut may_stop = stop.is_string();
+    stop.elements(|_| may_stop = true);
+    may_stop
+        || expected.history().is_some_and(|history| {
+            let last = history
+                .turns
+                .iter()
+                .rfind(|it| it.speaker != Speaker::Other || !it.results.is_empty());
+            last.is_some_and(|it| {
+                it.speaker == Speaker::Assistant || (is_claude && !it.results.is_empty())
+            })
         })
-    })
 }

@@ -11,6 +11,7 @@ use crate::wire::Replay;
 use crate::wire::json::{Array, Json, Write, object};
 
 const INTERRUPTED: &str = "This call was interrupted, and its outcome is unknown. It may or may not have taken effect, so check before you repeat it.";
+const DROPPED: &str = "[A tool's result has been removed here, because no call had asked for it.]";
 /// OpenAI names a call that is only in its own store.
 const BEFORE_A_STORED_CALL: &str = "No tool output found for function call ";
 
@@ -37,12 +38,17 @@ pub(super) fn mend(
         (!pairs.strays.is_empty() || pairs.has_misplaced, "stray_result"),
     ];
     let changes = Vec::from_iter(changes.into_iter().filter(|it| it.0).map(|it| it.1));
-    let turns = match history.api {
+    let mut turns = match history.api {
         _ if changes.is_empty() => return None,
         Codec::Chat => pairs.in_chat(&history),
         Codec::Messages => pairs.in_messages(&history),
         Codec::Responses => pairs.in_responses(&history, stored),
     };
+    turns.push(
+        pairs
+            .would_end_in_a_prefill(&history)
+            .then(|| object! { "role": "user", "content": DROPPED }),
+    );
     Some((edited(request, vec![history.replace_turns(turns)])?, changes))
 }
 
@@ -81,6 +87,14 @@ impl<'a> Pairs<'a> {
             }
         }
         Some(pairs)
+    }
+
+    /// Whether dropping the last results leaves the assistant's own words for it to continue.
+    fn would_end_in_a_prefill(&self, history: &History<'_>) -> bool {
+        let last =
+            history.turns.iter().rfind(|it| it.results.is_empty() || it.speaker == Speaker::User);
+        self.strays.last().is_some_and(|at| at + 1 == history.turns.len())
+            && last.is_some_and(|it| it.speaker == Speaker::Assistant && it.calls.is_empty())
     }
 
     fn add_results(&self, history: &History<'_>, at: usize, out: &mut Array) {

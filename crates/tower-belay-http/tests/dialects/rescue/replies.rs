@@ -166,3 +166,40 @@ async fn json_in_a_fence_is_taken_out_without_asking_again() {
         assert_eq!((got.repairs(), rig.backends().len()), (vec!["unwrapped_json"], 1));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn json_inside_a_sentence_is_not_taken_for_the_answer() {
+    let script = [text(r#"It would be like {"city":"Paris"}, but I cannot tell."#), text(GOOD)];
+    let rig = Rig::scripted(&["main"], ClientLayer::repair, &script);
+    let got = rig.post(PATHS[0], &question(PATHS[0], false, "structured")).await.unwrap();
+    assert!(got.text.contains("Oslo") && got.repairs() == ["reply"], "{}", got.text);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_responses_caller_goes_on_from_an_answer_that_was_repaired_or_stood_in() {
+    let configure = |it: ClientLayer| {
+        it.repair().last_resort(tower_belay_http::LastResortLayer::new().default_answer("Busy."))
+    };
+    let repaired = [Said { text: "Let me see.", ..call("{}") }, text("In Oslo.")];
+    let stood_in = [error(500, "down"), error(500, "down"), error(500, "down")];
+    for (script, said) in [(&repaired[..], "In Oslo."), (&stood_in[..], "Busy.")] {
+        for is_stream in [false, true] {
+            let script = script.to_vec();
+            let answer = move |body: &Value, at: usize| match body.to_string().contains("And then?")
+            {
+                true => text("Sun."),
+                false => script[at.min(script.len() - 1)].clone(),
+            };
+            let rig = Rig::new(&[ModelApi::Chat], &["main"], configure, answer);
+            let first = rig.post(PATHS[2], &question(PATHS[2], is_stream, "")).await.unwrap().text;
+            let id = first.split('"').find(|it| it.starts_with("resp_")).unwrap();
+            let next =
+                |id| json!({ "model": "m", "previous_response_id": id, "input": "And then?" });
+            assert!(rig.post(PATHS[2], &next(id)).await.unwrap().text.contains("Sun."));
+            let sent = rig.request(rig.backends().len() - 1);
+            assert!(sent.contains("Rain?") && sent.contains(said), "{sent}");
+            let lost = rig.post(PATHS[2], &next("resp_belay0")).await;
+            assert_eq!(lost.err().map(|it| it.kind()), Some(Kind::NotFound));
+        }
+    }
+}
