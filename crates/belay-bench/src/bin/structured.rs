@@ -10,7 +10,7 @@ use tower::{Layer, ServiceExt};
 use tower_belay::{Limit, Run};
 use tower_belay_http::{ClientLayer, Dialect, Endpoint, JsonClient, Replay, Reqwest, Upstream};
 
-const AT_ONCE: usize = 16;
+const AT_ONCE: usize = 64;
 const NAMES: [&str; 10] =
     ["Ada", "Bo", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "Jun"];
 const CITIES: [&str; 5] = ["Oslo", "Lima", "Cairo", "Osaka", "Perth"];

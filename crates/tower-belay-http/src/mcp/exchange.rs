@@ -13,7 +13,7 @@ use super::message::Message;
 use super::session::{Flight, Session};
 use super::tools::Mirrored;
 
-/// How long a server may be wholly silent over a read that should be quick, or that nobody waits for any more.
+/// How long a server may be wholly silent over a list, or over a read that nobody waits for any more.
 pub(super) const PATIENCE_FOR_A_READ: Duration = Duration::from_mins(1);
 
 /// One message for a server, with the way back to its client.

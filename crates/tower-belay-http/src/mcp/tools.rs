@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use crate::wire::json::Json;
 use crate::wire::lock;
@@ -14,9 +13,6 @@ const DEEPEST_PARAMETER: usize = 16;
 pub(super) struct Listed {
     pub(super) is_read_only: bool,
     pub(super) is_idempotent: bool,
-    /// How many calls it has answered, and the longest that one took.
-    answers: u32,
-    longest: Duration,
     pub(super) mirrored: Arc<[Mirrored]>,
     /// How many changes the server had announced when it was listed.
     changes: u64,
@@ -56,9 +52,9 @@ impl Tools {
                     hints.pick(["readOnlyHint", "idempotentHint"]).map(Json::is_true);
                 let mut mirrored = Vec::new();
                 find_mirrored(schema, &[], &mut mirrored);
-                let known = tools.entry(name.into()).or_default();
                 let mirrored = mirrored.into();
-                *known = Listed { is_read_only, is_idempotent, mirrored, changes, ..*known };
+                tools
+                    .insert(name.into(), Listed { is_read_only, is_idempotent, mirrored, changes });
             }
         });
     }
@@ -72,19 +68,6 @@ impl Tools {
     pub(super) fn get(&self, name: &str) -> Option<(Listed, bool)> {
         let (tools, changes) = &*lock(&self.state);
         tools.get(name).map(|it| (it.clone(), it.changes != *changes))
-    }
-
-    pub(super) fn note_answer(&self, name: &str, took: Duration) {
-        if let Some(tool) = lock(&self.state).0.get_mut(name) {
-            (tool.answers, tool.longest) = (tool.answers.saturating_add(1), tool.longest.max(took));
-        }
-    }
-}
-
-impl Listed {
-    /// Whether a long silence during a call is a sign of a hang.
-    pub(super) fn is_known_to_be_quick(&self) -> bool {
-        self.answers >= 3 && self.longest < Duration::from_secs(3)
     }
 }
 

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tower_belay::event::{Event, What};
 use tower_belay::{Effect, Events, Failure};
 
 use super::Calls;
 use super::doubts::{Digest, identify};
-use crate::mcp::exchange::{Caller, Exchange, PATIENCE_FOR_A_READ, Response};
+use crate::mcp::exchange::{Caller, Exchange, Response};
 use crate::mcp::message::Message;
 use crate::mcp::tools::Listed;
 use crate::model::records::digest;
@@ -32,14 +32,11 @@ impl Calls {
             Some(_) => settings.events.clone().tool(format!("{}/{name}", settings.name)),
             None => settings.events.clone(),
         };
-        let is_quick = listed.as_ref().is_some_and(Listed::is_known_to_be_quick);
         let Listed { is_read_only, is_idempotent, mirrored, .. } = listed.unwrap_or_default();
         let hinted = || settings.trust.effect(is_read_only, is_idempotent);
         let is_read = settings.effects.get(&name).unwrap_or_else(hinted) == Effect::Repeatable;
         exchange.effect = if is_read { Effect::Repeatable } else { Effect::Once };
         (exchange.timeout, exchange.mirrored) = (settings.timeouts.get(&name), mirrored);
-        let is_quick = is_read && is_quick && exchange.timeout.is_none();
-        exchange.patience = is_quick.then_some(PATIENCE_FOR_A_READ);
 
         let whose = self.whose(&exchange.caller);
         let call = || identify(whose, &name, request.get("arguments"));
@@ -59,13 +56,11 @@ impl Calls {
         };
         let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
 
-        let start = Instant::now();
         let result = self.send_with_headers(exchange, request, &events).await;
         if let Some(sending) = sending {
             sending.end(result.as_ref().is_err_and(Failure::is_in_doubt)).await;
         }
         let response = result?;
-        self.memory.tools.note_answer(&name, start.elapsed());
         if let Some(message) = response.message() {
             let [is_error, kind] = message.body().pick(["isError", "resultType"]);
             if is_error.is_true() {

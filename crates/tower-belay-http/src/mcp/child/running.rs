@@ -364,8 +364,12 @@ impl Running<'_> {
         }
         owed.retain(|_, it| !it.reply.is_closed() || Some(it.since) >= *last_heard);
         let timed = || owed.values().filter(|it| it.patience.is_some());
-        let since = timed().map(|it| it.since).min()?;
-        let patience = timed().filter_map(Owed::patience).max()?;
+        let first = timed().min_by_key(|it| it.since)?;
+        // Reads that wait behind an unwanted one are better sent to a new server.
+        let counts =
+            |it: &&Owed| it.is_write || it.since == first.since || !first.reply.is_closed();
+        let (since, patience) =
+            (first.since, timed().filter(counts).filter_map(Owed::patience).max()?);
         Some((last_heard.map_or(since, |it| it.max(since)).elapsed(), patience))
     }
 }

@@ -60,12 +60,9 @@ async fn an_answer_to_a_dead_servers_question_does_not_reach_the_next_one() {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_server_is_replaced_after_a_minute_only_if_it_cannot_be_at_honest_work() {
-    for (tool, earlier_answers, is_cancelled, seconds) in [
-        ("look", 3, false, 60),
-        ("look", 2, false, 600),
-        ("look", 0, true, 60),
-        ("pay", 3, true, 600),
-    ] {
+    for (tool, earlier_answers, is_cancelled, seconds) in
+        [("look", 3, false, 600), ("look", 0, true, 60), ("pay", 3, true, 600)]
+    {
         let mut rig = Rig::new(|it| it).await;
         for _ in 0..earlier_answers {
             rig.is_answered(1, tool, json!({})).await;
@@ -78,6 +75,9 @@ async fn a_silent_server_is_replaced_after_a_minute_only_if_it_cannot_be_at_hone
             rig.client
                 .send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } }))
                 .await;
+            sleep(secs(1)).await;
+            rig.client.call(2, "look", json!({})).await;
+            rig.server.read().await;
         }
         let _hung = std::mem::replace(&mut rig.server, Peer::new().0);
         rig.follow_restart().await;
@@ -86,12 +86,9 @@ async fn a_silent_server_is_replaced_after_a_minute_only_if_it_cannot_be_at_hone
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quick_tool_may_be_slow_for_once_if_its_server_answers_pings() {
+async fn a_list_may_be_slow_if_its_server_answers_pings() {
     let mut rig = Rig::new(|it| it).await;
-    for _ in 0..3 {
-        rig.is_answered(1, "look", json!({})).await;
-    }
-    rig.client.call(1, "look", json!({})).await;
+    rig.client.send(json!({ "id": 1, "method": "prompts/list" })).await;
     rig.server.read().await;
     timeout(secs(480), rig.server.read_alive()).await.unwrap_err();
     rig.server.send(json!({ "id": 1, "result": "late" })).await;
