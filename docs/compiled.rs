@@ -16,6 +16,7 @@ pages! {
     failures: "failures.md",
     http: "http.md",
     rescue: "rescue.md",
+    runner: "runner.md",
     translation: "translation.md",
     agents: "agents.md",
     monitoring: "monitoring.md",

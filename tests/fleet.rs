@@ -7,6 +7,8 @@ mod breakers;
 mod budgets;
 #[path = "fleet/failovers.rs"]
 mod failovers;
+#[path = "fleet/jobs.rs"]
+mod jobs;
 #[path = "fleet/rates.rs"]
 mod rates;
 #[path = "fleet/servers.rs"]

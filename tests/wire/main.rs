@@ -19,6 +19,7 @@ mod responses;
 mod resuming;
 mod streams;
 mod support_agent;
+mod tools;
 mod translation;
 mod usage;
 

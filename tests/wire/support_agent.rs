@@ -66,7 +66,7 @@ async fn start(orders: &Value, lives: u64) -> Router {
     let model = ClientLayer::new(Upstream::new("model", Dialect::openai()).endpoint(endpoint));
     let (store, model) =
         (Doomed(store, Arc::new(lives.into())), model.layer(Reqwest::from(http.clone())));
-    agent::app(store, model, (http, field("bank").into())).expect("valid settings")
+    agent::app(store, model, (http, field("bank").into())).await.expect("valid settings")
 }
 
 async fn send(app: &Router, method: &str, path: &str) -> (u16, String) {
@@ -76,14 +76,17 @@ async fn send(app: &Router, method: &str, path: &str) -> (u16, String) {
     (response.status().as_u16(), text(response.map(Body::new)).await.expect("a body"))
 }
 
-/// Sees the ticket through, approving whatever waits. Gives the answer.
-async fn serve_ticket(app: &Router) -> String {
+/// Sees the ticket through, approving whatever waits. Gives the data of its last event.
+async fn serve_ticket(app: &Router) -> Value {
     loop {
-        match send(app, "POST", "/tickets/1").await {
-            (202, _) => assert_eq!(send(app, "POST", "/operator/acme/1/approve").await.0, 204),
-            (200, answer) => return answer,
-            other => panic!("{other:?}"),
+        let (status, events) = send(app, "POST", "/tickets/1").await;
+        let end =
+            events.split_once("event: end\ndata: ").unwrap_or_else(|| panic!("{status} {events}"));
+        let end: Value = serde_json::from_str(end.1).expect("JSON");
+        if end["status"] != "paused" {
+            return end;
         }
+        assert_eq!(send(app, "POST", "/operator/acme/1/approve").await.0, 204);
     }
 }
 
@@ -99,10 +102,10 @@ fn insistent_model(request: &Request<bytes::Bytes>) -> Reply {
         reply.delta(&json!({ "tool_calls": [first] })).delta(&json!({ "tool_calls": [rest] }))
     };
     match messages.len() {
-        1 => (0..2).fold(Reply::chat_stream(), ask).finish("tool_calls"),
-        4 => ask(Reply::chat_stream(), 0).finish("tool_calls"),
+        2 => (0..2).fold(Reply::chat_stream(), ask).finish("tool_calls"),
+        5 => ask(Reply::chat_stream(), 0).finish("tool_calls"),
         _ => Reply::chat_stream()
-            .text(messages[5]["content"].as_str().expect("a result"))
+            .text(messages[6]["content"].as_str().expect("a result"))
             .finish("stop"),
     }
 }
@@ -135,16 +138,18 @@ async fn killed_at_any_write_it_never_pays_twice_and_lists_each_doubt() {
             assert!(was_killed || ended.status.success(), "{ended:?}");
 
             let app = start(&orders, u64::MAX).await;
-            let told: Value = serde_json::from_str(&serve_ticket(&app).await).unwrap();
+            let end = serve_ticket(&app).await;
             let to_do: Value =
                 serde_json::from_str(&send(&app, "GET", "/operator").await.1).unwrap();
-            let context = format!("killed at {lives}: {told} {to_do}");
-            if told["status"] == "in_doubt" {
+            let context = format!("killed at {lives}: {end} {to_do}");
+            if end["status"] == "in_doubt" {
                 assert!(bank.calls() <= 1, "{context}");
-                assert_eq!(to_do["check"], json!([["acme/1", "effect/refund/A17/0"]]), "{context}");
+                assert_eq!(to_do[0]["check"], json!(["effect/refund/A17/0"]), "{context}");
             } else {
+                let told: Value =
+                    serde_json::from_str(end["text"].as_str().expect(&context)).unwrap();
                 assert!(!loses_reply && told["already_done"] == true, "{context}");
-                assert_eq!((bank.calls(), &to_do["check"]), (1, &json!([])), "{context}");
+                assert_eq!((bank.calls(), &to_do), (1, &json!([])), "{context}");
             }
             lives += 1;
         }

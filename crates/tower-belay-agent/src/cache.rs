@@ -6,7 +6,9 @@ use moka::sync::Cache;
 use serde::Serialize;
 use tokio::time::Instant;
 use tower_belay::fallback::Memory;
+use tower_belay::{Budget, Run};
 
+use crate::toolbox::VALUE;
 use crate::util::{canonical, digest, opaque_debug};
 
 /// A bounded cache of good answers, to serve when every backend has failed.
@@ -47,7 +49,8 @@ opaque_debug!(LastGood<Req, Res>);
 impl<Req: Send + Sync + 'static, Res: Send + Sync + 'static> LastGood<Req, Res> {
     /// Keeps the latest `capacity` answers, and serves none older than `max_age`.
     ///
-    /// `caller` says whose request it is. No answer is ever served to another caller.
+    /// `caller` says whose request it is. No answer is ever served to another caller, to another
+    /// [tenant](Run::tenant), or under another [value](crate::ToolContext::value) for the tools.
     pub fn new(
         capacity: u64,
         max_age: Duration,
@@ -72,7 +75,14 @@ impl<Req: Send + Sync + 'static, Res: Send + Sync + 'static> LastGood<Req, Res> 
 
 impl<Req: Serialize, Res> LastGood<Req, Res> {
     fn key(&self, request: &Req) -> Option<(String, String)> {
-        Some(((self.caller)(request), digest(&canonical(request).ok()?)))
+        let tenants =
+            Run::current().map(|run| Vec::from_iter(run.budgets().filter_map(Budget::tenant)));
+        let caller = (
+            (self.caller)(request),
+            tenants.unwrap_or_default(),
+            VALUE.try_with(Clone::clone).ok(),
+        );
+        Some((digest(&canonical(&caller).ok()?), digest(&canonical(request).ok()?)))
     }
 }
 

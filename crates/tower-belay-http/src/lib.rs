@@ -77,8 +77,8 @@ pub use adapters::ReqwestMiddleware;
 #[cfg(feature = "reqwest")]
 pub use client::Reqwest;
 pub use client::{
-    Client, ClientLayer, DoubtLayer, Doubts, Endpoint, HttpFallback, HttpStack, JsonClient,
-    Upstream,
+    Client, ClientLayer, DoubtLayer, Doubts, Endpoint, HttpFallback, HttpStack, JsonClient, Piece,
+    Pieces, Upstream,
 };
 #[cfg(feature = "translate")]
 pub use client::{Translate, TranslateLayer};

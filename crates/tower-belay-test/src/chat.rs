@@ -18,10 +18,21 @@ fn envelope(object: &str, choices: &Value, usage: &Value) -> Value {
     })
 }
 
+fn tool_call(name: &str, arguments: &Value) -> Value {
+    let function = json!({ "name": name, "arguments": arguments.to_string() });
+    json!({ "id": format!("call_{:08x}", rand::random::<u32>()), "type": "function", "function": function })
+}
+
 impl Reply {
     /// A whole chat answer. Like every answer here, it reports 20 tokens in and 10 out.
     pub fn chat(text: &str) -> Self {
         Self::chat_message(&json!({ "role": "assistant", "content": text }), "stop")
+    }
+
+    /// A whole chat answer that calls a tool.
+    pub fn chat_call(tool: &str, arguments: &Value) -> Self {
+        let message = json!({ "role": "assistant", "content": null, "tool_calls": [tool_call(tool, arguments)] });
+        Self::chat_message(&message, "tool_calls")
     }
 
     /// A chat answer with any message and finish reason: tool calls, a refusal, a truncation.
@@ -51,6 +62,14 @@ impl Reply {
     /// Adds a piece of text to a chat stream.
     pub fn text(self, text: &str) -> Self {
         self.delta(&json!({ "content": text }))
+    }
+
+    /// Adds a tool call to a chat stream, which should then finish with `"tool_calls"`.
+    pub fn call(mut self, tool: &str, arguments: &Value) -> Self {
+        let mut call = tool_call(tool, arguments);
+        call["index"] = self.tool_calls.into();
+        self.tool_calls += 1;
+        self.delta(&json!({ "tool_calls": [call] }))
     }
 
     /// Adds any delta to a chat stream, such as part of a tool call.

@@ -3,6 +3,7 @@
 //! - [`Script`] is a `Service` that follows a list of [`Step`]s. Use it on tokio's paused clock.
 //! - [`Provider`] is a real HTTP server on loopback that sends the [`Reply`]s you choose, or
 //!   misbehaves on a seeded plan of [`Faults`].
+//! - With the feature `agent`, `crash_at_every_write` finds the effects that an agent would repeat.
 //!
 //! ```
 //! use tower::{Layer, ServiceExt};
@@ -20,6 +21,8 @@
 //! ```
 
 mod chat;
+#[cfg(feature = "agent")]
+mod crashes;
 mod faults;
 mod provider;
 mod reply;
@@ -28,6 +31,8 @@ mod script;
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(feature = "agent")]
+pub use crashes::{CrashReport, CrashingStore, Effects, crash_at_every_write};
 pub use faults::Faults;
 pub use provider::Provider;
 pub use reply::Reply;

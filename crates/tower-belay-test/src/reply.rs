@@ -27,6 +27,8 @@ pub struct Reply {
     headers: HeaderMap,
     parts: Vec<Part>,
     end: End,
+    /// In a chat stream so far.
+    pub(crate) tool_calls: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +63,7 @@ impl Reply {
     /// Reads the request, and never answers.
     pub fn hang() -> Self {
         let (headers, parts) = (HeaderMap::new(), Vec::new());
-        Self { delay: Duration::ZERO, status: None, headers, parts, end: End::Hang }
+        Self { delay: Duration::ZERO, status: None, headers, parts, end: End::Hang, tool_calls: 0 }
     }
 
     /// Reads the request, and closes the connection.

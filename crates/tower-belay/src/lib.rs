@@ -71,6 +71,9 @@ pub mod timeout;
 
 pub mod stack;
 
+#[cfg(feature = "process")]
+pub mod process;
+
 /// The primitives that loom replaces when it compiles the breaker and the ledger a second time.
 mod sync {
     pub(crate) use std::sync::Mutex;

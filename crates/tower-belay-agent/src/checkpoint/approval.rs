@@ -1,8 +1,9 @@
 //! Tool calls that wait for a person. Each is a finished step whose result holds the decision.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::to_raw_value;
 use tower_belay::Outcome;
 
@@ -10,21 +11,44 @@ use super::error::unsuitable;
 use super::journal::visit_steps;
 use super::list;
 use super::record::{self, Origin, Record, State};
-use super::{Checkpoint, CheckpointError, Key, NO_LEASE_AND_DURABLE, Store, Write};
+use super::{Checkpoint, CheckpointError, Key, NO_LEASE_AND_DURABLE, Row, Store, Write};
 use crate::ToolCall;
 
 const PREFIX: &str = "approval/";
+const EXPIRED: &str = "The time for this approval has run out.";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Question {
     pub(super) call: ToolCall,
     pub(super) decision: Option<Decision>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expiry: Option<Expiry>,
+}
+
+/// The time starts when the question is asked, and again when it is approved.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Expiry {
+    since: SystemTime,
+    lasts: Duration,
+}
+
+impl Expiry {
+    fn after(lasts: Duration) -> Self {
+        Self { since: SystemTime::now(), lasts }
+    }
+
+    fn has_passed(self) -> bool {
+        self.since.elapsed().is_ok_and(|it| it >= self.lasts)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Decision {
     pub(crate) approved: bool,
     pub(crate) note: String,
+    /// What the approver has put in place of the model's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) arguments: Option<Value>,
 }
 
 impl Question {
@@ -65,6 +89,19 @@ impl Checkpoint {
         })
     }
 
+    /// Rejects a question whose time has run out, even if it has been approved.
+    pub(crate) async fn expire(&self, step: &str) -> Result<(), CheckpointError> {
+        let expire = |_: &_, record: &mut Record| {
+            let is_due = |it: &Question| it.expiry.is_some_and(Expiry::has_passed);
+            let Some(question) = Question::read(step, record).filter(is_due) else { return false };
+            let decision =
+                Some(Decision { approved: false, note: EXPIRED.into(), arguments: None });
+            *record = Question { decision, expiry: None, ..question }.record(record.origin.take());
+            true
+        };
+        self.edit(step, expire).await.map(drop)
+    }
+
     /// Takes a question back, unless it has been rejected.
     pub(crate) async fn withdraw(&self, step: &str) -> Result<(), CheckpointError> {
         let withdraw = |_: &_, record: &mut Record| {
@@ -81,6 +118,7 @@ impl Checkpoint {
         step: &str,
         call: &ToolCall,
         origin: Origin,
+        lasts: Option<Duration>,
     ) -> Result<(), CheckpointError> {
         let row = self.0.journal.get(step).await?;
         if row
@@ -91,7 +129,9 @@ impl Checkpoint {
         {
             return Ok(());
         }
-        let question = Question { call: call.clone(), decision: None }.record(Some(origin));
+        let question =
+            Question { call: call.clone(), decision: None, expiry: lasts.map(Expiry::after) }
+                .record(Some(origin));
         self.0
             .put(step, &mut row.map_or(0, |it| it.version), &question, NO_LEASE_AND_DURABLE)
             .await
@@ -111,6 +151,7 @@ pub struct Approval {
     pub call: ToolCall,
     version: u64,
     origin: Option<Origin>,
+    expiry: Option<Expiry>,
 }
 
 /// Every call that waits for a decision, in any unfinished run, in the order that its model gave.
@@ -119,36 +160,68 @@ pub async fn awaiting_approval(store: &impl Store) -> Result<Vec<Approval>, Chec
     let mut waiting = Vec::new();
     for run in list(store).await?.into_iter().filter(|run| !run.finished) {
         visit_steps(store, &run.name, |row, record| {
-            if let Some(Question { call, decision: None }) = Question::read(&row.step, &record) {
-                let (run, step) = (run.name.clone(), row.step.clone());
-                waiting.push(Approval {
-                    run,
-                    step,
-                    call,
-                    version: row.version,
-                    origin: record.origin,
-                });
-            }
+            waiting.extend(Approval::read(&run.name, row, record))
         })
         .await?;
     }
-    waiting.sort_by_key(|it| (it.run.clone(), it.origin.as_ref().map(|origin| origin.order)));
+    waiting.sort_by_key(|it| (it.run.clone(), it.order()));
     Ok(waiting)
 }
 
 impl Approval {
+    /// `None` unless the row is a question that can still be decided.
+    pub(super) fn read(run: &str, row: &Row, record: Record) -> Option<Self> {
+        let Question { call, decision, expiry } = Question::read(&row.step, &record)?;
+        let (run, step, version, origin) =
+            (run.into(), row.step.clone(), row.version, record.origin);
+        (decision.is_none() && !expiry.is_some_and(Expiry::has_passed)).then_some(Self {
+            run,
+            step,
+            call,
+            version,
+            origin,
+            expiry,
+        })
+    }
+
+    pub(super) fn order(&self) -> Option<(u64, usize)> {
+        self.origin.as_ref().map(|it| it.order)
+    }
+
     /// Lets the call run when its turn is next taken. The model reads `note` with the result.
     pub async fn approve(&self, store: &impl Store, note: &str) -> Result<(), CheckpointError> {
-        self.decide(store, Decision { approved: true, note: note.into() }).await
+        self.decide(store, Decision { approved: true, note: note.into(), arguments: None }).await
+    }
+
+    /// Lets the call run with other `arguments`, which the model is told of. They must be for the same
+    /// effect, if the tool names its effects. Otherwise the call fails, and is not run.
+    pub async fn approve_with(
+        &self,
+        store: &impl Store,
+        arguments: Value,
+        note: &str,
+    ) -> Result<(), CheckpointError> {
+        if !arguments.is_object() {
+            return Err(unsuitable("a call's arguments must be a JSON object".into()));
+        }
+        self.decide(
+            store,
+            Decision { approved: true, note: note.into(), arguments: Some(arguments) },
+        )
+        .await
     }
 
     /// Refuses the call. The model reads `note` in place of a result.
     pub async fn reject(&self, store: &impl Store, note: &str) -> Result<(), CheckpointError> {
-        self.decide(store, Decision { approved: false, note: note.into() }).await
+        self.decide(store, Decision { approved: false, note: note.into(), arguments: None }).await
     }
 
     async fn decide(&self, store: &impl Store, decision: Decision) -> Result<(), CheckpointError> {
-        let answer = Question { call: self.call.clone(), decision: Some(decision) }
+        if self.expiry.is_some_and(Expiry::has_passed) {
+            return Err(unsuitable("the time to decide on this call has run out".into()));
+        }
+        let expiry = self.expiry.filter(|_| decision.approved).map(|it| Expiry::after(it.lasts));
+        let answer = Question { call: self.call.clone(), decision: Some(decision), expiry }
             .record(self.origin.clone());
         let (key, data) =
             (Key { run: &self.run, step: &self.step }, record::encode(&self.step, &answer));

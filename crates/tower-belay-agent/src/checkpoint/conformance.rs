@@ -105,7 +105,7 @@ async fn an_approval_is_listed_and_decided_once(store: &(impl Store + Clone)) ->
         let checkpoint =
             Checkpoint::open(store.clone(), "paused", &Run::builder().build()?).await?;
         let step = question_name("turn", "digest");
-        checkpoint.ask(&step, &call, Origin::default()).await?;
+        checkpoint.ask(&step, &call, Origin::default(), None).await?;
         Ok::<_, tower::BoxError>(match checkpoint.verdict(&step).await? {
             Verdict::Decided(decision) => Some(decision.note),
             Verdict::NotAsked | Verdict::Pending => None,

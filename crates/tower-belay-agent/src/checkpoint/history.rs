@@ -181,7 +181,7 @@ impl Checkpoint {
 
 impl History {
     pub(super) fn read(&mut self, step: &str, record: &Record) {
-        if let Some(Question { call, decision }) = Question::read(step, record) {
+        if let Some(Question { call, decision, .. }) = Question::read(step, record) {
             let turn = record.origin.as_ref().map(|it| it.turn.clone()).unwrap_or_default();
             let (tool, question) = (call.name().to_owned(), (step.to_owned(), (call, turn)));
             // The name of a question from 0.2 cannot be worked out from its call.

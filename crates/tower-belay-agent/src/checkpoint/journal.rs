@@ -121,7 +121,9 @@ pub(super) fn check_name(name: &str) -> Result<(), CheckpointError> {
     }
 }
 
-async fn persevere<'a, T>(operation: impl Fn() -> Pending<'a, T>) -> Result<T, CheckpointError> {
+pub(super) async fn persevere<'a, T>(
+    operation: impl Fn() -> Pending<'a, T>,
+) -> Result<T, CheckpointError> {
     let started = Instant::now();
     loop {
         match operation().await {

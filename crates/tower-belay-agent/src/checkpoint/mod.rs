@@ -36,6 +36,9 @@ mod failover;
 mod history;
 mod journal;
 mod look_up;
+mod memory;
+#[cfg(feature = "runner")]
+pub(crate) mod queue;
 mod readback;
 mod record;
 mod reservations;
@@ -46,6 +49,8 @@ mod sqlite;
 mod step;
 mod store;
 mod trail;
+#[cfg(feature = "runner")]
+pub(crate) mod waits;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -66,6 +71,7 @@ use self::failover::{Memory, Seen};
 pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
 pub(crate) use self::look_up::{Lookup, fingerprint};
+pub use self::memory::MemoryStore;
 pub(crate) use self::record::{EffectOrigin, Origin, Spent};
 use self::record::{Header, Record, State};
 pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
@@ -125,8 +131,18 @@ impl Checkpoint {
     /// died counts as spent. If the store loses the lock and another process opens the run, this
     /// checkpoint fails with [`Busy`](CheckpointError::Busy) before its next effect.
     pub async fn open(store: impl Store, name: &str, run: &Run) -> Result<Self, CheckpointError> {
+        journal::check_name(name)?;
+        let ownership = store.own(name).await?;
+        Self::open_owned(store, name, run, ownership).await
+    }
+
+    pub(crate) async fn open_owned(
+        store: impl Store,
+        name: &str,
+        run: &Run,
+        ownership: Ownership,
+    ) -> Result<Self, CheckpointError> {
         let (journal, writer) = (Journal::new(store, name)?, rand::random());
-        let ownership = journal.store.own(name).await?;
         let header = journal.take_over(writer).await?;
         let mut shared = Shared::new(journal, header.clone(), writer);
         let (mut history, mut earlier) = (History::default(), Earlier::default());
@@ -289,6 +305,31 @@ impl Checkpoint {
         let header = Header { finished: true, ..Header::read(&row)? };
         // Any other writer of this row is finishing the run too.
         journal.put("", &mut row.version, &header, NO_LEASE_AND_DURABLE).await.map(drop)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0.journal.run
+    }
+
+    /// Writes a step's result, whatever it held and however late it is.
+    #[cfg(feature = "runner")]
+    pub(crate) async fn save<T>(
+        &self,
+        name: &str,
+        value: T,
+        is_durable: bool,
+    ) -> Result<(), CheckpointError>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let effect = if is_durable { Effect::keyed(name) } else { Effect::Repeatable };
+        let busy = || CheckpointError::Busy(self.name().into());
+        let step = self.take(name, String::new(), effect).await?.ok_or_else(busy)?;
+        step.perform(std::future::ready(Ok(value.into())))
+            .await?
+            .and_then(Result::ok)
+            .map(drop)
+            .ok_or_else(busy)
     }
 
     /// Does `work` in the checkpoint's run, and in any other that is in scope.

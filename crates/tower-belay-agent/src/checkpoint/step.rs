@@ -100,6 +100,11 @@ impl<'a> Step<'a> {
         self.record.key.insert(first.unwrap_or(key)).clone()
     }
 
+    /// Whether an earlier try may have run.
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.earlier.as_ref().is_some_and(Record::is_unsettled)
+    }
+
     pub(super) fn has_new_input(&self) -> bool {
         self.earlier.as_ref().is_some_and(|it| it.input != self.record.input)
     }
@@ -118,7 +123,7 @@ impl<'a> Step<'a> {
 
     /// For a keyed step that cannot be sent again as it was. If it may have run, it is now in doubt.
     pub(crate) async fn abandon(&mut self) -> Result<Option<Failure>, CheckpointError> {
-        match self.earlier.as_ref().is_some_and(Record::is_unsettled) {
+        match self.is_unsettled() {
             true => self.give_up(interrupted()).await.map(|it| it.or_else(|| Some(interrupted()))),
             false => Ok(None),
         }
@@ -156,7 +161,7 @@ impl<'a> Step<'a> {
         }
         let (ending, has_inner_effect) = self.work(Box::pin(work)).await;
         // That this try was turned down says nothing of the one before.
-        let was_unsettled = self.earlier.as_ref().is_some_and(Record::is_unsettled);
+        let was_unsettled = self.is_unsettled();
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));

@@ -1,5 +1,6 @@
 //! What a checkpoint needs from a database: versioned rows, and a lock.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -41,6 +42,36 @@ pub trait Store: Send + Sync + 'static {
     /// A checkpoint then reads a few more rows around each effect, to notice that.
     fn can_fail_over(&self) -> bool {
         true
+    }
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn own<'a>(&'a self, run: &'a str) -> Pending<'a, Ownership> {
+        S::own(self, run)
+    }
+
+    fn get<'a>(&'a self, key: Key<'a>) -> Pending<'a, Option<Row>> {
+        S::get(self, key)
+    }
+
+    fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool> {
+        S::put(self, write)
+    }
+
+    fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>> {
+        S::after(self, key)
+    }
+
+    fn runs(&self) -> Pending<'_, Vec<String>> {
+        S::runs(self)
+    }
+
+    fn clear<'a>(&'a self, run: &'a str) -> Pending<'a, ()> {
+        S::clear(self, run)
+    }
+
+    fn can_fail_over(&self) -> bool {
+        S::can_fail_over(self)
     }
 }
 

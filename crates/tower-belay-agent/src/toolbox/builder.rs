@@ -1,4 +1,5 @@
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -22,6 +23,7 @@ pub struct ToolboxBuilder {
     events: Events,
     budget: BudgetLayer,
     max_result: usize,
+    approvals_last: Option<Duration>,
 }
 
 opaque_debug!(ToolboxBuilder);
@@ -33,6 +35,7 @@ impl ToolboxBuilder {
             events: Events::new(),
             budget: BudgetLayer::new(),
             max_result: 32 << 10,
+            approvals_last: None,
         }
     }
 
@@ -63,6 +66,12 @@ impl ToolboxBuilder {
         Self { max_result, ..self }
     }
 
+    /// Takes a call as rejected if nobody has decided on it within `time`, or if it has not begun within
+    /// `time` of being approved. By default, both wait for ever.
+    pub fn approvals_expire_after(self, time: Duration) -> Self {
+        Self { approvals_last: Some(time), ..self }
+    }
+
     /// Replaces the layer that counts calls, to give it a budget or to make a run optional.
     pub fn budget(self, budget: BudgetLayer) -> Self {
         Self { budget, ..self }
@@ -75,7 +84,7 @@ impl ToolboxBuilder {
 
     /// Checks every tool's name and schema.
     pub fn build(self) -> Result<Toolbox, InvalidSetting> {
-        let Self { pending, events, budget, max_result } = self;
+        let Self { pending, events, budget, max_result, approvals_last } = self;
         if max_result == 0 {
             return Err(InvalidSetting::new("max_result", "must be more than zero"));
         }
@@ -90,6 +99,7 @@ impl ToolboxBuilder {
             budget: budget.group_failures().events(events.clone()),
             events,
             max_result,
+            approvals_last,
         })))
     }
 }

@@ -2,6 +2,7 @@
 
 mod builder;
 mod call;
+mod context;
 mod durable;
 mod effects;
 #[cfg(feature = "mcp")]
@@ -26,6 +27,9 @@ use tower_belay::{Delivery, Failure, Kind, Outcome, Run};
 
 pub use self::builder::ToolboxBuilder;
 pub use self::call::{Format, ToolCall};
+use self::context::CALL_ID;
+pub use self::context::ToolContext;
+pub(crate) use self::context::VALUE;
 pub use self::durable::Turn;
 pub(crate) use self::effects::EffectLog;
 use self::effects::{Planned, Terms};
@@ -177,7 +181,8 @@ impl Toolbox {
         let not_json = |error| unacceptable(format!("the arguments are not JSON: {error}"));
         let arguments = planned.call.parsed_arguments().map_err(not_json)?;
         tool.schema.check(&arguments).map_err(unacceptable)?;
-        let work = |key| KEY.scope(key, (tool.call)(arguments));
+        let work =
+            |key| CALL_ID.scope(planned.call.id().into(), KEY.scope(key, (tool.call)(arguments)));
         match (guard, Run::current().map(|run| run.state::<EffectLog>())) {
             (Guard::Checkpoint(key), Some(log)) if log.knows(planned) => {
                 log.guard(planned, |first| work(first.or(key))).await

@@ -16,6 +16,7 @@ pub(super) struct Shelf {
     pub(super) budget: BudgetLayer,
     pub(super) events: Events,
     pub(super) max_result: usize,
+    pub(super) approvals_last: Option<std::time::Duration>,
 }
 
 pub(super) enum Source {

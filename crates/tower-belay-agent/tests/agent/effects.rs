@@ -4,7 +4,7 @@ use tower_belay_agent::{Format, Tool};
 
 use crate::*;
 
-#[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
+#[derive(Clone, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub(crate) struct Refund {
     pub(crate) order: String,
     pub(crate) dollars: u32,

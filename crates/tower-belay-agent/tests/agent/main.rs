@@ -22,6 +22,8 @@ mod mcp_endings;
 mod resume;
 #[cfg(feature = "sqlite")]
 mod rewording;
+#[cfg(feature = "runner")]
+mod runner;
 mod streamed;
 mod structured;
 mod told;

@@ -2,13 +2,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
-use http::Request;
 use http::header::CONTENT_TYPE;
+use http::{Request, Response};
+use serde::Serialize;
 use serde_json::Value;
-use tower::Service;
+use tower::{BoxError, Service};
 use tower_belay::{Delivery, Failure, Kind, Outcome};
 
 use super::Client;
+use super::pieces::{self, Pieces};
 use crate::wire::Body;
 
 /// Posts JSON to one address, and answers with JSON. [`Client::json`] makes one.
@@ -29,12 +31,9 @@ impl Client {
 impl JsonClient {
     /// Posts `body`.
     pub fn post(&self, body: &Value) -> BoxFuture<'static, Result<Outcome<Value>, Failure>> {
-        let request = Request::post(&*self.address).header(CONTENT_TYPE, "application/json");
-        let (request, client) = (request.body(Body::from(body.to_string())), self.client.clone());
+        let response = self.send(Ok(body.to_string().into()));
         Box::pin(async move {
-            let unsendable = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
-            let request = request.map_err(|error| unsendable.with_source(error))?;
-            let (mut head, body) = client.send(request).await?.into_parts();
+            let (mut head, body) = response.await?.into_parts();
             let value: Value = serde_json::from_slice(&body.bytes().await?).map_err(|error| {
                 Failure::new(Kind::Malformed)
                     .with_message("the response is not JSON")
@@ -45,6 +44,35 @@ impl JsonClient {
                 None => value.into(),
             })
         })
+    }
+
+    /// Posts a request to a model, and gives its reply as typed [pieces](crate::Piece). They come as
+    /// they are written if `body` has `"stream": true`.
+    pub fn stream(
+        &self,
+        body: &impl Serialize,
+    ) -> BoxFuture<'static, Result<Outcome<Pieces>, Failure>> {
+        let response = self.send(serde_json::to_vec(body));
+        Box::pin(async move {
+            let mut response = response.await?;
+            Ok(match response.extensions_mut().remove() {
+                Some(provenance) => Outcome::new(pieces::of(response), provenance),
+                None => pieces::of(response).into(),
+            })
+        })
+    }
+
+    fn send(
+        &self,
+        body: serde_json::Result<Vec<u8>>,
+    ) -> impl Future<Output = Result<Response<Body>, Failure>> + use<> {
+        let request = Request::post(&*self.address).header(CONTENT_TYPE, "application/json");
+        let request = body.map_err(BoxError::from).and_then(|it| Ok(request.body(Body::from(it))?));
+        let client = self.client.clone();
+        async move {
+            let unsendable = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
+            client.send(request.map_err(|error| unsendable.with_source(error))?).await
+        }
     }
 }
 

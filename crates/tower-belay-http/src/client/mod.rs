@@ -8,6 +8,7 @@ mod gemini;
 mod holder;
 mod json;
 pub(crate) mod passed_headers;
+mod pieces;
 pub(crate) mod prepared;
 #[cfg(feature = "translate")]
 mod recall;
@@ -38,6 +39,7 @@ pub use self::doubts::{DoubtLayer, Doubts};
 pub use self::endpoint::Endpoint;
 use self::holder::Holders;
 pub use self::json::JsonClient;
+pub use self::pieces::{Piece, Pieces};
 use self::prepared::{Prepared, ServedBy};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
@@ -240,7 +242,13 @@ where
         };
         #[cfg(feature = "translate")]
         let chain = self.across.recalling(chain);
-        Client { inner: self.replay.layer(chain), holders, buffer_limit: self.buffer_limit.clone() }
+        Client {
+            inner: self.replay.layer(chain),
+            holders,
+            buffer_limit: self.buffer_limit.clone(),
+            #[cfg(feature = "repair")]
+            is_rescued: self.rescue.mends(),
+        }
     }
 }
 
@@ -263,6 +271,8 @@ pub struct Client {
     inner: Replaying<HttpService>,
     holders: Arc<Holders>,
     buffer_limit: Option<BufferLimit>,
+    #[cfg(feature = "repair")]
+    is_rescued: bool,
 }
 
 impl Client {

@@ -10,9 +10,9 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::event::{Event, What};
 use tower_belay::{Backend, Effect, EffectOf, Events};
 
-use super::ClientLayer;
+use super::{Client, ClientLayer};
 use crate::repair::{CheckLayer, LastResortLayer, LoopLayer, UnstickLayer, with_lower_limit};
-use crate::wire::{HttpService, Replay};
+use crate::wire::{HttpService, Replay, ReplayLayer};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Rescue {
@@ -63,6 +63,26 @@ impl ClientLayer {
     }
 }
 
+impl Client {
+    /// A client whose useless replies are asked for again, and whose stuck histories are mended. One
+    /// that was built with [`repair`](ClientLayer::repair) or [`unstick`](ClientLayer::unstick) stays as it is.
+    #[must_use]
+    pub fn rescuing(self) -> Self {
+        if self.is_rescued {
+            return self;
+        }
+        let layers = (
+            ReplayLayer::new(),
+            CheckLayer::new(),
+            UnstickLayer::new(),
+            CheckLayer::new().repairing("model"),
+        );
+        let client = self.clone();
+        let inner = layers.layer(service_fn(move |request: Request<Replay>| client.send(request)));
+        Self { inner, is_rescued: true, ..self }
+    }
+}
+
 /// What goes around one backend, inside the fallback.
 pub(super) fn around_backend(backend: &Backend, inner: HttpService) -> HttpService {
     let backend = Arc::new(backend.clone());
@@ -83,9 +103,13 @@ pub(super) fn around_backend(backend: &Backend, inner: HttpService) -> HttpServi
 }
 
 impl Rescue {
+    pub(super) fn mends(&self) -> bool {
+        self.repairs || self.unstick.is_some()
+    }
+
     /// Whether a call that the chain has failed may yet be answered, so that the chain must not count it.
     pub(super) fn has_last_word(&self) -> bool {
-        self.repairs || self.unstick.is_some() || self.loops.is_some() || self.last_resort.is_some()
+        self.mends() || self.loops.is_some() || self.last_resort.is_some()
     }
 
     /// What goes around the chain.

@@ -105,6 +105,11 @@ impl Run {
         self.payer().lineage().skip(self.nested.is_some().into())
     }
 
+    /// Whose work it is: the [tenant](Budget::tenant) of the nearest of its budgets that has one.
+    pub fn tenant(&self) -> Option<std::sync::Arc<str>> {
+        self.budgets().find_map(Budget::tenant)
+    }
+
     /// When time runs out, for this run or any around it.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

@@ -33,6 +33,7 @@
 
 mod classifier;
 mod order;
+mod ready;
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};

@@ -77,6 +77,12 @@ impl<Req> RetryLayer<Req> {
         self.keyed_by(capacity, Arc::new(key))
     }
 
+    /// It goes on sharing its allowance.
+    pub(crate) fn effect(mut self, effect: impl Into<EffectOf<Req>>) -> Self {
+        Arc::make_mut(&mut self.config).effect = effect.into();
+        self
+    }
+
     pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
         assert!(capacity > 0, "{NO_CAPACITY}");
         Arc::make_mut(&mut self.config).keyed = Some((key, Arc::new(Keyed::new(capacity))));

@@ -8,6 +8,7 @@ use pin_project_lite::pin_project;
 use tower::{BoxError, Layer, Service};
 
 use super::StackLayer;
+use crate::call::Effect;
 use crate::failure::Failure;
 use crate::util::lock;
 
@@ -41,6 +42,22 @@ impl StackLayer<(), ()> {
         std::future::poll_fn(|cx| service.poll_ready(cx)).await?;
         service.call(()).await?;
         Ok(lock(&answer).take().expect("a success leaves its answer"))
+    }
+
+    /// Like [`call`](Self::call), with an `effect` for just this call, such as
+    /// `Effect::keyed(order)`. It shares the stack's breaker and retry allowance.
+    pub async fn call_as<T, E, F>(
+        &self,
+        effect: Effect,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T, Failure>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError>,
+    {
+        let (repair, retry) =
+            (self.repair.clone().effect(effect.clone()), self.retry.clone().effect(effect));
+        Self { repair, retry, ..self.clone() }.call(attempt).await
     }
 }
 

@@ -16,6 +16,7 @@ const GROUPS: [&[&str]; 6] = [
         "budget",
         "classify",
         "fallback",
+        "process",
         "repair",
         "retry",
         "spend",

@@ -1,23 +1,30 @@
 //! Whether a call may run. A person's decision stands, whatever the tool's rule has become.
 
+use serde_json::Value;
+use tower_belay::Failure;
+
 use super::{Call, Taking};
 use crate::checkpoint::{CheckpointError, Decision, Verdict, question_name};
 use crate::toolbox::effects::Planned;
+use crate::toolbox::{ToolCall, unacceptable};
 use crate::util::lock;
 
 /// A decision has the approver's note.
 pub(super) enum Consent {
-    Given(String),
+    /// With the arguments that the approver has put in place of the model's.
+    Given(String, Option<Value>),
     Refused(String),
     Pending,
 }
 
 impl Taking<'_> {
-    /// An approval covers the call once, in `scope`: the step of its effect, or else its turn.
+    /// An approval covers the call once, in `scope`: the step of its effect, or else its turn. It does not
+    /// expire once the effect `has_begun`.
     pub(super) async fn consent(
         &self,
         call: &Call<'_>,
         scope: &str,
+        has_begun: bool,
     ) -> Result<Consent, CheckpointError> {
         let (planned, tool) = (call.planned, call.planned.call.name());
         let mut needs_approval = planned.terms.needs_approval;
@@ -36,12 +43,15 @@ impl Taking<'_> {
             if !is_same && !is_waived && !is_same_effect && !is_reworded {
                 continue;
             }
+            if is_same {
+                call.checkpoint.expire(&step).await?;
+            }
             match call.checkpoint.verdict(&step).await? {
                 // 0.2 named a question after its call's place.
-                Verdict::Decided(Decision { approved: true, note })
+                Verdict::Decided(Decision { approved: true, note, arguments })
                     if is_same && step.starts_with(&question_name(&call.place, "")) =>
                 {
-                    return Ok(Consent::Given(note));
+                    return Ok(Consent::Given(note, arguments));
                 }
                 Verdict::Decided(Decision { approved: true, .. }) => {}
                 Verdict::Decided(Decision { note, .. }) if is_same => {
@@ -52,7 +62,11 @@ impl Taking<'_> {
             }
         }
 
-        let verdict = call.checkpoint.verdict(&own).await?;
+        let mut verdict = call.checkpoint.verdict(&own).await?;
+        if !has_begun && !matches!(verdict, Verdict::NotAsked) {
+            call.checkpoint.expire(&own).await?;
+            verdict = call.checkpoint.verdict(&own).await?;
+        }
         let is_approved = matches!(verdict, Verdict::Decided(Decision { approved: true, .. }));
         {
             let mut history = lock(self.history);
@@ -65,16 +79,29 @@ impl Taking<'_> {
         Ok(match verdict {
             Verdict::NotAsked if needs_approval => {
                 self.withdraw_replaced(call).await?;
-                call.checkpoint.ask(&own, &planned.call, call.origin.clone()).await?;
+                call.checkpoint
+                    .ask(&own, &planned.call, call.origin.clone(), self.toolbox.0.approvals_last)
+                    .await?;
                 let question = (planned.call.clone(), self.origin.turn.clone());
                 lock(self.history).asked.entry(tool.into()).or_default().insert(own, question);
                 Consent::Pending
             }
-            Verdict::Decided(Decision { approved: true, note }) => Consent::Given(note),
+            Verdict::Decided(Decision { approved: true, note, arguments }) => {
+                Consent::Given(note, arguments)
+            }
             Verdict::Decided(Decision { note, .. }) => Consent::Refused(note),
             Verdict::Pending => Consent::Pending,
-            Verdict::NotAsked => Consent::Given(String::new()),
+            Verdict::NotAsked => Consent::Given(String::new(), None),
         })
+    }
+
+    /// The call with the approver's `arguments`, unless its effect would then be recorded as another.
+    pub(super) fn amended(&self, planned: &Planned, arguments: Value) -> Result<Planned, Failure> {
+        let amended = self.toolbox.plan(ToolCall { arguments, ..planned.call.clone() });
+        let kind =
+            |it: &Planned| (it.terms.is_once, it.terms.key.is_some(), it.terms.effect_name.clone());
+        let why = "the approver's arguments do not suit the tool, or are for another effect";
+        (kind(&amended) == kind(planned)).then_some(amended).ok_or_else(|| unacceptable(why))
     }
 
     /// Withdraws the open or approved questions that this call's takes the place of. Otherwise a person

@@ -8,6 +8,7 @@ use super::{Call, Taking};
 use crate::checkpoint::{
     CheckpointError, EffectOrigin, Lookup, Origin, Step, WHILE_TAKEN, family_of,
 };
+use crate::toolbox::effects::Planned;
 use crate::toolbox::result::{Output, Saved};
 use crate::toolbox::{Guard, ToolResult, unacceptable};
 use crate::util::lock;
@@ -30,6 +31,12 @@ pub(super) enum Found<'a> {
 pub(super) struct Due<'a> {
     pub(super) name: String,
     step: Box<Step<'a>>,
+}
+
+impl Due<'_> {
+    pub(super) fn has_begun(&self) -> bool {
+        self.step.is_unsettled()
+    }
 }
 
 enum State<'a> {
@@ -171,14 +178,14 @@ impl Taking<'_> {
     pub(super) async fn have_effect(
         &self,
         call: &Call<'_>,
+        approved: &Planned,
         Due { name, mut step }: Due<'_>,
     ) -> Result<Option<ToolResult>, CheckpointError> {
-        let key = call.planned.terms.key.clone().map(|key| step.use_key(key));
-        self.note_effect(call, &name, &mut step);
+        let key = approved.terms.key.clone().map(|key| step.use_key(key));
+        self.note_effect(call, approved, &name, &mut step);
         let mut answer = None;
         let work = async {
-            let result =
-                answer.insert(self.toolbox.answer(call.planned, Guard::Checkpoint(key)).await);
+            let result = answer.insert(self.toolbox.answer(approved, Guard::Checkpoint(key)).await);
             if result.status().is_answered() {
                 return Ok(Outcome::from(Receipt {
                     by: call.place.clone(),
@@ -209,14 +216,14 @@ impl Taking<'_> {
     ) -> Result<(), CheckpointError> {
         let name = format!("{}/0", call.planned.family);
         if let Some(mut step) = call.checkpoint.take(&name, String::new(), Effect::Once).await? {
-            self.note_effect(call, &name, &mut step);
+            self.note_effect(call, call.planned, &name, &mut step);
             step.perform(std::future::ready(Err::<Outcome<()>, _>(doubt.clone()))).await?;
         }
         Ok(())
     }
 
-    fn note_effect(&self, call: &Call, name: &str, step: &mut Step) {
-        let arguments = call.planned.summary();
+    fn note_effect(&self, call: &Call, approved: &Planned, name: &str, step: &mut Step) {
+        let arguments = approved.summary();
         let (content, asked_for) = (call.planned.content.clone(), call.planned.family.clone());
         let effect =
             Some(EffectOrigin { content, arguments, asked_for, ..EffectOrigin::default() });

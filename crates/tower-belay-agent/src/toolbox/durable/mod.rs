@@ -14,7 +14,8 @@ use futures_util::future::join_all;
 use tower_belay::{Effect, Failure, Run};
 
 use self::approval::Consent;
-use self::effect::Found;
+use self::effect::{Due, Found};
+use super::context::JOB;
 use super::effects::{EffectLog, Hold, Planned};
 use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order};
@@ -104,11 +105,9 @@ impl Toolbox {
             let stored = call.family_as_spelt().filter(|it| lock(history).latest(it).is_some());
             call.family = stored.unwrap_or_else(|| call.family.clone());
         }
-        checkpoint
-            .in_run(async {
-                Taking::begin(self, (checkpoint, history), name, &calls).await?.take().await
-            })
-            .await
+        let take =
+            async { Taking::begin(self, (checkpoint, history), name, &calls).await?.take().await };
+        checkpoint.in_run(JOB.scope(checkpoint.name().into(), take)).await
     }
 }
 
@@ -222,16 +221,21 @@ impl Taking<'_> {
                 Some(effect) => effect.name.clone(),
                 None => lock(self.history).first_name(&self.own_row).into(),
             };
-            let (result, note) = match (self.consent(call, &scope).await?, effect) {
-                (Consent::Pending, _) => return Ok(Answer::AwaitsApproval),
+            let has_begun = effect.as_ref().is_some_and(|it| it.has_begun());
+            let (result, note) = match self.consent(call, &scope, has_begun).await? {
+                Consent::Pending => return Ok(Answer::AwaitsApproval),
                 _ if !may_run => return Ok(Answer::Held),
-                (Consent::Refused(note), _) => {
-                    (Some(ToolResult::rejected(&call.planned.call)), note)
+                Consent::Refused(note) => (Some(ToolResult::rejected(&call.planned.call)), note),
+                Consent::Given(note, None) => (self.run(call, call.planned, effect).await?, note),
+                Consent::Given(note, Some(arguments)) => {
+                    let told = format!("The approver changed the arguments to {arguments}.");
+                    let mut result = match self.amended(call.planned, arguments) {
+                        Ok(amended) => self.run(call, &amended, effect).await?,
+                        Err(failure) => Some(self.unanswered(call, failure)),
+                    };
+                    result.iter_mut().for_each(|it| it.add_note(&told));
+                    (result, note)
                 }
-                (Consent::Given(note), Some(effect)) => {
-                    (self.have_effect(call, effect).await?, note)
-                }
-                (Consent::Given(note), None) => (Some(self.read(call).await?), note),
             };
             let Some(mut result) = result else { continue };
             if !note.is_empty() {
@@ -241,13 +245,22 @@ impl Taking<'_> {
         }
     }
 
-    /// A call that is declared repeatable may still leave an effect in doubt, through a stack inside it.
-    async fn read(&self, call: &Call<'_>) -> Result<ToolResult, CheckpointError> {
-        let result = self.toolbox.answer(call.planned, Guard::Checkpoint(None)).await;
+    /// Runs `approved` as the answer to `call`. `None` if its effect has to be looked for again.
+    async fn run(
+        &self,
+        call: &Call<'_>,
+        approved: &Planned,
+        effect: Option<Due<'_>>,
+    ) -> Result<Option<ToolResult>, CheckpointError> {
+        if let Some(effect) = effect {
+            return self.have_effect(call, approved, effect).await;
+        }
+        let result = self.toolbox.answer(approved, Guard::Checkpoint(None)).await;
+        // A call that is declared repeatable may still leave an effect in doubt, through a stack inside it.
         if let Some(doubt) = result.failure().filter(|it| it.is_in_doubt()) {
             self.record_doubt(call, doubt).await?;
         }
-        Ok(result)
+        Ok(Some(result))
     }
 
     fn unanswered(&self, call: &Call, failure: Failure) -> ToolResult {

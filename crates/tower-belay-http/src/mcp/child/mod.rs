@@ -1,9 +1,9 @@
 //! A server that is a child process, and is started again whenever it dies or hangs.
 
 mod running;
-mod tree;
 
 use std::io;
+use std::process::Stdio;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -14,10 +14,10 @@ use tokio::sync::{SetOnce, mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tower::Service;
+use tower_belay::process::Tree;
 use tower_belay::{Delivery, Failure, Kind};
 
 use self::running::Ending;
-use self::tree::Tree;
 use super::exchange::{Exchange, Intent, Response};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -56,7 +56,9 @@ impl ChildServer {
     /// Starts `command`, with pipes for its input and output. It must be called in a runtime.
     pub fn start(mut command: Command) -> io::Result<Self> {
         Self::start_with(move || {
-            let (tree, input, output) = Tree::start(&mut command)?;
+            let mut tree = Tree::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
+            let pipes = tree.child().stdin.take().zip(tree.child().stdout.take());
+            let (input, output) = pipes.expect("both have been asked for");
             Ok(Process { input: Box::new(input), output: Box::new(output), tree: Some(tree) })
         })
     }

@@ -44,7 +44,7 @@ pub(super) async fn run(supervisor: &mut Supervisor, process: Process) -> Ending
     let running = Running { client, state, owes, wanted };
     let exit = async {
         let Some(tree) = &mut tree else { return pending().await };
-        tree.exited().await;
+        _ = tree.child().wait().await;
         sleep(LAST_WORDS).await;
     };
     let trouble = tokio::select! {

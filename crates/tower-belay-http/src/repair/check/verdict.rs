@@ -89,6 +89,17 @@ impl Schemas {
             State::Cut if !is_limited && is_cut_early(expected, heard) => {
                 return Some(Defect::new(Kind::Truncated, "it was cut off before its end"));
             }
+            // A shorter answer is to be had, unless it was the JSON itself that ran out of room.
+            State::Cut
+                if expected.format().is_some()
+                    && !is_limited
+                    && heard.text().is_some_and(|it| is_prose(&it)) =>
+            {
+                return Some(Defect::new(
+                    Kind::Truncated,
+                    "it has other text, and ran out of room",
+                ));
+            }
             State::Cut | State::Done | State::Stopped => {}
         }
         let mut unlisted = None;
@@ -174,6 +185,13 @@ fn is_cut_early(expected: Expected<'_>, heard: &Heard) -> bool {
     let limit =
         expected.request.output.largest().map_or(SURELY_ALLOWED, |it| it.min(SURELY_ALLOWED));
     written.is_some_and(|it| it < limit - limit / 4) && !heard.signs().has_filled_context
+}
+
+fn is_prose(text: &str) -> bool {
+    match find_json(text) {
+        Ok(json) => json != text.trim(),
+        Err(_) => text.trim_start().starts_with(char::is_alphabetic),
+    }
 }
 
 /// JSON inside a sentence may be only an example.

@@ -168,11 +168,18 @@ async fn json_in_a_fence_is_taken_out_without_asking_again() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn json_inside_a_sentence_is_not_taken_for_the_answer() {
-    let script = [text(r#"It would be like {"city":"Paris"}, but I cannot tell."#), text(GOOD)];
-    let rig = Rig::scripted(&["main"], ClientLayer::repair, &script);
-    let got = rig.post(PATHS[0], &question(PATHS[0], false, "structured")).await.unwrap();
-    assert!(got.text.contains("Oslo") && got.repairs() == ["reply"], "{}", got.text);
+async fn prose_in_place_of_json_is_asked_for_again_even_if_it_has_an_example_or_is_cut() {
+    let mut request = question(PATHS[0], false, "structured");
+    request["max_tokens"] = 10.into();
+    for (bad, requests) in [
+        (text(r#"It would be like {"city":"Paris"}, but I cannot tell."#), 2),
+        (Said { finish: Some("length"), ..text("Certainly! First, let") }, 2),
+        (Said { finish: Some("length"), ..text(r#"{"city":"Par"#) }, 1),
+    ] {
+        let rig = Rig::scripted(&["main"], ClientLayer::repair, &[bad, text(GOOD)]);
+        let got = rig.post(PATHS[0], &request).await.unwrap();
+        assert_eq!((got.text.contains("Oslo"), rig.backends().len()), (requests == 2, requests));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -184,6 +184,15 @@ impl Budget {
         })
     }
 
+    /// Its key among [`KeyedBudgets`](crate::budget::KeyedBudgets), or what it was given as [`Limits::tenant`].
+    pub fn tenant(&self) -> Option<Arc<str>> {
+        self.state::<Tenant>().0.get().cloned()
+    }
+
+    pub(super) fn set_tenant(&self, tenant: &str) {
+        self.state::<Tenant>().0.get_or_init(|| tenant.into());
+    }
+
     /// How much has been used. Reservations for attempts in flight are not included.
     pub fn spent(&self, what: Limit) -> u64 {
         match what {
@@ -272,6 +281,9 @@ impl Budget {
         }
     }
 }
+
+#[derive(Default)]
+struct Tenant(std::sync::OnceLock<Arc<str>>);
 
 impl Ledger {
     fn time_restored(&self) -> Duration {

@@ -89,7 +89,7 @@ impl KeyedBudgets {
             Source::Memory { limits, period } => self.in_memory(key, limits, *period),
             Source::Pooled(open) => self.ledgers.get(key, |_| Worth::Nothing, || open(key).0),
         };
-        ledger.map(Budget).ok_or_else(|| {
+        ledger.map(Budget).inspect(|it| it.set_tenant(key)).ok_or_else(|| {
             Failure::new(Kind::BudgetExhausted)
                 .with_message("too many keys have a budget in use; raise the capacity")
         })

@@ -32,6 +32,7 @@ pub(super) struct Values {
     pub(super) period: Option<Duration>,
     pub(super) pool: Option<Arc<dyn Pool>>,
     pub(super) parents: Vec<Budget>,
+    pub(super) tenant: Option<Arc<str>>,
 }
 
 impl<T: From<Budget>> Limits<T> {
@@ -100,6 +101,12 @@ impl<T: From<Budget>> Limits<T> {
         self
     }
 
+    /// Says whose work it is: see [`Run::tenant`](crate::Run::tenant).
+    pub fn tenant(mut self, tenant: impl Into<Arc<str>>) -> Self {
+        self.values.tenant = Some(tenant.into());
+        self
+    }
+
     /// Makes the limits on calls, tokens and money start again each `period`, counted from
     /// [`build`](Self::build).
     pub fn every(mut self, period: Duration) -> Self {
@@ -134,7 +141,9 @@ impl<T: From<Budget>> Limits<T> {
             "every",
             "cannot be used with a pool",
         )?;
-        Ok(values.start().into())
+        let budget = values.start();
+        values.tenant.iter().for_each(|it| budget.set_tenant(it));
+        Ok(budget.into())
     }
 }
 

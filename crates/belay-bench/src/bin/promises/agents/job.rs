@@ -8,7 +8,7 @@ use super::store::Fault;
 
 const AMPLE: u64 = 100_000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Job {
     pub(super) seed: u64,
     pub(super) intents: Vec<Intent>,
@@ -24,6 +24,8 @@ pub(crate) struct Job {
     pub(super) renames_turns: bool,
     /// A crash takes with it the writes that were not durable, as a power cut does.
     pub(super) has_power_cuts: bool,
+    /// The program is an `Agent`, and has no loop of its own.
+    pub(super) uses_runner: bool,
 }
 
 /// One thing that the user wants done once.
@@ -102,6 +104,7 @@ impl Job {
             names_turns_by_id: dice.random_bool(0.3),
             renames_turns: dice.random_bool(0.15),
             has_power_cuts: dice.random_bool(0.2),
+            uses_runner: dice.random_bool(0.2),
         };
         if job.loses_durable_writes() {
             // A decision may be among them, and then only the rule asks for it again.

@@ -2,6 +2,7 @@
 
 mod job;
 mod model;
+mod runner;
 mod store;
 mod tools;
 
@@ -38,9 +39,7 @@ pub(crate) fn check(job: &Job) -> Result<usize, String> {
     let world = World::default();
     let trial =
         Trial { job, toolbox: world.toolbox(&job.intents), world, store: Simulated::default() };
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    let kept = runtime.expect("a runtime").block_on(trial.run());
+    let kept = if job.uses_runner { trial.run_with_runner() } else { on_paused_clock(trial.run()) };
     let rows = || {
         Vec::from_iter(
             trial.store.server().rows.iter().map(|(step, row)| format!("{step}: {row:?}")),
@@ -49,6 +48,13 @@ pub(crate) fn check(job: &Job) -> Result<usize, String> {
     };
     kept.map(|()| trial.world.facts().effects.len())
         .map_err(|promise| format!("{promise}\n\n{}", rows()))
+}
+
+/// Any tasks that `work` has started end with it, as in a crash.
+fn on_paused_clock<F: Future>(work: F) -> F::Output {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.expect("a runtime").block_on(work)
 }
 
 fn require(holds: bool, promise: &str) -> Kept {

@@ -19,6 +19,9 @@ pub(super) enum Fault {
     GoesBack(usize),
 }
 
+/// Begins the rows of the only other run, which is a runner's queue.
+const QUEUE: &str = "queue: ";
+
 type Rows = BTreeMap<String, (u64, String)>;
 
 #[derive(Default)]
@@ -110,7 +113,11 @@ impl Simulated {
 }
 
 fn row((step, (version, data)): (&String, &(u64, String))) -> Row {
-    Row::new(step.clone(), *version, data.clone(), false)
+    Row::new(step.trim_start_matches(QUEUE).into(), *version, data.clone(), false)
+}
+
+fn place(key: Key<'_>) -> String {
+    format!("{}{}", if key.run == super::RUN { "" } else { QUEUE }, key.step)
 }
 
 impl Store for Simulated {
@@ -121,12 +128,12 @@ impl Store for Simulated {
     }
 
     fn get<'a>(&'a self, key: Key<'a>) -> Pending<'a, Option<Row>> {
-        self.operate(move |it| it.rows.get_key_value(key.step).map(row))
+        self.operate(move |it| it.rows.get_key_value(&place(key)).map(row))
     }
 
     fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool> {
         self.operate(move |server| {
-            let step = write.key.step;
+            let step = &*place(write.key);
             let is_current = server.rows.get(step).map_or(0, |it| it.0) == write.replaces;
             if is_current {
                 let replaced =
@@ -139,7 +146,10 @@ impl Store for Simulated {
 
     fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>> {
         self.operate(move |it| {
-            it.rows.iter().filter(|(step, _)| step.as_str() > key.step).map(row).collect()
+            let is_next = |step: &str| {
+                step > &*place(key) && step.starts_with(QUEUE) == (key.run != super::RUN)
+            };
+            it.rows.iter().filter(|(step, _)| is_next(step)).map(row).collect()
         })
     }
 

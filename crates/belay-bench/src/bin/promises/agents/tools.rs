@@ -24,6 +24,7 @@ pub(super) struct Facts {
     keys: HashSet<String>,
     pub(super) is_lax: bool,
     pub(super) tokens: u64,
+    pub(super) has_bought_again: bool,
 }
 
 impl World {

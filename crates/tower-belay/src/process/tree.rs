@@ -5,33 +5,34 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-/// For a server to end by itself, once after its input has closed and once after SIGTERM.
+/// For a child to end by itself, once after its input has closed and once after SIGTERM.
 const GRACE: Duration = Duration::from_millis(700);
 
-pub(in crate::mcp) struct Tree {
+/// A child process that takes all its descendants with it when it is dropped, or this process dies.
+#[derive(Debug)]
+pub struct Tree {
     child: Child,
     keeper: Option<Child>,
 }
 
 impl Tree {
-    pub(super) fn start(command: &mut Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
+    /// Starts `command` in a process group of its own.
+    pub fn start(command: &mut Command) -> io::Result<Self> {
         let keeper = keep(command);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(keeper.is_none());
-        let mut child = command.spawn()?;
-        let pipes = child.stdin.take().zip(child.stdout.take());
-        let (input, output) = pipes.expect("both have been asked for");
-        Ok((Self { child, keeper }, input, output))
+        Ok(Self { child: command.kill_on_drop(keeper.is_none()).spawn()?, keeper })
     }
 
-    pub(super) async fn exited(&mut self) {
-        _ = self.child.wait().await;
+    /// The first process, with its pipes.
+    pub fn child(&mut self) -> &mut Child {
+        &mut self.child
     }
 
-    /// Call it once the child's input has been closed. It gives the status of a child that ended by itself.
-    pub(super) async fn end(mut self, is_orderly: bool) -> Option<ExitStatus> {
+    /// Ends every process, and waits for that. If `is_orderly`, the child first has a moment to end by
+    /// itself, and its status is given if it does.
+    pub async fn end(mut self, is_orderly: bool) -> Option<ExitStatus> {
         let grace = if is_orderly { GRACE } else { GRACE / 10 };
         let status = timeout(grace, self.child.wait()).await.ok().and_then(Result::ok);
         if let Some(mut keeper) = self.keeper.take()

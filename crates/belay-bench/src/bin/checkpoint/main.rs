@@ -1,5 +1,7 @@
 //! What a checkpointed step costs as the journal grows, and how much memory a streamed batch takes.
 
+mod jobs;
+
 use std::fs;
 
 use anyhow::{Context, ensure};
@@ -45,5 +47,6 @@ async fn main() -> anyhow::Result<()> {
     let status = fs::read_to_string("/proc/self/status").context("peak memory needs Linux")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
     println!("peak memory:     {}", peak.trim());
-    Ok(())
+    jobs::turns(folder.path()).await?;
+    jobs::looking_for_work(folder.path()).await
 }

@@ -1,0 +1,97 @@
+//! Follows a job, wherever it is being worked on.
+
+use futures_util::{StreamExt, stream};
+use tokio::time::sleep;
+use tower_belay::{Failure, Run};
+
+use super::log::Log;
+use super::{Agent, JobEnd, JobStatus, Update, Updates, refusal, trouble};
+use crate::checkpoint::waits::Waits;
+use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
+use crate::util::lock;
+
+impl Agent {
+    /// The job's updates since its user last spoke, and then those that come. Text comes in whole
+    /// replies while another process has the job. In a tenant's run, only that tenant's jobs can be followed.
+    pub async fn follow(&self, job: &str) -> Result<Updates, Failure> {
+        Ok(self.follow_from(job, self.read_job(job).await?, None))
+    }
+
+    pub(super) async fn read_job(&self, job: &str) -> Result<Log, Failure> {
+        let log = Log::read(&*self.shared.store, job).await.map_err(trouble)?;
+        let tenant = Run::current().and_then(|run| run.tenant());
+        self.check_is_ours(job, &log, tenant.is_some().then_some(&tenant))?;
+        if log.0.is_empty() {
+            Err(refusal(format!("there is no job called {job:?}")))
+        } else {
+            Ok(log)
+        }
+    }
+
+    /// If nobody is working on the job, it is picked up here, within `run`.
+    pub(super) fn follow_from(&self, job: &str, log: Log, run: Option<&Run>) -> Updates {
+        let (told, run) = (log.latest_question(), run.cloned());
+        let follower = Follower { agent: self.clone(), job: job.into(), log, told, run };
+        let next = |follower: Option<Follower>| async move {
+            let mut follower = follower?;
+            Some(match follower.next().await {
+                Ok((updates, is_last)) => (updates, (!is_last).then_some(follower)),
+                Err(error) => (follower.end(Vec::new(), JobStatus::Failed(trouble(error))), None),
+            })
+        };
+        Updates(stream::unfold(Some(follower), next).flatten().fuse().boxed())
+    }
+}
+
+struct Follower {
+    agent: Agent,
+    job: String,
+    log: Log,
+    /// How many of the entries it has passed on.
+    told: usize,
+    run: Option<Run>,
+}
+
+impl Follower {
+    /// Some updates, and whether they are the last.
+    async fn next(&mut self) -> Result<(Updates, bool), CheckpointError> {
+        let (agent, job, is_first) = (&self.agent, &self.job, self.told < self.log.0.len());
+        let feed = lock(&agent.shared.feeds).get(job).cloned();
+        if let Some(feed) = feed {
+            let (entries, updates) = feed.borrow().began_at;
+            if (is_first && entries > self.told) || entries == self.told {
+                return Ok((Updates::of(feed, if is_first { 0 } else { updates }), true));
+            }
+        }
+        if !is_first {
+            self.log.catch_up(&*agent.shared.store, job).await?;
+        }
+        let updates = self.log.updates_from(std::mem::replace(&mut self.told, self.log.0.len()));
+        if let Some(status) = self.status().await? {
+            return Ok((self.end(updates, status), true));
+        }
+        self.agent.pick_up(&self.job, None, self.run.clone());
+        if updates.is_empty() {
+            sleep(WHILE_TAKEN).await;
+        }
+        Ok((Updates(stream::iter(updates).boxed()), false))
+    }
+
+    /// `None` unless it has ended, or all that it stopped for is still to be settled.
+    async fn status(&self) -> Result<Option<JobStatus>, CheckpointError> {
+        let Some(post) = self.log.posts().next_back().filter(|_| self.log.status().is_none())
+        else {
+            return Ok(self.log.status());
+        };
+        let place = self.agent.queue().get(&post.place).await?.1.filter(|it| it.job == self.job);
+        let steps = place.map(|it| it.waits_for).unwrap_or_default();
+        let waits = Waits::among(&*self.agent.shared.store, &self.job, &steps).await?;
+        Ok((!steps.is_empty() && waits.steps().len() == steps.len())
+            .then(|| JobStatus::waiting_for(waits)))
+    }
+
+    fn end(&self, mut updates: Vec<Update>, status: JobStatus) -> Updates {
+        updates.push(Update::End(JobEnd::new(status, &self.log)));
+        Updates(stream::iter(updates).boxed())
+    }
+}

@@ -1,0 +1,162 @@
+//! Takes a user's message: the first of a job, one that it has had already, or a further one.
+
+use serde_json::Value;
+use tokio::time::sleep;
+use tower_belay::{Failure, Run};
+
+use super::limits::Terms;
+use super::log::{Entry, Log, Post};
+use super::work::Work;
+use super::{Agent, JobStatus, Updates, refusal, trouble};
+use crate::checkpoint::queue::{self, Place};
+use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
+use crate::util::opaque_debug;
+
+const LONGEST_NAME: usize = 512;
+/// Somebody who is only looking at a job holds it for a moment.
+pub(super) const TRIES_WHILE_BUSY: usize = 8;
+
+/// What a user says to an agent. Any string is one.
+#[derive(Clone)]
+#[must_use]
+pub struct Message {
+    text: String,
+    context: Option<Value>,
+}
+
+opaque_debug!(Message);
+
+impl Message {
+    /// Just the user's words.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), context: None }
+    }
+
+    /// Adds a value for the job's tools, which read it from their [`ToolContext`](crate::ToolContext). The
+    /// model does not see it. It is saved with the job, and lasts until a later message has another.
+    pub fn context(self, value: Value) -> Self {
+        Self { context: Some(value), ..self }
+    }
+}
+
+impl<T: Into<String>> From<T> for Message {
+    fn from(text: T) -> Self {
+        Self::new(text)
+    }
+}
+
+impl Agent {
+    /// Starts the job called `job`, or gives one that has ended a further message. Once this has returned,
+    /// the message is saved.
+    ///
+    /// It is safe to call again. If the message is the job's first or latest, the job is followed, or
+    /// tried again if it had failed. The limits of `run` are for the whole job, with its earlier messages.
+    pub async fn start(
+        &self,
+        job: &str,
+        message: impl Into<Message>,
+        run: &Run,
+    ) -> Result<Updates, Failure> {
+        self.post(job, message.into(), run, true).await
+    }
+
+    /// Like [`start`](Self::start), but the message is always a further one, as a second "yes" is.
+    pub async fn send(
+        &self,
+        job: &str,
+        message: impl Into<Message>,
+        run: &Run,
+    ) -> Result<Updates, Failure> {
+        self.post(job, message.into(), run, false).await
+    }
+
+    async fn post(
+        &self,
+        job: &str,
+        message: Message,
+        run: &Run,
+        may_be_known: bool,
+    ) -> Result<Updates, Failure> {
+        if job.is_empty()
+            || job.len() > LONGEST_NAME
+            || job.contains('\0')
+            || job.starts_with(queue::PREFIX)
+        {
+            return Err(refusal(format!(
+                "a job's name has 1 to {LONGEST_NAME} bytes, none of them NUL, and does not begin with {:?}",
+                queue::PREFIX
+            )));
+        }
+        if message.text.trim().is_empty() {
+            return Err(refusal("the message is empty"));
+        }
+        let (store, terms) = (&*self.shared.store, Terms::of(run));
+        let (mut log, mut tries) = (Log::read(store, job).await.map_err(trouble)?, 1..);
+        let mut opened = None;
+        loop {
+            // It is judged once more under the job's lock.
+            log.catch_up(store, job).await.map_err(trouble)?;
+            self.check_is_ours(job, &log, Some(&terms.tenant))?;
+            let texts = || log.posts().filter_map(|it| it.text.as_ref());
+            let is_known = may_be_known
+                && [texts().next(), texts().next_back()].contains(&Some(&message.text));
+            let is_over = log.0.is_empty() || log.status().is_some();
+            if is_known && !matches!(log.status(), Some(JobStatus::Failed(_))) {
+                drop(opened);
+                return Ok(self.follow_from(job, log, Some(run)));
+            } else if !is_over {
+                return Err(refusal(format!(
+                    "the job {job:?} has not ended, so it cannot take a further message"
+                )));
+            }
+            let Some((checkpoint, own)) = opened else {
+                let own = terms.run(Some(run), self.settings.tenants.as_ref())?;
+                match self.open(job, &own).await {
+                    Ok(checkpoint) => opened = Some((checkpoint, own)),
+                    Err(CheckpointError::Busy(_)) if tries.next() < Some(TRIES_WHILE_BUSY) => {
+                        sleep(WHILE_TAKEN).await
+                    }
+                    Err(error) => return Err(trouble(error)),
+                }
+                continue;
+            };
+
+            // A job that is in the queue and has no message is dropped from it. The other way round, it would be lost.
+            let (earlier, place) =
+                (log.posts().next_back(), Place { job: job.into(), waits_for: Vec::new() });
+            let place =
+                self.queue().put(earlier.map(|it| &*it.place), place).await.map_err(trouble)?;
+            let post = Post {
+                agent: self.settings.name.clone(),
+                text: (!is_known).then_some(message.text),
+                context: message
+                    .context
+                    .or_else(|| Some(earlier?.context.clone()))
+                    .unwrap_or_default(),
+                terms: terms.capped_by(&own, self.settings.tenants.is_some()),
+                place: place.clone(),
+            };
+            let mut work = Work::new(self.clone(), checkpoint, own, log, place);
+            work.save(Entry::Posted(post)).await.map_err(trouble)?;
+            let (feed, work) = work.begin();
+            tokio::spawn(work);
+            return Ok(Updates::of(feed, 0));
+        }
+    }
+
+    /// `tenant` is the caller's, if it is to be checked.
+    pub(super) fn check_is_ours(
+        &self,
+        job: &str,
+        log: &Log,
+        tenant: Option<&Option<std::sync::Arc<str>>>,
+    ) -> Result<(), Failure> {
+        let is_anothers = |it: &Post| {
+            it.agent != self.settings.name || tenant.is_some_and(|own| *own != it.terms.tenant)
+        };
+        match log.posts().next().is_some_and(is_anothers) {
+            true => Err(refusal(format!("the job {job:?} belongs to another agent or tenant"))),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Asks the model for its next reply, or near a limit for its last.
+
+use futures_util::TryStreamExt;
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value, json};
+use tokio::time::Instant;
+use tower_belay::{Category, Effect, Failure, Kind, Limit, Outcome};
+use tower_belay_http::Piece;
+
+use super::Work;
+use crate::checkpoint::{CheckpointError, StepError};
+use crate::runner::log::{Entry, Reply, step_name};
+use crate::runner::{Answer, Update};
+use crate::util::cut;
+use crate::{Format, ToolCall};
+
+const WRAP_UP: &str = "[This job has reached one of its limits, and no more tools can be used. Give your best answer from what you have, and say what is left undone.]";
+/// For a stream that breaks off. The client has already retried any other failure.
+const MOST_TRIES: usize = 3;
+/// In bytes, where tools' results have to be cut for a last answer to fit.
+const RESULT_LENGTHS: [usize; 6] = [16_384, 4_096, 1_024, 256, 64, 0];
+
+#[derive(Serialize)]
+struct Request<'a> {
+    #[serde(flatten)]
+    fields: &'a Map<String, Value>,
+    messages: Vec<&'a RawValue>,
+}
+
+impl Work {
+    /// `limit` is one that a tool has met.
+    pub(super) async fn ask(&mut self, limit: Option<Limit>) -> Result<(), CheckpointError> {
+        let (name, before, start) =
+            (step_name(self.log.0.len()), self.log.last_id(), Instant::now());
+        let work =
+            async { Ok(Outcome::from(self.log.link(Entry::Replied(self.reply(limit).await?)))) };
+        let link = self.checkpoint.step(&name, &before, Effect::Repeatable, Box::pin(work)).await;
+        self.slowest = self.slowest.max(start.elapsed());
+        match link {
+            Ok(link) => self.add(link.value),
+            Err(StepError::Failed(failure)) => self.save(Entry::Failed(failure)).await?,
+            Err(StepError::Checkpoint(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    async fn reply(&self, limit: Option<Limit>) -> Result<Reply, Failure> {
+        let mut fields = self.fields();
+        let bytes = |fields: &Map<_, _>, messages: &[Box<RawValue>]| {
+            let system = self.agent.settings.system.as_ref().map_or(0, String::len);
+            system
+                + json!(fields).to_string().len()
+                + messages.iter().map(|it| it.get().len()).sum::<usize>()
+        };
+        let room = || self.room().for_a_turn(bytes(&fields, &self.messages));
+        let limit = match limit.map_or_else(room, Err) {
+            Err(limit) => limit,
+            Ok(turn) => match (turn.scope(self.listen(&fields, &self.messages)).await, room()) {
+                (Ok(reply), Err(limit)) if reply.answer.flaw == Some(Kind::Truncated) => {
+                    self.tell(Update::Retracted);
+                    limit
+                }
+                (Err(failure), _) => {
+                    failure.limit().filter(|it| *it != Limit::Time).ok_or(failure)?
+                }
+                (reply, _) => return reply,
+            },
+        };
+
+        // Some providers refuse a history with calls unless the tools are still listed.
+        fields.extend(fields.contains_key("tools").then(|| ("tool_choice".into(), "none".into())));
+        let mut messages = self.messages.clone();
+        messages.extend(to_raw_value(&json!({ "role": "user", "content": WRAP_UP })));
+        for length in RESULT_LENGTHS {
+            if !self.room().fits_a_last_answer(bytes(&fields, &messages)) {
+                messages.iter_mut().for_each(|it| shorten_result(it, length));
+            }
+        }
+        let mut reply = self.listen(&fields, &messages).await?;
+        reply.message.as_object_mut().map(|it| it.remove("tool_calls"));
+        match reply.answer.text.trim().is_empty() {
+            true => Err(limit.reached()),
+            false => Ok(Reply { calls: Vec::new(), limit: Some(limit), ..reply }),
+        }
+    }
+
+    /// All of a request but its messages.
+    fn fields(&self) -> Map<String, Value> {
+        let (settings, mut fields) = (&self.agent.settings, Map::new());
+        let tools = settings.toolbox.definitions(Format::OpenAi);
+        fields.extend([("model".into(), "default".into()), ("stream".into(), true.into())]);
+        fields.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
+        fields.extend(settings.fields.clone());
+        fields.remove("messages");
+        if fields["stream"] == true {
+            fields.entry("stream_options").or_insert_with(|| json!({ "include_usage": true }));
+        }
+        fields.retain(|_, it| !it.is_null());
+        fields
+    }
+
+    async fn listen(
+        &self,
+        fields: &Map<String, Value>,
+        messages: &[Box<RawValue>],
+    ) -> Result<Reply, Failure> {
+        let system = self.agent.settings.system.as_ref();
+        let system =
+            system.and_then(|it| to_raw_value(&json!({ "role": "system", "content": it })).ok());
+        let request =
+            Request { fields, messages: system.iter().chain(messages).map(|it| &**it).collect() };
+        let mut tries = 1..;
+        loop {
+            let Outcome { value: mut pieces, provenance, .. } =
+                self.agent.settings.model.stream(&request).await?;
+            let answer = Answer { text: String::new(), provenance, flaw: None };
+            let mut reply = Reply { message: Value::Null, answer, calls: Vec::new(), limit: None };
+            let failure = loop {
+                match pieces.try_next().await {
+                    Ok(Some(piece)) => self.hear(piece, &mut reply),
+                    Ok(None) if reply.calls.is_empty() && reply.answer.text.trim().is_empty() => {
+                        let kind = reply.answer.flaw.unwrap_or(Kind::Empty);
+                        break Failure::new(kind)
+                            .with_message("the model's reply has no text and no call");
+                    }
+                    Ok(None) => return Ok(reply),
+                    Err(failure) => break failure,
+                }
+            };
+            if !reply.answer.text.is_empty() {
+                self.tell(Update::Retracted);
+            }
+            if failure.category() != Category::Transient || tries.next() == Some(MOST_TRIES) {
+                return Err(failure);
+            }
+        }
+    }
+
+    fn hear(&self, piece: Piece, reply: &mut Reply) {
+        match piece {
+            Piece::Text(text) => {
+                reply.answer.text += &text;
+                self.tell(Update::Text(text));
+            }
+            Piece::Call { id, name, arguments } => {
+                reply.calls.push(ToolCall::new(id, name, arguments))
+            }
+            Piece::End { mut messages, flaw } => {
+                (reply.message, reply.answer.flaw) = (messages.pop().unwrap_or_default(), flaw)
+            }
+            _ => {}
+        }
+    }
+
+    fn tell(&self, update: Update) {
+        self.feed.send_modify(|it| it.updates.push(update));
+    }
+}
+
+fn shorten_result(raw: &mut Box<RawValue>, length: usize) {
+    let mut message: Value = serde_json::from_str(raw.get()).unwrap_or_default();
+    if message["role"] == "tool"
+        && let Value::String(content) = &mut message["content"]
+        && cut(content, length)
+    {
+        *content += " [cut]";
+        *raw = to_raw_value(&message).expect("it is JSON");
+    }
+}

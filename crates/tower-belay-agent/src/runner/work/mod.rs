@@ -1,0 +1,176 @@
+//! Takes a job that this process owns as far as it can go.
+
+mod asking;
+
+use std::time::Duration;
+
+use serde_json::value::{RawValue, to_raw_value};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tower_belay::{Effect, Failure, Outcome, Run};
+
+use super::limits::Room;
+use super::log::{Entry, Link, Log, Next, step_name};
+use super::updates::Feed;
+use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
+use crate::checkpoint::queue::Place;
+use crate::checkpoint::waits::Waits;
+use crate::checkpoint::{Checkpoint, CheckpointError, StepError, WHILE_TAKEN};
+use crate::util::lock;
+use crate::{Status, ToolContext, ToolResult, Turn};
+
+pub(super) struct Work {
+    agent: Agent,
+    checkpoint: Checkpoint,
+    run: Run,
+    log: Log,
+    /// In the queue.
+    place: String,
+    /// The conversation, each message as it is sent.
+    messages: Vec<Box<RawValue>>,
+    feed: watch::Sender<Feed>,
+    slowest: Duration,
+}
+
+impl Work {
+    pub(super) fn new(
+        agent: Agent,
+        checkpoint: Checkpoint,
+        run: Run,
+        log: Log,
+        place: String,
+    ) -> Self {
+        let messages = log.conversation().iter().flat_map(to_raw_value).collect();
+        let feed = watch::Sender::new(Feed { updates: Vec::new(), began_at: (0, 0) });
+        Self { agent, checkpoint, run, log, place, messages, feed, slowest: Duration::ZERO }
+    }
+
+    /// Its feed, and the work, which fails if the job has to be picked up again.
+    pub(super) fn begin(
+        self,
+    ) -> (watch::Receiver<Feed>, impl Future<Output = Result<(), Failure>> + Send) {
+        let updates = self.log.updates_from(self.log.latest_question());
+        self.feed.send_replace(Feed { began_at: (self.log.0.len(), updates.len()), updates });
+        lock(&self.agent.shared.feeds).insert(self.checkpoint.name().into(), self.feed.subscribe());
+        (self.feed.subscribe(), self.finish())
+    }
+
+    async fn finish(mut self) -> Result<(), Failure> {
+        let context = self.log.posts().next_back().map(|it| it.context.clone()).unwrap_or_default();
+        let stopped = ToolContext::scope(context, self.go_and_stop()).await.map_err(trouble);
+        // Whoever hears of the end may post the job again at once.
+        let Self { agent, checkpoint, log, feed, .. } = self;
+        lock(&agent.shared.feeds).remove(checkpoint.name());
+        drop(checkpoint);
+        let status = stopped.clone().unwrap_or_else(JobStatus::Failed);
+        feed.send_modify(|it| it.updates.push(Update::End(JobEnd::new(status, &log))));
+        stopped.map(drop)
+    }
+
+    async fn go_and_stop(&mut self) -> Result<JobStatus, CheckpointError> {
+        let waits = match self.go().await {
+            // It would only happen again, and a reply would be bought each time.
+            Err(CheckpointError::Unsuitable(why)) => {
+                self.save(Entry::Failed(refusal(why))).await.map(|()| None)
+            }
+            waits => waits,
+        };
+        let waits = match waits? {
+            Some(waits) => waits,
+            None => Waits { approvals: Vec::new(), ..self.waits().await? },
+        };
+        match waits.steps() {
+            steps if steps.is_empty() => {
+                self.agent.queue().free(&self.place, self.checkpoint.name()).await?
+            }
+            steps => self.wait_for(steps).await?,
+        }
+        Ok(self.log.status().unwrap_or_else(|| JobStatus::waiting_for(waits)))
+    }
+
+    /// What the job waits for, unless it has ended.
+    async fn go(&mut self) -> Result<Option<Waits>, CheckpointError> {
+        if let Next::Call(at) = self.log.next() {
+            // A step that is being done again must not be listed as in doubt.
+            self.wait_for(Vec::new()).await?;
+            self.replay(at).await?;
+        }
+        loop {
+            match self.log.next() {
+                Next::Nothing => return Ok(None),
+                Next::Ask(limit) => self.ask(limit).await?,
+                Next::Call(at) => {
+                    if let Some(waits) = self.call(at).await? {
+                        return Ok(Some(waits));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The toolbox knows a turn by the step that led to it.
+    async fn replay(&self, at: usize) -> Result<(), CheckpointError> {
+        let (link, name) = (&self.log.0[at], step_name(at));
+        let saved = std::future::ready(Ok(Outcome::from(link.clone())));
+        match self.checkpoint.step(&name, &link.after, Effect::Repeatable, saved).await {
+            Err(StepError::Checkpoint(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs the calls of the reply at `at`, unless they need a person.
+    async fn call(&mut self, at: usize) -> Result<Option<Waits>, CheckpointError> {
+        let Entry::Replied(reply) = &self.log.0[at].entry else {
+            unreachable!("only a reply has calls")
+        };
+        let (name, mut has_looked_again) = (format!("turn/{at}"), false);
+        let results = loop {
+            let turn =
+                self.agent.settings.toolbox.turn_in(&self.checkpoint, &name, reply.calls.clone());
+            let results = match self.room().for_tools().scope(Box::pin(turn)).await? {
+                Turn::Done(results) if results.iter().all(|it| it.status() != Status::InDoubt) => {
+                    break results;
+                }
+                Turn::Done(results) => Some(results),
+                Turn::Paused(_) => None,
+            };
+            match (self.waits().await?, results) {
+                (waits, _) if !waits.steps().is_empty() => return Ok(Some(waits)),
+                // There is no step to resolve, so the model is told of the doubt.
+                (_, Some(results)) if has_looked_again => break results,
+                // Somebody has been quick to settle it.
+                (_, results) => has_looked_again = results.is_some(),
+            }
+            sleep(WHILE_TAKEN).await;
+        };
+        let limit = results.iter().find_map(ToolResult::limit);
+        self.save(Entry::Results(results, limit)).await.map(|()| None)
+    }
+
+    pub(super) async fn save(&mut self, entry: Entry) -> Result<(), CheckpointError> {
+        let (is_durable, link) = (matches!(entry, Entry::Posted(_)), self.log.link(entry));
+        self.checkpoint.save(&step_name(self.log.0.len()), link.clone(), is_durable).await?;
+        self.add(link);
+        Ok(())
+    }
+
+    fn add(&mut self, link: Link) {
+        self.messages.extend(link.entry.messages().iter().flat_map(to_raw_value));
+        self.feed.send_modify(|it| it.updates.extend(link.entry.updates()));
+        self.log.0.push(link);
+    }
+
+    async fn waits(&self) -> Result<Waits, CheckpointError> {
+        Waits::of(&*self.agent.shared.store, self.checkpoint.name()).await
+    }
+
+    async fn wait_for(&mut self, steps: Vec<String>) -> Result<(), CheckpointError> {
+        let place = Place { job: self.checkpoint.name().into(), waits_for: steps };
+        self.place = self.agent.queue().put(Some(&self.place), place).await?;
+        Ok(())
+    }
+
+    fn room(&self) -> Room<'_> {
+        Room { run: &self.run, slowest: self.slowest }
+    }
+}

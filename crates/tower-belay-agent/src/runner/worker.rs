@@ -1,0 +1,100 @@
+//! Finds the jobs that nobody is working on, and picks them up.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tower_belay::{Failure, Kind, Run};
+
+use super::log::Log;
+use super::work::Work;
+use super::{Agent, trouble};
+use crate::checkpoint::waits::Waits;
+use crate::checkpoint::{Checkpoint, CheckpointError};
+use crate::util::lock;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// After a job was found in other hands, or could not be worked on.
+const LEAVE_ALONE: Duration = Duration::from_secs(3);
+
+impl Agent {
+    /// Picks up the jobs whose worker has died, and those whose approval or doubt has been settled. It
+    /// then looks again each second, until the last clone of the agent is dropped. Call it once it is set up.
+    pub async fn recover(&self) -> Result<(), Failure> {
+        self.look_for_work().await.map_err(trouble)?;
+        if self.shared.is_recovering.swap(true, Relaxed) {
+            return Ok(());
+        }
+        let (settings, shared) = (self.settings.clone(), Arc::downgrade(&self.shared));
+        tokio::spawn(async move {
+            loop {
+                sleep(LOOK_EVERY).await;
+                let Some(shared) = shared.upgrade() else { return };
+                if let Err(error) =
+                    (Self { settings: settings.clone(), shared }).look_for_work().await
+                {
+                    tracing::warn!("the agent could not look for jobs: {:#}", trouble(error));
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn look_for_work(&self) -> Result<(), CheckpointError> {
+        for (name, place) in self.queue().all().await? {
+            // One job that cannot be read must not hold up the others.
+            let waits = Waits::among(&*self.shared.store, &place.job, &place.waits_for).await;
+            if place.waits_for.is_empty()
+                || !waits.is_ok_and(|it| it.steps().len() == place.waits_for.len())
+            {
+                self.pick_up(&place.job, Some(name), None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Works on the job in a task of its own, unless somebody is at it. `place` is where it was found in the queue.
+    pub(super) fn pick_up(&self, job: &str, place: Option<String>, given: Option<Run>) {
+        if lock(&self.shared.feeds).contains_key(job)
+            || !lock(&self.shared.claimed).insert(job.into())
+        {
+            return;
+        }
+        let (agent, job) = (self.clone(), job.to_owned());
+        tokio::spawn(async move {
+            if let Err(failure) = agent.resume(&job, place, given.as_ref()).await {
+                if failure.kind() != Kind::Overloaded {
+                    tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
+                }
+                sleep(LEAVE_ALONE).await;
+            }
+            lock(&agent.shared.claimed).remove(&job);
+        });
+    }
+
+    async fn resume(
+        &self,
+        job: &str,
+        place: Option<String>,
+        given: Option<&Run>,
+    ) -> Result<(), Failure> {
+        let (store, _room) = (&*self.shared.store, self.shared.room.acquire().await);
+        // The run needs the job's limits, which must be read under its lock.
+        let ownership = store.own(job).await.map_err(trouble)?;
+        let log = Log::read(store, job).await.map_err(trouble)?;
+        let Some(post) = log.posts().next_back().cloned() else {
+            return self.queue().free(&place.unwrap_or_default(), job).await.map_err(trouble);
+        };
+        let run = post.terms.run(given, self.settings.tenants.as_ref())?;
+        let checkpoint = Checkpoint::open_owned(self.shared.store.clone(), job, &run, ownership);
+        let checkpoint = checkpoint.await.map_err(trouble)?.events(self.settings.events.clone());
+        Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place)).begin().1.await
+    }
+
+    pub(super) async fn open(&self, job: &str, run: &Run) -> Result<Checkpoint, CheckpointError> {
+        Ok(Checkpoint::open(self.shared.store.clone(), job, run)
+            .await?
+            .events(self.settings.events.clone()))
+    }
+}

@@ -1,0 +1,108 @@
+use super::*;
+
+fn reader(page: String, takes: Duration) -> Toolbox {
+    let pages = Script::<Refund, String>::new([Step::ok(page).after(takes)]);
+    Toolbox::builder()
+        .tool(Tool::new("read", "", Effect::Repeatable, pages))
+        .build()
+        .expect("a valid tool")
+}
+
+fn reads_on(messages: &[Value]) -> Value {
+    calls("read", &json!({ "order": "A", "dollars": messages.len() }))
+}
+
+#[tokio::test(start_paused = true)]
+async fn near_any_limit_it_gives_a_last_answer_and_stays_within_the_limit() {
+    for (limits, page, limit) in [
+        (Run::builder().max_tokens(8_000), 400, Limit::Tokens),
+        (Run::builder().max_tokens(3_000), 30_000, Limit::Tokens),
+        (Run::builder().max_calls(3), 10, Limit::Calls),
+        (Run::builder().max_time(secs(50)), 10, Limit::Time),
+    ] {
+        let (toolbox, run) = (reader("word ".repeat(page / 5), secs(20)), limits.build().unwrap());
+        let end = ask(&Agent::new(model(reads_on).0, toolbox), "Read.", &run).await;
+        assert!(
+            matches!(end.status, JobStatus::WrappedUp(_, it) if it == limit),
+            "{limit:?} {:?}",
+            end.status
+        );
+        assert!(
+            end.conversation.len() > 2
+                && Some(run.budget().spent(limit)) <= run.budget().limit(limit)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_or_a_row_of_failures_is_wrapped_up_even_with_no_limits() {
+    for (tool, limit) in [("read", Limit::Repeats), ("missing", Limit::FailuresInARow)] {
+        let again = move |messages: &[Value]| {
+            calls(
+                tool,
+                &json!({ "order": "A", "dollars": if tool == "read" { 0 } else { messages.len() } }),
+            )
+        };
+        let end =
+            ask(&Agent::new(model(again).0, reader("page".into(), secs(0))), "Read.", &unlimited())
+                .await;
+        assert!(
+            matches!(end.status, JobStatus::WrappedUp(_, it) if it == limit),
+            "{:?}",
+            end.status
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_reply_and_a_full_context_do_not_end_a_job() {
+    let (model, _) = model(|messages| {
+        let too_long = json!({ "status": 400, "error": { "code": "context_length_exceeded", "message": "Too long." } });
+        match messages.len() {
+            _ if json!(messages).to_string().len() > 12_000 => too_long,
+            1 if messages[0]["content"] == "Read." => says(""),
+            ..30 => reads_on(messages),
+            _ => says("Done."),
+        }
+    });
+    let end =
+        ask(&Agent::new(model, reader("word ".repeat(400), secs(0))), "Read.", &unlimited()).await;
+    assert_eq!(end.text(), Some("Done."), "{:?}", end.status);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_job_keeps_its_conversation_and_goes_on_when_it_is_posted_again() {
+    let ((toolbox, bank), store) = (shop(Step::ok("paid"), |it| it), MemoryStore::new());
+    let broken = model(|it| if it.len() == 1 { clerk(it) } else { json!({ "status": 401 }) }).0;
+    let end =
+        ask(&Agent::new(broken, toolbox.clone()).store(store.clone()), "A", &unlimited()).await;
+    assert!(
+        matches!(&end.status, JobStatus::Failed(it) if it.kind() == Kind::Auth)
+            && end.conversation.len() == 3,
+        "{end:?}"
+    );
+    let (mended, requests) = model(clerk);
+    let end = ask(&Agent::new(mended, toolbox).store(store), "A", &unlimited()).await;
+    assert_eq!((&told(&end)["data"], bank.calls(), count(&requests)), (&json!("paid"), 1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_doubt_stops_the_job_until_it_is_resolved() {
+    for (result, payments) in [(Some("by hand"), 1), (None, 2)] {
+        let (toolbox, bank) = shop(Step::fail(Kind::Timeout), |it| it);
+        let agent = Agent::new(model(clerk).0, toolbox);
+        ask(&agent, "A", &unlimited()).await;
+        let JobStatus::InDoubt(steps) = ask(&agent, "A", &unlimited()).await.status else {
+            panic!()
+        };
+        assert_eq!((&agent.waiting().await.unwrap()[0].doubts, bank.calls()), (&steps, 1));
+        agent.delete("job").await.unwrap_err();
+        bank.switch_to([Step::ok("paid")]);
+        agent.resolve("job", &steps[0], result).await.unwrap();
+        let end = agent.follow("job").await.unwrap().end().await;
+        assert_eq!(
+            (&told(&end)["data"], bank.calls()),
+            (&json!(result.unwrap_or("paid")), payments)
+        );
+    }
+}

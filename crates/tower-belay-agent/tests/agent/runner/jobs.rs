@@ -1,0 +1,153 @@
+use tower_belay::Budget;
+use tower_belay::budget::KeyedBudgets;
+use tower_belay_agent::checkpoint::conformance;
+use tower_belay_agent::{LastGood, Message, ToolContext};
+use tower_belay_test::{CrashingStore, Effects, crash_at_every_write};
+
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_job_is_answered_once_and_a_further_message_continues_it() {
+    let ((toolbox, bank), (model, requests)) = (shop(Step::ok("paid"), |it| it), model(clerk));
+    let (agent, run) = (Agent::new(model, toolbox).system("Be kind."), unlimited());
+    drop(agent.start("job", "A", &run).await.unwrap());
+    agent.start("job", "B", &run).await.unwrap_err();
+    for mut updates in
+        [agent.follow("job").await.unwrap(), agent.start("job", "A", &run).await.unwrap()]
+    {
+        assert!(matches!(updates.next().await, Some(Update::Call(_))));
+        assert!(matches!(updates.next().await, Some(Update::Result(_))));
+        assert!(matches!(updates.next().await, Some(Update::Text(_))));
+        assert_eq!(told(&updates.end().await)["data"], "paid");
+    }
+    assert_eq!((ask(&agent, "A", &run).await.conversation.len(), count(&requests)), (4, 2));
+    assert_eq!((ask(&agent, "B", &run).await.conversation.len(), bank.calls()), (8, 2));
+    ask(&agent, "A", &run).await;
+    assert_eq!(
+        (bank.calls(), &requests.lock().unwrap()[3]["messages"][0]["content"]),
+        (2, &json!("Be kind."))
+    );
+    agent.send("job", "B", &run).await.unwrap().end().await;
+    assert_eq!(bank.calls(), 3);
+
+    agent.start("job", "B", &Run::builder().tenant("globex").build().unwrap()).await.unwrap_err();
+    agent.clone().named("other").follow("job").await.unwrap_err();
+    agent.delete("job").await.unwrap();
+    agent.follow("job").await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_worker_goes_on_after_an_approval_with_the_tenant_the_context_and_the_spending() {
+    let (store, (model, requests)) = (MemoryStore::new(), model(clerk));
+    let worker = || {
+        let pay = async |refund: Refund| {
+            let it = ToolContext::current();
+            let run = Run::current().unwrap();
+            let most = run.budgets().filter_map(|it| it.limit(Limit::Tokens)).min();
+            let spent = run.budgets().any(|it| it.spent(Limit::Tokens) > 0);
+            Ok::<_, Failure>(json!([
+                refund.dollars,
+                it.tenant,
+                it.job,
+                it.call_id,
+                it.idempotency_key,
+                it.value::<u8>().ok(),
+                most,
+                spent
+            ]))
+        };
+        let refund =
+            Tool::from_fn("refund", "", Effect::keyed("key"), pay).needs_approval(|_| true);
+        Agent::new(model.clone(), Toolbox::builder().tool(refund).build().unwrap())
+            .store(store.clone())
+    };
+    let tenants = KeyedBudgets::new(Budget::builder().max_tokens(9_000), secs(86_400), 9).unwrap();
+    let run = Run::agent().within(&tenants.get("acme").unwrap()).build().unwrap();
+    let end =
+        worker().start("job", Message::new("A").context(json!(7)), &run).await.unwrap().end().await;
+    let JobStatus::Paused(waiting) = end.status else { panic!("{end:?}") };
+
+    let second = worker();
+    second.recover().await.unwrap();
+    assert_eq!(second.waiting().await.unwrap()[0].approvals.len(), 1);
+    waiting[0].approve_with(&store, json!({ "order": "A", "dollars": 20 }), "").await.unwrap();
+    tokio::time::sleep(secs(5)).await;
+    assert_eq!((count(&requests), second.waiting().await.unwrap().len()), (2, 0));
+    let told = told(&second.follow("job").await.unwrap().end().await);
+    assert_eq!(told["data"], json!([20, "acme", "job", "c", "key", 7, 9_000, true]));
+    assert!(told["message"].as_str().unwrap().contains(r#""dollars":20"#));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_approval_that_has_expired_or_is_changed_to_another_effect_runs_nothing() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
+    let agent = Agent::new(model(clerk).0, toolbox);
+    let JobStatus::Paused(waiting) = ask(&agent, "A", &unlimited()).await.status else { panic!() };
+    agent.approve_with(&waiting[0], json!({ "order": "B", "dollars": 1 }), "").await.unwrap();
+    assert_eq!(told(&ask(&agent, "A", &unlimited()).await)["status"], "failed");
+
+    let refund = Tool::new("refund", "", Effect::Once, bank.clone()).needs_approval(|_| true);
+    let toolbox = Toolbox::builder().tool(refund).approvals_expire_after(secs(0)).build().unwrap();
+    let told = told(&ask(&Agent::new(model(clerk).0, toolbox), "A", &unlimited()).await);
+    assert!(
+        told["message"].as_str().unwrap().contains("has run out") && bank.calls() == 0,
+        "{told}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn crashed_at_any_write_it_repeats_no_effect_and_the_helper_notices_a_tool_that_does() {
+    for (effect, repeats) in [(Effect::Once, 0), (Effect::Repeatable, 1)] {
+        let process = async |store: CrashingStore, effects: Effects| {
+            let done = effects.clone();
+            let pay = move |it: Refund| {
+                done.record(it.order);
+                std::future::ready(Ok::<_, Failure>(()))
+            };
+            let refund = Tool::from_fn("refund", "", effect.clone(), pay).needs_approval(|_| true);
+            let agent =
+                Agent::new(model(clerk).0, Toolbox::builder().tool(refund).build()?).store(store);
+            loop {
+                match agent.start("job", "A", &unlimited()).await?.end().await.status {
+                    JobStatus::Paused(calls) => agent.approve(&calls[0], "").await?,
+                    JobStatus::InDoubt(steps) => {
+                        agent.resolve("job", &steps[0], effects.all().first()).await?
+                    }
+                    status => {
+                        return (matches!(status, JobStatus::Answered(_))
+                            && !effects.all().is_empty())
+                        .then_some(())
+                        .ok_or(format!("{status:?}").into());
+                    }
+                }
+            }
+        };
+        let report = crash_at_every_write(process).await.unwrap();
+        assert!(report.crashes > 20 && report.repeated.len() == repeats, "{report:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_tenant_is_not_served_anothers_cached_answer() {
+    let bank = Script::<Refund, &str>::new([Step::ok("secret"), Step::fail(Kind::Auth)]);
+    let tool = Tool::new("look", "", Effect::Repeatable, bank).or_recall(LastGood::new(
+        9,
+        secs(60),
+        |_| String::new(),
+    ));
+    let toolbox = Toolbox::builder().tool(tool).build().unwrap();
+    for (tenant, status) in
+        [("a", Status::Succeeded), ("b", Status::Failed), ("a", Status::Degraded)]
+    {
+        let run = Run::builder().tenant(tenant).build().unwrap();
+        assert_eq!(
+            call(&toolbox, &run, "look", json!({ "order": "A", "dollars": 1 })).await.status(),
+            status
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_store_in_memory_conforms() {
+    conformance(MemoryStore::new()).await.unwrap();
+}
