@@ -311,6 +311,11 @@ impl Checkpoint {
         &self.0.journal.run
     }
 
+    #[cfg(feature = "runner")]
+    pub(crate) async fn check_for_losses(&self) -> Result<(), CheckpointError> {
+        self.0.check_for_losses().await.map(drop)
+    }
+
     /// Writes a step's result, whatever it held and however late it is.
     #[cfg(feature = "runner")]
     pub(crate) async fn save<T>(

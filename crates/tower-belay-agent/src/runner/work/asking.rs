@@ -144,7 +144,8 @@ impl Work {
                 self.tell(Update::Text(text));
             }
             Piece::Call { id, name, arguments } => {
-                reply.calls.push(ToolCall::new(id, name, arguments))
+                let parsed = serde_json::from_str(&arguments).ok().filter(Value::is_object);
+                reply.calls.push(ToolCall::new(id, name, parsed.unwrap_or(arguments.into())));
             }
             Piece::End { mut messages, flaw } => {
                 (reply.message, reply.answer.flaw) = (messages.pop().unwrap_or_default(), flaw)

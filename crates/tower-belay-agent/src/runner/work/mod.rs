@@ -161,7 +161,18 @@ impl Work {
     }
 
     async fn waits(&self) -> Result<Waits, CheckpointError> {
-        Waits::of(&*self.agent.shared.store, self.checkpoint.name()).await
+        let (store, job) = (&*self.agent.shared.store, self.checkpoint.name());
+        if store.can_fail_over() {
+            // Once this process lets go of the job, nobody knows what the store has lost.
+            self.checkpoint.check_for_losses().await?;
+            let kept = Log::read(store, job).await.map_or(0, |it| it.0.len());
+            for (at, link) in self.log.0.iter().enumerate().skip(kept) {
+                self.checkpoint
+                    .save(&step_name(at), link.clone(), at + 1 == self.log.0.len())
+                    .await?;
+            }
+        }
+        Waits::of(store, job).await
     }
 
     async fn wait_for(&mut self, steps: Vec<String>) -> Result<(), CheckpointError> {

@@ -104,7 +104,7 @@ impl Job {
             names_turns_by_id: dice.random_bool(0.3),
             renames_turns: dice.random_bool(0.15),
             has_power_cuts: dice.random_bool(0.2),
-            uses_runner: dice.random_bool(0.2),
+            uses_runner: seed % 10 == 1,
         };
         if job.loses_durable_writes() {
             // A decision may be among them, and then only the rule asks for it again.

@@ -28,7 +28,6 @@ impl Trial<'_> {
             let done_before = self.world.facts().effects.len();
             let status = on_paused_clock(self.workers(2 * number as u32, fault.map(|it| it.1)));
             self.store.server().fault = None;
-            self.store.server().has_witness = false;
 
             let effects = self.world.facts().effects.clone();
             require(
@@ -90,7 +89,7 @@ impl Trial<'_> {
                 rows.server().rows.values().filter(|it| it.1.contains("\"replied\"")).count();
             world.facts().has_bought_again |=
                 saved > messages.iter().filter(|it| it["role"] == "assistant").count();
-            rows.server().has_witness = true;
+            rows.server().go_back_if_due();
             let calls = model::reply(&job, &conversation(messages), number);
             let calls = Vec::from_iter(calls.iter().map(|it| it.to_json(Format::OpenAi)));
             let answer = json!({ "choices": [{ "message": { "content": "Done.", "tool_calls": calls }, "finish_reason": "stop" }] });

@@ -69,6 +69,14 @@ impl Server {
         self.undo(self.log.iter().rev().take_while(|it| !it.2).count());
     }
 
+    /// For a moment at which a process is sure to look at the store again. Each counts as 40 operations.
+    pub(super) fn go_back_if_due(&mut self) {
+        if let Some((left, Fault::GoesBack(count))) = self.fault {
+            self.fault = left.checked_sub(40).map(|left| (left, Fault::GoesBack(count)));
+            self.undo(if self.fault.is_none() { count } else { 0 });
+        }
+    }
+
     fn next_fault(&mut self) -> Option<Fault> {
         self.fault.filter(|(_, it)| self.has_witness || !matches!(it, Fault::GoesBack(_)))?;
         self.fault.iter_mut().for_each(|(left, _)| *left = left.saturating_sub(1));
