@@ -150,6 +150,7 @@ pub struct Approval {
     /// What the model has asked for.
     pub call: ToolCall,
     version: u64,
+    nonce: u64,
     origin: Option<Origin>,
     expiry: Option<Expiry>,
 }
@@ -179,6 +180,7 @@ impl Approval {
             step,
             call,
             version,
+            nonce: record.nonce,
             origin,
             expiry,
         })
@@ -233,6 +235,10 @@ impl Approval {
             durable: true,
         };
         let decided = || unsuitable("this call has already been decided on, or reworded".into());
+        // A run that has been deleted and begun again may have the same question at the same version.
+        let found: Option<Record> =
+            store.get(key).await?.as_ref().map(record::decode).transpose()?;
+        found.filter(|it| it.nonce == self.nonce).ok_or_else(decided)?;
         store.put(write).await?.then_some(()).ok_or_else(decided)
     }
 }

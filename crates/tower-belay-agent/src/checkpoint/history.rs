@@ -39,7 +39,7 @@ pub(crate) struct History {
     lent: HashMap<String, HashSet<String>>,
     /// The step that a call was last taken for, by the call's family.
     taken_for: HashMap<String, String>,
-    /// By tool: each question's step, call and turn, unless it is known to be approved.
+    /// By tool: each question's step, call and turn, unless it is known to be approved as it was.
     pub(crate) questions: HashMap<String, HashMap<String, (ToolCall, String)>>,
     /// The same for every question, approved or not.
     pub(crate) asked: HashMap<String, HashMap<String, (ToolCall, String)>>,
@@ -185,7 +185,9 @@ impl History {
             let turn = record.origin.as_ref().map(|it| it.turn.clone()).unwrap_or_default();
             let (tool, question) = (call.name().to_owned(), (step.to_owned(), (call, turn)));
             // The name of a question from 0.2 cannot be worked out from its call.
-            if record.origin.is_none() || !decision.is_some_and(|it| it.approved) {
+            if record.origin.is_none()
+                || !decision.is_some_and(|it| it.approved && it.arguments.is_none())
+            {
                 self.questions.entry(tool.clone()).or_default().extend([question.clone()]);
             }
             self.asked.entry(tool).or_default().extend([question]);
@@ -325,6 +327,12 @@ impl History {
         if effect.asked_for != family_of(step) && may_have_run {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
             self.note_taken_for(&effect.asked_for, step);
+        }
+        if let Some((content, family)) =
+            effect.amended.as_ref().filter(|it| it.1 != family_of(step))
+        {
+            self.by_content.insert(content.clone(), step.into());
+            self.note_taken_for(family, step);
         }
         self.by_content.insert(effect.content.clone(), step.into());
         self.effects.insert(step.into(), EffectsPast { origin, may_have_run, is_current });

@@ -295,9 +295,25 @@ impl Checkpoint {
         let awaits_approval = |row: &Row, record: &Record| {
             Question::read(&row.step, record).is_some_and(|it| it.decision.is_none())
         };
-        journal
-            .each(|row, record| is_open |= record.is_unsettled() || awaits_approval(row, &record))
-            .await?;
+        let mut cut_off = Vec::new();
+        let visit = |row: &Row, record: Record| {
+            is_open |= record.is_unsettled() || awaits_approval(row, &record);
+            cut_off.extend(
+                (record.is_resendable() && !record.is_in_doubt()).then(|| row.step.clone()),
+            );
+        };
+        journal.each(visit).await?;
+        // The job has not sent them again, so somebody has to be told. It still may.
+        for step in cut_off {
+            let list = |row: &Row, record: &mut Record| {
+                let was_cut_off = record.is_resendable() && !self.is_at_work(row);
+                record.state = State::Failed(look_up::interrupted());
+                was_cut_off
+            };
+            if self.edit(&step, list).await? {
+                self.1.report_doubt(look_up::interrupted());
+            }
+        }
         if is_open {
             return Ok(());
         }
@@ -314,6 +330,12 @@ impl Checkpoint {
     #[cfg(feature = "runner")]
     pub(crate) async fn check_for_losses(&self) -> Result<(), CheckpointError> {
         self.0.check_for_losses().await.map(drop)
+    }
+
+    /// The next step saves that.
+    #[cfg(feature = "runner")]
+    pub(crate) fn forget_repeats(&self) {
+        self.0.spending.iter().for_each(Spending::forget_repeats);
     }
 
     /// Writes a step's result, whatever it held and however late it is.

@@ -90,6 +90,9 @@ pub(super) struct Progress {
     pub(super) failures_in_a_row: u64,
     /// The fingerprints of the calls since the row before.
     pub(super) observed: Vec<u64>,
+    /// Those of earlier rows no longer count.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) starts_afresh: bool,
 }
 
 /// The toolbox's turn that a row belongs to.
@@ -121,6 +124,9 @@ pub(crate) struct EffectOrigin {
     pub(crate) arguments: String,
     /// The effect that the turn asked for. It is another one, if a resumed model has reworded its call.
     pub(crate) asked_for: String,
+    /// The content and the family of the call that an approver has had run in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) amended: Option<(String, String)>,
     /// A resumed model has taken another way, and has not asked for it again.
     pub(crate) is_forgotten: bool,
     /// Those of its words that the call which was taken for it has.

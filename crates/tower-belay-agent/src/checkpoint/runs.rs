@@ -43,13 +43,15 @@ pub async fn delete(store: &impl Store, run: &str) -> Result<(), CheckpointError
     store.clear(run).await
 }
 
-/// Like [`delete`], but it spares a run that has a step in doubt. It says whether the run is gone.
+/// Like [`delete`], but it spares a run that has a step in doubt, or a keyed one that was cut off. It says whether the run is gone.
 pub async fn delete_unless_in_doubt(
     store: &impl Store,
     run: &str,
 ) -> Result<bool, CheckpointError> {
     let _ownership = store.own(run).await?;
-    if inspect(store, run).await?.iter().any(|step| step.in_doubt) {
+    let mut may_have_run = inspect(store, run).await?.iter().any(|step| step.in_doubt);
+    visit_steps(store, run, |_, record| may_have_run |= record.is_resendable()).await?;
+    if may_have_run {
         return Ok(false);
     }
     store.clear(run).await.map(|()| true)

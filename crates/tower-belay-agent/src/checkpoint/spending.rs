@@ -56,6 +56,7 @@ struct Books {
     /// The run's totals when they were last looked at.
     totals: Spent,
     failures_in_a_row: u64,
+    starts_afresh: bool,
 }
 
 /// What the journal's rows add up to.
@@ -92,8 +93,8 @@ impl Spending {
             Limit::FailuresInARow,
             if order > known.order { failures_in_a_row } else { 0 },
         );
-        let unseen =
-            progress.iter().filter(|it| it.order > known.order).flat_map(|it| &it.observed);
+        let counted = &progress[progress.iter().rposition(|it| it.starts_afresh).unwrap_or(0)..];
+        let unseen = counted.iter().filter(|it| it.order > known.order).flat_map(|it| &it.observed);
         // The runs around this one have seen those calls, or are not part of the job.
         Run::outside(async { unseen.copied().for_each(|it| budget.observe(it)) }).await;
         // The runs of its steps must find this, and not make their own.
@@ -101,7 +102,12 @@ impl Spending {
 
         let counted =
             Counted { unsaved: known.saved.since(&saved), saved, order: order.max(known.order) };
-        let books = Mutex::new(Books { counted, totals: totals(run), failures_in_a_row });
+        let books = Mutex::new(Books {
+            counted,
+            totals: totals(run),
+            failures_in_a_row,
+            starts_afresh: false,
+        });
         Self { run: run.clone(), id: Mutex::new(Some(id)), books }
     }
 
@@ -116,12 +122,18 @@ impl Spending {
         let fresh = std::mem::take(&mut *lock(&budget.state::<Observed>().0));
         if std::mem::replace(&mut books.failures_in_a_row, failures_in_a_row) != failures_in_a_row
             || !fresh.is_empty()
+            || books.starts_afresh
         {
             books.counted.order += 1;
+            let starts_afresh = std::mem::take(&mut books.starts_afresh);
             let earlier = record.progress.take().into_iter().flat_map(|it| it.observed);
             let observed = earlier.chain(fresh).collect();
-            record.progress =
-                Some(Progress { order: books.counted.order, failures_in_a_row, observed });
+            record.progress = Some(Progress {
+                order: books.counted.order,
+                failures_in_a_row,
+                observed,
+                starts_afresh,
+            });
         }
     }
 
@@ -130,6 +142,12 @@ impl Spending {
         let counted = &mut lock(&self.books).counted;
         counted.unsaved.add(&counted.saved.since(&saved));
         counted.saved = saved;
+    }
+
+    #[cfg(feature = "runner")]
+    pub(super) fn forget_repeats(&self) {
+        self.run.budget().forget_repeats();
+        lock(&self.books).starts_afresh = true;
     }
 
     pub(super) fn finish(&self) {

@@ -1,4 +1,4 @@
-//! A job's limits: those that go with it to another process, and what is kept back for its last answer.
+//! A job's limits as they go with it to another process.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,13 +10,6 @@ use tower_belay::{Budget, Failure, Limit, Limits, Run};
 
 use super::refusal;
 
-/// Errs on the side of more tokens.
-const BYTES_PER_TOKEN: u64 = 3;
-/// In tokens: what is kept back for the last answer, and the least with which a model is asked.
-const LAST_ANSWER: u64 = 500;
-const SHORTEST_REPLY: u64 = 100;
-/// At least this share of a job's time is kept back.
-const SHARE_OF_TIME: u64 = 10;
 const ADDED_UP: [Limit; 5] =
     [Limit::Calls, Limit::Tokens, Limit::Money, Limit::Reflections, Limit::Time];
 /// Even a job with no limits does not go round in circles.
@@ -65,7 +58,7 @@ impl Terms {
     }
 }
 
-fn limited(limits: Limits<Run>, what: Limit, most: u64) -> Limits<Run> {
+pub(super) fn limited(limits: Limits<Run>, what: Limit, most: u64) -> Limits<Run> {
     match what {
         Limit::Calls => limits.max_calls(most.max(1)),
         Limit::Tokens => limits.max_tokens(most.max(1)),
@@ -78,64 +71,6 @@ fn limited(limits: Limits<Run>, what: Limit, most: u64) -> Limits<Run> {
     }
 }
 
-fn left_in(budget: &Budget, what: Limit) -> Option<u64> {
+pub(super) fn left_in(budget: &Budget, what: Limit) -> Option<u64> {
     Some(budget.limit(what)?.saturating_sub(budget.spent(what)))
-}
-
-/// What a job's run has left, as seen before a request.
-pub(super) struct Room<'a> {
-    pub(super) run: &'a Run,
-    /// The longest that the model has taken to reply.
-    pub(super) slowest: Duration,
-}
-
-impl Room<'_> {
-    fn left(&self, what: Limit) -> Option<u64> {
-        self.run.budgets().filter_map(|it| left_in(it, what)).min()
-    }
-
-    /// What `tokens` come to. Money goes by the job's price so far, doubled since output costs more.
-    fn cost(&self, what: Limit, tokens: u64) -> u64 {
-        let spent = |what| u128::from(self.run.budget().spent(what));
-        let money = || 2 * u128::from(tokens) * spent(Limit::Money) / spent(Limit::Tokens).max(1);
-        if what == Limit::Money { money().try_into().unwrap_or(u64::MAX) } else { tokens }
-    }
-
-    /// A run for a request of so many `bytes`, which leaves enough for a last one. Or else the limit that is too near.
-    pub(super) fn for_a_turn(&self, bytes: usize) -> Result<Run, Limit> {
-        let (input, mut limits) = (bytes as u64 / BYTES_PER_TOKEN, Run::builder());
-        if self.time_for_tools() == Some(0) {
-            return Err(Limit::Time);
-        }
-        for what in [Limit::Tokens, Limit::Money] {
-            let Some(left) = self.left(what) else { continue };
-            let spare = left.saturating_sub(self.cost(what, input + LAST_ANSWER));
-            if spare < self.cost(what, input + SHORTEST_REPLY) {
-                return Err(what);
-            }
-            limits = limited(limits, what, spare);
-        }
-        Ok(limits.build().expect("no limit is zero"))
-    }
-
-    /// A run for a turn's calls, which ends in time for a last answer.
-    pub(super) fn for_tools(&self) -> Run {
-        let limits = self
-            .time_for_tools()
-            .into_iter()
-            .fold(Run::builder(), |it, time| limited(it, Limit::Time, time));
-        limits.build().expect("no limit is zero")
-    }
-
-    fn time_for_tools(&self) -> Option<u64> {
-        let share = self.run.budget().limit(Limit::Time)? / SHARE_OF_TIME;
-        Some(self.left(Limit::Time)?.saturating_sub(share.max(2 * self.slowest.as_millis() as u64)))
-    }
-
-    pub(super) fn fits_a_last_answer(&self, bytes: usize) -> bool {
-        let tokens = bytes as u64 / BYTES_PER_TOKEN + LAST_ANSWER / 2;
-        [Limit::Tokens, Limit::Money]
-            .into_iter()
-            .all(|what| self.left(what).is_none_or(|it| it >= self.cost(what, tokens)))
-    }
 }

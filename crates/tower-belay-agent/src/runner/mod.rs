@@ -5,6 +5,7 @@ mod limits;
 mod log;
 mod operator;
 mod posting;
+mod room;
 #[cfg(feature = "axum")]
 mod sse;
 mod updates;

@@ -23,7 +23,7 @@ pub struct Waiting {
 }
 
 impl Agent {
-    /// Every job that waits for a person, of any tenant, by name. It reads no finished job.
+    /// Every job that waits for a person, by name. In a tenant's run, they are only that tenant's.
     pub async fn waiting(&self) -> Result<Vec<Waiting>, Failure> {
         let mut waiting = Vec::new();
         for (_, place) in self.queue().all().await.map_err(trouble)? {
@@ -31,7 +31,10 @@ impl Agent {
                 Waits::among(&*self.shared.store, &place.job, &place.waits_for)
                     .await
                     .map_err(trouble)?;
-            if !approvals.is_empty() || !doubts.is_empty() {
+            let is_for_all = Run::current().and_then(|run| run.tenant()).is_none();
+            if (!approvals.is_empty() || !doubts.is_empty())
+                && (is_for_all || self.read_job(&place.job).await.is_ok())
+            {
                 waiting.push(Waiting { job: place.job, approvals, doubts });
             }
         }
@@ -42,6 +45,7 @@ impl Agent {
 
     /// Lets the call run, and has its job go on. The model reads `note` with the result.
     pub async fn approve(&self, call: &Approval, note: &str) -> Result<(), Failure> {
+        self.read_job(&call.run).await?;
         self.go_on(&call.run, call.approve(&self.shared.store, note).await)
     }
 
@@ -52,11 +56,13 @@ impl Agent {
         arguments: Value,
         note: &str,
     ) -> Result<(), Failure> {
+        self.read_job(&call.run).await?;
         self.go_on(&call.run, call.approve_with(&self.shared.store, arguments, note).await)
     }
 
     /// Refuses the call, and has its job go on. The model reads `note` in place of a result.
     pub async fn reject(&self, call: &Approval, note: &str) -> Result<(), Failure> {
+        self.read_job(&call.run).await?;
         self.go_on(&call.run, call.reject(&self.shared.store, note).await)
     }
 

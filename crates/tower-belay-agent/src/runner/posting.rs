@@ -9,7 +9,7 @@ use super::log::{Entry, Log, Post};
 use super::work::Work;
 use super::{Agent, JobStatus, Updates, refusal, trouble};
 use crate::checkpoint::queue::{self, Place};
-use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
+use crate::checkpoint::{Checkpoint, CheckpointError, WHILE_TAKEN};
 use crate::util::opaque_debug;
 
 const LONGEST_NAME: usize = 512;
@@ -92,7 +92,7 @@ impl Agent {
         }
         let (store, terms) = (&*self.shared.store, Terms::of(run));
         let (mut log, mut tries) = (Log::read(store, job).await.map_err(trouble)?, 1..);
-        let mut opened = None;
+        let mut opened = None::<(Checkpoint, Run)>;
         loop {
             // It is judged once more under the job's lock.
             log.catch_up(store, job).await.map_err(trouble)?;
@@ -136,6 +136,8 @@ impl Agent {
                 terms: terms.capped_by(&own, self.settings.tenants.is_some()),
                 place: place.clone(),
             };
+            checkpoint.forget_repeats();
+            run.budget().forget_repeats();
             let mut work = Work::new(self.clone(), checkpoint, own, log, place);
             work.save(Entry::Posted(post)).await.map_err(trouble)?;
             let (feed, work) = work.begin();

@@ -164,3 +164,39 @@ async fn an_effect_that_a_crash_cuts_off_counts_against_the_limit_on_calls() {
     take("3", "C").await;
     assert_eq!(bank.calls(), 2);
 }
+
+#[tokio::test]
+async fn a_call_that_an_approver_has_changed_shares_its_doubt_with_an_equal_one() {
+    for is_small_first in [false, true] {
+        let (toolbox, bank) =
+            shop(Step::fail(Kind::Timeout), |it| it.needs_approval(|it| it.dollars > 9));
+        let (store, _folder) = store().await;
+        if is_small_first {
+            turn(&toolbox, &store, "0", &[refund("A", 5)]).await.unwrap();
+        }
+        turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap_err();
+        let waiting = awaiting_approval(&store).await.unwrap().remove(0);
+        waiting.approve_with(&store, json!({ "order": "A", "dollars": 5 }), "").await.unwrap();
+        turn(&toolbox, &store, "1", &[refund("A", 50)]).await.unwrap();
+        let results = turn(&toolbox, &store, "2", &[refund("A", 5)]).await.unwrap();
+        assert_eq!((results[0].status(), bank.calls()), (Status::InDoubt, 1));
+    }
+}
+
+#[tokio::test]
+async fn a_keyed_step_that_was_cut_off_and_not_sent_again_is_listed_and_not_deleted() {
+    let ((store, _folder), has_begun) = (store().await, std::cell::Cell::new(false));
+    let work = async {
+        has_begun.set(true);
+        std::future::pending::<Result<Outcome<()>, Failure>>().await
+    };
+    crash(async { open(&store).await.step("pay", &(), Effect::keyed("key"), work).await }, || {
+        has_begun.get()
+    })
+    .await;
+    let run = tower_belay_agent::checkpoint::list(&store).await.unwrap().remove(0).name;
+    assert!(!tower_belay_agent::checkpoint::delete_unless_in_doubt(&store, &run).await.unwrap());
+    let checkpoint = open(&store).await;
+    checkpoint.finish().await.unwrap();
+    assert_eq!(checkpoint.in_doubt().await.unwrap(), ["pay"]);
+}

@@ -15,6 +15,7 @@ pub(crate) struct Heard {
     listener: Box<dyn Listener>,
     /// `None` unless the text is wanted.
     text: Option<Text>,
+    pub(crate) model: String,
     has_words: bool,
     has_thought: bool,
     pub(crate) is_refused: bool,
@@ -44,7 +45,18 @@ impl Heard {
         let (has_words, has_thought, is_refused, calls, bytes, usage) = Default::default();
         let (listener, text, state) =
             (api.listener(), keeps_text.then(Text::default), State::Going);
-        Self { listener, text, has_words, has_thought, is_refused, calls, bytes, state, usage }
+        Self {
+            listener,
+            text,
+            model: String::new(),
+            has_words,
+            has_thought,
+            is_refused,
+            calls,
+            bytes,
+            state,
+            usage,
+        }
     }
 
     /// Takes in a body that is all here, which may be a stream.
@@ -112,7 +124,8 @@ impl Heard {
                     Stop::Sequence(_) | Stop::Filtered | Stop::Other(_) => State::Stopped,
                 };
             }
-            Event::Begin(_) | Event::Sealed(_) => {}
+            Event::Begin(head) => self.model = head.model,
+            Event::Sealed(_) => {}
         }
     }
 

@@ -1,5 +1,7 @@
 //! Notices a model that keeps making the same calls and getting the same results.
 
+use std::collections::BTreeSet;
+
 use http::Request;
 use serde_json::Value;
 use tower::{Layer, ServiceExt};
@@ -91,20 +93,23 @@ async fn watch(layer: LoopLayer, inner: HttpService, request: Request<Replay>) -
 
 /// A digest of each call and its result since the user last spoke, newest first.
 fn latest_calls(history: &History<'_>, most: usize) -> Vec<[u8; 16]> {
-    let (mut digests, mut results) = (Vec::new(), Vec::<&ToolResult<'_>>::new());
+    let (mut digests, mut round, mut results) =
+        (Vec::new(), BTreeSet::new(), Vec::<&ToolResult<'_>>::new());
     for turn in history.turns.iter().rev().take_while(|it| it.speaker != Speaker::User) {
+        // Calls that are made together may come in any order, and are no repeat, as none had seen a result.
+        if !turn.results.is_empty() {
+            digests.extend(std::mem::take(&mut round));
+        }
         results.extend(&turn.results);
-        let mut round = Vec::from_iter(turn.calls.iter().filter_map(|call| {
+        round.extend(turn.calls.iter().filter_map(|call| {
             let at = results.iter().rposition(|it| it.id == call.id)?;
             Some(digest(&[&identify(call), &results.remove(at).words()]))
         }));
-        // Calls that are made together may come in any order.
-        round.sort_unstable();
-        digests.extend(round);
         if digests.len() >= most || results.len() > most {
             break;
         }
     }
+    digests.extend(round);
     digests
 }
 
@@ -115,5 +120,8 @@ fn identify(call: &Call<'_>) -> [u8; 16] {
         it.sort_all_objects();
         it.to_string()
     });
+    // Numbers that are too long to be read exactly would look equal.
+    let plain =
+        plain.ok().filter(|_| !written.windows(19).any(|it| it.iter().all(u8::is_ascii_digit)));
     digest(&[call.name.text(), plain.as_deref().map_or(written, str::as_bytes)])
 }

@@ -11,6 +11,7 @@ use tower_belay_http::Piece;
 use super::Work;
 use crate::checkpoint::{CheckpointError, StepError};
 use crate::runner::log::{Entry, Reply, step_name};
+use crate::runner::room::Room;
 use crate::runner::{Answer, Update};
 use crate::util::cut;
 use crate::{Format, ToolCall};
@@ -33,10 +34,16 @@ impl Work {
     pub(super) async fn ask(&mut self, limit: Option<Limit>) -> Result<(), CheckpointError> {
         let (name, before, start) =
             (step_name(self.log.0.len()), self.log.last_id(), Instant::now());
+        let spent = self.room.spent_tokens();
         let work =
             async { Ok(Outcome::from(self.log.link(Entry::Replied(self.reply(limit).await?)))) };
         let link = self.checkpoint.step(&name, &before, Effect::Repeatable, Box::pin(work)).await;
-        self.slowest = self.slowest.max(start.elapsed());
+        let bytes = self.messages.iter().map(|it| it.get().len()).sum();
+        self.room.note_reply(
+            start.elapsed(),
+            self.room.spent_tokens().saturating_sub(spent),
+            bytes,
+        );
         match link {
             Ok(link) => self.add(link.value),
             Err(StepError::Failed(failure)) => self.save(Entry::Failed(failure)).await?,
@@ -53,27 +60,31 @@ impl Work {
                 + json!(fields).to_string().len()
                 + messages.iter().map(|it| it.get().len()).sum::<usize>()
         };
-        let room = || self.room().for_a_turn(bytes(&fields, &self.messages));
-        let limit = match limit.map_or_else(room, Err) {
-            Err(limit) => limit,
-            Ok(turn) => match (turn.scope(self.listen(&fields, &self.messages)).await, room()) {
-                (Ok(reply), Err(limit)) if reply.answer.flaw == Some(Kind::Truncated) => {
-                    self.tell(Update::Retracted);
-                    limit
-                }
-                (Err(failure), _) => {
-                    failure.limit().filter(|it| *it != Limit::Time).ok_or(failure)?
-                }
-                (reply, _) => return reply,
-            },
-        };
+        let limit =
+            match limit.map_or_else(|| self.room.for_a_turn(bytes(&fields, &self.messages)), Err) {
+                Err(limit) => limit,
+                Ok(turn) => match (
+                    turn.scope(self.listen(&fields, &self.messages)).await,
+                    Room::used_up(&turn),
+                ) {
+                    (Ok(reply), Some(limit)) if reply.answer.flaw == Some(Kind::Truncated) => {
+                        self.tell(Update::Retracted);
+                        limit
+                    }
+                    (Err(failure), Some(limit)) if failure.kind() == Kind::Truncated => limit,
+                    (Err(failure), _) => {
+                        failure.limit().filter(|it| *it != Limit::Time).ok_or(failure)?
+                    }
+                    (reply, _) => return reply,
+                },
+            };
 
         // Some providers refuse a history with calls unless the tools are still listed.
         fields.extend(fields.contains_key("tools").then(|| ("tool_choice".into(), "none".into())));
         let mut messages = self.messages.clone();
         messages.extend(to_raw_value(&json!({ "role": "user", "content": WRAP_UP })));
         for length in RESULT_LENGTHS {
-            if !self.room().fits_a_last_answer(bytes(&fields, &messages)) {
+            if !self.room.fits_a_last_answer(bytes(&fields, &messages)) {
                 messages.iter_mut().for_each(|it| shorten_result(it, length));
             }
         }

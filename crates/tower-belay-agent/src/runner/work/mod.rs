@@ -2,15 +2,13 @@
 
 mod asking;
 
-use std::time::Duration;
-
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tower_belay::{Effect, Failure, Outcome, Run};
 
-use super::limits::Room;
 use super::log::{Entry, Link, Log, Next, step_name};
+use super::room::Room;
 use super::updates::Feed;
 use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
 use crate::checkpoint::queue::Place;
@@ -22,14 +20,13 @@ use crate::{Status, ToolContext, ToolResult, Turn};
 pub(super) struct Work {
     agent: Agent,
     checkpoint: Checkpoint,
-    run: Run,
+    room: Room,
     log: Log,
     /// In the queue.
     place: String,
     /// The conversation, each message as it is sent.
     messages: Vec<Box<RawValue>>,
     feed: watch::Sender<Feed>,
-    slowest: Duration,
 }
 
 impl Work {
@@ -42,7 +39,7 @@ impl Work {
     ) -> Self {
         let messages = log.conversation().iter().flat_map(to_raw_value).collect();
         let feed = watch::Sender::new(Feed { updates: Vec::new(), began_at: (0, 0) });
-        Self { agent, checkpoint, run, log, place, messages, feed, slowest: Duration::ZERO }
+        Self { agent, checkpoint, room: Room::new(run), log, place, messages, feed }
     }
 
     /// Its feed, and the work, which fails if the job has to be picked up again.
@@ -59,9 +56,9 @@ impl Work {
         let context = self.log.posts().next_back().map(|it| it.context.clone()).unwrap_or_default();
         let stopped = ToolContext::scope(context, self.go_and_stop()).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
-        let Self { agent, checkpoint, log, feed, .. } = self;
+        let Self { agent, checkpoint, log, feed, room, .. } = self;
         lock(&agent.shared.feeds).remove(checkpoint.name());
-        drop(checkpoint);
+        drop((checkpoint, room));
         let status = stopped.clone().unwrap_or_else(JobStatus::Failed);
         feed.send_modify(|it| it.updates.push(Update::End(JobEnd::new(status, &log))));
         stopped.map(drop)
@@ -127,7 +124,7 @@ impl Work {
         let results = loop {
             let turn =
                 self.agent.settings.toolbox.turn_in(&self.checkpoint, &name, reply.calls.clone());
-            let results = match self.room().for_tools().scope(Box::pin(turn)).await? {
+            let results = match self.room.for_tools().scope(Box::pin(turn)).await? {
                 Turn::Done(results) if results.iter().all(|it| it.status() != Status::InDoubt) => {
                     break results;
                 }
@@ -179,9 +176,5 @@ impl Work {
         let place = Place { job: self.checkpoint.name().into(), waits_for: steps };
         self.place = self.agent.queue().put(Some(&self.place), place).await?;
         Ok(())
-    }
-
-    fn room(&self) -> Room<'_> {
-        Room { run: &self.run, slowest: self.slowest }
     }
 }

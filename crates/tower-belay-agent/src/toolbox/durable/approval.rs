@@ -53,7 +53,9 @@ impl Taking<'_> {
                 {
                     return Ok(Consent::Given(note, arguments));
                 }
-                Verdict::Decided(Decision { approved: true, .. }) => {}
+                Verdict::Decided(Decision { approved: true, arguments, .. }) => {
+                    needs_approval |= arguments.is_some()
+                }
                 Verdict::Decided(Decision { note, .. }) if is_same => {
                     return Ok(Consent::Refused(note));
                 }
@@ -67,7 +69,8 @@ impl Taking<'_> {
             call.checkpoint.expire(&own).await?;
             verdict = call.checkpoint.verdict(&own).await?;
         }
-        let is_approved = matches!(verdict, Verdict::Decided(Decision { approved: true, .. }));
+        let is_approved =
+            matches!(verdict, Verdict::Decided(Decision { approved: true, arguments: None, .. }));
         {
             let mut history = lock(self.history);
             let questions = history.questions.entry(tool.into()).or_default();
@@ -100,7 +103,7 @@ impl Taking<'_> {
         let amended = self.toolbox.plan(ToolCall { arguments, ..planned.call.clone() });
         let kind =
             |it: &Planned| (it.terms.is_once, it.terms.key.is_some(), it.terms.effect_name.clone());
-        let why = "the approver's arguments do not suit the tool, or are for another effect";
+        let why = "the approver's arguments do not suit the tool, or are for another effect.";
         (kind(&amended) == kind(planned)).then_some(amended).ok_or_else(|| unacceptable(why))
     }
 

@@ -136,6 +136,23 @@ impl Taking<'_> {
         }
     }
 
+    /// Whether the approver has changed `call` into one that may have run already.
+    pub(super) async fn is_changed_into_a_doubt(
+        &self,
+        call: &Call<'_>,
+        amended: &Planned,
+    ) -> Result<bool, CheckpointError> {
+        let latest = lock(self.history)
+            .latest(&amended.family)
+            .filter(|_| amended.family != call.planned.family);
+        let Some(number) = latest else { return Ok(false) };
+        Ok(match self.state(call, &format!("{}/{number}", amended.family)).await? {
+            State::Stopped(failure) => failure.is_in_doubt(),
+            State::Due(step) => step.is_unsettled(),
+            State::Done(..) | State::Resolved(_) => false,
+        })
+    }
+
     fn stopped(&self, call: &Call, step: &str, failure: Failure) -> ToolResult {
         let mut result = self.unanswered(call, failure);
         if family_of(step) != call.planned.family {
@@ -225,8 +242,15 @@ impl Taking<'_> {
     fn note_effect(&self, call: &Call, approved: &Planned, name: &str, step: &mut Step) {
         let arguments = approved.summary();
         let (content, asked_for) = (call.planned.content.clone(), call.planned.family.clone());
-        let effect =
-            Some(EffectOrigin { content, arguments, asked_for, ..EffectOrigin::default() });
+        let amended = (approved.content != content)
+            .then(|| (approved.content.clone(), approved.family.clone()));
+        let effect = Some(EffectOrigin {
+            content,
+            arguments,
+            asked_for,
+            amended,
+            ..EffectOrigin::default()
+        });
         let origin = Origin { effect, ..call.origin.clone() };
         lock(self.history).add_effect(name, origin.clone(), true, true);
         step.set_origin(origin);

@@ -18,7 +18,7 @@ use self::effect::{Due, Found};
 use super::context::JOB;
 use super::effects::{EffectLog, Hold, Planned};
 use super::result::Saved;
-use super::{Guard, ToolCall, ToolResult, Toolbox, in_order};
+use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
 use crate::checkpoint::{Checkpoint, CheckpointError, History, Origin, WHILE_TAKEN, fingerprint};
 use crate::util::lock;
@@ -230,6 +230,17 @@ impl Taking<'_> {
                 Consent::Given(note, Some(arguments)) => {
                     let told = format!("The approver changed the arguments to {arguments}.");
                     let mut result = match self.amended(call.planned, arguments) {
+                        Ok(amended)
+                            if !has_begun
+                                && self.is_changed_into_a_doubt(call, &amended).await? =>
+                        {
+                            Some(self.unanswered(
+                                call,
+                                unacceptable(
+                                    "a call with the approver's arguments is still in doubt.",
+                                ),
+                            ))
+                        }
                         Ok(amended) => self.run(call, &amended, effect).await?,
                         Err(failure) => Some(self.unanswered(call, failure)),
                     };

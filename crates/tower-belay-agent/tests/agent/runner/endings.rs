@@ -106,3 +106,41 @@ async fn a_doubt_stops_the_job_until_it_is_resolved() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_share_a_budget_or_think_at_length_each_give_a_last_answer() {
+    for (jobs, tokens) in [(2, 20), (5, 20), (5, 300), (1, 8_000), (3, 3_000)] {
+        let thinks = move |messages: &[Value]| {
+            let mut delta = reads_on(messages);
+            delta["tokens"] = tokens.into();
+            delta
+        };
+        let agent = Agent::new(model(thinks).0, reader("word ".repeat(300), secs(1)));
+        let tenant = tower_belay::Budget::builder().max_tokens(30_000).build().unwrap();
+        let finish = async |job: u8| {
+            let run = Run::agent().within(&tenant).build().unwrap();
+            agent.start(&job.to_string(), "Read.", &run).await.unwrap().end().await.status
+        };
+        for status in futures_util::future::join_all((0..jobs).map(finish)).await {
+            assert!(
+                matches!(status, JobStatus::WrappedUp(_, Limit::Tokens)),
+                "{jobs} {tokens} {status:?}"
+            );
+        }
+        assert!((15_000..=30_000).contains(&tenant.spent(Limit::Tokens)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_message_is_no_repeat_and_ends_a_loop() {
+    let (model, _) = model(|messages| {
+        let asked = messages.iter().rposition(|it| it["role"] == "user").unwrap();
+        let goes_on = messages[asked]["content"] == "Loop." || asked + 1 == messages.len();
+        if goes_on { reads_on(&[]) } else { says("Done.") }
+    });
+    let agent = Agent::new(model, reader("page".into(), secs(0)));
+    for text in ["Loop."].into_iter().chain(["Look."; 6]) {
+        let end = agent.send("job", text, &unlimited()).await.unwrap().end().await;
+        assert_eq!(end.text(), Some(if text == "Loop." { "So far." } else { "Done." }));
+    }
+}

@@ -27,9 +27,17 @@ fn model(reply: impl Fn(&[Value]) -> Value + Clone + Send + Sync + 'static) -> (
             true => says("So far."),
             false => reply(body["messages"].as_array().expect("messages")),
         };
+        let wanted = delta["tokens"].as_u64().unwrap_or(20);
+        let written = wanted.min(
+            body["max_tokens"]
+                .as_u64()
+                .or(body["max_completion_tokens"].as_u64())
+                .unwrap_or(u64::MAX),
+        );
+        let finish = if written < wanted { "length" } else { "stop" };
         seen.lock().expect("no panic").push(body);
-        let usage = json!({ "prompt_tokens": bytes.len() / 4, "completion_tokens": 20 });
-        let event = json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": "stop" }], "usage": usage });
+        let usage = json!({ "prompt_tokens": bytes.len() / 4, "completion_tokens": written });
+        let event = json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": finish }], "usage": usage });
         let response = match delta["status"].as_u64() {
             Some(status) => {
                 Response::builder().status(status as u16).body(Body::from(delta.to_string()))

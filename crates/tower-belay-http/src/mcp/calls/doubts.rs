@@ -27,7 +27,7 @@ pub(super) struct Doubts(Mutex<State>);
 struct State {
     since: HashMap<Digest, Instant>,
     /// Equal writes may overlap, as they would with no proxy.
-    sending: HashMap<Digest, u32>,
+    sending: HashMap<Digest, Vec<Arc<Flight>>>,
 }
 
 /// A write that is being sent. If it is dropped so, its flight says whether it may have run.
@@ -35,7 +35,8 @@ pub(super) struct Sending<'a> {
     doubts: &'a Doubts,
     settings: &'a Settings,
     call: Digest,
-    flight: Option<Arc<Flight>>,
+    flight: Arc<Flight>,
+    has_ended: bool,
 }
 
 impl Doubts {
@@ -53,18 +54,29 @@ impl Doubts {
             }
             None => false,
         };
-        lock(&self.0).admit(call, is_recorded, settings.doubt_lasts)?;
-        let sending = Sending { doubts: self, settings, call, flight: Some(flight) };
+        lock(&self.0).admit(call, &flight, is_recorded, settings.doubt_lasts)?;
+        let sending = Sending { doubts: self, settings, call, flight, has_ended: false };
         sending.record(settings.doubt_lasts).await;
         Ok(sending)
     }
 }
 
 impl State {
-    fn admit(&mut self, call: Digest, is_recorded: bool, lasts: Duration) -> Result<(), Failure> {
+    fn admit(
+        &mut self,
+        call: Digest,
+        flight: &Arc<Flight>,
+        is_recorded: bool,
+        lasts: Duration,
+    ) -> Result<(), Failure> {
         let left = self.since.get(&call).map(|since| lasts.saturating_sub(since.elapsed()));
         let is_anothers = is_recorded && !self.sending.contains_key(&call);
-        if let Some(left) = left.filter(|it| !it.is_zero()).or(is_anothers.then_some(lasts)) {
+        // Its doubt is noted only when its task next runs.
+        let mut equals = self.sending.get(&call).into_iter().flatten();
+        let is_cancelled = equals.any(|it| it.cancelled.is_cancelled() && it.may_have_run());
+        if let Some(left) =
+            left.filter(|it| !it.is_zero()).or((is_anothers || is_cancelled).then_some(lasts))
+        {
             let why = "the same call was made before, and it may have had its effect";
             let refusal = Failure::new(Kind::Unknown).with_message(why).with_retry_after(left);
             return Err(refusal.with_delivery(Delivery::NotSent).with_stop(Stop::OutcomeUnknown));
@@ -77,21 +89,21 @@ impl State {
             return Err(full.with_delivery(Delivery::NotSent));
         }
         self.since.remove(&call);
-        *self.sending.entry(call).or_default() += 1;
+        self.sending.entry(call).or_default().push(flight.clone());
         Ok(())
     }
 }
 
 impl Sending<'_> {
     pub(super) async fn end(mut self, is_in_doubt: bool) {
-        self.flight = None;
+        self.has_ended = true;
         self.settle(is_in_doubt).await;
     }
 
     fn settle(&self, is_in_doubt: bool) -> BoxFuture<'static, ()> {
         let mut state = lock(&self.doubts.0);
         state.since.extend(is_in_doubt.then(|| (self.call, Instant::now())));
-        let is_last = state.sending[&self.call] == 1 && !state.since.contains_key(&self.call);
+        let is_last = state.sending[&self.call].len() == 1 && !state.since.contains_key(&self.call);
         drop(state);
         match (is_in_doubt, is_last) {
             (true, _) => self.record(self.settings.doubt_lasts),
@@ -110,12 +122,13 @@ impl Sending<'_> {
 
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
-        if let Some(flight) = self.flight.take() {
-            in_background(self.settle(flight.may_have_run()));
+        if !self.has_ended {
+            in_background(self.settle(self.flight.may_have_run()));
         }
         let sending = &mut lock(&self.doubts.0).sending;
-        let others = sending.remove(&self.call).map_or(0, |it| it - 1);
-        sending.extend((others > 0).then_some((self.call, others)));
+        let mut others = sending.remove(&self.call).unwrap_or_default();
+        others.retain(|it| !Arc::ptr_eq(it, &self.flight));
+        sending.extend((!others.is_empty()).then_some((self.call, others)));
     }
 }
 

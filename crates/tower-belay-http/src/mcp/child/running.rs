@@ -323,7 +323,8 @@ impl Running<'_> {
 
     fn settle(&self, id: &Id) -> Option<Reply> {
         let mut state = lock(&self.state);
-        let owed = state.owed.remove(id)?;
+        // Some servers give a number back as a string, which the official clients accept.
+        let owed = state.owed.remove(id).or_else(|| state.owed.remove(id.trim_matches('"')))?;
         state.has_served |= owed.flight.is_some();
         Some(owed.reply)
     }

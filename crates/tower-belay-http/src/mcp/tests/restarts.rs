@@ -151,3 +151,12 @@ async fn a_server_that_will_not_stay_up_is_started_ever_less_often_and_the_model
     );
     assert!((6..=14).contains(&starts.await.unwrap()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_whose_id_has_become_a_string_is_not_lost() {
+    let mut rig = Rig::new(|it| it).await;
+    rig.client.call(3, "pay", json!({})).await;
+    let id = rig.server.read().await["id"].to_string();
+    rig.server.send(json!({ "id": id, "result": "paid" })).await;
+    assert_eq!(rig.client.read().await["result"], "paid");
+}

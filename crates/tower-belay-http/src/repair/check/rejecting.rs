@@ -94,7 +94,7 @@ pub(crate) fn ask_again(
             format!("That answer could not be used: {why}. Reply with the JSON only{fitting}")
         }
         (None, _) => format!(
-            "Your last try at this answer could not be used, and has been discarded: {why}. Answer again."
+            "Your last try at this answer could not be used, and has been discarded: {why}. Answer again, and repeat no call that already has its result."
         ),
     };
     let edit = asked.history()?.say(delivered.map(str::trim_end).or(shown), &words)?;

@@ -83,6 +83,21 @@ impl Schemas {
         heard: &Heard,
         is_limited: bool,
     ) -> Option<Defect> {
+        // What continues a prefill is only part of an answer, and a complaint would make it start again.
+        let defect = self.find_defect(expected, heard, is_limited)?;
+        match last_turn(expected) {
+            Some((Speaker::Assistant, _)) if heard.calls.is_empty() => None,
+            Some((Speaker::Assistant, _)) => Some(Defect { remedy: Remedy::None, ..defect }),
+            _ => Some(defect),
+        }
+    }
+
+    fn find_defect(
+        &self,
+        expected: Expected<'_>,
+        heard: &Heard,
+        is_limited: bool,
+    ) -> Option<Defect> {
         match heard.state {
             State::Going | State::Unknown => return None,
             State::Broken(why) => return Some(Defect::new(Kind::Malformed, why)),
@@ -145,7 +160,7 @@ impl Schemas {
                 malformed("it stops in order to call a tool, but has no call")
             }
             _ if heard.has_words() => self.judge_text(expected.format()?, &heard.text()?),
-            _ => (!may_be_empty(expected)).then(|| Defect::new(Kind::Empty, "it is empty")),
+            _ => (!may_be_empty(expected, heard)).then(|| Defect::new(Kind::Empty, "it is empty")),
         }
     }
 
@@ -204,21 +219,20 @@ fn stands_alone(json: &str, text: &str) -> bool {
     })
 }
 
-/// Anthropic documents that a model may have nothing to add to a tool's result, or to a prefill.
-/// Any model may begin with one of the request's stop sequences.
-fn may_be_empty(expected: Expected<'_>) -> bool {
-    let is_claude = expected.api == Codec::Messages;
+/// Anthropic documents that Claude may have nothing to add to a tool's result. Any model may begin with
+/// one of the request's stop sequences.
+fn may_be_empty(expected: Expected<'_>, heard: &Heard) -> bool {
     let stop = Json::trusted(expected.body.trim_ascii()).get("stop");
     let mut may_stop = stop.is_string();
     stop.elements(|_| may_stop = true);
-    may_stop
-        || expected.history().is_some_and(|history| {
-            let last = history
-                .turns
-                .iter()
-                .rfind(|it| it.speaker != Speaker::Other || !it.results.is_empty());
-            last.is_some_and(|it| {
-                it.speaker == Speaker::Assistant || (is_claude && !it.results.is_empty())
-            })
-        })
+    let is_claude = expected.api == Codec::Messages || heard.model.contains("claude");
+    may_stop || (is_claude && last_turn(expected).is_some_and(|(_, has_results)| has_results))
+}
+
+/// Who spoke last, and whether that was to give tools' results.
+fn last_turn(expected: Expected<'_>) -> Option<(Speaker, bool)> {
+    let history = expected.history()?;
+    let last =
+        history.turns.iter().rfind(|it| it.speaker != Speaker::Other || !it.results.is_empty())?;
+    Some((last.speaker, !last.results.is_empty()))
 }

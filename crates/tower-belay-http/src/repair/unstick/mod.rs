@@ -79,8 +79,12 @@ async fn unstick(
             Err(failure) if failure.is_in_doubt() => return Err(failure),
             Err(failure) => failure,
         };
-        if let Some(refusal) =
-            refusal(&failure, Kind::InvalidRequest).filter(|_| changes.is_empty())
+        // A translation refuses such a history on its provider's behalf.
+        let untranslated =
+            || causes(&failure).into_iter().find(|it| it.kind() == Kind::InvalidRequest);
+        if let Some(refusal) = refusal(&failure, Kind::InvalidRequest)
+            .or_else(untranslated)
+            .filter(|_| changes.is_empty())
             && let Some((mended, made)) =
                 pairs::mend(&request, refusal.message().unwrap_or_default())
         {

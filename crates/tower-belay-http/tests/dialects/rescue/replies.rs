@@ -210,3 +210,46 @@ async fn a_responses_caller_goes_on_from_an_answer_that_was_repaired_or_stood_in
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_rest_of_a_prefill_and_equal_calls_in_one_turn_are_left_alone() {
+    let mut prefilled = question(PATHS[0], false, "structured");
+    let mut parallel = question(PATHS[0], false, "");
+    let calls = Vec::from_iter((0..6).map(
+        |id| json!({ "id": id.to_string(), "function": { "name": "weather", "arguments": GOOD } }),
+    ));
+    let results = (0..6)
+        .map(|id| json!({ "role": "tool", "tool_call_id": id.to_string(), "content": "Rain." }));
+    prefilled["messages"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({ "role": "assistant", "content": "{\"city\":" }));
+    parallel["messages"]
+        .as_array_mut()
+        .unwrap()
+        .extend([json!({ "role": "assistant", "tool_calls": calls })].into_iter().chain(results));
+    for request in [prefilled, parallel] {
+        let rig = Rig::scripted(&["main"], |it| it.repair().max_repeats(2), &[text("\"Oslo\"}")]);
+        let got = rig.post(PATHS[0], &request).await.unwrap();
+        assert_eq!((got.report.flaw(), got.repairs().len(), rig.backends().len()), (None, 0, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_history_that_cannot_be_translated_is_mended() {
+    let mut request = question(PATHS[0], false, "");
+    let calls = json!([{ "id": "c", "type": "function", "function": { "name": "weather", "arguments": GOOD } }]);
+    let later = [
+        json!({ "role": "assistant", "tool_calls": calls }),
+        json!({ "role": "user", "content": "Well?" }),
+    ];
+    request["messages"].as_array_mut().unwrap().extend(later);
+    let rig = Rig::new(
+        &[ModelApi::Messages],
+        &["main"],
+        |it| it.unstick(Default::default()),
+        |_, _| error(401, "no"),
+    );
+    _ = rig.post(PATHS[0], &request).await;
+    assert!(rig.request(0).contains("interrupted"));
+}

@@ -256,6 +256,11 @@ impl Budget {
         Payers::only(&self.with_runs_around()).observe(fingerprint);
     }
 
+    /// Forgets the repeats that it has seen, as when a user gives an agent something new to do.
+    pub fn forget_repeats(&self) {
+        self.0.repeats.iter().for_each(|(_, seen)| *lock(seen) = Default::default());
+    }
+
     /// Itself, and if it is the current run's, the runs that it has been entered in.
     fn with_runs_around(&self) -> Self {
         let run = Run::current().filter(|run| run.budget().is(self));
