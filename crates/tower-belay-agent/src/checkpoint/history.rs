@@ -37,6 +37,8 @@ pub(crate) struct History {
     resendable: HashSet<String>,
     /// The steps that answer a call other than their own, by their family.
     lent: HashMap<String, HashSet<String>>,
+    /// By tool: for each family that it gives its effects now, the one that an earlier effect was saved under.
+    former_families: HashMap<String, HashMap<String, String>>,
     /// The step that a call was last taken for, by the call's family.
     taken_for: HashMap<String, String>,
     /// By tool: each question's step, call and turn, unless it is known to be approved as it was.
@@ -371,6 +373,26 @@ impl History {
             .get(content)
             .filter(|it| family_of(it) != family && self.has_effect(it))
             .cloned()
+    }
+
+    /// The family of an effect from before `tool` gave it the name `family`. `name` gives today's for some arguments.
+    pub(crate) fn former_family(
+        &mut self,
+        tool: &str,
+        family: &str,
+        name: impl Fn(&str) -> Option<String>,
+    ) -> Option<String> {
+        let renamed = self.former_families.entry(tool.into()).or_insert_with(|| {
+            let own = self
+                .effects
+                .iter()
+                .filter(|(step, it)| it.may_have_run && step.split('/').nth(1) == Some(tool));
+            own.filter_map(|(step, it)| {
+                Some((name(&it.origin.effect.as_ref()?.arguments)?, family_of(step).into()))
+            })
+            .collect()
+        });
+        renamed.get(family).filter(|_| !self.latest.contains_key(family)).cloned()
     }
 
     pub(crate) fn note_current(&mut self, step: &str) {

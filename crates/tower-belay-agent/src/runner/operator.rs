@@ -49,7 +49,7 @@ impl Agent {
         self.go_on(&call.run, call.approve(&self.shared.store, note).await)
     }
 
-    /// The same, with other arguments: see [`Approval::approve_with`].
+    /// The same, with other arguments. They must fit the tool's schema, and name the same effect.
     pub async fn approve_with(
         &self,
         call: &Approval,
@@ -57,6 +57,7 @@ impl Agent {
         note: &str,
     ) -> Result<(), Failure> {
         self.read_job(&call.run).await?;
+        self.settings.toolbox.check_amendment(&call.call, &arguments)?;
         self.go_on(&call.run, call.approve_with(&self.shared.store, arguments, note).await)
     }
 

@@ -90,6 +90,8 @@ impl Agent {
         if message.text.trim().is_empty() {
             return Err(refusal("the message is empty"));
         }
+        // The job counts against the caller's runs too, as any work that is entered here would.
+        let run = &run.scope(async { Run::current() }).await.expect("it has just been entered");
         let (store, terms) = (&*self.shared.store, Terms::of(run));
         let (mut log, mut tries) = (Log::read(store, job).await.map_err(trouble)?, 1..);
         let mut opened = None::<(Checkpoint, Run)>;

@@ -24,6 +24,7 @@ pub(super) struct Room {
     /// The most time, and about the most output, that one reply has taken.
     slowest: Duration,
     longest: u64,
+    slowest_tools: Duration,
 }
 
 /// What each job of this process needs of a budget, such as a tenant's, for its turn and its last answer.
@@ -32,7 +33,13 @@ struct Needs(Mutex<HashMap<(u64, Limit), u64>>);
 
 impl Room {
     pub(super) fn new(run: Run) -> Self {
-        Self { run, id: rand::random(), slowest: Duration::ZERO, longest: 0 }
+        Self {
+            run,
+            id: rand::random(),
+            slowest: Duration::ZERO,
+            longest: 0,
+            slowest_tools: Duration::ZERO,
+        }
     }
 
     pub(super) fn spent_tokens(&self) -> u64 {
@@ -42,6 +49,10 @@ impl Room {
     pub(super) fn note_reply(&mut self, took: Duration, tokens: u64, request_bytes: usize) {
         let output = tokens.saturating_sub(request_bytes as u64 / BYTES_PER_TOKEN);
         (self.slowest, self.longest) = (self.slowest.max(took), self.longest.max(output));
+    }
+
+    pub(super) fn note_tools(&mut self, took: Duration) {
+        self.slowest_tools = self.slowest_tools.max(took);
     }
 
     /// What `tokens` come to. Money goes by the job's price so far, doubled since output costs more.
@@ -66,7 +77,8 @@ impl Room {
 
     /// A run for a request of so many `bytes`, which leaves enough for a last one. Or else the limit that is too near.
     pub(super) fn for_a_turn(&self, bytes: usize) -> Result<Run, Limit> {
-        if self.time_for_tools() == Some(0) {
+        if self.time_for_tools().is_some_and(|it| u128::from(it) <= self.slowest_tools.as_millis())
+        {
             return Err(Limit::Time);
         }
         let most = self.run.budget().limit(Limit::Tokens).map_or(u64::MAX, |it| it / SHARE);
@@ -93,10 +105,11 @@ impl Room {
             .find(|it| budget.limit(*it).is_some_and(|most| budget.spent(*it) >= most / 2))
     }
 
-    /// A run for a turn's calls, which ends in time for a last answer.
-    pub(super) fn for_tools(&self) -> Run {
+    /// A run for a turn's calls, which ends in time for a last answer. Cutting an effect short would leave it in doubt.
+    pub(super) fn for_tools(&self, has_effect: bool) -> Run {
         let limits = self
             .time_for_tools()
+            .filter(|_| !has_effect)
             .into_iter()
             .fold(Run::builder(), |it, time| limited(it, Limit::Time, time));
         limits.build().expect("no limit is zero")

@@ -127,6 +127,11 @@ impl Toolbox {
         self.0.after_turn(&Vec::from_iter(calls.iter().map(|it| it.call.name()))).await;
     }
 
+    #[cfg(feature = "runner")]
+    pub(crate) fn has_effect(&self, calls: &[ToolCall]) -> bool {
+        calls.iter().any(|call| self.plan(call.clone()).has_effect())
+    }
+
     fn plan(&self, call: ToolCall) -> Planned {
         let tool = self.0.tool(&call.name);
         // A rule that panics has not said that the call is safe.

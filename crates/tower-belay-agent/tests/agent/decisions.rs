@@ -200,3 +200,31 @@ async fn a_keyed_step_that_was_cut_off_and_not_sent_again_is_listed_and_not_dele
     checkpoint.finish().await.unwrap();
     assert_eq!(checkpoint.in_doubt().await.unwrap(), ["pay"]);
 }
+
+#[tokio::test]
+async fn a_tool_that_comes_to_name_its_effects_knows_those_that_it_has_had() {
+    for step in [Step::ok("paid"), Step::fail(Kind::Timeout)] {
+        let ((before, first), (after, second)) =
+            (shop(step, |it| it), shop(Step::ok("paid"), by_order));
+        let (store, _folder) = store().await;
+        turn(&before, &store, "1", &[refund("A", 5)]).await.unwrap();
+        for name in ["1", "2"] {
+            turn(&after, &store, name, &[refund("A", 6)]).await.unwrap();
+        }
+        assert_eq!((first.calls(), second.calls()), (1, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_rewording_stays_done_once_its_doubt_is_resolved_as_done() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), |it| it), store().await);
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    bank.switch_to([Step::ok("paid")]);
+    turn(&toolbox, &store, "1", &[refund("A", 6)]).await.unwrap();
+    let checkpoint = open(&store).await;
+    checkpoint.resolve(&checkpoint.in_doubt().await.unwrap()[0], Some("paid")).await.unwrap();
+    for name in ["1", "2"] {
+        toolbox.turn_in(&checkpoint, name, [refund("A", 6)]).await.unwrap();
+    }
+    assert_eq!(bank.calls(), 1);
+}

@@ -28,6 +28,17 @@ impl<'a> Expected<'a> {
     /// The schemas of the tools called `name`. A tool that has none gives `null`. `None` if the request
     /// certainly lists no such tool.
     pub(crate) fn schemas_of(self, name: &str) -> Option<Vec<Json<'a>>> {
+        // Searching the tools for the name costs far less than parsing them.
+        let finder = memchr::memmem::Finder::new(name);
+        let likely = self
+            .request
+            .each_tool
+            .iter()
+            .filter(|it| finder.find(&self.body[(*it).clone()]).is_some());
+        let found = likely.map(|it| self.at(Some(it))).find(|it| self.name_of(*it).word() == name);
+        if let Some(tool) = found.filter(|_| !self.may_have_namespaces()) {
+            return Some(vec![self.schema_of(tool)]);
+        }
         let (mut schemas, mut may_have_others) = (Vec::new(), self.request.is_continued);
         let mut look_in = |list: Json<'a>| {
             let _is_found: Result<(), ()> = list.try_elements(|tool| {
@@ -54,6 +65,11 @@ impl<'a> Expected<'a> {
             self.at(self.request.turns.as_ref()).each("*/tools", &mut |list| _ = look_in(list));
         }
         (!schemas.is_empty() || may_have_others).then_some(schemas)
+    }
+
+    fn may_have_namespaces(self) -> bool {
+        let tools = self.at(self.request.tools.as_ref()).text();
+        self.api == Codec::Responses && memchr::memmem::find(tools, b"namespace").is_some()
     }
 
     fn name_of(self, tool: Json<'a>) -> Json<'a> {

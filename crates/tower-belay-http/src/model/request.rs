@@ -16,6 +16,9 @@ use crate::wire::Replay;
 use crate::wire::json::{Cursor, Invalid, Json};
 use crate::wire::splice::Edit;
 
+/// The tools whose places are noted.
+const MOST_PLACED: usize = 1_024;
+
 /// The longest name or id that is kept.
 const LONGEST_NAME: usize = 1_024;
 
@@ -42,6 +45,7 @@ pub(crate) struct ModelRequest {
     pub(crate) turns: Option<Range<usize>>,
     /// Where it lists its tools, chooses among them, and gives its answer's format.
     pub(crate) tools: Option<Range<usize>>,
+    pub(crate) each_tool: Vec<Range<usize>>,
     pub(crate) choice: Option<Range<usize>>,
     pub(crate) format: Option<Range<usize>>,
     /// The backend has a part of it, such as its earlier turns.
@@ -88,6 +92,11 @@ impl ModelRequest {
             b"background" => self.background = value.is_true(),
             b"mcp_servers" => value.elements(|_| self.has_hosted_tools = true),
             b"tools" => value.elements(|tool| {
+                self.each_tool
+                    .extend((self.each_tool.len() < MOST_PLACED).then(|| tool.range_in(text)));
+                if tool.first("type").word() == "function" {
+                    return;
+                }
                 self.has_hosted_tools |=
                     tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
                 for place in [

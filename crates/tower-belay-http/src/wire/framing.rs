@@ -71,7 +71,6 @@ impl Framer {
 }
 
 /// The events in `bytes`, which begin and end between two.
-#[cfg(feature = "translate")]
 pub(crate) fn server_sent(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let length = Framer::new(Format::ServerSent).read_event(bytes).unwrap_or(bytes.len());

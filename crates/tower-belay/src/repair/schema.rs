@@ -44,7 +44,7 @@ impl Schema {
         let mut weight = Weight::default();
         (measure(&schema).1 <= DEEPEST)
             .then(|| weight.add(&schema, &schema, &mut Vec::new()))??;
-        allow_nulls(&mut schema);
+        relax(&mut schema);
         let patterns = PatternOptions::regex().size_limit(LARGEST_PATTERN);
         let options =
             jsonschema::options().should_validate_formats(false).with_pattern_options(patterns);
@@ -125,11 +125,14 @@ fn measure(value: &Value) -> (u64, usize) {
     inside.fold((1, 0), |(nodes, depth), inner| (nodes + inner.0, depth.max(inner.1 + 1)))
 }
 
-fn allow_nulls(schema: &mut Value) {
+fn relax(schema: &mut Value) {
     match schema {
-        Value::Array(all) => all.iter_mut().for_each(allow_nulls),
+        Value::Array(all) => all.iter_mut().for_each(relax),
         Value::Object(fields) => {
-            fields.values_mut().for_each(allow_nulls);
+            fields.values_mut().for_each(relax);
+            // Python, unlike JSON Schema, counts any script's letters as a word's.
+            let has_words = |it: &str| [r"\w", r"\W", r"\b"].iter().any(|class| it.contains(class));
+            fields.retain(|key, it| key != "pattern" || !it.as_str().is_some_and(has_words));
             if fields.get("nullable") == Some(&Value::Bool(true)) {
                 *schema = serde_json::json!({ "anyOf": [{ "type": "null" }, schema.take()] });
             }
@@ -182,6 +185,10 @@ mod tests {
         let draft = "http://json-schema.org/draft-07/schema#";
         let schema = Schema::foreign(json!({ "$schema": draft, "items": field })).unwrap();
         assert_eq!(schema.check(&json!([null, "soon"])), Ok(()));
+        assert_eq!(
+            Schema::foreign(json!({ "pattern": r"^\w+$" })).unwrap().check(&json!("José")),
+            Ok(())
+        );
         assert!(schema.check(&json!([7])).unwrap_err().starts_with("at /0: "));
     }
 }

@@ -6,20 +6,21 @@ use crate::requests::{code_prompt, request};
 use crate::server::Server;
 
 pub(crate) fn measure(server: &Server) -> anyhow::Result<()> {
-    let ask = |route: &str, field: &str| {
+    let ask = |route: &str, answers: u8| {
         let mut body = code_prompt();
-        (body["model"], body[field]) = (json!(route), (0..50).map(tool).collect());
+        (body["model"], body["n"], body["tools"]) =
+            (json!(route), json!(answers), (0..50).map(tool).collect());
         request("call", &body)
     };
-    // Under another name the tools are as many bytes, and give nothing to check against.
-    let requests = [ask("smart", "spare"), ask("smart", "tools"), ask("rescued", "tools")];
+    // A request for two answers is read and charged like any other, and its answer is not checked.
+    let requests = [ask("smart", 2), ask("smart", 1), ask("rescued", 1)];
     let [unchecked, checked, rescued] =
         crate::median_micros(requests.each_ref().map(|it| (server, &it[..])), 100)?;
     println!(
         "\n| 400 KiB and 50 tools, answered by a call | Processor time | Added |\n|---|--:|--:|"
     );
     for (name, micros) in [
-        ("with nothing to check against", unchecked),
+        ("not checked", unchecked),
         ("checked, as on defaults", checked),
         ("with `repair` and `unstick`", rescued),
     ] {

@@ -4,7 +4,7 @@ mod asking;
 
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tower_belay::{Effect, Failure, Outcome, Run};
 
 use super::log::{Entry, Link, Log, Next, step_name};
@@ -121,10 +121,12 @@ impl Work {
             unreachable!("only a reply has calls")
         };
         let (name, mut has_looked_again) = (format!("turn/{at}"), false);
+        let (has_effect, start) =
+            (self.agent.settings.toolbox.has_effect(&reply.calls), Instant::now());
         let results = loop {
             let turn =
                 self.agent.settings.toolbox.turn_in(&self.checkpoint, &name, reply.calls.clone());
-            let results = match self.room.for_tools().scope(Box::pin(turn)).await? {
+            let results = match self.room.for_tools(has_effect).scope(Box::pin(turn)).await? {
                 Turn::Done(results) if results.iter().all(|it| it.status() != Status::InDoubt) => {
                     break results;
                 }
@@ -140,6 +142,7 @@ impl Work {
             }
             sleep(WHILE_TAKEN).await;
         };
+        self.room.note_tools(start.elapsed());
         let limit = results.iter().find_map(ToolResult::limit);
         self.save(Entry::Results(results, limit)).await.map(|()| None)
     }

@@ -6,7 +6,7 @@ use tower_belay::Failure;
 use super::{Call, Taking};
 use crate::checkpoint::{CheckpointError, Decision, Verdict, question_name};
 use crate::toolbox::effects::Planned;
-use crate::toolbox::{ToolCall, unacceptable};
+use crate::toolbox::{ToolCall, Toolbox, unacceptable};
 use crate::util::lock;
 
 /// A decision has the approver's note.
@@ -15,6 +15,31 @@ pub(super) enum Consent {
     Given(String, Option<Value>),
     Refused(String),
     Pending,
+}
+
+impl Toolbox {
+    /// The call with an approver's `arguments`, unless its effect would then be recorded as another.
+    pub(super) fn amended(&self, planned: &Planned, arguments: Value) -> Result<Planned, Failure> {
+        let tool = self.0.tool(planned.call.name());
+        let fits = tool.map_or(Ok(()), |it| it.schema.check(&arguments));
+        fits.map_err(|why| {
+            unacceptable(format!("the approver's arguments do not suit the tool: {why}."))
+        })?;
+        let amended = self.plan(ToolCall { arguments, ..planned.call.clone() });
+        let kind =
+            |it: &Planned| (it.terms.is_once, it.terms.key.is_some(), it.terms.effect_name.clone());
+        let why = "the approver's arguments are for another effect.";
+        (kind(&amended) == kind(planned)).then_some(amended).ok_or_else(|| unacceptable(why))
+    }
+
+    #[cfg(feature = "runner")]
+    pub(crate) fn check_amendment(
+        &self,
+        call: &ToolCall,
+        arguments: &Value,
+    ) -> Result<(), Failure> {
+        self.amended(&self.plan(call.clone()), arguments.clone()).map(drop)
+    }
 }
 
 impl Taking<'_> {
@@ -96,15 +121,6 @@ impl Taking<'_> {
             Verdict::Pending => Consent::Pending,
             Verdict::NotAsked => Consent::Given(String::new(), None),
         })
-    }
-
-    /// The call with the approver's `arguments`, unless its effect would then be recorded as another.
-    pub(super) fn amended(&self, planned: &Planned, arguments: Value) -> Result<Planned, Failure> {
-        let amended = self.toolbox.plan(ToolCall { arguments, ..planned.call.clone() });
-        let kind =
-            |it: &Planned| (it.terms.is_once, it.terms.key.is_some(), it.terms.effect_name.clone());
-        let why = "the approver's arguments do not suit the tool, or are for another effect.";
-        (kind(&amended) == kind(planned)).then_some(amended).ok_or_else(|| unacceptable(why))
     }
 
     /// Withdraws the open or approved questions that this call's takes the place of. Otherwise a person

@@ -83,11 +83,17 @@ impl Taking<'_> {
             }
         }
         let taken_for = lock(self.history).taken_for(&planned.family);
-        if let Some(step) = taken_for
-            && let State::Stopped(failure) = self.state(call, &step).await?
-            && failure.is_in_doubt()
-        {
-            return known(self.stopped(call, &step, failure));
+        if let Some(step) = taken_for {
+            match self.state(call, &step).await? {
+                State::Stopped(failure) if failure.is_in_doubt() => {
+                    return known(self.stopped(call, &step, failure));
+                }
+                // A person has said that it happened, as they would have of this call.
+                State::Resolved(result) => {
+                    return known(result.repeated_for(&planned.call));
+                }
+                _ => {}
+            }
         }
         let renamed = lock(self.history).under_another_name(&planned.content, &planned.family);
         if let Some(step) = renamed {

@@ -103,6 +103,14 @@ impl Toolbox {
         let history = checkpoint.history_for(name).await?;
         for call in &mut calls {
             let stored = call.family_as_spelt().filter(|it| lock(history).latest(it).is_some());
+            let (tool, is_named) = (call.call.name(), call.terms.effect_name.is_some());
+            let name = |arguments: &str| {
+                let planned = self.plan(ToolCall::new("", tool, arguments));
+                planned.terms.effect_name.map(|_| planned.family)
+            };
+            let stored = stored.or_else(|| {
+                is_named.then(|| lock(history).former_family(tool, &call.family, name))?
+            });
             call.family = stored.unwrap_or_else(|| call.family.clone());
         }
         let take =
@@ -229,7 +237,7 @@ impl Taking<'_> {
                 Consent::Given(note, None) => (self.run(call, call.planned, effect).await?, note),
                 Consent::Given(note, Some(arguments)) => {
                     let told = format!("The approver changed the arguments to {arguments}.");
-                    let mut result = match self.amended(call.planned, arguments) {
+                    let mut result = match self.toolbox.amended(call.planned, arguments) {
                         Ok(amended)
                             if !has_begun
                                 && self.is_changed_into_a_doubt(call, &amended).await? =>

@@ -144,3 +144,30 @@ async fn a_new_message_is_no_repeat_and_ends_a_loop() {
         assert_eq!(end.text(), Some(if text == "Loop." { "So far." } else { "Done." }));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_job_counts_against_the_run_that_it_is_started_in() {
+    let agent = Agent::new(model(reads_on).0, reader("word ".repeat(80), secs(0)));
+    let tenants = Run::builder().tenant("acme").max_tokens(6_000).build().unwrap();
+    let end = tenants.scope(ask(&agent, "Read.", &Run::agent().build().unwrap())).await;
+    assert!(matches!(end.status, JobStatus::WrappedUp(_, Limit::Tokens)), "{:?}", end.status);
+    assert!((3_000..=6_000).contains(&tenants.budget().spent(Limit::Tokens)));
+    Run::builder().tenant("globex").build().unwrap().scope(agent.follow("job")).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn keeping_time_back_cuts_no_effect_short() {
+    for limit in 30..45 {
+        let (toolbox, _) = shop(Step::ok("paid").after(secs(7)), |it| it);
+        let pays_on = |messages: &[Value]| {
+            calls("refund", &json!({ "order": "A", "dollars": messages.len() }))
+        };
+        let run = Run::builder().max_time(secs(limit)).build().unwrap();
+        let end = ask(&Agent::new(model(pays_on).0, toolbox), "Pay.", &run).await;
+        assert!(
+            matches!(end.status, JobStatus::WrappedUp(_, Limit::Time)),
+            "{limit} {:?}",
+            end.status
+        );
+    }
+}

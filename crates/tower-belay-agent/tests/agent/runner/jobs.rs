@@ -81,9 +81,13 @@ async fn another_worker_goes_on_after_an_approval_with_the_tenant_the_context_an
 #[tokio::test(start_paused = true)]
 async fn an_approval_that_has_expired_or_is_changed_to_another_effect_runs_nothing() {
     let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
-    let agent = Agent::new(model(clerk).0, toolbox);
+    let store = MemoryStore::new();
+    let agent = Agent::new(model(clerk).0, toolbox).store(store.clone());
     let JobStatus::Paused(waiting) = ask(&agent, "A", &unlimited()).await.status else { panic!() };
-    agent.approve_with(&waiting[0], json!({ "order": "B", "dollars": 1 }), "").await.unwrap();
+    for arguments in [json!({ "order": "B", "dollars": 1 }), json!({ "order": "A" })] {
+        agent.approve_with(&waiting[0], arguments, "").await.unwrap_err();
+    }
+    waiting[0].approve_with(&store, json!({ "order": "B", "dollars": 1 }), "").await.unwrap();
     assert_eq!(told(&ask(&agent, "A", &unlimited()).await)["status"], "failed");
 
     let refund = Tool::new("refund", "", Effect::Once, bank.clone()).needs_approval(|_| true);

@@ -134,7 +134,12 @@ impl Drop for Sending<'_> {
 
 /// The same for equal calls, however their arguments are ordered or spelt.
 pub(super) fn identify(whose: Digest, tool: &str, arguments: Json<'_>) -> Digest {
-    let plain = match serde_json::from_slice(arguments.text()) {
+    // Half of a surrogate pair cannot be read as text, but its digits can.
+    let as_digits =
+        || String::from_utf8_lossy(arguments.text()).replace(r"\ud", "ud").replace(r"\uD", "uD");
+    let plain = match serde_json::from_slice(arguments.text())
+        .or_else(|_| serde_json::from_str(&as_digits()))
+    {
         Ok(Value::Null) => b"{}".to_vec(),
         Ok(value) => plainly(value).to_string().into(),
         Err(_) => arguments.text().to_vec(),
@@ -158,4 +163,12 @@ fn plainly(value: Value) -> Value {
         }
         other => other,
     }
+}
+
+#[test]
+fn half_a_surrogate_pair_does_not_make_the_order_of_arguments_matter() {
+    let [first, second, other] =
+        [r#"{"x":"\ud83d","y":1}"#, r#"{"y":1,"x":"\ud83d"}"#, r#"{"x":"\ud83e","y":1}"#]
+            .map(|it| identify([0; 16], "pay", Json::trusted(it.as_bytes())));
+    assert!(first == second && first != other);
 }

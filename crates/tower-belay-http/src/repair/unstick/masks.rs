@@ -34,6 +34,8 @@ pub(super) struct Masking {
     /// How many of the oldest results are replaced.
     results: usize,
     most_bytes: usize,
+    /// The size of the smallest request that has overflowed.
+    refused_bytes: usize,
 }
 
 impl Default for Masks {
@@ -53,12 +55,15 @@ impl Masks {
     pub(super) fn recall(&self, request: &Request<Replay>) -> Option<Masking> {
         let bytes = request.body().original()?.len();
         let conversation =
-            (bytes > self.least_bytes.load(Relaxed)).then(|| Masking::of(request))??.conversation;
-        lock(&self.by_conversation).get(&conversation).copied().filter(|it| bytes > it.most_bytes)
+            (bytes >= self.least_bytes.load(Relaxed)).then(|| Masking::of(request))??.conversation;
+        lock(&self.by_conversation)
+            .get(&conversation)
+            .copied()
+            .filter(|it| bytes >= it.refused_bytes)
     }
 
     pub(super) fn keep(&self, masking: Masking) {
-        self.least_bytes.fetch_min(masking.most_bytes, Relaxed);
+        self.least_bytes.fetch_min(masking.refused_bytes, Relaxed);
         lock(&self.by_conversation).insert(masking.conversation, masking);
     }
 }
@@ -78,7 +83,7 @@ impl Masking {
         let whose = format!("{owner:?} {:?}", asked.request.model);
         let conversation =
             digest(&[whose.as_bytes(), &opening.words(), first.id.text(), &first.words()]);
-        Some(Self { conversation, results: 0, most_bytes: usize::MAX })
+        Some(Self { conversation, results: 0, most_bytes: usize::MAX, refused_bytes: usize::MAX })
     }
 
     /// After `sent`, which was `request` under this masking, has overflowed. `None` if no more can go.
@@ -96,8 +101,12 @@ impl Masking {
         // A further refusal lowers the guess by more, so that a few tries reach any size.
         let guess = refused / 100 * if self.results == 0 { GUESS } else { GUESS * 3 / 4 };
         let most_bytes = fits.map_or(guess, |it| (it as usize).min(refused - refused / 10));
-        (maskable(&expected(request)?.history()?).count() > self.results)
-            .then_some(Self { most_bytes, ..self })
+        let refused_bytes = self.refused_bytes.min(request.body().original()?.len());
+        (maskable(&expected(request)?.history()?).count() > self.results).then_some(Self {
+            most_bytes,
+            refused_bytes,
+            ..self
+        })
     }
 
     /// `None` if there is nothing to replace.
