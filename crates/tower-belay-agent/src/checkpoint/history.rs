@@ -330,6 +330,11 @@ impl History {
             self.lent.entry(family_of(step).into()).or_default().insert(step.into());
             self.note_taken_for(&effect.asked_for, step);
         }
+        for (family, _) in
+            effect.held_back.iter().filter(|it| may_have_run && it.0 != family_of(step))
+        {
+            self.note_taken_for(family, step);
+        }
         if let Some((content, family)) =
             effect.amended.as_ref().filter(|it| it.1 != family_of(step))
         {
@@ -342,6 +347,10 @@ impl History {
 
     pub(crate) fn note_taken_for(&mut self, family: &str, step: &str) {
         self.taken_for.insert(family.into(), step.into());
+    }
+
+    pub(crate) fn forget_taken_for(&mut self, family: &str) {
+        self.taken_for.remove(family);
     }
 
     pub(crate) fn taken_for(&self, family: &str) -> Option<String> {

@@ -275,7 +275,7 @@ impl Checkpoint {
     pub async fn redo(&self, name: &str) -> Result<(), CheckpointError> {
         let forget = |_: &Row, record: &mut Record| {
             // The backend would take the first key for the first effect.
-            (record.key, record.unreadable) = (None, None);
+            (record.key, record.unreadable, record.is_redo) = (None, None, true);
             matches!(std::mem::replace(&mut record.state, State::NotDone), State::Done { .. })
         };
         let is_forgotten = self.edit(name, forget).await?;

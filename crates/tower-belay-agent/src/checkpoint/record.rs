@@ -73,6 +73,9 @@ pub(super) struct Record {
     /// It is declared repeatable, and its work has had an effect through a stack.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) hides_effect: bool,
+    /// Somebody has called `redo`, so the effects inside it are to be had again too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_redo: bool,
     /// Why the result, although the step is done, cannot be given back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unreadable: Option<String>,
@@ -150,6 +153,7 @@ impl Record {
             share,
             has_effect: Some(false),
             hides_effect: false,
+            is_redo: false,
             unreadable,
             progress,
             origin,

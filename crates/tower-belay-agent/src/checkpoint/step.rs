@@ -213,8 +213,7 @@ impl<'a> Step<'a> {
         let limits = reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone()));
         let own = limits.build().ok().filter(|_| !outer.is_empty());
 
-        // A step that is to be done again on somebody's word has its effects again too.
-        let is_ordered = self.earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
+        let is_ordered = self.earlier.as_ref().is_some_and(|it| it.is_redo);
         let enclosing = Arc::new(Enclosing {
             checkpoint: self.active.checkpoint.clone(),
             step: self.active.name.clone(),

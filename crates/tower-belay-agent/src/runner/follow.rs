@@ -14,7 +14,7 @@ impl Agent {
     /// The job's updates since its user last spoke, and then those that come. Text comes in whole
     /// replies while another process has the job. In a tenant's run, only that tenant's jobs can be followed.
     pub async fn follow(&self, job: &str) -> Result<Updates, Failure> {
-        Ok(self.follow_from(job, self.read_job(job).await?, None))
+        Ok(self.follow_from(job, self.read_job(job).await?))
     }
 
     pub(super) async fn read_job(&self, job: &str) -> Result<Log, Failure> {
@@ -28,10 +28,10 @@ impl Agent {
         }
     }
 
-    /// If nobody is working on the job, it is picked up here, within `run`.
-    pub(super) fn follow_from(&self, job: &str, log: Log, run: Option<&Run>) -> Updates {
-        let (told, run) = (log.latest_question(), run.cloned());
-        let follower = Follower { agent: self.clone(), job: job.into(), log, told, run };
+    /// If nobody is working on the job, it is picked up here.
+    pub(super) fn follow_from(&self, job: &str, log: Log) -> Updates {
+        let told = log.latest_question();
+        let follower = Follower { agent: self.clone(), job: job.into(), log, told };
         let next = |follower: Option<Follower>| async move {
             let mut follower = follower?;
             Some(match follower.next().await {
@@ -49,7 +49,6 @@ struct Follower {
     log: Log,
     /// How many of the entries it has passed on.
     told: usize,
-    run: Option<Run>,
 }
 
 impl Follower {
@@ -70,7 +69,7 @@ impl Follower {
         if let Some(status) = self.status().await? {
             return Ok((self.end(updates, status), true));
         }
-        self.agent.pick_up(&self.job, None, self.run.clone());
+        self.agent.pick_up(&self.job, None);
         if updates.is_empty() {
             sleep(WHILE_TAKEN).await;
         }

@@ -42,10 +42,10 @@ impl Terms {
         self
     }
 
-    /// A run of the job's own, within `given`.
+    /// A run of the job's own, within the budgets `around` it.
     pub(super) fn run(
         &self,
-        given: Option<&Run>,
+        around: &[Budget],
         tenants: Option<&KeyedBudgets>,
     ) -> Result<Run, Failure> {
         let tenants =
@@ -53,7 +53,7 @@ impl Terms {
         let limits =
             self.limits.iter().fold(Run::builder(), |it, (what, most)| limited(it, *what, *most));
         let limits = self.tenant.iter().cloned().fold(limits, Limits::tenant);
-        let around = tenants.iter().chain(given.into_iter().flat_map(Run::budgets));
+        let around = tenants.iter().chain(around);
         around.fold(limits, Limits::within).build().map_err(|it| refusal(it.to_string()))
     }
 }

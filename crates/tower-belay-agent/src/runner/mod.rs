@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Map, Value};
 use tokio::sync::{Semaphore, watch};
 use tower_belay::budget::KeyedBudgets;
-use tower_belay::{Delivery, Events, Failure, Kind};
+use tower_belay::{Budget, Delivery, Events, Failure, Kind, Run};
 use tower_belay_http::{Client, JsonClient};
 
 pub use self::operator::Waiting;
@@ -29,7 +29,7 @@ pub use self::updates::{Answer, JobEnd, JobStatus, Update, Updates};
 use crate::Toolbox;
 use crate::checkpoint::queue::Queue;
 use crate::checkpoint::{CheckpointError, MemoryStore, Store};
-use crate::util::opaque_debug;
+use crate::util::{lock, opaque_debug};
 
 /// Each holds a lock, which on a database server is a connection.
 const MOST_RECOVERED: usize = 16;
@@ -65,17 +65,20 @@ struct Shared {
     feeds: Mutex<HashMap<String, watch::Receiver<Feed>>>,
     /// The jobs that it is trying to pick up, or has picked up.
     claimed: Mutex<HashSet<String>>,
+    /// For each job that it was given and that has not ended, the budgets around its run.
+    budgets: Mutex<HashMap<String, Vec<Budget>>>,
     room: Semaphore,
     is_recovering: AtomicBool,
 }
 
 impl Shared {
     fn on(store: impl Store) -> Arc<Self> {
-        let (feeds, claimed, is_recovering) = Default::default();
+        let (feeds, claimed, budgets, is_recovering) = Default::default();
         Arc::new(Self {
             store: Arc::new(store),
             feeds,
             claimed,
+            budgets,
             room: Semaphore::new(MOST_RECOVERED),
             is_recovering,
         })
@@ -132,6 +135,12 @@ impl Agent {
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
         change(Arc::make_mut(&mut self.settings));
         self
+    }
+
+    /// Keeps the job within `run`'s budgets when it goes on here. Their time passes while it waits, so any with a deadline is left out.
+    fn keep_budgets(&self, job: &str, run: &Run) {
+        let lasting = run.budgets().filter(|it| it.deadline().is_none()).cloned();
+        lock(&self.shared.budgets).insert(job.into(), lasting.collect());
     }
 
     fn queue(&self) -> Queue {

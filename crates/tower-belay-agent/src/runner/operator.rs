@@ -9,6 +9,7 @@ use super::posting::TRIES_WHILE_BUSY;
 use super::{Agent, refusal, trouble};
 use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{Approval, CheckpointError, WHILE_TAKEN, delete_unless_in_doubt};
+use crate::util::lock;
 
 /// A job that waits for a person.
 #[derive(Clone, Debug)]
@@ -99,12 +100,13 @@ impl Agent {
                 "the job {job:?} has a step in doubt, which must be resolved first"
             )));
         }
+        lock(&self.shared.budgets).remove(job);
         // That frees its place in the queue.
-        self.pick_up(job, log.posts().next_back().map(|it| it.place.clone()), None);
+        self.pick_up(job, log.posts().next_back().map(|it| it.place.clone()));
         Ok(())
     }
 
     fn go_on(&self, job: &str, settled: Result<(), CheckpointError>) -> Result<(), Failure> {
-        settled.map(|()| self.pick_up(job, None, None)).map_err(trouble)
+        settled.map(|()| self.pick_up(job, None)).map_err(trouble)
     }
 }

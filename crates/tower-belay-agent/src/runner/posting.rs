@@ -10,7 +10,7 @@ use super::work::Work;
 use super::{Agent, JobStatus, Updates, refusal, trouble};
 use crate::checkpoint::queue::{self, Place};
 use crate::checkpoint::{Checkpoint, CheckpointError, WHILE_TAKEN};
-use crate::util::opaque_debug;
+use crate::util::{lock, opaque_debug};
 
 const LONGEST_NAME: usize = 512;
 /// Somebody who is only looking at a job holds it for a moment.
@@ -105,14 +105,18 @@ impl Agent {
             let is_over = log.0.is_empty() || log.status().is_some();
             if is_known && !matches!(log.status(), Some(JobStatus::Failed(_))) {
                 drop(opened);
-                return Ok(self.follow_from(job, log, Some(run)));
+                if !is_over && !lock(&self.shared.budgets).contains_key(job) {
+                    self.keep_budgets(job, run);
+                }
+                return Ok(self.follow_from(job, log));
             } else if !is_over {
                 return Err(refusal(format!(
                     "the job {job:?} has not ended, so it cannot take a further message"
                 )));
             }
             let Some((checkpoint, own)) = opened else {
-                let own = terms.run(Some(run), self.settings.tenants.as_ref())?;
+                let own = terms
+                    .run(&Vec::from_iter(run.budgets().cloned()), self.settings.tenants.as_ref())?;
                 match self.open(job, &own).await {
                     Ok(checkpoint) => opened = Some((checkpoint, own)),
                     Err(CheckpointError::Busy(_)) if tries.next() < Some(TRIES_WHILE_BUSY) => {
@@ -142,6 +146,7 @@ impl Agent {
             run.budget().forget_repeats();
             let mut work = Work::new(self.clone(), checkpoint, own, log, place);
             work.save(Entry::Posted(post)).await.map_err(trouble)?;
+            self.keep_budgets(job, run);
             let (feed, work) = work.begin();
             tokio::spawn(work);
             return Ok(Updates::of(feed, 0));

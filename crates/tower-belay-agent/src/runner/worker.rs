@@ -1,5 +1,6 @@
 //! Finds the jobs that nobody is working on, and picks them up.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -42,20 +43,25 @@ impl Agent {
     }
 
     async fn look_for_work(&self) -> Result<(), CheckpointError> {
+        // Another worker may have ended them.
+        let mut ended = HashSet::<String>::from_iter(lock(&self.shared.budgets).keys().cloned());
         for (name, place) in self.queue().all().await? {
+            ended.remove(&place.job);
             // One job that cannot be read must not hold up the others.
             let waits = Waits::among(&*self.shared.store, &place.job, &place.waits_for).await;
             if place.waits_for.is_empty()
                 || !waits.is_ok_and(|it| it.steps().len() == place.waits_for.len())
             {
-                self.pick_up(&place.job, Some(name), None);
+                self.pick_up(&place.job, Some(name));
             }
         }
+        let is_at_work = |job: &String| lock(&self.shared.feeds).contains_key(job);
+        lock(&self.shared.budgets).retain(|job, _| !ended.contains(job) || is_at_work(job));
         Ok(())
     }
 
     /// Works on the job in a task of its own, unless somebody is at it. `place` is where it was found in the queue.
-    pub(super) fn pick_up(&self, job: &str, place: Option<String>, given: Option<Run>) {
+    pub(super) fn pick_up(&self, job: &str, place: Option<String>) {
         if lock(&self.shared.feeds).contains_key(job)
             || !lock(&self.shared.claimed).insert(job.into())
         {
@@ -63,7 +69,7 @@ impl Agent {
         }
         let (agent, job) = (self.clone(), job.to_owned());
         tokio::spawn(async move {
-            if let Err(failure) = agent.resume(&job, place, given.as_ref()).await {
+            if let Err(failure) = agent.resume(&job, place).await {
                 if failure.kind() != Kind::Overloaded {
                     tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
                 }
@@ -73,12 +79,7 @@ impl Agent {
         });
     }
 
-    async fn resume(
-        &self,
-        job: &str,
-        place: Option<String>,
-        given: Option<&Run>,
-    ) -> Result<(), Failure> {
+    async fn resume(&self, job: &str, place: Option<String>) -> Result<(), Failure> {
         let (store, _room) = (&*self.shared.store, self.shared.room.acquire().await);
         // The run needs the job's limits, which must be read under its lock.
         let ownership = store.own(job).await.map_err(trouble)?;
@@ -86,7 +87,8 @@ impl Agent {
         let Some(post) = log.posts().next_back().cloned() else {
             return self.queue().free(&place.unwrap_or_default(), job).await.map_err(trouble);
         };
-        let run = post.terms.run(given, self.settings.tenants.as_ref())?;
+        let around = lock(&self.shared.budgets).get(job).cloned().unwrap_or_default();
+        let run = post.terms.run(&around, self.settings.tenants.as_ref())?;
         let checkpoint = Checkpoint::open_owned(self.shared.store.clone(), job, &run, ownership);
         let checkpoint = checkpoint.await.map_err(trouble)?.events(self.settings.events.clone());
         Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place)).begin().1.await

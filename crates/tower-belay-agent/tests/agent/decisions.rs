@@ -216,7 +216,7 @@ async fn a_tool_that_comes_to_name_its_effects_knows_those_that_it_has_had() {
 }
 
 #[tokio::test]
-async fn a_rewording_stays_done_once_its_doubt_is_resolved_as_done() {
+async fn a_rewording_is_told_of_the_result_once_its_doubt_is_resolved_as_done() {
     let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), |it| it), store().await);
     crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
     bank.switch_to([Step::ok("paid")]);
@@ -227,4 +227,34 @@ async fn a_rewording_stays_done_once_its_doubt_is_resolved_as_done() {
         toolbox.turn_in(&checkpoint, name, [refund("A", 6)]).await.unwrap();
     }
     assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_call_that_was_held_back_for_an_effect_in_doubt_stays_held() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::hang(), |it| it), store().await);
+    crash(turn(&toolbox, &store, "1", &[refund("A", 5)]), || bank.calls() == 1).await;
+    bank.switch_to([Step::ok("paid")]);
+    for (name, order) in [("1", "C"), ("2", "A"), ("3", "A")] {
+        turn(&toolbox, &store, name, &[refund(order, 6)]).await.unwrap();
+    }
+    assert_eq!(bank.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_step_that_is_resolved_as_not_done_replays_the_effects_that_it_had() {
+    let ((toolbox, bank), (store, _folder)) = (shop(Step::ok("paid"), |it| it), store().await);
+    for ending in [Err(Kind::QuotaExhausted.into()), Ok(Outcome::from(()))] {
+        let checkpoint = open(&store).await;
+        for step in checkpoint.in_doubt().await.unwrap() {
+            checkpoint.resolve(&step, None::<()>).await.unwrap();
+        }
+        let (is_done, work) = (ending.is_ok(), async {
+            toolbox.turn([refund("A", 5)]).await;
+            ending
+        });
+        assert_eq!(
+            (checkpoint.step("item", &(), Effect::Repeatable, work).await.is_ok(), bank.calls()),
+            (is_done, 1)
+        );
+    }
 }

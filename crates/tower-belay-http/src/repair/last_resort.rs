@@ -90,7 +90,10 @@ impl LastResortLayer {
         key: Option<Key>,
         failure: Failure,
     ) -> Answered {
-        let Some(asked) = expected(request) else { return Err(failure) };
+        // A stored conversation would lack the turn that its caller has seen answered.
+        let Some(asked) = expected(request).filter(|it| !it.request.is_appended) else {
+            return Err(failure);
+        };
         let kept = key.and_then(|key| lock(&self.answers.0).0.get(&key).cloned());
         let kept =
             kept.map(|(text, at)| (text, at.elapsed())).filter(|it| Some(it.1) <= self.max_age);

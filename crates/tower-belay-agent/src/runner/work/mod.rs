@@ -58,6 +58,9 @@ impl Work {
         // Whoever hears of the end may post the job again at once.
         let Self { agent, checkpoint, log, feed, room, .. } = self;
         lock(&agent.shared.feeds).remove(checkpoint.name());
+        if log.status().is_some() {
+            lock(&agent.shared.budgets).remove(checkpoint.name());
+        }
         drop((checkpoint, room));
         let status = stopped.clone().unwrap_or_else(JobStatus::Failed);
         feed.send_modify(|it| it.updates.push(Update::End(JobEnd::new(status, &log))));

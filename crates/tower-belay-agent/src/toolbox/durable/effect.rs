@@ -88,9 +88,10 @@ impl Taking<'_> {
                 State::Stopped(failure) if failure.is_in_doubt() => {
                     return known(self.stopped(call, &step, failure));
                 }
-                // A person has said that it happened, as they would have of this call.
+                // The model has only heard of a doubt. It is told of the result before it may call again.
                 State::Resolved(result) => {
-                    return known(result.repeated_for(&planned.call));
+                    lock(self.history).forget_taken_for(&planned.family);
+                    return known(result.in_place_of(&planned.call, &step, &self.describe(&step)));
                 }
                 _ => {}
             }

@@ -171,3 +171,24 @@ async fn keeping_time_back_cuts_no_effect_short() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn jobs_go_on_sharing_a_budget_after_their_approvals() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|it| it.dollars == 1));
+    let pays_on =
+        |messages: &[Value]| calls("refund", &json!({ "order": "A", "dollars": messages.len() }));
+    let (agent, shared) = (
+        Agent::new(model(pays_on).0, toolbox),
+        tower_belay::Budget::builder().max_calls(10).build().unwrap(),
+    );
+    for job in ["a", "b", "c"] {
+        let run = Run::agent().max_time(secs(600)).within(&shared).build().unwrap();
+        agent.start(job, "Pay.", &run).await.unwrap().end().await;
+    }
+    tokio::time::sleep(secs(3_600)).await;
+    for waiting in agent.waiting().await.unwrap() {
+        agent.approve(&waiting.approvals[0], "").await.unwrap();
+        agent.follow(&waiting.job).await.unwrap().end().await;
+    }
+    assert_eq!((bank.calls(), shared.spent(Limit::Calls)), (10, 10));
+}

@@ -16,8 +16,10 @@ use super::{Answered, Inspected, around, causes, edited, expected, label};
 use crate::dialect::Reply;
 use crate::wire::{HttpService, Replay};
 
-/// One to mend the calls, and the rest to find how much fits.
-const MOST_TRIES: usize = 6;
+/// OpenAI names a stored turn's unanswered calls one at a time.
+const MOST_MENDINGS: usize = 16;
+/// To find how much fits.
+const MOST_MASKINGS: usize = 5;
 
 /// Mends a conversation after the provider has refused it. Put it around the fallback.
 ///
@@ -65,8 +67,8 @@ async fn unstick(
         return inner.oneshot(request).await;
     }
     let (mut masking, mut changes) = (layer.masks.recall(&request), Vec::new());
-    let mut first_failure = None;
-    for _ in 0..MOST_TRIES {
+    let (mut first_failure, mut mendings, mut maskings) = (None, 0, 0);
+    while maskings <= MOST_MASKINGS {
         let masked = masking.as_mut().and_then(|it| it.apply(&request));
         let sent = masked.clone().unwrap_or_else(|| request.clone());
         let failure = match inner.clone().oneshot(sent.clone()).await {
@@ -84,13 +86,15 @@ async fn unstick(
             || causes(&failure).into_iter().find(|it| it.kind() == Kind::InvalidRequest);
         if let Some(refusal) = refusal(&failure, Kind::InvalidRequest)
             .or_else(untranslated)
-            .filter(|_| changes.is_empty())
+            .filter(|_| mendings < MOST_MENDINGS)
             && let Some((mended, made)) =
                 pairs::mend(&request, refusal.message().unwrap_or_default())
         {
-            (request, changes) = (mended, made);
+            (request, mendings) = (mended, mendings + 1);
+            changes.extend(made);
         } else if let Some(refusal) = refusal(&failure, Kind::ContextOverflow) {
             let overflow = Overflow::of(refusal, &sent);
+            maskings += 1;
             masking = masking
                 .or_else(|| Masking::of(&request))
                 .and_then(|it| it.tighter(&request, &sent, &overflow));

@@ -30,7 +30,8 @@ pub(super) fn mend(
     let stored = stored
         .as_deref()
         .map(Json::trusted)
-        .filter(|id| history.turns.iter().flat_map(|it| &it.calls).all(|it| it.id != *id));
+        .filter(|id| history.turns.iter().flat_map(|it| &it.calls).all(|it| it.id != *id))
+        .filter(|id| history.results().all(|it| it.id != *id));
 
     let is_missing = pairs.answers.iter().flatten().any(Option::is_none) || stored.is_some();
     let changes = [

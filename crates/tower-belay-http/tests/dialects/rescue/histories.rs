@@ -205,3 +205,19 @@ async fn a_loop_gains_a_note_and_then_is_refused_until_the_user_speaks() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_unanswered_call_of_a_stored_turn_is_given_a_result() {
+    let answer = |body: &Value, _| match ["call_a", "call_b", "call_c"]
+        .iter()
+        .find(|it| !body.to_string().contains(**it))
+    {
+        Some(id) => error(400, format!("No tool output found for function call {id}.")),
+        None => error(401, "It has been let in."),
+    };
+    let rig =
+        Rig::new(&[ModelApi::Responses], &["main"], |it| it.unstick(Default::default()), answer);
+    let request = json!({ "model": "m", "previous_response_id": "resp_1", "input": "Never mind." });
+    assert_eq!(rig.post(PATHS[2], &request).await.err().map(|it| it.kind()), Some(Kind::Auth));
+    assert_eq!(rig.backends().len(), 4);
+}

@@ -5,7 +5,19 @@ impl<Res> crate::classify::Classifier<Res> {
     /// For rusqlite, where a call is one statement or one transaction. A busy database is retried, and a
     /// broken constraint is the request's fault.
     pub fn rusqlite() -> Self {
-        Self::new().error(|error: &rusqlite::ffi::Error| of_code(error.extended_code.into()))
+        use rusqlite::Error::{
+            InvalidParameterCount, InvalidParameterName, ToSqlConversionFailure,
+        };
+        Self::new().error(|error: &rusqlite::ffi::Error| of_code(error.extended_code.into())).error(
+            |error: &rusqlite::Error| {
+                let is_unbound = matches!(
+                    error,
+                    InvalidParameterCount(..) | InvalidParameterName(_) | ToSqlConversionFailure(_)
+                );
+                is_unbound
+                    .then(|| Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent))
+            },
+        )
     }
 }
 
