@@ -88,9 +88,10 @@ impl Room {
         for what in PAID {
             let least = self.cost(what, input + SHORTEST_REPLY);
             let needs = least.saturating_add(self.cost(what, input + last));
+            // What the model writes is paid for again, as input to the last request.
             let claims = self.run.budgets().filter_map(|it| self.claim(it, what, needs));
             if let Some(spare) =
-                claims.map(|(left, jobs)| Some(left.checked_sub(needs)? / jobs)).min()
+                claims.map(|(left, jobs)| Some(left.checked_sub(needs)? / jobs / 2)).min()
             {
                 limits = limited(limits, what, spare.ok_or(what)?.saturating_add(least));
             }
@@ -119,6 +120,20 @@ impl Room {
         let budget = self.run.budget();
         let kept = (budget.limit(Limit::Time)? / SHARE).max(2 * self.slowest.as_millis() as u64);
         Some(left_in(budget, Limit::Time)?.saturating_sub(kept))
+    }
+
+    /// A run for the last request, which leaves the other jobs of a budget theirs.
+    pub(super) fn for_a_last_answer(&self, bytes: usize) -> Run {
+        let mut limits = Run::builder();
+        for what in PAID {
+            let needs = self.cost(what, bytes as u64 / BYTES_PER_TOKEN + LAST_ANSWER);
+            let claims = self.run.budgets().filter_map(|it| self.claim(it, what, needs));
+            if let Some(spare) = claims.map(|(left, jobs)| left.saturating_sub(needs) / jobs).min()
+            {
+                limits = limited(limits, what, spare.saturating_add(needs));
+            }
+        }
+        limits.build().expect("no limit is zero")
     }
 
     pub(super) fn fits_a_last_answer(&self, bytes: usize) -> bool {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Codec;
 use super::request::Format;
 use crate::model::ModelRequest;
+use crate::model::items::LARGEST_ITEM;
 use crate::wire::json::Json;
 
 #[derive(Clone, Copy)]
@@ -85,6 +86,14 @@ impl<'a> Expected<'a> {
             Codec::Messages => tool.get("input_schema"),
             Codec::Responses => tool.get("parameters"),
         }
+    }
+
+    /// Whether its caller could go on from an answer that no backend has stored, which is then kept here.
+    pub(crate) fn can_do_without_storing(self) -> bool {
+        let is_small = self.body.len() < LARGEST_ITEM - LARGEST_ITEM / 4;
+        self.api != Codec::Responses
+            || self.request.is_unkept
+            || (is_small && !self.request.is_appended)
     }
 
     pub(crate) fn forced(self) -> Forced<'a> {

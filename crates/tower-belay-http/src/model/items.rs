@@ -12,7 +12,7 @@ use crate::wire::lock;
 
 /// At least this much of the latest items is kept, and at most twice as much.
 const GENERATION: usize = 32 << 20;
-const LARGEST_ITEM: usize = 1 << 20;
+pub(crate) const LARGEST_ITEM: usize = 1 << 20;
 /// About what an entry takes beside its text.
 const ENTRY: usize = 160;
 const OURS: &str = "_belay";

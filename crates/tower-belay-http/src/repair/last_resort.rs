@@ -90,8 +90,7 @@ impl LastResortLayer {
         key: Option<Key>,
         failure: Failure,
     ) -> Answered {
-        // A stored conversation would lack the turn that its caller has seen answered.
-        let Some(asked) = expected(request).filter(|it| !it.request.is_appended) else {
+        let Some(asked) = expected(request).filter(|it| it.can_do_without_storing()) else {
             return Err(failure);
         };
         let kept = key.and_then(|key| lock(&self.answers.0).0.get(&key).cloned());
@@ -100,8 +99,8 @@ impl LastResortLayer {
         let chain = FallbackLayer::new(Effect::Repeatable, "").events(self.events.clone());
         let chain =
             chain.never_on(Category::Request).never_on(self.never_on).or_recall(Recall(kept));
-        // The answer that it goes on from will never be found.
-        let chain = if asked.request.is_continued { chain.never_on(Kind::NotFound) } else { chain };
+        // A model or an earlier answer that is not found is most often the caller's mistake.
+        let chain = chain.never_on(Kind::NotFound);
         let default = self.default.clone().filter(|text| fits_as_text(asked, text));
         let chain =
             default.into_iter().fold(chain, |it, text| it.or_default(move |(), _| text.clone()));

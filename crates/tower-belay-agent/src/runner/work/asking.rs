@@ -88,7 +88,8 @@ impl Work {
                 messages.iter_mut().for_each(|it| shorten_result(it, length));
             }
         }
-        let mut reply = self.listen(&fields, &messages).await?;
+        let last = self.room.for_a_last_answer(bytes(&fields, &messages));
+        let mut reply = last.scope(self.listen(&fields, &messages)).await?;
         reply.message.as_object_mut().map(|it| it.remove("tool_calls"));
         match reply.answer.text.trim().is_empty() {
             true => Err(limit.reached()),

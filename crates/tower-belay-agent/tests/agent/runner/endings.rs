@@ -109,7 +109,9 @@ async fn a_doubt_stops_the_job_until_it_is_resolved() {
 
 #[tokio::test(start_paused = true)]
 async fn jobs_that_share_a_budget_or_think_at_length_each_give_a_last_answer() {
-    for (jobs, tokens) in [(2, 20), (5, 20), (5, 300), (1, 8_000), (3, 3_000)] {
+    for (jobs, tokens) in
+        [(2, 20), (5, 20), (5, 300), (1, 8_000), (3, 3_000), (8, 1_500), (5, 5_000)]
+    {
         let thinks = move |messages: &[Value]| {
             let mut delta = reads_on(messages);
             delta["tokens"] = tokens.into();

@@ -24,7 +24,9 @@ fn model(reply: impl Fn(&[Value]) -> Value + Clone + Send + Sync + 'static) -> (
         let bytes = request.body().bytes().expect("it is held");
         let body: Value = serde_json::from_slice(bytes).expect("JSON");
         let delta = match body["tool_choice"] == "none" {
-            true => says("So far."),
+            true => {
+                json!({ "content": "So far.", "tokens": reply(&[json!({ "role": "user" })])["tokens"] })
+            }
             false => reply(body["messages"].as_array().expect("messages")),
         };
         let wanted = delta["tokens"].as_u64().unwrap_or(20);

@@ -72,6 +72,9 @@ pub(crate) fn ask_again(
     delivered: Option<&str>,
 ) -> Option<Request<Replay>> {
     let (rejected, asked) = (flaw.find_source::<Rejected>(), expected(request)?);
+    // The rest of a stream is joined to its beginning, and no backend stores the whole.
+    let is_joined = delivered.is_some() || flaw.find_source::<Withheld>().is_some();
+    (!is_joined || asked.can_do_without_storing()).then_some(())?;
     let round =
         rejected.map_or(request.extensions().get().map_or(0, |it: &Round| it.0), |it| it.round);
     let shown = rejected.and_then(|it| it.text.as_deref()).filter(|it| it.len() <= LONGEST_SHOWN);

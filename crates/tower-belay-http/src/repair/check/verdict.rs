@@ -191,7 +191,8 @@ impl Schemas {
 /// Whether the caller could use `text` as its answer.
 pub(in crate::repair) fn fits_as_text(expected: Expected<'_>, text: &str) -> bool {
     let fits = |schema| Schemas::default().judge_text(schema, text).is_none();
-    matches!(expected.forced(), Forced::No) && expected.format().is_none_or(fits)
+    let is_prefilled = last_turn(expected).is_some_and(|it| it.0 == Speaker::Assistant);
+    matches!(expected.forced(), Forced::No) && !is_prefilled && expected.format().is_none_or(fits)
 }
 
 /// Only a count can tell, since a model may have spent its tokens on reasoning that it does not show.

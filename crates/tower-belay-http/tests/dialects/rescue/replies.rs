@@ -253,3 +253,18 @@ async fn a_history_that_cannot_be_translated_is_mended() {
     _ = rig.post(PATHS[0], &request).await;
     assert!(rig.request(0).contains("interrupted"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_conversation_that_is_too_large_to_remember_is_not_joined_from_two_answers() {
+    for (is_stored, requests) in [(true, 1), (false, 2)] {
+        let mut request = question(PATHS[2], true, "");
+        (request["input"], request["store"]) = ("word ".repeat(200_000).into(), is_stored.into());
+        let rig = Rig::scripted(
+            &["main"],
+            ClientLayer::repair,
+            &[Said { text: "Let me see.", ..call("{}") }, call(GOOD)],
+        );
+        let got = rig.post(PATHS[2], &request).await.unwrap();
+        assert_eq!((got.has_flaw(Kind::Malformed), rig.backends().len()), (is_stored, requests));
+    }
+}
