@@ -32,6 +32,9 @@ impl Agent {
     pub(super) fn follow_from(&self, job: &str, log: Log) -> Updates {
         let told = log.latest_question();
         let follower = Follower { agent: self.clone(), job: job.into(), log, told };
+        if let Some(live) = follower.live() {
+            return live;
+        }
         let next = |follower: Option<Follower>| async move {
             let mut follower = follower?;
             Some(match follower.next().await {
@@ -52,18 +55,23 @@ struct Follower {
 }
 
 impl Follower {
+    /// The rest, if this process has the job, and its feed goes on from what has been told.
+    fn live(&self) -> Option<Updates> {
+        let feed = lock(&self.agent.shared.feeds).get(&self.job).cloned()?;
+        let ((entries, updates), is_first) = (feed.borrow().began_at, self.told < self.log.0.len());
+        let goes_on = (is_first && entries > self.told) || entries == self.told;
+        goes_on.then(|| Updates::of(feed, if is_first { 0 } else { updates }))
+    }
+
     /// Some updates, and whether they are the last.
     async fn next(&mut self) -> Result<(Updates, bool), CheckpointError> {
-        let (agent, job, is_first) = (&self.agent, &self.job, self.told < self.log.0.len());
-        let feed = lock(&agent.shared.feeds).get(job).cloned();
-        if let Some(feed) = feed {
-            let (entries, updates) = feed.borrow().began_at;
-            if (is_first && entries > self.told) || entries == self.told {
-                return Ok((Updates::of(feed, if is_first { 0 } else { updates }), true));
+        if self.told == self.log.0.len() {
+            let store = &*self.agent.shared.store;
+            self.log.check_is_kept(store, &self.job).await?;
+            if let Some(live) = self.live() {
+                return Ok((live, true));
             }
-        }
-        if !is_first {
-            self.log.catch_up(&*agent.shared.store, job).await?;
+            self.log.catch_up(store, &self.job).await?;
         }
         let updates = self.log.updates_from(std::mem::replace(&mut self.told, self.log.0.len()));
         if let Some(status) = self.status().await? {

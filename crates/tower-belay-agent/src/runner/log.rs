@@ -102,6 +102,18 @@ impl Log {
         Ok(())
     }
 
+    pub(super) async fn check_is_kept(
+        &self,
+        store: &dyn Store,
+        job: &str,
+    ) -> Result<(), CheckpointError> {
+        let first: Option<Link> = result_of(store, job, &step_name(0)).await?;
+        let is_kept = first.map(|it| it.id) == self.0.first().map(|it| it.id);
+        is_kept
+            .then_some(())
+            .ok_or_else(|| CheckpointError::Unsuitable(format!("the job {job:?} has been deleted")))
+    }
+
     fn follow_with(&mut self, link: Link) -> bool {
         let follows = link.after == self.last_id();
         self.0.extend(follows.then_some(link));

@@ -155,3 +155,16 @@ async fn one_tenant_is_not_served_anothers_cached_answer() {
 async fn the_store_in_memory_conforms() {
     conformance(MemoryStore::new()).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_follower_of_a_job_that_is_deleted_gets_an_end() {
+    let ((toolbox, _), store) = (shop(Step::ok("paid"), |it| it), MemoryStore::new());
+    let [here, there] =
+        [(); 2].map(|()| Agent::new(model(clerk).0, toolbox.clone()).store(store.clone()));
+    let first = here.start("job", "A", &unlimited()).await.unwrap();
+    let (near, far) = (here.follow("job").await.unwrap(), there.follow("job").await.unwrap());
+    first.end().await;
+    here.delete("job").await.unwrap();
+    assert!(near.end().await.text().is_some());
+    assert!(matches!(far.end().await.status, JobStatus::Failed(_)));
+}
