@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 use tower_belay::{Failure, Run};
 
-use super::log::Log;
+use super::log::{Entry, Log};
 use super::{Agent, JobEnd, JobStatus, Update, Updates, refusal, trouble};
 use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
@@ -72,6 +72,10 @@ impl Follower {
                 return Ok((live, true));
             }
             self.log.catch_up(store, &self.job).await?;
+            // The answer to a later message is not this follower's.
+            let later =
+                self.log.0[self.told..].iter().position(|it| matches!(it.entry, Entry::Posted(_)));
+            self.log.0.truncate(later.map_or(usize::MAX, |at| self.told + at));
         }
         let updates = self.log.updates_from(std::mem::replace(&mut self.told, self.log.0.len()));
         if let Some(status) = self.status().await? {

@@ -108,7 +108,7 @@ impl Log {
         job: &str,
     ) -> Result<(), CheckpointError> {
         let first: Option<Link> = result_of(store, job, &step_name(0)).await?;
-        let is_kept = first.map(|it| it.id) == self.0.first().map(|it| it.id);
+        let is_kept = first.is_some_and(|it| it.id == self.first_id());
         is_kept
             .then_some(())
             .ok_or_else(|| CheckpointError::Unsuitable(format!("the job {job:?} has been deleted")))
@@ -118,6 +118,10 @@ impl Log {
         let follows = link.after == self.last_id();
         self.0.extend(follows.then_some(link));
         follows
+    }
+
+    pub(super) fn first_id(&self) -> u32 {
+        self.0.first().map_or(0, |it| it.id)
     }
 
     pub(super) fn last_id(&self) -> u32 {

@@ -29,7 +29,7 @@ pub use self::builder::ToolboxBuilder;
 pub use self::call::{Format, ToolCall};
 use self::context::CALL_ID;
 pub use self::context::ToolContext;
-pub(crate) use self::context::VALUE;
+pub(crate) use self::context::{CONVERSATION, VALUE};
 pub use self::durable::Turn;
 pub(crate) use self::effects::EffectLog;
 use self::effects::{Planned, Terms};
@@ -168,7 +168,8 @@ impl Toolbox {
             let seen = digest(
                 &canonical(&(&planned.content, result.status(), result.data())).unwrap_or_default(),
             );
-            Observed::add(&run, u64::from_str_radix(&seen[..16], 16).unwrap_or_default());
+            let seen = u64::from_str_radix(&seen[..16], 16).unwrap_or_default();
+            Observed::add(&run, seen ^ CONVERSATION.try_with(|it| *it).unwrap_or(0));
         }
         result
     }

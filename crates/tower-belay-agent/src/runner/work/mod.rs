@@ -14,6 +14,7 @@ use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
 use crate::checkpoint::queue::Place;
 use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{Checkpoint, CheckpointError, StepError, WHILE_TAKEN};
+use crate::toolbox::CONVERSATION;
 use crate::util::lock;
 use crate::{Status, ToolContext, ToolResult, Turn};
 
@@ -54,7 +55,8 @@ impl Work {
 
     async fn finish(mut self) -> Result<(), Failure> {
         let context = self.log.posts().next_back().map(|it| it.context.clone()).unwrap_or_default();
-        let stopped = ToolContext::scope(context, self.go_and_stop()).await.map_err(trouble);
+        let work = CONVERSATION.scope(self.log.first_id().into(), self.go_and_stop());
+        let stopped = ToolContext::scope(context, work).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
         let Self { agent, checkpoint, log, feed, room, .. } = self;
         lock(&agent.shared.feeds).remove(checkpoint.name());

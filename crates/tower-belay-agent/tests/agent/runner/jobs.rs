@@ -168,3 +168,25 @@ async fn every_follower_of_a_job_that_is_deleted_gets_an_end() {
     assert!(near.end().await.text().is_some());
     assert!(matches!(far.end().await.status, JobStatus::Failed(_)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_follower_on_another_worker_stops_at_the_answer_to_its_own_message() {
+    let ((toolbox, _), store) = (shop(Step::ok("paid"), |it| it), MemoryStore::new());
+    let [here, there] =
+        [(); 2].map(|()| Agent::new(model(clerk).0, toolbox.clone()).store(store.clone()));
+    let first = here.start("job", "A", &unlimited()).await.unwrap();
+    let far = there.follow("job").await.unwrap();
+    first.end().await;
+    assert_eq!(ask(&here, "B", &unlimited()).await.conversation.len(), 8);
+    assert_eq!(far.end().await.conversation.len(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_share_a_run_do_not_take_each_others_calls_for_repeats() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it);
+    let (agent, run) = (Agent::new(model(clerk).0, toolbox), Run::agent().build().unwrap());
+    let finish =
+        async |job: u8| agent.start(&job.to_string(), "A", &run).await.unwrap().end().await;
+    futures_util::future::join_all((0..8).map(finish)).await;
+    assert_eq!(bank.calls(), 8);
+}
