@@ -94,6 +94,7 @@ impl ModelRequest {
             b"tools" => value.elements(|tool| {
                 self.each_tool
                     .extend((self.each_tool.len() < MOST_PLACED).then(|| tool.range_in(text)));
+                #[cfg(feature = "translate")]
                 if tool.first("type").word() == "function" {
                     return;
                 }
