@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 use super::record::{self, Header, Record};
@@ -99,7 +100,16 @@ impl Journal {
 pub(super) async fn visit_steps(
     store: &dyn Store,
     run: &str,
-    mut visit: impl FnMut(&Row, Record),
+    visit: impl FnMut(&Row, Record),
+) -> Result<(), CheckpointError> {
+    visit_rows(store, run, visit).await
+}
+
+/// The same for rows that hold something else.
+pub(super) async fn visit_rows<T: DeserializeOwned>(
+    store: &dyn Store,
+    run: &str,
+    mut visit: impl FnMut(&Row, T),
 ) -> Result<(), CheckpointError> {
     let mut last = String::new();
     loop {

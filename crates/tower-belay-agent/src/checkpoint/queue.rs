@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::journal::{Journal, persevere};
-use super::{CheckpointError, Key, NO_LEASE_AND_DURABLE, Store, record};
+use super::journal::{Journal, visit_rows};
+use super::waits::Waits;
+use super::{CheckpointError, NO_LEASE_AND_DURABLE, Row, Store, record};
 
 pub(crate) const PREFIX: &str = "belay-jobs/";
 const FIRST_PLACES: u64 = 8;
@@ -22,6 +23,18 @@ pub(crate) struct Place {
     pub(crate) waits_for: Vec<String>,
 }
 
+impl Place {
+    /// What the job has stopped for, as long as none of that has been settled.
+    pub(crate) async fn stopped_for(
+        &self,
+        store: &dyn Store,
+    ) -> Result<Option<Waits>, CheckpointError> {
+        let waits = Waits::among(store, &self.job, &self.waits_for).await?;
+        Ok((!self.waits_for.is_empty() && waits.steps().len() == self.waits_for.len())
+            .then_some(waits))
+    }
+}
+
 impl Queue {
     pub(crate) fn of(store: Arc<dyn Store>, agent: &str) -> Self {
         Self(Journal { store, run: format!("{PREFIX}{}", agent.escape_debug()) })
@@ -29,16 +42,11 @@ impl Queue {
 
     /// Each place that is taken, after its name.
     pub(crate) async fn all(&self) -> Result<Vec<(String, Place)>, CheckpointError> {
-        let (mut all, mut last) = (Vec::new(), String::new());
-        loop {
-            let mut page =
-                persevere(|| self.0.store.after(Key { run: &self.0.run, step: &last })).await?;
-            for row in &page {
-                all.extend(record::decode::<Option<Place>>(row)?.map(|it| (row.step.clone(), it)));
-            }
-            let Some(row) = page.pop() else { return Ok(all) };
-            last = row.step;
-        }
+        let mut all = Vec::new();
+        let add =
+            |row: &Row, place: Option<Place>| all.extend(place.map(|it| (row.step.clone(), it)));
+        visit_rows(&*self.0.store, &self.0.run, add).await?;
+        Ok(all)
     }
 
     pub(crate) async fn get(&self, name: &str) -> Result<(u64, Option<Place>), CheckpointError> {

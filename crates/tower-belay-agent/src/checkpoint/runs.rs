@@ -7,8 +7,8 @@ use tower_belay::Failure;
 
 use super::error::unsuitable;
 use super::journal::visit_steps;
-use super::record::{Header, State};
-use super::{CheckpointError, Key, Store};
+use super::record::{Header, Record, State};
+use super::{CheckpointError, Key, Row, Store};
 
 /// One run in a store.
 #[derive(Clone, Debug)]
@@ -49,8 +49,12 @@ pub async fn delete_unless_in_doubt(
     run: &str,
 ) -> Result<bool, CheckpointError> {
     let _ownership = store.own(run).await?;
-    let mut may_have_run = inspect(store, run).await?.iter().any(|step| step.in_doubt);
-    visit_steps(store, run, |_, record| may_have_run |= record.is_resendable()).await?;
+    check_is_known(store, run).await?;
+    let mut may_have_run = false;
+    let visit = |row: &Row, record: Record| {
+        may_have_run |= (!row.leased && record.is_in_doubt()) || record.is_resendable();
+    };
+    visit_steps(store, run, visit).await?;
     if may_have_run {
         return Ok(false);
     }
@@ -73,8 +77,7 @@ pub struct StepInfo {
 
 /// The steps of `run`. It changes nothing, even in a run that is finished or in use.
 pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, CheckpointError> {
-    let header = store.get(Key { run, step: "" }).await?;
-    Header::read(&header.ok_or_else(|| unsuitable(format!("there is no run called {run:?}")))?)?;
+    check_is_known(store, run).await?;
     let mut steps = Vec::new();
     visit_steps(store, run, |row, record| {
         let in_doubt = !row.leased && record.is_in_doubt();
@@ -87,4 +90,11 @@ pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, Che
     })
     .await?;
     Ok(steps)
+}
+
+/// Fails if there is no such run, or if a later release has written it.
+async fn check_is_known(store: &impl Store, run: &str) -> Result<(), CheckpointError> {
+    let header = store.get(Key { run, step: "" }).await?;
+    Header::read(&header.ok_or_else(|| unsuitable(format!("there is no run called {run:?}")))?)
+        .map(drop)
 }

@@ -6,7 +6,6 @@ use tower_belay::{Failure, Run};
 
 use super::log::{Entry, Log};
 use super::{Agent, JobEnd, JobStatus, Update, Updates, refusal, trouble};
-use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
 use crate::util::lock;
 
@@ -95,10 +94,8 @@ impl Follower {
             return Ok(self.log.status());
         };
         let place = self.agent.queue().get(&post.place).await?.1.filter(|it| it.job == self.job);
-        let steps = place.map(|it| it.waits_for).unwrap_or_default();
-        let waits = Waits::among(&*self.agent.shared.store, &self.job, &steps).await?;
-        Ok((!steps.is_empty() && waits.steps().len() == steps.len())
-            .then(|| JobStatus::waiting_for(waits)))
+        let Some(place) = place else { return Ok(None) };
+        Ok(place.stopped_for(&*self.agent.shared.store).await?.map(JobStatus::waiting_for))
     }
 
     fn end(&self, mut updates: Vec<Update>, status: JobStatus) -> Updates {

@@ -11,7 +11,6 @@ use tower_belay::{Failure, Kind, Run};
 use super::log::Log;
 use super::work::Work;
 use super::{Agent, trouble};
-use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::util::lock;
 
@@ -48,10 +47,7 @@ impl Agent {
         for (name, place) in self.queue().all().await? {
             ended.remove(&place.job);
             // One job that cannot be read must not hold up the others.
-            let waits = Waits::among(&*self.shared.store, &place.job, &place.waits_for).await;
-            if place.waits_for.is_empty()
-                || !waits.is_ok_and(|it| it.steps().len() == place.waits_for.len())
-            {
+            if !matches!(place.stopped_for(&*self.shared.store).await, Ok(Some(_))) {
                 self.pick_up(&place.job, Some(name));
             }
         }

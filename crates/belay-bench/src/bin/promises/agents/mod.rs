@@ -73,34 +73,44 @@ impl Trial<'_> {
             self.store.server().fault = None;
             self.store.server().has_witness = false;
 
-            let effects = self.world.facts().effects.clone();
+            self.check_effects(done_before, &rejected)?;
             let tokens = self.world.facts().tokens;
-            require(
-                effects.iter().collect::<HashSet<_>>().len() == effects.len(),
-                "an effect happened twice",
-            )?;
-            require(
-                !effects[done_before..].iter().any(|it| rejected.contains(it)),
-                "a rejected call was run",
-            )?;
             require(tokens <= job.max_tokens || job.loses_writes(), "the budget was overspent")?;
             let had_work = self.operate(&mut rejected).await.map_err(|it| it.to_string())?;
             if !had_work && number >= job.faults.len() {
                 if !has_ended {
                     return require(job.has_a_tight_budget(), "the job is stuck");
                 }
-                let is_settled = |(at, it): (usize, &job::Intent)| {
-                    it.tool == Kind::Read || effects.contains(&at) || rejected.contains(&at)
-                };
                 // A model that has changed its way may have been told of an effect that then proved not to have happened.
                 let may_drop = job.model.rewords || job.model.regroups || job.model.repeats;
                 return require(
-                    may_drop || job.intents.iter().enumerate().all(is_settled),
+                    may_drop || self.is_all_settled(&rejected),
                     "an effect never happened",
                 );
             }
         }
         require(job.model.rewords || job.model.regroups, "the job never ended")
+    }
+
+    /// `done_before` is how many effects had happened when the `rejected` intents were last added to.
+    fn check_effects(&self, done_before: usize, rejected: &HashSet<usize>) -> Kept {
+        let effects = &self.world.facts().effects;
+        require(
+            effects.iter().collect::<HashSet<_>>().len() == effects.len(),
+            "an effect happened twice",
+        )?;
+        require(
+            !effects[done_before..].iter().any(|it| rejected.contains(it)),
+            "a rejected call was run",
+        )
+    }
+
+    fn is_all_settled(&self, rejected: &HashSet<usize>) -> bool {
+        let effects = &self.world.facts().effects;
+        let mut intents = self.job.intents.iter().enumerate();
+        intents.all(|(at, it)| {
+            it.tool == Kind::Read || effects.contains(&at) || rejected.contains(&at)
+        })
     }
 
     /// One process, and a second if the first loses its lock. It says whether the job came to its end.

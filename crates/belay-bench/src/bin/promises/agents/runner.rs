@@ -11,7 +11,6 @@ use tower_belay::Run;
 use tower_belay_agent::{Agent, Format, JobStatus, ToolCall};
 use tower_belay_http::{Body, ClientLayer, Dialect, Endpoint, Replay, Upstream};
 
-use super::job::{Intent, Kind};
 use super::model::{self, Conversation};
 use super::store::{Fault, Simulated};
 use super::{CALM_PROCESSES, Kept, RUN, Trial, on_paused_clock, require};
@@ -29,29 +28,16 @@ impl Trial<'_> {
             let status = on_paused_clock(self.workers(2 * number as u32, fault.map(|it| it.1)));
             self.store.server().fault = None;
 
-            let effects = self.world.facts().effects.clone();
-            require(
-                HashSet::<_>::from_iter(&effects).len() == effects.len(),
-                "an effect happened twice",
-            )?;
-            require(
-                !effects[done_before..].iter().any(|it| rejected.contains(it)),
-                "a rejected call was run",
-            )?;
+            self.check_effects(done_before, &rejected)?;
             require(
                 !self.world.facts().has_bought_again || job.loses_writes() || !has_one_owner,
                 "a saved reply was bought again",
             )?;
             let had_work = on_paused_clock(self.operate(&mut rejected)).unwrap_or(false);
             if !had_work && number >= job.faults.len() {
-                let is_settled = |(at, it): (usize, &Intent)| {
-                    it.tool == Kind::Read || effects.contains(&at) || rejected.contains(&at)
-                };
                 return match status {
                     Some(JobStatus::Answered(_)) => require(
-                        job.loses_writes()
-                            || !has_one_owner
-                            || job.intents.iter().enumerate().all(is_settled),
+                        job.loses_writes() || !has_one_owner || self.is_all_settled(&rejected),
                         "an effect never happened",
                     ),
                     Some(JobStatus::WrappedUp(..)) => Ok(()),
