@@ -19,7 +19,9 @@ use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
 use super::{Batch, Item, Progress, Report, Stopped};
 use crate::Status;
-use crate::checkpoint::{CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN};
+use crate::checkpoint::{
+    Checkpoint, CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN, is_effect,
+};
 use crate::status::{causes, limit_behind, will_pass};
 
 /// How long items in flight may take to end once a stop is asked for.
@@ -213,17 +215,26 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     async fn close(mut self) -> Report<T> {
-        self.report.worth_resuming |= self.report.has_mendable_item
-            && self.batch.checkpoint.as_ref().is_some_and(|it| it.has_toolbox_effects());
         if let Some(checkpoint) = self.batch.checkpoint.clone()
-            && self.batch.finishes
-            && self.report.is_finished()
-            && let Err(error) = checkpoint.finish().await
+            && let Err(error) = self.finish(&checkpoint).await
         {
             self.broken(&error);
         }
         self.report.close(Run::current().map(|run| Spent::of(run.budget())).unwrap_or_default());
         self.report
+    }
+
+    async fn finish(&mut self, checkpoint: &Checkpoint) -> Result<(), CheckpointError> {
+        let has_effects = checkpoint.has_toolbox_effects();
+        self.report.worth_resuming |= self.report.has_mendable_item && has_effects;
+        if self.batch.finishes && self.report.is_finished() {
+            checkpoint.finish().await?;
+        }
+        if has_effects && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. })) {
+            self.report.tool_doubts = checkpoint.in_doubt().await?;
+            self.report.tool_doubts.retain(|step| is_effect(step));
+        }
+        Ok(())
     }
 }
 

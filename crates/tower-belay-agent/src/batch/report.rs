@@ -166,6 +166,8 @@ pub struct Report<T> {
     pub causes: BTreeMap<String, u64>,
     /// What the run has spent, before a restart too. Amounts of zero are left out.
     pub spent: BTreeMap<Limit, u64>,
+    /// The steps of the tools' effects that are in doubt, whatever their items have returned.
+    pub tool_doubts: Vec<String>,
     /// Each item in the order of the input, unless they were [not kept](super::Batch::forget_items).
     pub items: Vec<Item<T>>,
     #[serde(skip)]
@@ -177,12 +179,13 @@ pub struct Report<T> {
 
 impl<T> Report<T> {
     pub(super) fn new() -> Self {
-        let (counts, causes, spent, items) = Default::default();
+        let (counts, causes, spent, tool_doubts, items) = Default::default();
         Self {
             counts,
             stopped: None,
             causes,
             spent,
+            tool_doubts,
             items,
             worth_resuming: false,
             has_mendable_item: false,
@@ -195,7 +198,8 @@ impl<T> Report<T> {
     /// The exceptions are where starting afresh would do harm: credit ran out, or an outage or a bad
     /// key failed an item of a batch that has side effects.
     pub fn is_finished(&self) -> bool {
-        self.stopped.is_none() && self.counts.in_doubt == 0 && !self.worth_resuming
+        let has_doubts = self.counts.in_doubt > 0 || !self.tool_doubts.is_empty();
+        self.stopped.is_none() && !has_doubts && !self.worth_resuming
     }
 
     pub(super) fn count(&mut self, item: &Item<T>) {
@@ -232,9 +236,10 @@ impl<T> fmt::Display for Report<T> {
         let causes = self.causes.iter().map(|(cause, count)| format!("{cause} ({count})"));
         let stopped = self.stopped.iter().map(ToString::to_string);
         let in_doubt = self.items.iter().filter(|item| item.status == Status::InDoubt);
-        let in_doubt = in_doubt.take(MOST_IDS_PRINTED + 1).enumerate().map(|(n, item)| match n {
+        let in_doubt = in_doubt.map(|item| &item.id).chain(&self.tool_doubts);
+        let in_doubt = in_doubt.take(MOST_IDS_PRINTED + 1).enumerate().map(|(n, name)| match n {
             MOST_IDS_PRINTED => "and more".into(),
-            _ => format!("{:?}", item.id),
+            _ => format!("{name:?}"),
         });
         let lines: [(_, Vec<_>); 4] = [
             ("Spent", spent.collect()),

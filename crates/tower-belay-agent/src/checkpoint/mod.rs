@@ -68,7 +68,7 @@ pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
-pub(crate) use self::history::{History, family_of, inside};
+pub(crate) use self::history::{History, family_of, inside, is_effect};
 use self::journal::Journal;
 pub(crate) use self::look_up::{Lookup, fingerprint};
 pub use self::memory::MemoryStore;

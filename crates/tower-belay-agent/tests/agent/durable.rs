@@ -355,3 +355,19 @@ async fn the_time_of_a_step_that_was_cut_off_counts() {
     Checkpoint::open(store, "run", &resumed).await.unwrap();
     assert!(resumed.budget().spent(tower_belay::Limit::Time) >= 500);
 }
+
+#[tokio::test]
+async fn a_batch_names_a_tools_doubt_although_its_item_has_succeeded() {
+    let ((toolbox, _), (store, _folder)) =
+        (shop(Step::fail(Kind::Timeout), by_order), store().await);
+    let checkpoint = open(&store).await;
+    let item = async |order| {
+        toolbox.turn([refund(order, 5)]).await;
+        Ok::<_, Failure>(Outcome::from(()))
+    };
+    let items = futures_util::stream::iter([("first", "A")]);
+    let report =
+        Batch::new(Effect::Repeatable).checkpoint(&checkpoint).run(items, item).await.unwrap();
+    assert_eq!((report.counts.succeeded, report.is_finished()), (1, false));
+    assert!(report.to_string().contains(r#"took effect: "effect/refund/A/0""#), "{report}");
+}

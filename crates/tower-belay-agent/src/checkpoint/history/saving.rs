@@ -1,0 +1,106 @@
+//! Reads a checkpoint's history, and writes the rows that change it.
+
+use std::sync::Mutex;
+
+use tower_belay::Effect;
+
+use super::{History, INSIDE};
+use crate::checkpoint::record::{self, Origin, Record, State};
+use crate::checkpoint::{Checkpoint, CheckpointError, Row};
+use crate::util::lock;
+
+fn turn_step(name: &str) -> String {
+    format!("{name}/calls")
+}
+
+impl Checkpoint {
+    async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
+        let read = async {
+            let mut history = History::default();
+            self.0.journal.each(|row, record| history.read(&row.step, &record)).await?;
+            Ok(Mutex::new(history))
+        };
+        self.0.history.get_or_try_init(|| read).await
+    }
+
+    /// The history, read again if other workers may have taken the turn called `name` since it was read.
+    pub(crate) async fn history_for(&self, name: &str) -> Result<&Mutex<History>, CheckpointError> {
+        let history = self.history().await?;
+        if self.0.is_owner() {
+            return Ok(history);
+        }
+        let is_stale = match self.0.journal.get(&turn_step(name)).await? {
+            Some(row) => {
+                let known = lock(history).turns.get(name).map(|it| it.calls.clone());
+                known != record::decode::<Record>(&row)?.origin.map(|it| it.calls)
+            }
+            // They may have called it something else.
+            None => self.with_trail(|it| it.has_redone_step),
+        };
+        if is_stale {
+            self.0.journal.each(|row, record| lock(history).read(&row.step, &record)).await?;
+        }
+        Ok(history)
+    }
+
+    pub(crate) fn has_toolbox_effects(&self) -> bool {
+        self.0.history.get().is_some_and(|it| lock(it).has_any_effect())
+    }
+
+    /// Has the finished steps around an effect done again, so that its turn is taken.
+    pub(in crate::checkpoint) async fn reopen_around(
+        &self,
+        effect: &str,
+    ) -> Result<(), CheckpointError> {
+        let record =
+            self.0.get(effect).await?.map(|row| record::decode::<Record>(&row)).transpose()?;
+        let Some(Origin { turn, within, .. }) = record.and_then(|it| it.origin) else {
+            return Ok(());
+        };
+        let around =
+            [turn.strip_suffix(INSIDE), Some(within.strip_suffix(INSIDE).unwrap_or(&within))];
+        let reopen = |_: &Row, record: &mut Record| {
+            let is_repeatable = record.hides_effect || record.has_effect == Some(false);
+            let before = std::mem::replace(&mut record.state, State::Started { once: false });
+            is_repeatable && matches!(before, State::Done { .. })
+        };
+        for step in around.into_iter().flatten().filter(|it| !it.is_empty()) {
+            self.edit(step, reopen).await?;
+        }
+        Ok(())
+    }
+
+    /// The steps of this conversation since its latest turn.
+    pub(crate) fn take_trail(&self) -> Vec<(String, String)> {
+        self.with_trail(std::mem::take).steps.into()
+    }
+
+    /// Saves which calls a turn has, and which steps led to it, so that it is known if they change.
+    pub(crate) async fn save_turn(&self, origin: &Origin) -> Result<(), CheckpointError> {
+        while let Some(mut step) =
+            self.take(&turn_step(&origin.turn), String::new(), Effect::Repeatable).await?
+        {
+            step.set_origin(origin.clone());
+            if step.perform(std::future::ready(Ok(().into()))).await?.is_some() {
+                break;
+            }
+        }
+        lock(self.history().await?).turn(origin);
+        Ok(())
+    }
+
+    /// Moves an effect's step to another turn, or marks it as forgotten.
+    pub(crate) async fn move_effect(
+        &self,
+        step: &str,
+        origin: Origin,
+    ) -> Result<(), CheckpointError> {
+        let change = |row: &Row, record: &mut Record| {
+            record.origin = Some(origin.clone());
+            !self.is_at_work(row)
+        };
+        self.edit(step, change).await?;
+        lock(self.history().await?).add_effect(step, origin, true, false);
+        Ok(())
+    }
+}
