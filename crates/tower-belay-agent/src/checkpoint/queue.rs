@@ -13,6 +13,8 @@ use super::{CheckpointError, NO_LEASE_AND_DURABLE, Row, Store, record};
 
 pub(crate) const PREFIX: &str = "belay-jobs/";
 const FIRST_PLACES: u64 = 8;
+/// A place that has once been used is read at every look for work, so bad luck must not widen the range.
+const TRIES_IN_A_RANGE: u32 = 16;
 
 pub(crate) struct Queue(Journal);
 
@@ -60,9 +62,10 @@ impl Queue {
         preferred: Option<&str>,
         place: Place,
     ) -> Result<String, CheckpointError> {
-        // The range grows with each try, so the places in use stay within a few times the open jobs.
-        let draw =
-            |tries: u32| rand::random_range(0..FIRST_PLACES << (tries / 2).min(40)).to_string();
+        // The range doubles when it seems full, so it stays within a few times the most open jobs.
+        let draw = |tries: u32| {
+            rand::random_range(0..FIRST_PLACES << (tries / TRIES_IN_A_RANGE).min(40)).to_string()
+        };
         let (mut name, mut tries) = (preferred.map_or_else(|| draw(0), Into::into), 0);
         loop {
             let (mut version, holder) = self.get(&name).await?;
@@ -87,5 +90,30 @@ impl Queue {
             self.0.put(name, &mut version, &None::<Place>, Default::default()).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashSet, VecDeque};
+
+    use super::*;
+    use crate::checkpoint::MemoryStore;
+
+    #[tokio::test]
+    async fn finished_jobs_leave_few_more_places_than_were_open_together() {
+        let queue = Queue::of(Arc::new(MemoryStore::new()), "agent");
+        let (mut open, mut used) = (VecDeque::new(), HashSet::new());
+        for job in (0..3_000).map(|it| it.to_string()) {
+            let place = Place { job: job.clone(), waits_for: Vec::new() };
+            let name = queue.put(None, place).await.unwrap();
+            used.insert(name.clone());
+            open.push_back((name, job));
+            if open.len() == 6 {
+                let (name, job) = open.pop_front().unwrap();
+                queue.free(&name, &job).await.unwrap();
+            }
+        }
+        assert!((6..=16).contains(&used.len()), "{}", used.len());
     }
 }

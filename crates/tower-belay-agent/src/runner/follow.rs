@@ -17,8 +17,20 @@ impl Agent {
     }
 
     pub(super) async fn read_job(&self, job: &str) -> Result<Log, Failure> {
-        let log = Log::read(&*self.shared.store, job).await.map_err(trouble)?;
-        let tenant = Run::current().and_then(|run| run.tenant());
+        self.shown_to_caller(job, Log::read(&*self.shared.store, job).await)
+    }
+
+    /// Fails unless there is such a job, and the caller may see it.
+    pub(super) async fn check_job(&self, job: &str) -> Result<(), Failure> {
+        self.shown_to_caller(job, Log::opening(&*self.shared.store, job).await).map(drop)
+    }
+
+    fn shown_to_caller(
+        &self,
+        job: &str,
+        log: Result<Log, CheckpointError>,
+    ) -> Result<Log, Failure> {
+        let (log, tenant) = (log.map_err(trouble)?, Run::current().and_then(|run| run.tenant()));
         self.check_is_ours(job, &log, tenant.is_some().then_some(&tenant))?;
         if log.0.is_empty() {
             Err(refusal(format!("there is no job called {job:?}")))

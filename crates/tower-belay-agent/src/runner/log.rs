@@ -102,13 +102,17 @@ impl Log {
         Ok(())
     }
 
+    /// Only its first entry, which says whose the job is.
+    pub(super) async fn opening(store: &dyn Store, job: &str) -> Result<Self, CheckpointError> {
+        Ok(Self(Vec::from_iter(result_of(store, job, &step_name(0)).await?)))
+    }
+
     pub(super) async fn check_is_kept(
         &self,
         store: &dyn Store,
         job: &str,
     ) -> Result<(), CheckpointError> {
-        let first: Option<Link> = result_of(store, job, &step_name(0)).await?;
-        let is_kept = first.is_some_and(|it| it.id == self.first_id());
+        let is_kept = Self::opening(store, job).await?.first_id() == self.first_id();
         is_kept
             .then_some(())
             .ok_or_else(|| CheckpointError::Unsuitable(format!("the job {job:?} has been deleted")))

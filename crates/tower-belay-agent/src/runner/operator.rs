@@ -2,13 +2,11 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tokio::time::sleep;
 use tower_belay::{Failure, Run};
 
-use super::posting::TRIES_WHILE_BUSY;
 use super::{Agent, refusal, trouble};
 use crate::checkpoint::waits::Waits;
-use crate::checkpoint::{Approval, CheckpointError, WHILE_TAKEN, delete_unless_in_doubt};
+use crate::checkpoint::{Approval, CheckpointError, delete_unless_in_doubt};
 use crate::util::lock;
 
 /// A job that waits for a person.
@@ -34,7 +32,7 @@ impl Agent {
                     .map_err(trouble)?;
             let is_for_all = Run::current().and_then(|run| run.tenant()).is_none();
             if (!approvals.is_empty() || !doubts.is_empty())
-                && (is_for_all || self.read_job(&place.job).await.is_ok())
+                && (is_for_all || self.check_job(&place.job).await.is_ok())
             {
                 waiting.push(Waiting { job: place.job, approvals, doubts });
             }
@@ -46,7 +44,7 @@ impl Agent {
 
     /// Lets the call run, and has its job go on. The model reads `note` with the result.
     pub async fn approve(&self, call: &Approval, note: &str) -> Result<(), Failure> {
-        self.read_job(&call.run).await?;
+        self.check_job(&call.run).await?;
         self.go_on(&call.run, call.approve(&self.shared.store, note).await)
     }
 
@@ -57,14 +55,14 @@ impl Agent {
         arguments: Value,
         note: &str,
     ) -> Result<(), Failure> {
-        self.read_job(&call.run).await?;
+        self.check_job(&call.run).await?;
         self.settings.toolbox.check_amendment(&call.call, &arguments)?;
         self.go_on(&call.run, call.approve_with(&self.shared.store, arguments, note).await)
     }
 
     /// Refuses the call, and has its job go on. The model reads `note` in place of a result.
     pub async fn reject(&self, call: &Approval, note: &str) -> Result<(), Failure> {
-        self.read_job(&call.run).await?;
+        self.check_job(&call.run).await?;
         self.go_on(&call.run, call.reject(&self.shared.store, note).await)
     }
 
@@ -76,15 +74,12 @@ impl Agent {
         step: &str,
         result: Option<T>,
     ) -> Result<(), Failure> {
-        self.read_job(job).await?;
+        self.check_job(job).await?;
         // Without the job's lock, a step that is being done again would look as if it were still in doubt.
-        let (run, mut tries) = (Run::builder().build().expect("it has no limits"), 1..);
+        let (run, mut tries) = (Run::builder().build().expect("it has no limits"), 0);
         let checkpoint = loop {
-            match self.open(job, &run).await {
-                Err(CheckpointError::Busy(_)) if tries.next() < Some(TRIES_WHILE_BUSY) => {
-                    sleep(WHILE_TAKEN).await
-                }
-                opened => break opened.map_err(trouble)?,
+            if let Some(checkpoint) = self.open_or_wait(job, &run, &mut tries).await? {
+                break checkpoint;
             }
         };
         let resolved = checkpoint.resolve(step, result).await;

@@ -1,20 +1,17 @@
 //! Takes a user's message: the first of a job, one that it has had already, or a further one.
 
 use serde_json::Value;
-use tokio::time::sleep;
 use tower_belay::{Failure, Run};
 
 use super::limits::Terms;
 use super::log::{Entry, Log, Post};
 use super::work::Work;
 use super::{Agent, JobStatus, Updates, refusal, trouble};
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::queue::{self, Place};
-use crate::checkpoint::{Checkpoint, CheckpointError, WHILE_TAKEN};
 use crate::util::{lock, opaque_debug};
 
 const LONGEST_NAME: usize = 512;
-/// Somebody who is only looking at a job holds it for a moment.
-pub(super) const TRIES_WHILE_BUSY: usize = 8;
 
 /// What a user says to an agent. Any string is one.
 #[derive(Clone)]
@@ -93,7 +90,7 @@ impl Agent {
         // The job counts against the caller's runs too, as any work that is entered here would.
         let run = &run.scope(async { Run::current() }).await.expect("it has just been entered");
         let (store, terms) = (&*self.shared.store, Terms::of(run));
-        let (mut log, mut tries) = (Log::read(store, job).await.map_err(trouble)?, 1..);
+        let (mut log, mut tries) = (Log::read(store, job).await.map_err(trouble)?, 0);
         let mut opened = None::<(Checkpoint, Run)>;
         loop {
             // It is judged once more under the job's lock.
@@ -117,13 +114,7 @@ impl Agent {
             let Some((checkpoint, own)) = opened else {
                 let own = terms
                     .run(&Vec::from_iter(run.budgets().cloned()), self.settings.tenants.as_ref())?;
-                match self.open(job, &own).await {
-                    Ok(checkpoint) => opened = Some((checkpoint, own)),
-                    Err(CheckpointError::Busy(_)) if tries.next() < Some(TRIES_WHILE_BUSY) => {
-                        sleep(WHILE_TAKEN).await
-                    }
-                    Err(error) => return Err(trouble(error)),
-                }
+                opened = self.open_or_wait(job, &own, &mut tries).await?.map(|it| (it, own));
                 continue;
             };
 

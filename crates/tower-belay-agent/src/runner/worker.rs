@@ -11,12 +11,14 @@ use tower_belay::{Failure, Kind, Run};
 use super::log::Log;
 use super::work::Work;
 use super::{Agent, trouble};
-use crate::checkpoint::{Checkpoint, CheckpointError};
+use crate::checkpoint::{Checkpoint, CheckpointError, WHILE_TAKEN};
 use crate::util::lock;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// After a job was found in other hands, or could not be worked on.
 const LEAVE_ALONE: Duration = Duration::from_secs(3);
+/// Somebody who is only looking at a job holds it for a moment.
+const TRIES_WHILE_BUSY: u32 = 8;
 
 impl Agent {
     /// Picks up the jobs whose worker has died, and those whose approval or doubt has been settled. It
@@ -90,9 +92,21 @@ impl Agent {
         Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place)).begin().1.await
     }
 
-    pub(super) async fn open(&self, job: &str, run: &Run) -> Result<Checkpoint, CheckpointError> {
-        Ok(Checkpoint::open(self.shared.store.clone(), job, run)
-            .await?
-            .events(self.settings.events.clone()))
+    /// `None`, after a short wait, if the job is in other hands and has not been for too many `tries`.
+    pub(super) async fn open_or_wait(
+        &self,
+        job: &str,
+        run: &Run,
+        tries: &mut u32,
+    ) -> Result<Option<Checkpoint>, Failure> {
+        *tries += 1;
+        match Checkpoint::open(self.shared.store.clone(), job, run).await {
+            Ok(checkpoint) => Ok(Some(checkpoint.events(self.settings.events.clone()))),
+            Err(CheckpointError::Busy(_)) if *tries < TRIES_WHILE_BUSY => {
+                sleep(WHILE_TAKEN).await;
+                Ok(None)
+            }
+            Err(error) => Err(trouble(error)),
+        }
     }
 }

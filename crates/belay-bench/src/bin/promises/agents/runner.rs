@@ -15,6 +15,10 @@ use super::model::{self, Conversation};
 use super::store::{Fault, Simulated};
 use super::{CALM_PROCESSES, Kept, RUN, Trial, on_paused_clock, require};
 
+/// The runner's requests are real ones, and cost about so many times the other programs'.
+const SCALE: u64 = 60;
+const OUTPUT: u64 = 20;
+
 impl Trial<'_> {
     pub(super) fn run_with_runner(&self) -> Kept {
         let (job, mut rejected) = (self.job, HashSet::new());
@@ -33,7 +37,12 @@ impl Trial<'_> {
                 !self.world.facts().has_bought_again || job.loses_writes() || !has_one_owner,
                 "a saved reply was bought again",
             )?;
-            let had_work = on_paused_clock(self.operate(&mut rejected)).unwrap_or(false);
+            require(
+                self.world.facts().tokens <= job.max_tokens * SCALE || job.loses_writes(),
+                "the budget was overspent",
+            )?;
+            let had_work =
+                on_paused_clock(self.operate(&mut rejected)).map_err(|it| it.to_string())?;
             if !had_work && number >= job.faults.len() {
                 return match status {
                     Some(JobStatus::Answered(_)) => require(
@@ -41,6 +50,9 @@ impl Trial<'_> {
                         "an effect never happened",
                     ),
                     Some(JobStatus::WrappedUp(..)) => Ok(()),
+                    Some(JobStatus::Failed(it)) if it.limit().is_some() => {
+                        require(job.has_a_tight_budget(), "an ample budget ended the job")
+                    }
                     other => Err(format!("the job is stuck: {other:?}")),
                 };
             }
@@ -68,8 +80,11 @@ impl Trial<'_> {
     async fn worker(&self, store: Simulated, number: u32) -> Option<JobStatus> {
         let (job, world, rows) = (Arc::new(self.job.clone()), self.world.clone(), store.clone());
         let transport = service_fn(move |request: Request<Replay>| {
-            let request: Value =
-                serde_json::from_slice(request.body().bytes().expect("it is held")).expect("JSON");
+            let body = request.body().bytes().expect("it is held");
+            let request: Value = serde_json::from_slice(body).expect("JSON");
+            let input = body.len() as u64 / 4;
+            let output = request["max_completion_tokens"].as_u64().unwrap_or(OUTPUT).min(OUTPUT);
+            world.facts().tokens += input + output;
             let messages = request["messages"].as_array().expect("messages");
             let saved =
                 rows.server().rows.values().filter(|it| it.1.contains("\"replied\"")).count();
@@ -78,7 +93,8 @@ impl Trial<'_> {
             rows.server().go_back_if_due();
             let calls = model::reply(&job, &conversation(messages), number);
             let calls = Vec::from_iter(calls.iter().map(|it| it.to_json(Format::OpenAi)));
-            let answer = json!({ "choices": [{ "message": { "content": "Done.", "tool_calls": calls }, "finish_reason": "stop" }] });
+            let choice = json!({ "message": { "content": "Done.", "tool_calls": calls }, "finish_reason": "stop" });
+            let answer = json!({ "choices": [choice], "usage": { "prompt_tokens": input, "completion_tokens": output } });
             std::future::ready(
                 Response::builder()
                     .header("content-type", "application/json")
@@ -91,8 +107,8 @@ impl Trial<'_> {
             ClientLayer::new(upstream).layer(transport),
             self.world.toolbox(&self.job.intents),
         );
-        let (agent, run) =
-            (agent.field("stream", false).store(store), Run::builder().build().expect("no limits"));
+        let agent = agent.field("stream", false).store(store);
+        let run = Run::builder().max_tokens(self.job.max_tokens * SCALE).build().expect("a limit");
         let end = async { Some(agent.start(RUN, "Go.", &run).await.ok()?.end().await.status) };
         tokio::time::timeout(Duration::from_secs(600), end).await.ok()?
     }
