@@ -1,14 +1,20 @@
 //! Tool names and call ids that one API refuses, encoded so that the other gets its own back.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::Hasher;
+
+use siphasher::sip::SipHasher13;
 
 use super::quirks::Ids;
 
 const ENCODED: &str = "belay_";
 
+/// It ends up in conversations that clients keep, so it is the same in every release.
 pub(crate) fn digest(text: &str) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
+    let mut hasher = SipHasher13::new();
+    hasher.write(text.as_bytes());
+    hasher.write(&[0xff]);
+    hasher.finish()
 }
 
 fn is_plain(byte: u8) -> bool {
@@ -99,4 +105,9 @@ impl ToolNames {
     pub(crate) fn decode<'a>(&'a self, name: &'a str) -> &'a str {
         self.0.get(name).map_or(name, |original| original)
     }
+}
+
+#[test]
+fn a_digest_is_what_it_was_in_every_release() {
+    assert_eq!(digest("order 17"), 0xc6f9dfe1912b6de3);
 }

@@ -1,8 +1,9 @@
-//! Which run and which conversation a request belongs to.
+//! Which run and which conversation a request belongs to. All processes agree on these numbers.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hasher;
 
 use http::Request;
+use siphasher::sip::SipHasher13;
 
 use super::ModelRequest;
 use crate::wire::Replay;
@@ -18,11 +19,8 @@ pub(crate) fn remember_run<B>(request: &mut Request<B>) {
 
 pub(crate) fn run_of<B>(request: &Request<B>) -> Option<u64> {
     let remembered = request.extensions().get().map(|NamedRun(run)| *run);
-    remembered.or_else(|| {
-        let mut hasher = DefaultHasher::new();
-        request.headers().get("x-belay-run")?.hash(&mut hasher);
-        Some(hasher.finish())
-    })
+    let named = || Some(SipHasher13::new().hash(request.headers().get("x-belay-run")?.as_bytes()));
+    remembered.or_else(named)
 }
 
 /// The same for every turn of a conversation: its run, or else its words up to the first user turn.
@@ -30,7 +28,7 @@ pub(crate) fn run_of<B>(request: &Request<B>) -> Option<u64> {
 /// Only words count, because clients move cache markers about and rewrite strings as blocks.
 pub(crate) fn conversation_of(request: &Request<Replay>) -> Option<u64> {
     run_of(request).or_else(|| {
-        let (body, mut hasher) = (request.body(), DefaultHasher::new());
+        let (body, mut hasher) = (request.body(), SipHasher13::new());
         let turns = &body.original()?[ModelRequest::of(body)?.turns.clone()?];
         let turns = Cursor::trusting_strings(turns).value().ok()?;
         let mut has_met_user = turns.inside_quotes().map(|words| hasher.write(words)).is_some();

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -19,8 +18,7 @@ const OURS: &str = "_belay";
 
 /// The id of a response or an item that no backend has.
 pub(crate) fn new_id(prefix: &str) -> String {
-    let [high, low] = [0, 1].map(|it| RandomState::new().hash_one(it));
-    format!("{prefix}{OURS}{high:016x}{low:016x}")
+    format!("{prefix}{OURS}{:032x}", rand::random::<u128>())
 }
 
 pub(crate) fn is_ours(id: &str) -> bool {

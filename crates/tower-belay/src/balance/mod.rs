@@ -30,10 +30,10 @@
 //! - **Cancellation** ends the turn in progress, and no other starts.
 //! - **Cost** is two allocations for each call.
 
+mod rank;
 mod walk;
 
 use std::cmp::Reverse;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -118,18 +118,16 @@ impl<S, Req> Pool<S, Req> {
     /// The members that can serve `request`, best first. By rendezvous hashing, a member that is
     /// lost or added moves only its own conversations, and those spread over all the others.
     fn order(&self, request: &Req, effect: &Effect) -> Vec<usize> {
-        let hasher = BuildHasherDefault::<DefaultHasher>::new();
         let name = |at: usize| &*self.members[at].0;
         let mut order: Vec<_> = (0..self.members.len())
             .filter(|at| (self.layer.can_serve)(request, name(*at)))
             .collect();
         // A keyed request has to find the same member again.
-        let key = (self.layer.affinity)(request).or(effect.key().map(|key| hasher.hash_one(key)));
+        let key = (self.layer.affinity)(request).or(effect.key().as_deref().map(rank::of_key));
         let turn = key.is_none().then(|| self.next.fetch_add(1, Relaxed));
         let first = turn.and_then(|turn| Some(order[turn.checked_rem(order.len())?]));
-        order.sort_by_key(|at| {
-            (Some(*at) != first, Reverse(hasher.hash_one((key, turn, name(*at)))))
-        });
+        order
+            .sort_by_key(|at| (Some(*at) != first, Reverse(rank::of_member(name(*at), key, turn))));
         order
     }
 }
