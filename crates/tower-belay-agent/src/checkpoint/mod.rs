@@ -37,6 +37,7 @@ mod history;
 mod journal;
 mod look_up;
 mod memory;
+mod open;
 #[cfg(feature = "runner")]
 pub(crate) mod queue;
 mod readback;
@@ -158,7 +159,9 @@ impl Checkpoint {
         shared.journal.each(visit).await?;
         shared.spending = Some(Spending::restore(run, name, &header, earlier).await);
         (shared.history, shared._ownership) = (Mutex::new(history).into(), Some(ownership));
-        Ok(Self(Arc::new(shared), Events::new()))
+        let checkpoint = Self(Arc::new(shared), Events::new());
+        checkpoint.list_in(run);
+        Ok(checkpoint)
     }
 
     /// Shares the run called `name` with other workers.

@@ -138,6 +138,9 @@ pub(crate) struct EffectOrigin {
     /// The later calls that were like it in another way, and so were held back once: each one's family and turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) held_back: Vec<(String, String)>,
+    /// The earlier turns that asked for it in vain. It is their effect too, if they are taken again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) first_asked_in: BTreeSet<String>,
 }
 
 impl Record {

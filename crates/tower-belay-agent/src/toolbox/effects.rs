@@ -7,7 +7,7 @@ use serde_json::Value;
 use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
 use super::result::Output;
-use super::{ToolCall, unacceptable, unapproved};
+use super::{ToolCall, unapproved};
 use crate::checkpoint::in_doubt_if_once;
 use crate::util::{canonical, cut, digest, lock};
 
@@ -120,35 +120,43 @@ enum Known {
 
 /// Why a checkpointed turn leaves no room for a plain one to have the same effect.
 #[derive(Clone, Copy)]
-pub(super) enum Hold {
+pub(super) enum Settled {
     InDoubt,
     Done,
     Unapproved,
+}
+
+impl Settled {
+    /// What a plain turn's call gets in place of being run.
+    pub(super) fn answer(self) -> Result<Outcome<Output>, Failure> {
+        match self {
+            Self::InDoubt => Err(earlier_in_doubt()),
+            Self::Done => {
+                let output = Output::of("An earlier call has had this effect.".into());
+                Ok(Output { is_repeat: true, ..output }.into())
+            }
+            Self::Unapproved => Err(unapproved()),
+        }
+    }
 }
 
 /// What a run knows of each family of calls.
 #[derive(Default)]
 pub(crate) struct EffectLog {
     plain: Mutex<HashMap<String, Arc<futures_util::lock::Mutex<Known>>>>,
-    checkpointed: Mutex<HashMap<String, Hold>>,
+    checkpointed: Mutex<HashMap<String, Settled>>,
 }
 
 impl EffectLog {
-    pub(super) fn hold(&self, planned: &Planned, hold: Option<Hold>) {
-        _ = match hold {
-            Some(hold) => lock(&self.checkpointed).insert(planned.family.clone(), hold),
+    pub(super) fn settle(&self, planned: &Planned, settled: Option<Settled>) {
+        _ = match settled {
+            Some(it) => lock(&self.checkpointed).insert(planned.family.clone(), it),
             None => lock(&self.checkpointed).remove(&planned.family),
         };
     }
 
-    /// Refuses a plain turn's call that a checkpointed turn has settled.
-    pub(super) fn check_holds(&self, planned: &Planned) -> Result<(), Failure> {
-        match lock(&self.checkpointed).get(&planned.family) {
-            None => Ok(()),
-            Some(Hold::InDoubt) => Err(earlier_in_doubt()),
-            Some(Hold::Done) => Err(unacceptable("an earlier call has already had this effect")),
-            Some(Hold::Unapproved) => Err(unapproved()),
-        }
+    pub(super) fn settled(&self, planned: &Planned) -> Option<Settled> {
+        lock(&self.checkpointed).get(&planned.family).copied()
     }
 
     /// Whether a plain turn has made a call of the same family.

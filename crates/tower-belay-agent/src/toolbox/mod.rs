@@ -43,7 +43,7 @@ pub use self::streamed::StreamedCalls;
 pub use self::tool::Tool;
 use self::tool::{Entry, KEY};
 use crate::Status;
-use crate::checkpoint::{Enclosing, Observed};
+use crate::checkpoint::{CheckpointError, Enclosing, Observed};
 use crate::util::{canonical, digest, opaque_debug, without_panic};
 
 /// An agent's tools. Every call is counted against the current [`Run`], and ends in a
@@ -189,15 +189,18 @@ impl Toolbox {
         tool.schema.check(&arguments).map_err(unacceptable)?;
         let work =
             |key| CALL_ID.scope(planned.call.id().into(), KEY.scope(key, (tool.call)(arguments)));
-        match (guard, Run::current().map(|run| run.state::<EffectLog>())) {
-            (Guard::Checkpoint(key), Some(log)) if log.knows(planned) => {
+        match (guard, Run::current().map(|run| (run.state::<EffectLog>(), run))) {
+            (Guard::Checkpoint(key), Some((log, _))) if log.knows(planned) => {
                 log.guard(planned, |first| work(first.or(key))).await
             }
             (Guard::Checkpoint(key), _) => work(key).await,
             _ if planned.terms.needs_approval => Err(unapproved()),
-            (Guard::Run, Some(log)) => {
-                log.check_holds(planned)?;
-                log.guard(planned, work).await
+            (Guard::Run, Some((log, run))) => {
+                let saved = Box::pin(self.settled_in_checkpoints(&run, planned)).await;
+                match saved.map_err(unreadable)?.or_else(|| log.settled(planned)) {
+                    Some(settled) => settled.answer(),
+                    None => log.guard(planned, work).await,
+                }
             }
             (Guard::Run, None) => work(planned.terms.key.clone()).await,
         }
@@ -220,6 +223,12 @@ enum Guard {
 fn unapproved() -> Failure {
     let failure = unacceptable("it needs approval, and nobody can be asked for that here");
     failure.with_source("only `Toolbox::turn_in` can wait for an approval")
+}
+
+fn unreadable(error: CheckpointError) -> Failure {
+    let failure =
+        Failure::new(Kind::Unreachable).with_message("its earlier calls could not be read");
+    failure.with_source(error).with_delivery(Delivery::NotSent)
 }
 
 fn unacceptable(why: impl Display) -> Failure {

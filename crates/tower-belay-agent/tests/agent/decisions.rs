@@ -258,3 +258,42 @@ async fn a_step_that_is_resolved_as_not_done_replays_the_effects_that_it_had() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_plain_turn_is_bound_by_what_an_earlier_process_saved() {
+    let named: fn(Refunds) -> Refunds = |it| by_order(it).needs_approval(|it| it.dollars > 9);
+    let strict: fn(Refunds) -> Refunds = |it| it.needs_approval(|_| true);
+    let lax: fn(Refunds) -> Refunds = |it| it;
+    for (step, before, dollars, after, status) in [
+        (Step::fail(Kind::Timeout), lax, 5, lax, Status::InDoubt),
+        (Step::ok("paid"), named, 5, named, Status::Succeeded),
+        (Step::ok("paid"), named, 50, named, Status::Failed),
+        (Step::ok("paid"), strict, 5, lax, Status::Failed),
+    ] {
+        let ((store, _folder), run) = (store().await, unlimited());
+        if turn(&shop(step, before).0, &store, "1", &[refund("A", dollars)]).await.is_err() {
+            decide(&store, false).await;
+        }
+        let _checkpoint = Checkpoint::open(store, "run", &run).await.unwrap();
+        let (toolbox, bank) = shop(Step::ok("paid"), after);
+        let results = run.scope(toolbox.turn([refund("A", 5), refund("B", 5)])).await;
+        assert_eq!((results[0].status(), bank.calls()), (status, 1));
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_is_done_again_does_not_repeat_what_a_later_step_did_in_its_place() {
+    let (store, _folder) = store().await;
+    let (lost, paid) = (shop(Step::fail(Kind::Timeout), |it| it), shop(Step::ok("paid"), |it| it));
+    let pay = async |checkpoint: &Checkpoint, toolbox: &Toolbox, name| {
+        let work = async { Ok(toolbox.turn([refund("A", 5)]).await[0].status().into()) };
+        checkpoint.step::<Status>(name, "", Effect::Repeatable, work).await.unwrap().value
+    };
+    let checkpoint = open(&store).await;
+    pay(&checkpoint, &lost.0, "1").await;
+    checkpoint.resolve(&checkpoint.in_doubt().await.unwrap()[0], None::<()>).await.unwrap();
+    pay(&checkpoint, &paid.0, "2").await;
+    drop(checkpoint);
+    assert_eq!(pay(&open(&store).await, &paid.0, "1").await, Status::Succeeded);
+    assert_eq!(paid.1.calls(), 1);
+}

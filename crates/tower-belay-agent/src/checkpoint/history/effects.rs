@@ -56,8 +56,26 @@ impl History {
             self.by_content.insert(content.clone(), step.into());
             self.note_taken_for(family, step);
         }
+        for turn in &effect.first_asked_in {
+            self.taken_over.entry(turn.clone()).or_default().insert(step.into());
+        }
         self.by_content.insert(effect.content.clone(), step.into());
         self.effects.insert(step.into(), EffectsPast { origin, may_have_run, is_current });
+    }
+
+    /// The turns other than `turn` that have tried to have the effect in `step`.
+    pub(crate) fn other_askers(&self, step: &str, turn: &str) -> BTreeSet<String> {
+        let mut turns = self.effect(step).first_asked_in;
+        turns.extend(self.effects.get(step).map(|it| it.origin.turn.clone()));
+        turns.remove(turn);
+        turns
+    }
+
+    /// The effects that `turn` tried to have, and that a later turn may have had in its place.
+    pub(crate) fn taken_over_from(&self, turn: &str) -> impl Iterator<Item = String> {
+        let steps = self.taken_over.get(turn).into_iter().flatten();
+        let is_anothers = move |it: &EffectsPast| it.may_have_run && it.origin.turn != turn;
+        steps.filter(move |step| self.effects.get(*step).is_some_and(is_anothers)).cloned()
     }
 
     pub(crate) fn note_taken_for(&mut self, family: &str, step: &str) {

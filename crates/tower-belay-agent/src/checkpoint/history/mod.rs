@@ -39,6 +39,8 @@ pub(crate) struct History {
     lent: HashMap<String, HashSet<String>>,
     /// By tool: for each family that it gives its effects now, the one that an earlier effect was saved under.
     former_families: HashMap<String, HashMap<String, String>>,
+    /// By turn: the effects that it failed to have, and that another turn has tried since.
+    taken_over: HashMap<String, BTreeSet<String>>,
     /// The step that a call was last taken for, by the call's family.
     taken_for: HashMap<String, String>,
     /// By tool: each question's step, call and turn, unless it is known to be approved as it was.

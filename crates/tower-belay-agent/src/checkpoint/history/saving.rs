@@ -14,7 +14,7 @@ fn turn_step(name: &str) -> String {
 }
 
 impl Checkpoint {
-    async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
+    pub(crate) async fn history(&self) -> Result<&Mutex<History>, CheckpointError> {
         let read = async {
             let mut history = History::default();
             self.0.journal.each(|row, record| history.read(&row.step, &record)).await?;
@@ -45,6 +45,17 @@ impl Checkpoint {
 
     pub(crate) fn has_toolbox_effects(&self) -> bool {
         self.0.history.get().is_some_and(|it| lock(it).has_any_effect())
+    }
+
+    /// Whether the latest effect of `family` is known to be done. `None` if it cannot have run.
+    pub(crate) async fn is_effect_done(
+        &self,
+        family: &str,
+    ) -> Result<Option<bool>, CheckpointError> {
+        let Some(number) = lock(self.history().await?).latest(family) else { return Ok(None) };
+        let row = self.0.journal.get(&format!("{family}/{number}")).await?;
+        let record = row.map(|row| record::decode::<Record>(&row)).transpose()?;
+        Ok(record.filter(Record::may_have_run).map(|it| matches!(it.state, State::Done { .. })))
     }
 
     /// Has the finished steps around an effect done again, so that its turn is taken.

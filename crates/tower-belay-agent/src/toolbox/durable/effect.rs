@@ -251,7 +251,9 @@ impl Taking<'_> {
         let (content, asked_for) = (call.planned.content.clone(), call.planned.family.clone());
         let amended = (approved.content != content)
             .then(|| (approved.content.clone(), approved.family.clone()));
+        let first_asked_in = lock(self.history).other_askers(name, &call.origin.turn);
         let effect = Some(EffectOrigin {
+            first_asked_in,
             content,
             arguments,
             asked_for,

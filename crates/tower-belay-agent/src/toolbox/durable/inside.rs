@@ -82,17 +82,19 @@ fn earlier_effect(
 ) -> Option<String> {
     let mut all = lock(&enclosing.earlier_effects);
     let all = all.get_or_insert_with(|| {
-        let own = history.effects_of(&origin.turn).into_iter().map(|(step, _)| (step, true));
+        let own = history.effects_of(&origin.turn).into_iter().map(|(step, _)| step);
+        let own = Vec::from_iter(own.chain(history.taken_over_from(&origin.turn)));
         // A model that is asked again may move a call to another step. With no change before this
         // step, its neighbours are more likely to be other jobs, whose calls are only alike.
-        let ahead = match enclosing.change {
+        let mut ahead = match enclosing.change {
             Change::None => Vec::new(),
             _ => history.not_reached(origin),
         };
+        ahead.retain(|step| !own.contains(step));
         let ahead = ahead.into_iter().map(|it| (it, enclosing.change == Change::InAnEarlierStep));
         let unasked =
             |(step, may_be_reworded)| EarlierEffect { step, may_be_reworded, lent_in: None };
-        own.chain(ahead).map(unasked).collect()
+        own.into_iter().map(|it| (it, true)).chain(ahead).map(unasked).collect()
     });
     if let Some(at) = all.iter().position(|it| family_of(&it.step) == planned.family) {
         return Some(all.remove(at).step);

@@ -6,6 +6,7 @@
 mod approval;
 mod effect;
 mod inside;
+mod outside;
 mod resuming;
 
 use std::sync::Mutex;
@@ -16,7 +17,7 @@ use tower_belay::{Effect, Failure, Run};
 use self::approval::Consent;
 use self::effect::{Due, Found};
 use super::context::JOB;
-use super::effects::{EffectLog, Hold, Planned};
+use super::effects::{EffectLog, Planned, Settled};
 use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
@@ -68,19 +69,21 @@ enum Answer {
 }
 
 impl Answer {
-    /// A plain turn cannot look in the checkpoint, so the run has to know what it must not repeat.
+    /// A plain turn may come when the checkpoint is closed, so the run has to know what it must not repeat.
     fn tell_run(&self, planned: &Planned) {
         let Some(run) = Run::current().filter(|_| planned.has_effect()) else { return };
-        let hold = match self {
+        let settled = match self {
             Self::Fresh(it) | Self::Replayed(it) if it.status() == Status::InDoubt => {
-                Some(Hold::InDoubt)
+                Some(Settled::InDoubt)
             }
             _ if planned.terms.effect_name.is_none() => None,
-            Self::Fresh(it) | Self::Replayed(it) if it.status().is_answered() => Some(Hold::Done),
+            Self::Fresh(it) | Self::Replayed(it) if it.status().is_answered() => {
+                Some(Settled::Done)
+            }
             Self::Fresh(it) | Self::Replayed(it) if !it.is_rejected() => None,
-            _ => Some(Hold::Unapproved),
+            _ => Some(Settled::Unapproved),
         };
-        run.state::<EffectLog>().hold(planned, hold);
+        run.state::<EffectLog>().settle(planned, settled);
     }
 }
 
