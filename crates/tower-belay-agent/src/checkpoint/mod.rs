@@ -69,11 +69,11 @@ pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
-pub(crate) use self::history::{History, family_of, inside, is_effect};
+pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
 pub(crate) use self::look_up::{Lookup, fingerprint};
 pub use self::memory::MemoryStore;
-pub(crate) use self::record::{EffectOrigin, Origin, Spent};
+pub(crate) use self::record::{EffectOrigin, Origin, Spent, is_effect};
 use self::record::{Header, Record, State};
 pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
 pub(crate) use self::spending::Observed;
@@ -239,14 +239,15 @@ impl Checkpoint {
         self.0.check_for_losses().await?;
         let mut steps = Vec::new();
         let visit = |row: &Row, record| {
-            steps.extend(self.is_in_doubt(row, &record).then(|| row.step.clone()));
+            steps.extend(self.is_in_doubt(row, &record).then(|| record.doubt_name(&row.step)));
         };
         self.0.journal.each(visit).await?;
         Ok(steps)
     }
 
     /// Settles a step in doubt: with its result if it took effect, or with `None` to have it done.
-    /// For a tool's effect, that also has the repeatable step around it done again.
+    /// For a tool's effect, that also has the repeatable step around it done again. If it then ends in
+    /// doubt once more, that doubt has a new name, such as `effect/refund/A17/0/try 2`.
     ///
     /// It also gives a result to a step whose own could not be saved.
     pub async fn resolve<T: Serialize>(
@@ -259,15 +260,20 @@ impl Checkpoint {
             Some(Err(error)) => return Err(unsuitable(format!("the result is not JSON: {error}"))),
             None => State::NotDone,
         };
+        let step = record::step_of(name);
         let settle = |row: &Row, record: &mut Record| {
             let may = (record.is_unsettled() && !self.is_at_work(row))
                 || record.unreadable.take().is_some();
+            let is_current = record.doubt_name(step) == name;
+            if is_effect(step) && result.is_none() {
+                *record.times_undone.get_or_insert(0) += 1;
+            }
             record.state = state.clone();
-            may
+            may && is_current
         };
-        let is_settled = self.edit(name, settle).await?;
+        let is_settled = self.edit(step, settle).await?;
         if is_settled && result.is_none() {
-            self.reopen_around(name).await?;
+            self.reopen_around(step).await?;
         }
         is_settled
             .then_some(())

@@ -76,6 +76,9 @@ pub(super) struct Record {
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
+    /// How often somebody has found that a tool's effect did not happen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) times_undone: Option<u32>,
     /// Why the result, although the step is done, cannot be given back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unreadable: Option<String>,
@@ -143,6 +146,20 @@ pub(crate) struct EffectOrigin {
     pub(crate) first_asked_in: BTreeSet<String>,
 }
 
+const TRY: &str = "/try ";
+
+/// The step of a [doubt](Record::doubt_name).
+pub(super) fn step_of(doubt: &str) -> &str {
+    let split =
+        doubt.rsplit_once(TRY).filter(|(step, number)| is_effect(step) && !number.contains('/'));
+    split.map_or(doubt, |(step, _)| step)
+}
+
+/// Whether a toolbox has named the step.
+pub(crate) fn is_effect(step: &str) -> bool {
+    step.starts_with("effect/")
+}
+
 impl Record {
     pub(super) fn new(state: State, input: String, nonce: u64) -> Self {
         let (spent, share) = Default::default();
@@ -157,10 +174,16 @@ impl Record {
             has_effect: Some(false),
             hides_effect: false,
             is_redo: false,
+            times_undone: None,
             unreadable,
             progress,
             origin,
         }
+    }
+
+    /// What its doubt is called. A second one has another name, so that a late finding about the first cannot settle it.
+    pub(super) fn doubt_name(&self, step: &str) -> String {
+        self.times_undone.map_or_else(|| step.into(), |it| format!("{step}{TRY}{}", it + 1))
     }
 
     /// It may have run, and somebody has to find out.

@@ -81,12 +81,13 @@ pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, Che
     let mut steps = Vec::new();
     visit_steps(store, run, |row, record| {
         let in_doubt = !row.leased && record.is_in_doubt();
+        let name = if in_doubt { record.doubt_name(&row.step) } else { row.step.clone() };
         let (result, failure) = match record.state {
             State::Done { value, .. } => (serde_json::from_str(value.get()).ok(), None),
             State::Failed(failure) | State::InDoubt(failure) => (None, Some(failure)),
             State::Started { .. } | State::NotDone => (None, None),
         };
-        steps.push(StepInfo { name: row.step.clone(), result, failure, in_doubt });
+        steps.push(StepInfo { name, result, failure, in_doubt });
     })
     .await?;
     Ok(steps)

@@ -75,6 +75,7 @@ impl Checkpoint {
         record.has_effect = Some(effect != Effect::Repeatable);
         if let Some(earlier) = &earlier {
             (record.spent, record.share) = (earlier.spent.clone(), earlier.share.clone());
+            record.times_undone = earlier.times_undone;
         }
         let is_vouched_for =
             had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));

@@ -30,7 +30,7 @@ impl Waits {
         steps: &[String],
     ) -> Result<Self, CheckpointError> {
         let mut waits = Self::default();
-        for step in steps {
+        for step in steps.iter().map(|it| record::step_of(it)) {
             if let Some(row) = persevere(|| store.get(Key { run, step })).await? {
                 waits.add(run, &row, record::decode(&row)?);
             }
@@ -39,7 +39,7 @@ impl Waits {
     }
 
     fn add(&mut self, run: &str, row: &Row, record: Record) {
-        self.doubts.extend(record.is_in_doubt().then(|| row.step.clone()));
+        self.doubts.extend(record.is_in_doubt().then(|| record.doubt_name(&row.step)));
         self.approvals.extend(Approval::read(run, row, record));
     }
 

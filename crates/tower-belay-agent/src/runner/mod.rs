@@ -137,9 +137,9 @@ impl Agent {
         self
     }
 
-    /// Keeps the job within `run`'s budgets when it goes on here. Their time passes while it waits, so any with a deadline is left out.
+    /// Keeps the job within `run`'s budgets when it goes on here. Their time passes while it waits, so that is left out.
     fn keep_budgets(&self, job: &str, run: &Run) {
-        let lasting = run.budgets().filter(|it| it.deadline().is_none()).cloned();
+        let lasting = run.budgets().map(Budget::without_deadline);
         lock(&self.shared.budgets).insert(job.into(), lasting.collect());
     }
 

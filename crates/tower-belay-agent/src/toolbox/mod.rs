@@ -162,8 +162,12 @@ impl Toolbox {
         let result = self.0.budget.layer(dispatch).oneshot(()).await;
         let result = ToolResult::new(&planned.call, result, self.0.max_result);
 
-        let counts =
-            result.status() != Status::Skipped && !tool.is_some_and(|tool| tool.may_repeat);
+        // A saved doubt is sent again only because a person has said so.
+        let is_for_a_person =
+            result.status() == Status::InDoubt && matches!(guard, Guard::Checkpoint(_));
+        let counts = result.status() != Status::Skipped
+            && !is_for_a_person
+            && !tool.is_some_and(|tool| tool.may_repeat);
         if let Some(run) = Run::current().filter(|_| counts) {
             let seen = digest(
                 &canonical(&(&planned.content, result.status(), result.data())).unwrap_or_default(),

@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use serde::Deserialize;
 
 use super::approval::Question;
-use super::record::{EffectOrigin, Origin, Record, State};
+use super::record::{EffectOrigin, Origin, Record, State, is_effect};
 use crate::ToolCall;
 
 const INSIDE: &str = "/inside";
@@ -78,11 +78,6 @@ impl EffectsPast {
     fn is_forgotten(&self) -> bool {
         self.origin.effect.as_ref().is_some_and(|it| it.is_forgotten)
     }
-}
-
-/// Whether a toolbox has named the step.
-pub(crate) fn is_effect(step: &str) -> bool {
-    step.starts_with("effect/")
 }
 
 /// The part of an effect's step that is the same each time that the effect is had.

@@ -190,3 +190,33 @@ async fn jobs_that_share_a_run_do_not_take_each_others_calls_for_repeats() {
     futures_util::future::join_all((0..8).map(finish)).await;
     assert_eq!(bank.calls(), 8);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_finding_that_is_sent_twice_does_not_settle_the_next_doubt() {
+    let (toolbox, bank) = shop(Step::fail(Kind::Timeout), by_order);
+    let agent = Agent::new(model(clerk).0, toolbox);
+    let (mut status, mut settled) = (ask(&agent, "A", &unlimited()).await.status, Vec::new());
+    for sent in 1..6 {
+        let JobStatus::InDoubt(doubts) = status else { panic!("{status:?}") };
+        for earlier in &settled {
+            agent.resolve("job", String::as_str(earlier), None::<()>).await.unwrap_err();
+        }
+        assert_eq!((bank.calls(), &agent.waiting().await.unwrap()[0].doubts), (sent, &doubts));
+        agent.resolve("job", &doubts[0], None::<()>).await.unwrap();
+        settled.extend(doubts);
+        status = agent.follow("job").await.unwrap().end().await.status;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_with_a_deadline_is_still_charged_after_an_approval_and_its_time_does_not_matter() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|_| true));
+    let (agent, run) = (Agent::new(model(clerk).0, toolbox), Run::builder().max_time(secs(60)));
+    let run = run.build().unwrap();
+    let JobStatus::Paused(calls) = ask(&agent, "A", &run).await.status else { panic!("no pause") };
+    let before = run.budget().spent(tower_belay::Limit::Tokens);
+    tokio::time::sleep(secs(100)).await;
+    agent.approve(&calls[0], "").await.unwrap();
+    assert!(agent.follow("job").await.unwrap().end().await.text().is_some());
+    assert!(run.budget().spent(tower_belay::Limit::Tokens) > 2 * before && bank.calls() == 1);
+}

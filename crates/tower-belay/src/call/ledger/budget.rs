@@ -38,7 +38,7 @@ pub(super) struct Ledger {
     pub(super) estimated: Account,
     pub(super) started: Instant,
     pool: Option<Arc<dyn Pool>>,
-    /// Every budget that it is within, each once. The first is the parent that was given last.
+    /// Every budget that it is within, each once, and the nearest first.
     pub(super) ancestors: Vec<Budget>,
     pub(super) in_flight: InFlight,
     /// Its limits start again each period, and its pool is what keeps them.
@@ -53,8 +53,8 @@ pub(super) struct Ledger {
     time: Option<Duration>,
     /// What earlier processes took, in milliseconds.
     time_restored: AtomicU64,
-    /// It has a limit on time, or is within a budget that has.
-    has_deadline: bool,
+    /// The budgets around it whose limits on time it obeys.
+    timed_by: Vec<Budget>,
     events: Option<Events>,
 }
 
@@ -83,6 +83,8 @@ impl Budget {
                 ancestors.push(budget.clone());
             }
         }
+        let timed_by =
+            limits.parents.iter().filter(|_| !limits.ignores_deadlines).flat_map(Self::timed);
         let is_pooled = |what| limits.pool.as_ref().is_some_and(|pool| pool.limit(what).is_some());
         let account = |what, limit: Option<u64>| match limit {
             None if is_pooled(what) => Account::counting(),
@@ -107,7 +109,7 @@ impl Budget {
             events: limits.events.clone(),
             time: limits.time,
             time_restored: AtomicU64::new(0),
-            has_deadline: limits.time.is_some() || ancestors.iter().any(|it| it.0.has_deadline),
+            timed_by: timed_by.cloned().collect(),
             ancestors,
             in_flight: InFlight::default(),
             states: Mutex::default(),
@@ -121,6 +123,12 @@ impl Budget {
     #[inline]
     pub(crate) fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.0.ancestors)
+    }
+
+    /// Those of its lineage whose limits on time it obeys.
+    #[inline]
+    fn timed(&self) -> impl Iterator<Item = &Self> {
+        self.0.time.map(|_| self).into_iter().chain(&self.0.timed_by)
     }
 
     #[inline]
@@ -230,15 +238,17 @@ impl Budget {
         self.0.estimated.spent()
     }
 
-    /// The budget that this one is [within](Limits::within). Of several, the one given last.
-    pub fn parent(&self) -> Option<&Budget> {
-        self.0.ancestors.first()
+    /// A budget within this one that obeys all its limits but that on time, for work that goes on later.
+    #[must_use]
+    pub fn without_deadline(&self) -> Self {
+        let parents = vec![self.clone()];
+        Self::start(&Values { parents, ignores_deadlines: true, ..Values::default() })
     }
 
     /// When time runs out, for this budget or any that it is within.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.has_deadline.then(|| self.lineage().filter_map(|it| it.0.own_deadline()).min())?
+        self.timed().filter_map(|it| it.0.own_deadline()).min()
     }
 
     /// Counts one round of an agent reconsidering its own work, or refuses it.

@@ -32,6 +32,7 @@ pub(super) struct Values {
     pub(super) period: Option<Duration>,
     pub(super) pool: Option<Arc<dyn Pool>>,
     pub(super) parents: Vec<Budget>,
+    pub(super) ignores_deadlines: bool,
     pub(super) tenant: Option<Arc<str>>,
 }
 

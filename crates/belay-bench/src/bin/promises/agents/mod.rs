@@ -217,8 +217,9 @@ impl Trial<'_> {
         let checkpoint = Checkpoint::join(self.store.clone(), RUN, Duration::from_secs(1)).await?;
         let doubts = checkpoint.in_doubt().await?;
         for step in &doubts {
-            let intent = intent_in(&self.store.server().rows[step].1)
-                .ok_or("a doubt does not say what it is about")?;
+            let intent =
+                intent_in(&self.store.server().rows[step.split("/try ").next().unwrap_or(step)].1)
+                    .ok_or("a doubt does not say what it is about")?;
             let happened = self.world.facts().effects.contains(&intent);
             checkpoint.resolve(step, happened.then_some("done")).await?;
         }
