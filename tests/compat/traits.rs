@@ -32,7 +32,7 @@ all! { handle:
     http::ReplayLayer, http::Reqwest, http::RespondLayer, http::Server, http::ServerLayer, http::Upstream,
     agent::StructuredLayer<Awkward>, agent::ToolCall, agent::ToolResult, agent::Toolbox,
     agent::checkpoint::Checkpoint, agent::checkpoint::SqliteStore,
-    monitor::Monitor, monitor::Notice, monitor::Webhook, monitor::status::Status,
+    monitor::Monitor, monitor::Notice, monitor::Webhook, monitor::status::MonitorStatus,
     fleet::Fleet, fleet::PostgresStore, fleet::RedisStore,
     core::AdmissionLayer<Awkward, Awkward>, core::AdmissionPolicy, core::admission::AdmissionHandle,
     core::BalanceLayer<Awkward>, core::Hedge, core::stack::PoolLayer<Awkward>,

@@ -2,7 +2,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use redis::Script;
-use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tower_belay::InvalidSetting;
@@ -10,8 +9,9 @@ use tower_belay::admission::AdmissionHandle;
 use tower_belay::breaker::BreakerHandle;
 
 use crate::advice::Advice;
-use crate::budget::{Home, Notice};
+use crate::budget::Home;
 use crate::link::{Link, will_pass};
+use crate::node::Node;
 use crate::{BudgetBuilder, ConnectError, Period, lock};
 
 /// This process's place in a fleet. Clones share it.
@@ -25,15 +25,6 @@ pub struct Fleet {
     /// Each stops the sharing of one rate when it is dropped.
     rates: Arc<Mutex<Vec<DropGuard>>>,
     _shares_until_dropped: Arc<DropGuard>,
-}
-
-/// What the background tasks have in common.
-pub(crate) struct Node {
-    pub(crate) link: Link,
-    pub(crate) tasks: TaskTracker,
-    pub(crate) stopping: CancellationToken,
-    /// Set when its first budget is built.
-    pub(crate) notices: OnceLock<watch::Receiver<Notice>>,
 }
 
 /// Builds a [`Fleet`].

@@ -24,24 +24,35 @@
 //! The `checkpoint` feature adds [`Fleet::store`], for checkpoints on Redis, and `postgres` adds
 //! [`PostgresStore`].
 
-mod advice;
-mod budget;
+// Each module imports only from those above it in this list.
 mod error;
-mod fleet;
+mod files;
 mod link;
-mod local;
+mod period;
+
+mod node;
+
+mod advice;
+mod book;
+mod leases;
 mod notes;
 mod rates;
 #[cfg(feature = "checkpoint")]
 mod store;
 
+mod budget;
+
+mod fleet;
+mod local;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use budget::{BudgetBuilder, Period};
+pub use budget::BudgetBuilder;
 pub use error::ConnectError;
 pub use fleet::{Fleet, FleetBuilder};
 pub use local::LocalBudgets;
 pub use notes::Notes;
+pub use period::Period;
 #[cfg(feature = "postgres")]
 pub use store::postgres::PostgresStore;
 #[cfg(feature = "checkpoint")]

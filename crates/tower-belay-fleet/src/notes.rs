@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::fleet::Node;
-use crate::local::through_links;
+use crate::files::{replace, through_links};
 use crate::lock;
+use crate::node::Node;
 
 /// A file keeps this many, and drops those that would end soonest.
 const MOST_NOTES: usize = 500_000;
@@ -110,13 +110,9 @@ impl Log {
         let soonest =
             ends.len().checked_sub(MOST_NOTES).map_or(0, |at| *ends.select_nth_unstable(at).1);
         notes.retain(|_, it| it.0 > now() && it.0 >= soonest);
-        let draft = path.with_added_extension("new");
-        let mut file = File::create(&draft)?;
-        file.write_all(
-            notes.iter().map(|(key, it)| line(key, it.0, &it.1)).collect::<String>().as_bytes(),
-        )?;
-        file.sync_all()?;
-        fs::rename(draft, &path)?;
+        let lines = String::from_iter(notes.iter().map(|(key, it)| line(key, it.0, &it.1)));
+        replace(&path, lines.as_bytes())?;
+        let file = File::options().append(true).open(&path)?;
         Ok(Self { path, file, lines: notes.len(), notes: std::mem::take(notes) })
     }
 

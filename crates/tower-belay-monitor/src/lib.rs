@@ -26,21 +26,31 @@
 //! | `prometheus` | [`MonitorBuilder::prometheus`], a recorder of the monitor's own |
 //! | `axum` | [`Monitor::router`] |
 
-mod board;
-mod builder;
-mod digest;
-mod doubts;
-mod health;
-mod incidents;
-mod meters;
-mod monitor;
-mod notice;
-mod outbox;
-pub mod status;
+// Each module imports only from those above it in this list.
 mod time;
+
+mod digest;
+mod health;
+mod meters;
+mod notice;
 mod traffic;
+
+mod incidents;
+mod outbox;
 #[cfg(feature = "webhook")]
 mod webhook;
+
+mod doubts;
+
+mod board;
+
+pub mod status;
+
+mod monitor;
+
+mod builder;
+#[cfg(feature = "axum")]
+mod routes;
 
 pub use builder::MonitorBuilder;
 pub use monitor::Monitor;

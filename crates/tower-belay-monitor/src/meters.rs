@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use metrics::{Counter, Histogram, Recorder, counter, gauge, histogram};
+use metrics::{Counter, Histogram, Recorder, counter, histogram};
 use tower_belay::breaker::State;
 use tower_belay::event::{Event, What};
-
-use crate::status::Status;
 
 const COUNTERS: &[(&str, &str)] = &[
     ("belay_calls_total", "Calls, by who answered: primary, fallback, default or failed."),
@@ -88,7 +86,7 @@ impl ModelHandles {
 }
 
 impl Meters {
-    fn record<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub(crate) fn record<R>(&self, work: impl FnOnce() -> R) -> R {
         match &self.0 {
             Some(recorder) => metrics::with_local_recorder(&**recorder, work),
             None => work(),
@@ -206,36 +204,6 @@ impl Meters {
         });
     }
 
-    pub(crate) fn publish(&self, status: &Status) {
-        let set =
-            |name: &'static str, labels: &[_], value: f64| gauge!(name, &owned(labels)).set(value);
-        self.record(|| {
-            set("belay_incidents_open", &[], status.incidents.len() as f64);
-            for tool in &status.tools {
-                let at = ("tool", &*tool.name);
-                let rates =
-                    [("unprotected", tool.failure_rate_unprotected), ("caller", tool.failure_rate)];
-                for (view, rate) in rates {
-                    set("belay_failure_ratio", &[at, ("view", view)], rate.unwrap_or(0.0));
-                }
-                for backend in &tool.backends {
-                    let level =
-                        State::ALL.iter().position(|state| *state == backend.state).unwrap_or(0);
-                    set("belay_breaker_state", &[at, ("backend", &backend.name)], level as f64);
-                    set("belay_queued", &[at, ("backend", &backend.name)], backend.queued as f64);
-                }
-            }
-            for spend in &status.budgets {
-                let labels = [("budget", &*spend.name), ("resource", spend.resource.as_str())];
-                set("belay_budget_spent", &labels, spend.spent as f64);
-                spend
-                    .limit
-                    .into_iter()
-                    .for_each(|limit| set("belay_budget_limit", &labels, limit as f64));
-            }
-        });
-    }
-
     pub(crate) fn notice(&self, outcome: &'static str) {
         self.record(|| count("belay_notices_total", &[("outcome", outcome)]).increment(1));
     }
@@ -245,6 +213,6 @@ fn count(name: &'static str, labels: &[(&'static str, &str)]) -> Counter {
     counter!(name, &owned(labels))
 }
 
-fn owned(labels: &[(&'static str, &str)]) -> Vec<(&'static str, String)> {
+pub(crate) fn owned(labels: &[(&'static str, &str)]) -> Vec<(&'static str, String)> {
     labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()
 }

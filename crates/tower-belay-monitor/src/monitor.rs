@@ -7,14 +7,14 @@ use metrics_exporter_prometheus::{
     Matcher, PrometheusBuilder, PrometheusHandle, PrometheusRecorder,
 };
 use tokio::time::{Instant, sleep};
-use tower_belay::{Budget, Events, Failure};
+use tower_belay::{Budget, Effect, Events, Failure, RetryPolicy};
 
-use crate::board::Board;
+use crate::board::{Board, Thresholds};
 use crate::incidents::Incidents;
 use crate::meters::Meters;
 use crate::outbox::Outbox;
-use crate::status::Status;
-use crate::{MonitorBuilder, Notice, NoticeKind};
+use crate::status::MonitorStatus;
+use crate::{Notice, NoticeKind, Receiver};
 
 const MOST_BUDGETS: usize = 100_000;
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
@@ -33,13 +33,42 @@ struct Shared {
     prometheus: Option<PrometheusHandle>,
 }
 
-impl Monitor {
-    /// Starts from the defaults.
-    pub fn builder() -> MonitorBuilder {
-        MonitorBuilder::new()
-    }
+pub(crate) struct Settings {
+    pub(crate) receivers: Vec<Arc<dyn Receiver>>,
+    pub(crate) effect: Effect,
+    pub(crate) retry: RetryPolicy,
+    pub(crate) thresholds: Thresholds,
+    pub(crate) money_unit: u64,
+    pub(crate) remind_every: Duration,
+    pub(crate) settle: Duration,
+    pub(crate) digest_every: Duration,
+    #[cfg(feature = "prometheus")]
+    pub(crate) prometheus: bool,
+}
 
-    pub(crate) fn start(settings: MonitorBuilder) -> Self {
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            receivers: Vec::new(),
+            effect: Effect::Once,
+            retry: RetryPolicy::builder().attempts(6).build().unwrap_or_default(),
+            thresholds: Thresholds {
+                fallback_share: 0.2,
+                fallback_for: Duration::from_mins(5),
+                budget_share: 0.8,
+            },
+            money_unit: 1,
+            remind_every: Duration::from_hours(1),
+            settle: Duration::from_mins(1),
+            digest_every: Duration::from_hours(1),
+            #[cfg(feature = "prometheus")]
+            prometheus: false,
+        }
+    }
+}
+
+impl Monitor {
+    pub(crate) fn start(settings: Settings) -> Self {
         #[cfg(feature = "prometheus")]
         let recorder = settings.prometheus.then(prometheus);
         #[cfg(feature = "prometheus")]
@@ -115,11 +144,11 @@ impl Monitor {
     }
 
     /// How everything stands now.
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> MonitorStatus {
         self.0.review(false)
     }
 
-    /// The metrics in Prometheus's text format, if the monitor [keeps](MonitorBuilder::prometheus) them.
+    /// The metrics in Prometheus's text format, if the monitor [keeps](crate::MonitorBuilder::prometheus) them.
     #[cfg(feature = "prometheus")]
     pub fn metrics(&self) -> Option<String> {
         self.0.review(false);
@@ -151,17 +180,17 @@ impl Shared {
         self.board.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn review(&self, closing: bool) -> Status {
+    fn review(&self, closing: bool) -> MonitorStatus {
         let (mut board, now) = (self.board(), Instant::now());
         let symptoms = board.symptoms(now);
         let notices = board.incidents.review(symptoms, now, closing);
         // Queued under the lock, so that an alert can never follow its own recovery.
         notices.iter().for_each(|notice| self.outbox.queue(notice.clone()));
         let (status, meters) =
-            (Status::of(&mut board, self.outbox.lost(), now), board.meters.clone());
+            (MonitorStatus::of(&mut board, self.outbox.lost(), now), board.meters.clone());
         drop(board);
 
-        meters.publish(&status);
+        status.publish(&meters);
         for Notice { kind, text, .. } in notices {
             match kind {
                 NoticeKind::Recovery => tracing::info!("{}", text.replace('\n', " ")),

@@ -8,8 +8,8 @@ use redis::Script;
 use serde::Serialize;
 use tower_belay::breaker::{BreakerHandle, News, State};
 
-use crate::fleet::Node;
 use crate::lock;
+use crate::node::Node;
 
 static EXCHANGE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("exchange.lua")));
 

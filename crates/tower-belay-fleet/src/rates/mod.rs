@@ -7,7 +7,7 @@ use redis::Script;
 use tokio_util::sync::CancellationToken;
 use tower_belay::admission::AdmissionHandle;
 
-use crate::fleet::Node;
+use crate::node::Node;
 
 static SHARE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("share.lua")));
 

@@ -8,8 +8,8 @@ use tower_belay_agent::checkpoint::{CheckpointError, Key, Ownership, Pending, Ro
 
 use super::replicas::{Primary, Replicas};
 use super::{Held, millis, own};
-use crate::fleet::Node;
 use crate::link::{Link, in_time, will_pass};
+use crate::node::Node;
 
 static ROWS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("rows.lua")));
 static LISTENERS: LazyLock<Script> =

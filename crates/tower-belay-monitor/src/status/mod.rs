@@ -1,8 +1,7 @@
 //! How everything stands at one moment, as data and as a page.
 
+mod gauges;
 mod page;
-#[cfg(feature = "axum")]
-mod routes;
 
 use std::time::SystemTime;
 
@@ -14,12 +13,13 @@ use tower_belay::breaker::State;
 use crate::board::{Board, SPENDABLE};
 pub use crate::doubts::Doubt;
 use crate::health::Health;
+pub use crate::traffic::CallCounts;
 use crate::{Incident, time, traffic};
 
 /// A snapshot. It serialises to the JSON of `/status.json`.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Status {
+pub struct MonitorStatus {
     /// When it was taken.
     #[serde(serialize_with = "time::rfc3339")]
     pub time: SystemTime,
@@ -30,7 +30,7 @@ pub struct Status {
     /// Every tool that has been called.
     pub tools: Vec<ToolStatus>,
     /// Every watched budget.
-    pub budgets: Vec<Spend>,
+    pub budgets: Vec<BudgetStatus>,
     /// Alerts that were dropped from a full queue, or could not be delivered.
     pub notices_lost: u64,
     #[serde(skip)]
@@ -40,7 +40,7 @@ pub struct Status {
     is_partial: bool,
 }
 
-/// One tool in a [`Status`].
+/// One tool in a [`MonitorStatus`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ToolStatus {
@@ -53,7 +53,7 @@ pub struct ToolStatus {
     /// The share of calls that failed or got a default, in the same time.
     pub failure_rate: Option<f64>,
     /// Those 15 minutes, in periods of 15 s, oldest first.
-    pub traffic: Vec<Period>,
+    pub traffic: Vec<CallCounts>,
 }
 
 /// One backend in a [`ToolStatus`].
@@ -88,32 +88,10 @@ pub struct BackendStatus {
     pub money: u64,
 }
 
-/// The calls of one period.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Period {
-    /// Answered by the primary.
-    pub primary: u64,
-    /// Answered by a backup.
-    pub fallback: u64,
-    /// Failed, or given a default.
-    pub failed: u64,
-    #[serde(skip)]
-    pub(crate) first_tries: u64,
-    #[serde(skip)]
-    pub(crate) first_tries_failed: u64,
-}
-
-impl Period {
-    pub(crate) fn calls(&self) -> u64 {
-        self.primary + self.fallback + self.failed
-    }
-}
-
 /// One resource of a watched budget.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Spend {
+pub struct BudgetStatus {
     /// The budget's name.
     pub name: String,
     /// Calls, tokens or money.
@@ -124,7 +102,7 @@ pub struct Spend {
     pub limit: Option<u64>,
 }
 
-impl Status {
+impl MonitorStatus {
     /// Only the budget called `name`, for somebody who may not see the others or any error.
     #[must_use]
     pub fn only_budget(mut self, name: &str) -> Self {
@@ -161,7 +139,7 @@ impl Status {
             .filter(|tool| !tool.backends.is_empty() || tool.failure_rate.is_some())
             .collect();
         let budgets = board.budgets.iter().flat_map(|(name, budget)| {
-            SPENDABLE.map(|resource| Spend {
+            SPENDABLE.map(|resource| BudgetStatus {
                 name: name.clone(),
                 resource,
                 spent: budget.spent(resource),

@@ -2,13 +2,13 @@ use humantime::format_rfc3339_seconds;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use tower_belay::Limit;
 
-use super::{BackendStatus, Doubt, Period, Spend, Status, ToolStatus};
+use super::{BackendStatus, BudgetStatus, CallCounts, Doubt, MonitorStatus, ToolStatus};
 use crate::Incident;
 use crate::board::in_units;
 use crate::time::in_words;
 use crate::traffic::PERIODS;
 
-impl Status {
+impl MonitorStatus {
     /// One self-contained page with no scripts. It reloads itself every 5 s.
     pub fn to_html(&self) -> String {
         let lasting = self.incidents.iter().filter(|incident| !incident.recovering);
@@ -79,7 +79,7 @@ fn doubt(doubt: &Doubt) -> Markup {
 fn tool(tool: &ToolStatus, money_unit: u64) -> Markup {
     let percent =
         |rate: Option<f64>| rate.map_or("none".into(), |rate| format!("{:.1}%", rate * 100.0));
-    let total = |count: fn(&Period) -> u64| tool.traffic.iter().map(count).sum::<u64>();
+    let total = |count: fn(&CallCounts) -> u64| tool.traffic.iter().map(count).sum::<u64>();
     html! {
         h2 { (tool.name) }
         p {
@@ -103,8 +103,8 @@ fn tool(tool: &ToolStatus, money_unit: u64) -> Markup {
     }
 }
 
-fn chart(periods: &[Period]) -> Markup {
-    let tallest = periods.iter().map(Period::calls).max().unwrap_or(0).max(1);
+fn chart(periods: &[CallCounts]) -> Markup {
+    let tallest = periods.iter().map(CallCounts::calls).max().unwrap_or(0).max(1);
     html! {
         svg viewBox={ "0 0 " (PERIODS) " " (tallest) } preserveAspectRatio="none" role="img" aria-label="Recent calls" {
             @for (x, it) in periods.iter().enumerate() {
@@ -150,7 +150,7 @@ fn backend(backend: &BackendStatus, money_unit: u64) -> Markup {
     }
 }
 
-fn spend(spend: &Spend, money_unit: u64) -> Markup {
+fn spend(spend: &BudgetStatus, money_unit: u64) -> Markup {
     let amount = |amount| in_units(amount, spend.resource, money_unit);
     html! {
         tr {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+
+use crate::files::{replace, through_links};
 
 const VERSION: u64 = 1;
 
@@ -62,27 +64,9 @@ impl StateFile {
         }
         let contents =
             Contents { version: VERSION, checksum: checksum(budgets)?, budgets: budgets.clone() };
-        let draft = self.path.with_added_extension("new");
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
-        file.sync_all()?;
-        fs::rename(draft, &self.path)?;
-        // A rename outlasts a power cut only once its folder is synced.
-        #[cfg(unix)]
-        self.path.parent().map(|folder| File::open(folder)?.sync_all()).transpose()?;
+        replace(&self.path, &serde_json::to_vec_pretty(&contents)?)?;
         self.written = Some(contents.budgets);
         Ok(())
-    }
-}
-
-/// The file that `path` leads to, which need not exist yet. A rename would replace a link to it.
-pub(crate) fn through_links(path: &Path) -> io::Result<PathBuf> {
-    match (fs::canonicalize(path), fs::read_link(path)) {
-        (Err(error), Ok(target)) if error.kind() == ErrorKind::NotFound => {
-            through_links(&path.with_file_name("").join(target))
-        }
-        (Err(error), _) if error.kind() == ErrorKind::NotFound => std::path::absolute(path),
-        (real, _) => real,
     }
 }
 

@@ -15,7 +15,7 @@ const WAIT_FOR_OTHERS: Duration = Duration::from_secs(2);
 /// The lease script takes back a silent holder's excess a little after this.
 const SILENT: Duration = Duration::from_secs(8);
 /// Lua counts in floating point.
-pub(super) const LARGEST: u64 = 1 << 50;
+pub(crate) const LARGEST: u64 = 1 << 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Refusal {

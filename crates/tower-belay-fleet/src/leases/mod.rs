@@ -1,5 +1,8 @@
 //! Drives leases: calls spend them locally, and a task for each keeps it topped up.
 
+mod lease;
+mod notices;
+
 use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker};
@@ -13,10 +16,11 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_belay::budget::{Claim, Pool};
 use tower_belay::{Failure, Limit};
 
-use super::lease::{Lease, Refusal};
-use super::watch::Notice;
-use crate::fleet::Node;
+pub(crate) use self::lease::LARGEST;
+use self::lease::{Lease, Refusal};
 use crate::lock;
+use crate::node::{Node, Notice};
+use crate::period::Period;
 
 static LEASE: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("ledger.lua"), include_str!("lease.lua"))));
@@ -24,24 +28,65 @@ static LEASE: LazyLock<Script> =
 /// How soon to ask again, when other nodes have yet to report.
 const PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) struct Leases {
-    pub(super) accounts: Vec<Arc<Account>>,
+pub(crate) struct Leases {
+    accounts: Vec<Arc<Account>>,
     /// Dropping the budget gives its leases back.
-    pub(super) _open: DropGuard,
+    _open: DropGuard,
 }
 
-pub(super) struct Account {
-    pub(super) what: Limit,
-    pub(super) limit: u64,
+struct Account {
+    what: Limit,
+    limit: u64,
     /// Those that the lease script takes, after the ledger's. The first is the budget's own.
-    pub(super) keys: Vec<String>,
-    pub(super) period: String,
-    pub(super) state: Mutex<(Lease, Vec<Waker>)>,
-    pub(super) low: Notify,
-    pub(super) closing: CancellationToken,
+    keys: Vec<String>,
+    period: String,
+    state: Mutex<(Lease, Vec<Waker>)>,
+    low: Notify,
+    closing: CancellationToken,
+}
+
+/// What every node agrees on about one budget.
+#[derive(Clone)]
+pub(crate) struct Terms {
+    pub(crate) name: String,
+    pub(crate) period: Period,
+    pub(crate) limits: [(Limit, Option<u64>); 3],
+    pub(crate) chunks: u64,
+    pub(crate) fails_open: bool,
+    pub(crate) replaces_other_periods: bool,
 }
 
 impl Leases {
+    /// Starts a task for each limit.
+    pub(crate) fn start(node: &Arc<Node>, terms: &Terms) -> Self {
+        let Terms { ref name, period, limits, chunks, fails_open, replaces_other_periods } = *terms;
+        let limits = limits.into_iter().filter_map(|(what, limit)| Some((what, limit?)));
+        let others = [Period::Day, Period::Month, Period::Forever].into_iter();
+        let others = others.filter(|it| replaces_other_periods && it.name() != period.name());
+        let closing = node.stopping.child_token();
+        let start = |(what, limit)| {
+            let key = |family, period: Period| {
+                node.link.key(family, &format!("{what}:{}:{name}", period.name()))
+            };
+            let own = [key("budget", period), key("unspent", period)];
+            let account = Arc::new(Account {
+                keys: own.into_iter().chain(others.clone().map(|it| key("budget", it))).collect(),
+                state: Mutex::new((
+                    Lease::new(limit, limit / chunks, fails_open, Instant::now()),
+                    Vec::new(),
+                )),
+                period: period.name(),
+                low: Notify::new(),
+                closing: closing.clone(),
+                what,
+                limit,
+            });
+            node.tasks.spawn(account.clone().keep_topped_up(node.clone()));
+            account
+        };
+        Self { accounts: limits.map(start).collect(), _open: closing.drop_guard() }
+    }
+
     fn account(&self, what: Limit) -> Option<&Account> {
         self.accounts.iter().find(|account| account.what == what).map(Arc::as_ref)
     }
@@ -88,7 +133,7 @@ impl Pool for Leases {
 }
 
 impl Account {
-    pub(super) async fn keep_topped_up(self: Arc<Self>, node: Arc<Node>) {
+    async fn keep_topped_up(self: Arc<Self>, node: Arc<Node>) {
         let mut notices = node.notices();
         loop {
             let (leaving, ledger) =

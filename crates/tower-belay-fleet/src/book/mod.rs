@@ -1,43 +1,27 @@
-//! Budgets of one process, which outlast a change of limits and, with a file, a restart.
+//! The spending of one process's named budgets, and the thread that saves it.
 
 mod account;
 mod file;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, UNIX_EPOCH};
-use std::{fmt, io};
 
 use tower_belay::budget::{Claim, Pool};
 use tower_belay::{Failure, Limit};
 
 use self::account::{Account, Refusal};
 use self::file::StateFile;
-pub(crate) use self::file::through_links;
-use crate::budget::Home;
-use crate::{BudgetBuilder, Period, lock};
+use crate::lock;
+use crate::period::Period;
 
 const KEPT: [Limit; 3] = [Limit::Calls, Limit::Tokens, Limit::Money];
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-
-/// Keeps the spending of named budgets for one process. Clones share it.
-///
-/// Budgets of the same name share their spending, so building one again changes its limits and
-/// forgets nothing. What has no limit is counted too.
-///
-/// ```no_run
-/// use tower_belay_fleet::{LocalBudgets, Period};
-///
-/// let budgets = LocalBudgets::open("spend.json")?;
-/// let today = budgets.budget("acme", Period::Day).max_tokens(5_000_000).build()?;
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[derive(Clone)]
-pub struct LocalBudgets(Arc<Book>);
 
 pub(crate) struct Book {
     accounts: Mutex<BTreeMap<String, Arc<Mutex<Account>>>>,
@@ -56,30 +40,17 @@ fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-impl LocalBudgets {
-    /// With no file. Periods count from now, and a month is 30 days.
-    pub fn in_memory() -> Self {
-        Self(Arc::new(Book { accounts: Mutex::default(), started: now(), saving: OnceLock::new() }))
+impl Book {
+    pub(crate) fn new() -> Self {
+        Self { accounts: Mutex::default(), started: now(), saving: OnceLock::new() }
     }
 
-    /// Keeps spending in the file at `path`, which is made if it is missing. Periods follow the calendar.
-    ///
-    /// A call is sent only once the file covers what it is likely to use. The file runs ahead by a hundredth of each limit
-    /// while calls are being made, so a crash can count that much too many.
-    /// A file that is damaged, newer or in use is refused, and left as it is.
-    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        let budgets = Self::in_memory();
-        budgets.keep_in(path).map(|()| budgets)
-    }
-
-    /// From now on, it is as if it had been [opened](Self::open) at `path`, and what it has spent is
-    /// added to what the file holds. It does nothing if there is a file already.
-    pub fn keep_in(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let mut accounts = lock(&self.0.accounts);
-        if self.0.saving.get().is_some() {
+    pub(crate) fn keep_in(self: &Arc<Self>, path: &Path) -> io::Result<()> {
+        let mut accounts = lock(&self.accounts);
+        if self.saving.get().is_some() {
             return Ok(());
         }
-        let ((file, saved), book) = (StateFile::open(path.as_ref())?, Arc::downgrade(&self.0));
+        let ((file, saved), book) = (StateFile::open(path)?, Arc::downgrade(self));
         let writer = thread::Builder::new().name("belay-budgets".into()).spawn(move || {
             thread::park_timeout(SAVE_EVERY);
             while book.upgrade().map(|book| book.save(true)).is_some() {
@@ -93,28 +64,15 @@ impl LocalBudgets {
             }
         }
         let (file, writer) = (Mutex::new(file), writer.thread().clone());
-        _ = self.0.saving.set(Saving { file, writer, trouble: Mutex::default() });
+        _ = self.saving.set(Saving { file, writer, trouble: Mutex::default() });
         drop(accounts);
-        self.save()
+        self.save(false)
     }
 
-    /// The budget called `name`. It has no leases, so it ignores `chunks` and `fail_open`.
-    pub fn budget(&self, name: &str, period: Period) -> BudgetBuilder {
-        BudgetBuilder::new(Home::Local(self.0.clone()), name, period)
+    pub(crate) fn trouble(&self) -> Option<String> {
+        lock(&self.saving.get()?.trouble).clone()
     }
 
-    /// Writes exactly what has been spent and reserved. Call it before exiting.
-    pub fn save(&self) -> io::Result<()> {
-        self.0.save(false)
-    }
-
-    /// Why the file cannot be written, if it cannot. Calls that it does not cover are then refused.
-    pub fn trouble(&self) -> Option<String> {
-        lock(&self.0.saving.get()?.trouble).clone()
-    }
-}
-
-impl Book {
     pub(crate) fn pool(
         self: Arc<Self>,
         name: &str,
@@ -130,7 +88,7 @@ impl Book {
         Arc::new(LocalPool { book: self, account, limits })
     }
 
-    fn save(&self, runs_ahead: bool) -> io::Result<()> {
+    pub(crate) fn save(&self, runs_ahead: bool) -> io::Result<()> {
         let Some(Saving { file, trouble, .. }) = self.saving.get() else { return Ok(()) };
         let (mut file, accounts) = (lock(file), lock(&self.accounts).clone());
         let saved: BTreeMap<_, _> = accounts
@@ -215,11 +173,5 @@ impl Pool for LocalPool {
                 .filter(|_| outran_the_file)
                 .for_each(|it| it.writer.unpark());
         }
-    }
-}
-
-impl fmt::Debug for LocalBudgets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalBudgets").finish_non_exhaustive()
     }
 }

@@ -7,20 +7,13 @@ use std::time::Duration;
 use redis::{InfoDict, Script};
 use tokio::sync::watch;
 
-use crate::fleet::Node;
+use crate::node::{Node, Notice};
 
 static WATCH: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("ledger.lua"), include_str!("watch.lua"))));
 
 /// Several of these fit in the time that the lease script gives live nodes to report.
 const EVERY: Duration = Duration::from_millis(250);
-
-#[derive(Default)]
-pub(crate) struct Notice {
-    pub(super) ledger: u64,
-    /// The keys of the budgets that some node is short of.
-    pub(super) wanted: HashSet<String>,
-}
 
 impl Node {
     /// The keys that both scripts begin with.
