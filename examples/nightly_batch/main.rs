@@ -18,7 +18,7 @@ use futures_util::stream;
 use tower::ServiceExt;
 use tower_belay::Effect;
 use tower_belay_agent::Batch;
-use tower_belay_agent::batch::{Report, Stopped};
+use tower_belay_agent::batch::{BatchReport, Stopped};
 use tower_belay_monitor::Monitor;
 
 use crate::args::Args;
@@ -60,7 +60,7 @@ async fn summarise(
     llms: &[Llm],
     timing: &Timing,
     monitor: &Monitor,
-) -> anyhow::Result<Report<String>> {
+) -> anyhow::Result<BatchReport<String>> {
     let fetcher = Fetcher::new(timing)?;
     let summariser = models::protected(llms, timing, monitor.events("summarise"))?;
     let work = async |place: Place| {

@@ -4,7 +4,7 @@ use futures_util::stream;
 use serde::Serialize;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::{BudgetLayer, Effect, Outcome, Run};
-use tower_belay_agent::batch::{Report, Stopped};
+use tower_belay_agent::batch::{BatchReport, Stopped};
 use tower_belay_agent::checkpoint::Checkpoint;
 use tower_belay_agent::{Batch, Status};
 use tower_belay_monitor::{Monitor, Notice};
@@ -20,7 +20,7 @@ struct Post {
 /// A post is a *once* effect: after a crash or a lost reply, it is not sent a second time.
 /// Says whether Ctrl-C left some unsent.
 pub(crate) async fn send(
-    report: &Report<String>,
+    report: &BatchReport<String>,
     monitor: &Monitor,
     checkpoint: Option<&Checkpoint>,
 ) -> anyhow::Result<bool> {

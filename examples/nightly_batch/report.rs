@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tower_belay_agent::Status;
-use tower_belay_agent::batch::{Item, Progress, Report};
+use tower_belay_agent::batch::{BatchReport, Item, Progress};
 
 /// Whatever has no summary counts as failed here; `stopped` and `cause` say why.
-pub(crate) fn json(report: &Report<String>) -> Value {
+pub(crate) fn json(report: &BatchReport<String>) -> Value {
     let item = |item: &Item<String>| {
         let status = match item.status() {
             status @ (Status::Succeeded | Status::Degraded) => status,
@@ -30,7 +30,7 @@ pub(crate) fn json(report: &Report<String>) -> Value {
     })
 }
 
-pub(crate) fn print(report: &Report<String>, as_json: bool) -> io::Result<()> {
+pub(crate) fn print(report: &BatchReport<String>, as_json: bool) -> io::Result<()> {
     let mut out = io::stdout();
     if as_json {
         return writeln!(out, "{}", json(report));

@@ -39,7 +39,7 @@ all! { handle:
     http::BufferLimit, http::ModelApi, http::Owner, http::ReqwestMiddleware, http::TranslateLayer,
     agent::batch::TextFile, agent::checkpoint::Approval, fleet::LocalBudgets,
 }
-all! { value: core::Settlement, http::Body, agent::LastGood<u8, u8>, agent::batch::Report<u8>, tower_belay_test::Provider }
+all! { value: core::Settlement, http::Body, agent::LastGood<u8, u8>, agent::batch::BatchReport<u8>, tower_belay_test::Provider }
 all! { value: agent::StreamedCalls, agent::Turn, agent::checkpoint::StepInfo }
 all! { error:
     core::Failure, core::InvalidSetting, http::Error, http::Reply, agent::checkpoint::CheckpointError,

@@ -166,8 +166,8 @@ async fn a_budget_starts_again_each_period() {
 async fn the_lease_script_ignores_a_repeated_or_late_request() {
     let redis = Redis::start().await;
     let script = concat!(
-        include_str!("../../crates/tower-belay-fleet/src/budget/ledger.lua"),
-        include_str!("../../crates/tower-belay-fleet/src/budget/lease.lua")
+        include_str!("../../crates/tower-belay-fleet/src/leases/ledger.lua"),
+        include_str!("../../crates/tower-belay-fleet/src/leases/lease.lua")
     );
     redis.ask::<u8>(&["HSET", "ledger", "id", "1"]).await.unwrap();
     let ask = async |sequence: u8, need: u8| {

@@ -337,3 +337,22 @@ async fn a_denial_of_this_request_is_never_answered_from_the_cache() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_named_flaw_goes_on_to_a_backup_whose_own_is_passed_on_as_degraded() {
+    use tower_belay::Quality;
+
+    let choice = serde_json::json!({ "message": { "content": "Os" }, "finish_reason": "length" });
+    let backend = provider([Reply::json(200, &serde_json::json!({ "choices": [choice] }))]).await;
+    let http = Reqwest::new().unwrap();
+    for (own, quality) in [(None, Quality::Degraded), (Some(Quality::Full), Quality::Full)] {
+        let last = own.into_iter().fold(model("c", &backend), Upstream::quality);
+        let layer = ClientLayer::new(model("a", &backend)).also_on(Kind::Truncated);
+        let layer = layer.then(model("b", &backend), http.clone()).then(last, http.clone());
+        let response = layer.layer(http.clone()).send(chat(false)).await.unwrap();
+        let provenance = response.extensions().get::<Provenance>().unwrap();
+        assert_eq!((provenance.source(), provenance.quality()), ("c", quality));
+        assert_eq!(response.extensions().get::<Report>().unwrap().flaw(), Some(Kind::Truncated));
+    }
+    assert_eq!(backend.calls(), 6);
+}

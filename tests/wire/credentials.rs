@@ -116,3 +116,27 @@ async fn an_expired_key_is_fetched_again_once_for_all_callers_before_the_backup_
     assert!(main.requests()[5..].iter().all(|it| it.headers()["authorization"] == "Bearer key-1"));
     assert_eq!((source(&client.send(chat(false)).await.unwrap()), main.calls()), ("spare", 11));
 }
+
+#[tokio::test]
+async fn a_key_goes_in_the_header_that_its_provider_wants() {
+    let gemini = [tower_belay_http::ModelApi::Gemini];
+    for (dialect, speaks, path, header) in [
+        (Dialect::openai(), &[][..], "/v1/chat/completions", "authorization"),
+        (Dialect::anthropic(), &[], "/v1/messages", "x-api-key"),
+        (Dialect::azure(), &[], "/v1/chat/completions", "api-key"),
+        (Dialect::gemini(), &gemini, "/v1/models/a:generateContent", "x-goog-api-key"),
+        (Dialect::vertex(), &gemini, "/v1/models/a:generateContent", "authorization"),
+    ] {
+        let backend = provider([Reply::status(400)]).await;
+        let plain = endpoint(&backend).speaks(speaks.iter().copied());
+        let fetched = plain.clone().key_from(async || Ok::<_, Failure>("key-123456".to_owned()));
+        for endpoint in [plain.key("key-123456").unwrap(), fetched] {
+            let client = chain([Upstream::new("model", dialect.clone()).endpoint(endpoint)]);
+            client.send(post(path, "{}")).await.unwrap_err();
+        }
+        let requests = backend.requests();
+        let headers = requests.iter().flat_map(|it| it.headers());
+        let with_key = headers.filter(|(_, value)| value.as_bytes().ends_with(b"key-123456"));
+        assert_eq!(Vec::from_iter(with_key.map(|(name, _)| name)), [header; 2]);
+    }
+}

@@ -38,33 +38,6 @@ impl Schema {
         Self { checker: repair::Schema::foreign(json.clone()), json }
     }
 
-    /// Providers refuse a whole request over one tool with a union at its root. So a model is shown the
-    /// properties of every branch, and the union is still checked here.
-    pub(crate) fn for_a_model(&self) -> Value {
-        let mut shown = self.json.clone();
-        for keyword in ["oneOf", "anyOf", "allOf"] {
-            let branches =
-                shown.as_object_mut().and_then(|it| it.remove(keyword)).unwrap_or_default();
-            for branch in branches.as_array().into_iter().flatten() {
-                let referred =
-                    branch["$ref"].as_str().and_then(|it| self.json.pointer(it.strip_prefix('#')?));
-                for (name, property) in
-                    referred.unwrap_or(branch)["properties"].as_object().into_iter().flatten()
-                {
-                    let known = &mut shown["properties"][name];
-                    if self.json["properties"][name].is_null() && known != property {
-                        *known = if known.is_null() {
-                            property.clone()
-                        } else {
-                            json!({ "anyOf": [known.take(), property] })
-                        };
-                    }
-                }
-            }
-        }
-        shown
-    }
-
     pub(crate) fn check(&self, value: &Value) -> Result<(), String> {
         self.checker.as_ref().map_or(Ok(()), |it| it.check(value))
     }

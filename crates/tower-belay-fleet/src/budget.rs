@@ -83,7 +83,7 @@ impl BudgetBuilder {
     /// called `NAME/KEY`. This node keeps up to `capacity` of them open.
     pub fn keyed(self, capacity: usize) -> Result<KeyedBudgets, InvalidSetting> {
         self.check()?;
-        KeyedBudgets::pooled(capacity, move |key| {
+        KeyedBudgets::stored(capacity, move |key| {
             let mut of_key = self.clone();
             of_key.terms.name = format!("{}/{key}", self.terms.name);
             of_key.build().expect("the settings were checked")
@@ -114,9 +114,9 @@ impl BudgetBuilder {
         let Terms { ref name, period, limits, .. } = self.terms;
         let store = match self.home {
             Home::Redis(node) => Arc::new(Leases::start(&node, &self.terms)),
-            Home::Local(book) => book.pool(name, period, limits.map(|(_, it)| it)),
+            Home::Local(book) => book.store(name, period, limits.map(|(_, it)| it)),
         };
-        Budget::builder().money_unit(self.money_unit).pool(store).build()
+        Budget::builder().money_unit(self.money_unit).store(store).build()
     }
 }
 

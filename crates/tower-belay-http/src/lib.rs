@@ -61,11 +61,12 @@ mod client;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 
+mod relay;
+mod server;
+
 mod adapters;
 #[cfg(feature = "tonic")]
 mod grpc;
-mod relay;
-mod server;
 
 #[cfg(test)]
 mod testing;
@@ -92,7 +93,7 @@ pub use model::{Owner, Records, Report, StoredIds, strict_token_meter, token_met
 pub use relay::{Relay, RelayLayer};
 #[cfg(feature = "repair")]
 pub use repair::{CheckLayer, Inspected, LastResortLayer, LoopLayer, UnstickLayer};
-pub use server::{Answer, Respond, RespondLayer};
+pub use server::{Respond, RespondLayer, Respondable};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use server::{Server, ServerLayer};
 pub use wire::{

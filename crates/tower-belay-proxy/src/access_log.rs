@@ -182,9 +182,8 @@ impl Drop for Entry {
                 (budget.spent(Limit::Tokens), budget.estimated_tokens());
             line.cost = budget.spent(Limit::Money) as f64 / 1e6;
         }
-        self.log.add_line(|lines| {
-            serde_json::to_writer(&mut *lines, line).expect("a vector takes any bytes");
-            lines.push(b'\n');
-        });
+        let mut text = serde_json::to_vec(line).expect("it has only numbers and text");
+        text.push(b'\n');
+        self.log.add(&text);
     }
 }

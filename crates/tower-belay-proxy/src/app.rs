@@ -20,8 +20,8 @@ use crate::access_log::Entry;
 use crate::chains::{Chains, Upstreams};
 use crate::config::Config;
 use crate::guard::{Caller, Guard, Refusal};
-use crate::lasting::Lasting;
 use crate::paths::{Path, api_of, leave_azure};
+use crate::reload_state::ReloadState;
 use crate::reply::{self, Held, Outgoing};
 use crate::routes::{Route, Routes, describe};
 use crate::spending::Spending;
@@ -33,7 +33,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 pub(crate) struct App {
     pub(crate) config: Config,
-    pub(crate) lasting: Arc<Lasting>,
+    pub(crate) state: Arc<ReloadState>,
     routes: Routes,
     tools: Vec<Route>,
     upstreams: Upstreams,
@@ -48,10 +48,10 @@ impl App {
     /// Goes on from `earlier`, which is left as it was if this fails.
     pub(crate) fn new(
         config: Config,
-        lasting: Arc<Lasting>,
+        state: Arc<ReloadState>,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Arc<Self>> {
-        lasting.open_files(&config)?;
+        state.open_files(&config)?;
         let most_buffered = config.limits.max_buffered_bytes();
         let same_limit =
             earlier.filter(|it| it.config.limits.max_buffered_bytes() == most_buffered);
@@ -59,7 +59,7 @@ impl App {
             .map_or_else(|| BufferLimit::new(most_buffered.get()), |it| it.buffer_limit.clone());
         let mut chains = Chains {
             config: &config,
-            lasting: &lasting,
+            state: &state,
             earlier: earlier.map(|it| &it.upstreams),
             built: Upstreams::default(),
         };
@@ -89,16 +89,16 @@ impl App {
         let relay =
             |api| (api, upstreams.endpoints().fold(RelayLayer::new(api), RelayLayer::redact));
         let relays = [Api::OpenAi, Api::Anthropic, Api::Gemini, Api::Plain].map(relay);
-        let spending = Spending::new(&config, &lasting, earlier.map(|it| &it.spending))?;
+        let spending = Spending::new(&config, &state, earlier.map(|it| &it.spending))?;
 
-        spending.show(&lasting.monitor, earlier.map(|it| &it.spending));
-        lasting.fleet.iter().for_each(|fleet| upstreams.share(fleet));
+        spending.show(&state.monitor, earlier.map(|it| &it.spending));
+        state.fleet.iter().for_each(|fleet| upstreams.share(fleet));
         Ok(Arc::new(Self {
             relays,
-            guard: Guard::new(&config, lasting.places.clone(), &buffer_limit),
-            pages: lasting.monitor.router(),
+            guard: Guard::new(&config, state.places.clone(), &buffer_limit),
+            pages: state.monitor.router(),
             config,
-            lasting,
+            state,
             routes,
             tools,
             upstreams,
@@ -112,7 +112,7 @@ impl App {
         let is_logged = self.config.access_log && !Path::is_monitoring(head.uri.path());
         let mut held = Held {
             place: None,
-            entry: is_logged.then(|| Entry::begin(&self.lasting.access_log, &id, &head)),
+            entry: is_logged.then(|| Entry::begin(&self.state.access_log, &id, &head)),
         };
         let span = traces::span_of(&head);
         let deployment = leave_azure(&mut head.uri);
@@ -177,7 +177,7 @@ impl App {
             Path::Tool(name) => Some(self.tool(name, &mut head)?.for_caller(caller)?),
             Path::StoredResponse(id) => {
                 // If this fails, so does the route's own check of the id's owner.
-                _ = self.lasting.stored_ids.load(&[id]).await;
+                _ = self.state.stored_ids.load(&[id]).await;
                 Some(self.routes.for_stored(id, caller)?)
             }
             Path::ForAModel(in_path) => {
@@ -186,7 +186,7 @@ impl App {
             }
             _ if Path::is_monitoring(uri.path()) => {
                 if let Some(client) = &caller.name {
-                    return Ok(pages::for_client(&self.lasting.monitor, client, uri.path()));
+                    return Ok(pages::for_client(&self.state.monitor, client, uri.path()));
                 }
                 let Ok(page) = self.pages.clone().oneshot(Request::from_parts(head, body)).await;
                 return Ok(page.map(Body::new));
@@ -241,7 +241,7 @@ impl App {
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
         let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
-        let (chain, cutoff) = (route.chain.clone(), self.lasting.cutoff.clone());
+        let (chain, cutoff) = (route.chain.clone(), self.state.cutoff.clone());
         let watched = service_fn(move |request| chain.clone().send(request, cutoff.clone()));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;
         if let Some((entry, answer)) =
@@ -272,7 +272,7 @@ impl App {
     }
 
     fn readiness(&self) -> Response<Body> {
-        let Lasting { fleet, budgets, draining, .. } = &*self.lasting;
+        let ReloadState { fleet, budgets, draining, .. } = &*self.state;
         let why_not = match fleet {
             _ if draining.is_cancelled() => "it is shutting down",
             Some(fleet) if self.spending.needs_redis && !fleet.is_connected() => {

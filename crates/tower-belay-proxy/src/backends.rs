@@ -6,7 +6,7 @@ use anyhow::Context;
 use tower_belay::{
     AdmissionPolicy, BreakerPolicy, InvalidSetting, Meter, Price, RetryPolicy, Speed, Stack,
 };
-use tower_belay_http::{Dialect, Endpoint, ModelApi, Upstream, strict_token_meter, token_meter};
+use tower_belay_http::{Dialect, Endpoint, Upstream, strict_token_meter, token_meter};
 
 use crate::config::{Backend, Config, Defaults, Money, PriceFactors, Secret, read_key};
 
@@ -128,27 +128,19 @@ pub(crate) fn endpoint(
             .pass_header(header)
             .with_context(|| format!("backends.{name}.pass_headers"))?;
     }
-    let usual = match backend.dialect.as_ref().map(Dialect::name) {
-        Some("anthropic") => Some("x-api-key"),
-        Some("azure") => Some("api-key"),
-        dialect if dialect != Some("vertex") && backend.speaks == [ModelApi::Gemini] => {
-            Some("x-goog-api-key")
-        }
-        _ => None,
-    };
-    let header = backend.api_key_header.as_deref().or(usual);
+    let header = backend.api_key_header.as_deref();
     if let Some(file) = backend.api_key_file.clone() {
         let read = move || std::future::ready(read_key(&file).map(|key| key.value));
         endpoint = match header {
             Some(header) => endpoint
                 .header_from(header, read)
                 .with_context(|| format!("backends.{name}.api_key_header"))?,
-            None => endpoint.bearer_from(read),
+            None => endpoint.key_from(read),
         };
     }
     let keyed = match (key, header) {
         (Some(key), Some(header)) => endpoint.header(header, &key.value),
-        (Some(key), None) => endpoint.bearer(&key.value),
+        (Some(key), None) => endpoint.key(&key.value),
         (None, _) => Ok(endpoint),
     };
     keyed.with_context(|| format!("backends.{name}.api_key_env"))
@@ -188,9 +180,9 @@ fn admission_policy(backend: &Backend) -> Result<Option<AdmissionPolicy>, Invali
         .fold(policy, |it, most| it.requests_per_minute(most.get()));
     let policy =
         backend.tokens_per_minute.iter().fold(policy, |it, most| it.tokens_per_minute(most.get()));
-    let is_anthropic = backend.dialect.as_ref().is_some_and(|it| it.name() == "anthropic");
+    let usual = backend.dialect.as_ref().is_none_or(Dialect::counts_cache_reads);
     let counts_cache_reads =
-        backend.tokens_per_minute.is_none() || backend.count_cache_reads.unwrap_or(!is_anthropic);
+        backend.tokens_per_minute.is_none() || backend.count_cache_reads.unwrap_or(usual);
     let policy = policy.count_cache_reads(counts_cache_reads);
     let policy = backend.max_queue.iter().fold(policy, |it, most| it.max_queue(*most));
     let policy =

@@ -32,14 +32,14 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(crate) type Current = watch::Receiver<Arc<App>>;
 
 pub(crate) async fn serve(listener: TcpListener, current: Current, stop: impl Future) {
-    let (lasting, mut stop) = (current.borrow().lasting.clone(), pin!(stop));
+    let (state, mut stop) = (current.borrow().state.clone(), pin!(stop));
     let (connections, cut) = (TaskTracker::new(), CancellationToken::new());
     loop {
         tokio::select! {
             _ = &mut stop => break,
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => {
-                    connections.spawn(converse(socket, current.clone(), lasting.draining.child_token(), cut.clone()));
+                    connections.spawn(converse(socket, current.clone(), state.draining.child_token(), cut.clone()));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -50,14 +50,14 @@ pub(crate) async fn serve(listener: TcpListener, current: Current, stop: impl Fu
     }
     drop(listener);
     tracing::info!("draining {} connections", connections.len());
-    lasting.draining.cancel();
-    lock(&lasting.mcp).values().for_each(McpLayer::drain);
+    state.draining.cancel();
+    lock(&state.mcp).values().for_each(McpLayer::drain);
     connections.close();
     let patience = current.borrow().config.limits.drain_timeout.0;
     if timeout(patience, connections.wait()).await.is_err() {
         tracing::warn!("{} connections outlasted drain_timeout, and are cut", connections.len());
-        lasting.cutoff.set();
-        lock(&lasting.mcp).values().for_each(McpLayer::stop);
+        state.cutoff.set();
+        lock(&state.mcp).values().for_each(McpLayer::stop);
         cut.cancel();
         _ = timeout(LINGER, connections.wait()).await;
     }

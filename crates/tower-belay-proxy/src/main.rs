@@ -9,7 +9,6 @@ mod config;
 mod cutoff;
 mod demo;
 mod guard;
-mod lasting;
 mod listener;
 mod mcp;
 mod output;
@@ -17,6 +16,7 @@ mod pages;
 mod paths;
 mod probe;
 mod records;
+mod reload_state;
 mod reply;
 mod routes;
 mod signals;
@@ -39,8 +39,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::app::App;
 use crate::config::Config;
-use crate::lasting::Lasting;
 use crate::output::Output;
+use crate::reload_state::ReloadState;
 use crate::traces::Traces;
 
 #[global_allocator]
@@ -93,7 +93,7 @@ fn main() -> io::Result<ExitCode> {
 
 async fn run(command: Command) -> ExitCode {
     let named = |file: &File| file.config.display().to_string();
-    let log = Output::new("the log", io::stderr());
+    let log = Output::new(io::stderr());
     let result = match command {
         Command::Serve(file) => {
             serve(&file.config, log.clone()).await.with_context(|| named(&file))
@@ -109,7 +109,7 @@ async fn run(command: Command) -> ExitCode {
         Command::Demo { .. } => demo::run(&mut io::stdout()).await,
     };
     if let Err(error) = &result {
-        log.add_line(|lines| lines.extend(format!("belay: {error:#}\n").bytes()));
+        log.add(format!("belay: {error:#}\n").as_bytes());
     }
     log.finish().await;
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
@@ -138,8 +138,8 @@ async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
     // A stream holds two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(1 << 20);
 
-    let (lasting, address) = (Lasting::start(&config, transport::new()?).await?, config.listen());
-    let (replace, current) = watch::channel(App::new(config, lasting.clone(), None)?);
+    let (state, address) = (ReloadState::start(&config, transport::new()?).await?, config.listen());
+    let (replace, current) = watch::channel(App::new(config, state.clone(), None)?);
     signals::reload_on_hangup(file.into(), replace)?;
     let stop = signals::stop()?;
     let listener = TcpListener::bind(address).await;
@@ -150,14 +150,14 @@ async fn serve(file: &Path, log: Output) -> anyhow::Result<()> {
     if let Some(traces) = traces {
         traces.finish().await;
     }
-    lasting.stop().await
+    state.stop().await
 }
 
 fn start_log(log: Output, traces: Option<&Traces>) {
     // Spans cost every request something, so there are none unless they are exported.
     let has_spans = traces.is_some();
     let wanted = filter_fn(move |it| (has_spans || it.is_event()) && *it.level() <= Level::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || log.clone());
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(log.writer);
     tracing_subscriber::registry()
         .with(traces.map(Traces::layer))
         .with(lines.with_filter(filter_fn(|it| it.is_event())))

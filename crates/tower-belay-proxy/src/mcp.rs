@@ -11,11 +11,12 @@ use tokio::process::Command;
 use tokio::sync::watch;
 use tower::{Layer, service_fn};
 use tower_belay::{Kind, Run};
-use tower_belay_http::mcp::{ChildServer, McpLayer, RemoteServer, Replica, Trust};
+use tower_belay_http::mcp::{ChildServer, McpLayer, RemoteServer, Replica};
 
 use crate::app::App;
+use crate::chains::configure;
 use crate::config::{Config, Effect, Secret, Span, Tool, Url};
-use crate::lasting::Lasting;
+use crate::reload_state::ReloadState;
 use crate::transport::{self, Transport};
 use crate::{listener, signals};
 
@@ -75,35 +76,17 @@ pub(crate) struct Args {
     status: Option<SocketAddr>,
 }
 
-/// What `belay mcp` and a tool of `belay serve` set alike.
-pub(crate) fn configure(layer: McpLayer, tool: &Tool) -> McpLayer {
-    let layer = layer.trust(match (tool.trusted, tool.effect) {
-        (Some(false), _) | (_, Some(Effect::Once)) => Trust::None,
-        (Some(true), _) => Trust::Idempotent,
-        (None, _) => Trust::ReadOnly,
-    });
-    let layer = tool.hedge_after.into_iter().fold(layer, McpLayer::hedge);
-    let layer = tool.max_time.iter().fold(layer, |it, most| it.max_time(most.0));
-    let layer = tool.doubt_lasts.iter().fold(layer, |it, time| it.doubt_lasts(time.0));
-    let layer = tool.max_repeats.iter().fold(layer, |it, most| it.max_repeats(most.get()));
-    tool.tools.iter().fold(layer, |layer, (pattern, own)| {
-        let layer =
-            own.effect.into_iter().fold(layer, |it, effect| it.tool_effect(pattern, effect.into()));
-        own.timeout.iter().fold(layer, |it, timeout| it.tool_timeout(pattern, timeout.0))
-    })
-}
-
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let is_local = args.status.is_none_or(|it| it.ip().is_loopback());
     ensure!(is_local, "--status: the page needs no token, so give a loopback address");
     let alerts = args.alert_url_env.iter().map(|name| secret("--alert-url-env", name));
     let config = Config::for_monitoring(args.status, alerts.collect::<anyhow::Result<_>>()?);
     let nowhere = Transport::new(service_fn(async |_| Err(Kind::NotFound.into())));
-    let (lasting, name) = (Lasting::start(&config, nowhere).await?, args.name());
+    let (state, name) = (ReloadState::start(&config, nowhere).await?, args.name());
 
-    let events = lasting.monitor.events(&name);
+    let events = state.monitor.events(&name);
     let replica = Replica::new(&*name).timeout(args.timeout.0).events(events.clone());
-    let layer = configure(McpLayer::new(replica), &args.tool()?)
+    let layer = configure(McpLayer::new(replica), &args.tool()?)?
         .events(&name, events)
         .max_message(args.max_message_bytes.get());
     let run =
@@ -114,15 +97,15 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         None => layer.layer(args.child()?),
     };
     if let Some(address) = args.status {
-        lasting.monitor.watch(&name, run.budget());
-        show_status(address, App::new(config, lasting.clone(), None)?).await;
+        state.monitor.watch(&name, run.budget());
+        show_status(address, App::new(config, state.clone(), None)?).await;
     }
     tokio::spawn(async move {
         stop.await;
         layer.stop();
     });
     run.scope(server.serve(tokio::io::stdin(), tokio::io::stdout())).await?;
-    lasting.stop().await
+    state.stop().await
 }
 
 /// Two clients may start the same command, and the second must work all the same.

@@ -1,90 +1,51 @@
 //! Standard output and standard error, written so that no request waits for whoever reads them.
 
-use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, Thread};
+use std::io::{BufWriter, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// Lines are written in batches, which costs each request least.
-const BATCH: Duration = Duration::from_millis(20);
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
+
 /// If nobody reads the output, lines past this are dropped rather than hold up requests.
-const MOST_UNWRITTEN: usize = 16 << 20;
+const MOST_UNWRITTEN: usize = 16_384;
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Clone)]
-pub(crate) struct Output(Arc<Shared>);
-
-struct Shared {
-    name: &'static str,
-    sink: Mutex<Box<dyn Write + Send>>,
-    /// The lines, and how many have been dropped.
-    unwritten: Mutex<(Vec<u8>, u64)>,
-    writer: OnceLock<Thread>,
+pub(crate) struct Output {
+    pub(crate) writer: NonBlocking,
+    worker: Arc<Mutex<Option<WorkerGuard>>>,
 }
 
 impl Output {
-    pub(crate) fn new(name: &'static str, sink: impl Write + Send + 'static) -> Self {
-        let (unwritten, writer) = Default::default();
-        Self(Arc::new(Shared { name, sink: Mutex::new(Box::new(sink)), unwritten, writer }))
+    pub(crate) fn new(sink: impl Write + Send + 'static) -> Self {
+        let settings = NonBlockingBuilder::default().buffered_lines_limit(MOST_UNWRITTEN);
+        let (writer, worker) = settings.finish(BufWriter::new(sink));
+        Self { writer, worker: Arc::new(Mutex::new(Some(worker))) }
     }
 
-    /// `write` must add one whole line.
-    pub(crate) fn add_line(&self, write: impl FnOnce(&mut Vec<u8>)) {
-        let (lines, dropped) = &mut *lock(&self.0.unwritten);
-        if lines.len() > MOST_UNWRITTEN {
-            return *dropped += 1;
-        }
-        if lines.is_empty() {
-            self.0.writer.get_or_init(|| self.start_writer()).unpark();
-        }
-        write(lines);
+    /// `line` has its own line ending.
+    pub(crate) fn add(&self, line: &[u8]) {
+        _ = self.writer.clone().write_all(line);
     }
 
-    fn start_writer(&self) -> Thread {
-        let output = self.0.clone();
-        let writer = thread::spawn(move || {
-            loop {
-                thread::park();
-                thread::sleep(BATCH);
-                output.flush();
-            }
-        });
-        writer.thread().clone()
+    /// Says so whenever more lines have been dropped since it was last asked.
+    pub(crate) fn trouble(&self) -> impl Fn() -> Option<String> + Send + 'static {
+        let (counter, known) = (self.writer.error_counter(), AtomicUsize::new(0));
+        move || {
+            let dropped = counter.dropped_lines();
+            (known.swap(dropped, Relaxed) < dropped)
+                .then(|| format!("Nothing reads it, so {dropped} lines have been dropped."))
+        }
     }
 
     /// Gives up after a second, as a full pipe must not keep the proxy from exiting.
     pub(crate) async fn finish(&self) {
-        let (output, (done, is_done)) = (self.0.clone(), tokio::sync::oneshot::channel());
-        thread::spawn(move || {
-            output.flush();
-            done.send(())
-        });
-        _ = tokio::time::timeout(Duration::from_secs(1), is_done).await;
-    }
-}
-
-impl Shared {
-    fn flush(&self) {
-        let mut sink = lock(&self.sink);
-        let (lines, dropped) = std::mem::take(&mut *lock(&self.unwritten));
-        _ = sink.write_all(&lines);
-        if dropped > 0 {
-            tracing::warn!("{dropped} lines of {} were dropped, as nothing read them", self.name);
-        }
-    }
-}
-
-/// `tracing` gives each event in one write.
-impl Write for Output {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.add_line(|lines| lines.extend_from_slice(line));
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        let worker = lock(&self.worker).take();
+        let flushed = tokio::task::spawn_blocking(move || drop(worker));
+        _ = tokio::time::timeout(Duration::from_secs(1), flushed).await;
     }
 }

@@ -52,5 +52,5 @@ pub(crate) fn reload_on_hangup(file: PathBuf, current: watch::Sender<Arc<App>>) 
 fn reload(file: &Path, running: &App) -> anyhow::Result<Arc<App>> {
     let config = Config::load(file)?;
     config.check_follows(&running.config)?;
-    App::new(config, running.lasting.clone(), Some(running))
+    App::new(config, running.state.clone(), Some(running))
 }

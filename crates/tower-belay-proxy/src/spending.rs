@@ -10,7 +10,7 @@ use tower_belay_fleet::Period;
 use tower_belay_monitor::Monitor;
 
 use crate::config::{self, Caps, Config, Money};
-use crate::lasting::Lasting;
+use crate::reload_state::ReloadState;
 
 const RUN_HEADER: &str = "x-belay-run";
 const MOST_RUNS: usize = 100_000;
@@ -44,22 +44,17 @@ struct Purse {
 impl Spending {
     pub(crate) fn new(
         config: &Config,
-        lasting: &Lasting,
+        state: &ReloadState,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Self> {
         let mut spending =
             Self { budgets: HashMap::new(), purses: HashMap::new(), needs_redis: false };
-        let overall = spending.add_budget(
-            "overall".into(),
-            config.budget.caps(),
-            config,
-            lasting,
-            earlier,
-        )?;
+        let overall =
+            spending.add_budget("overall".into(), config.budget.caps(), config, state, earlier)?;
         let clients = config.clients.iter().map(|(name, client)| (&**name, Some(client.caps())));
         for (name, caps) in clients.chain([("", None)]) {
-            let own = caps
-                .map(|caps| spending.add_budget(budget_of(name), caps, config, lasting, earlier));
+            let own =
+                caps.map(|caps| spending.add_budget(budget_of(name), caps, config, state, earlier));
             let run = own
                 .transpose()?
                 .iter()
@@ -88,7 +83,7 @@ impl Spending {
         name: String,
         caps: Caps,
         config: &Config,
-        lasting: &Lasting,
+        state: &ReloadState,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Budget> {
         let period = match config.budget.period {
@@ -96,7 +91,7 @@ impl Spending {
             config::Period::Month => Period::Month,
             config::Period::Forever => Period::Forever,
         };
-        let fleet = lasting.fleet.as_ref().filter(|_| caps != Caps::default());
+        let fleet = state.fleet.as_ref().filter(|_| caps != Caps::default());
         let fails_open = config.redis.as_ref().is_some_and(|redis| redis.fail_open);
         self.needs_redis |= fleet.is_some() && !fails_open;
         // A fleet's budget would give its lease back, and have to ask for another.
@@ -107,7 +102,7 @@ impl Spending {
             Some(same) => same.budget.clone(),
             None => {
                 let limits = fleet.map_or_else(
-                    || lasting.budgets.budget(&name, period),
+                    || state.budgets.budget(&name, period),
                     |it| it.budget(&name, period),
                 );
                 let limits = limits.money_unit(Money::UNIT).replace_other_periods();

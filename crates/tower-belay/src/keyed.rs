@@ -5,9 +5,6 @@ use std::sync::{Arc, Mutex};
 
 use crate::util::lock;
 
-pub(crate) const NO_CAPACITY: &str =
-    "`keyed` needs a capacity of at least 1: it is the most keys that are kept";
-
 /// Picks a request's host, route or tenant.
 pub(crate) type KeyFn<Req> = Arc<dyn Fn(&Req) -> String + Send + Sync>;
 

@@ -71,6 +71,8 @@ pub mod timeout;
 
 pub mod stack;
 
+#[cfg(feature = "json")]
+pub mod json;
 #[cfg(feature = "process")]
 pub mod process;
 

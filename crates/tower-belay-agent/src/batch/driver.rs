@@ -17,7 +17,7 @@ use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
-use super::{Batch, Item, Progress, Report, Stopped};
+use super::{Batch, BatchReport, Item, Progress, Stopped};
 use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN, is_effect,
@@ -32,7 +32,7 @@ const REFUSALS_IN_A_ROW: u32 = 5;
 pub(super) struct Driver<'a, I, T> {
     batch: Batch<'a, I, T>,
     waiting: Waiting<Job<I, T>>,
-    report: Report<T>,
+    report: BatchReport<T>,
     /// Hashes, as a long batch would otherwise keep every id.
     ids: HashSet<u64>,
     refusals: u32,
@@ -45,7 +45,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         Self {
             batch,
             waiting,
-            report: Report::new(),
+            report: BatchReport::new(),
             ids: HashSet::new(),
             refusals: 0,
             stopping: false,
@@ -56,7 +56,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         mut self,
         inputs: impl Stream<Item = (String, I)>,
         work: impl Fn(I) -> F,
-    ) -> Report<T> {
+    ) -> BatchReport<T> {
         let (effect, checkpoint) = (self.batch.effect.clone(), self.batch.checkpoint.clone());
         let jobs = inputs.enumerate().map(|(index, (id, input))| {
             let (effect, history) = (effect.get(&input), Default::default());
@@ -214,7 +214,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         self.stop(Stopped::Checkpoint { why: format!("{error}{cause}") });
     }
 
-    async fn close(mut self) -> Report<T> {
+    async fn close(mut self) -> BatchReport<T> {
         if let Some(checkpoint) = self.batch.checkpoint.clone()
             && let Err(error) = self.finish(&checkpoint).await
         {
@@ -228,7 +228,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let has_effects = checkpoint.has_toolbox_effects();
         self.report.worth_resuming |= self.report.has_mendable_item && has_effects;
         if self.batch.finishes && self.report.is_finished() {
-            checkpoint.finish().await?;
+            self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
         }
         if has_effects && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. })) {
             self.report.tool_doubts = checkpoint.in_doubt().await?;

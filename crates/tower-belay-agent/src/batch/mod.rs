@@ -41,7 +41,7 @@ use tower_belay::{EffectOf, Failure, InvalidSetting, Outcome};
 use self::driver::Driver;
 #[cfg(feature = "files")]
 pub use self::files::{TextFile, read_text};
-pub use self::report::{Counts, Item, Report, Stopped};
+pub use self::report::{BatchReport, Counts, Item, Stopped};
 use crate::checkpoint::Checkpoint;
 
 /// A batch's settings. See the [module documentation](self).
@@ -115,7 +115,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> 
     }
 
     /// Makes each item a step, named by its id, which must be unique. The run is marked as finished if the report
-    /// [is](Report::is_finished).
+    /// [is](BatchReport::is_finished).
     pub fn checkpoint(self, checkpoint: &Checkpoint) -> Self {
         Self { checkpoint: Some(checkpoint.clone()), ..self }
     }
@@ -151,7 +151,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Batch<'a, I, T> 
         self,
         inputs: impl Stream<Item = (impl ToString, I)>,
         work: impl Fn(I) -> F,
-    ) -> Result<Report<T>, InvalidSetting> {
+    ) -> Result<BatchReport<T>, InvalidSetting> {
         if self.concurrency == 0 {
             return Err(InvalidSetting::new("concurrency", "must be at least 1"));
         }

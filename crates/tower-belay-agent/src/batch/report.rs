@@ -156,7 +156,7 @@ impl fmt::Display for Stopped {
 /// What became of a batch. It prints as a few lines of text, and serialises with every item.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
-pub struct Report<T> {
+pub struct BatchReport<T> {
     /// How the items ended.
     #[serde(flatten)]
     pub counts: Counts,
@@ -177,7 +177,7 @@ pub struct Report<T> {
     pub(super) has_mendable_item: bool,
 }
 
-impl<T> Report<T> {
+impl<T> BatchReport<T> {
     pub(super) fn new() -> Self {
         let (counts, causes, spent, tool_doubts, items) = Default::default();
         Self {
@@ -229,7 +229,7 @@ impl<T> Report<T> {
     }
 }
 
-impl<T> fmt::Display for Report<T> {
+impl<T> fmt::Display for BatchReport<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.counts)?;
         let spent = self.spent.iter().map(|(what, amount)| format!("{amount} {what}"));

@@ -1,5 +1,5 @@
 use tower::BoxError;
-use tower_belay::Failure;
+use tower_belay::{Failure, Kind};
 
 /// Why a checkpoint cannot be used. Nothing that was saved before is lost.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +37,16 @@ pub enum StepError {
     /// The checkpoint failed.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+}
+
+/// So that `?` works on a step inside a batch's item.
+impl From<StepError> for Failure {
+    fn from(error: StepError) -> Self {
+        match error {
+            StepError::Failed(failure) => failure,
+            StepError::Checkpoint(error) => Self::new(Kind::Unknown).with_source(error),
+        }
+    }
 }
 
 pub(super) fn unsuitable(why: String) -> CheckpointError {

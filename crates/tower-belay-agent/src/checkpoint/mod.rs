@@ -33,6 +33,7 @@ mod conformance;
 mod enclosing;
 mod error;
 mod failover;
+mod finish;
 mod history;
 mod journal;
 mod look_up;
@@ -59,9 +60,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower_belay::{Effect, Events, Failure, Limit, Outcome, Run};
+use tower_belay::{Effect, Events, Failure, InvalidSetting, Limit, Outcome, Run};
 
-use self::approval::Question;
 pub use self::approval::{Approval, awaiting_approval};
 pub(crate) use self::approval::{Decision, Verdict, question_name};
 pub use self::conformance::conformance;
@@ -88,6 +88,7 @@ use crate::util::{lock, opaque_debug};
 
 /// How soon to look again at a step that somebody else is doing.
 pub(crate) const WHILE_TAKEN: Duration = Duration::from_millis(250);
+const SAVE_TIME_EVERY: Duration = Duration::from_millis(500);
 const NO_LEASE_AND_DURABLE: (Duration, bool) = (Duration::ZERO, true);
 
 /// One run's journal. See the [module documentation](self). Clones share it.
@@ -117,6 +118,10 @@ impl Shared {
         let memory = journal.store.can_fail_over().then(|| Memory::new(header));
         let (spending, history, trail, lease, active, _ownership) = Default::default();
         Self { journal, spending, memory, history, trail, lease, active, writer, _ownership }
+    }
+
+    fn has_deadline(&self) -> bool {
+        self.spending.as_ref().is_some_and(|it| it.run.deadline().is_some())
     }
 
     fn is_owner(&self) -> bool {
@@ -175,7 +180,8 @@ impl Checkpoint {
         lease: Duration,
     ) -> Result<Self, CheckpointError> {
         if !(Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&lease) {
-            return Err(unsuitable("the lease must be from 100 ms to a day".into()));
+            let invalid = InvalidSetting::new("lease", "must be from 100 ms to a day");
+            return Err(unsuitable(invalid.to_string()));
         }
         let journal = Journal::new(store, name)?;
         let (_, header) = journal.begin(Header::new()).await?;
@@ -291,45 +297,6 @@ impl Checkpoint {
         is_forgotten
             .then_some(())
             .ok_or_else(|| unsuitable(format!("the step {name:?} has no answer to forget")))
-    }
-
-    /// Marks the run as finished, so that opening it again starts afresh. A run that has an effect in
-    /// doubt, or a call that awaits approval, stays unfinished, since starting afresh would lose that.
-    pub async fn finish(&self) -> Result<(), CheckpointError> {
-        let Shared { journal, spending, .. } = &*self.0;
-        self.0.check_for_losses().await?;
-        let Some(mut row) = journal.get("").await? else { return Ok(()) };
-        // Somebody may have decided on its calls already.
-        let mut is_open = self.0.history.get().is_some_and(|it| lock(it).has_paused_turn());
-        let awaits_approval = |row: &Row, record: &Record| {
-            Question::read(&row.step, record).is_some_and(|it| it.decision.is_none())
-        };
-        let mut cut_off = Vec::new();
-        let visit = |row: &Row, record: Record| {
-            is_open |= record.is_unsettled() || awaits_approval(row, &record);
-            cut_off.extend(
-                (record.is_resendable() && !record.is_in_doubt()).then(|| row.step.clone()),
-            );
-        };
-        journal.each(visit).await?;
-        // The job has not sent them again, so somebody has to be told. It still may.
-        for step in cut_off {
-            let list = |row: &Row, record: &mut Record| {
-                let was_cut_off = record.is_resendable() && !self.is_at_work(row);
-                record.state = State::Failed(look_up::interrupted());
-                was_cut_off
-            };
-            if self.edit(&step, list).await? {
-                self.1.report_doubt(look_up::interrupted());
-            }
-        }
-        if is_open {
-            return Ok(());
-        }
-        spending.iter().for_each(Spending::finish);
-        let header = Header { finished: true, ..Header::read(&row)? };
-        // Any other writer of this row is finishing the run too.
-        journal.put("", &mut row.version, &header, NO_LEASE_AND_DURABLE).await.map(drop)
     }
 
     pub(crate) fn name(&self) -> &str {

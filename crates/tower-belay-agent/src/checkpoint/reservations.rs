@@ -4,13 +4,13 @@ use std::sync::Mutex;
 use std::task::{Poll, Waker};
 
 use tokio::sync::Notify;
-use tower_belay::budget::{Claim, Pool};
+use tower_belay::budget::{BudgetStore, Claim};
 use tower_belay::{Failure, Kind, Limit, Run};
 
 use super::record::Spent;
 use crate::util::lock;
 
-/// A pool with no limit, in which a claim waits for a write. It covers what an attempt is likely to
+/// A store with no limit, in which a claim waits for a write. It covers what an attempt is likely to
 /// use, since a crash ends the attempt as a timeout would.
 pub(super) struct Reservations {
     /// Money would need a price, and calls a further write, so those are claimed only under a limit.
@@ -69,7 +69,7 @@ impl Reservations {
     }
 }
 
-impl Pool for Reservations {
+impl BudgetStore for Reservations {
     fn limit(&self, what: Limit) -> Option<u64> {
         self.counted.contains(&what).then_some(u64::MAX)
     }

@@ -17,13 +17,11 @@ use super::journal::check_name;
 use super::look_up::{interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{Checkpoint, CheckpointError, Enclosing, Observed, Shared, readback};
+use super::{Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, readback};
 use crate::Status;
 use crate::status::causes;
 use crate::toolbox::EffectLog;
 use crate::util::lock;
-
-const SAVE_TIME_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) type Ending<T> = Result<Outcome<T>, Failure>;
 
@@ -211,7 +209,7 @@ impl<'a> Step<'a> {
         let reservations = owners.map(|_| Arc::new(Reservations::within(&outer)));
         // A run of its own tells this step's spending from its neighbours'.
         let limits = outer.iter().fold(Run::builder(), |limits, run| limits.within(run.budget()));
-        let limits = reservations.iter().fold(limits, |limits, pool| limits.pool(pool.clone()));
+        let limits = reservations.iter().fold(limits, |limits, it| limits.store(it.clone()));
         let own = limits.build().ok().filter(|_| !outer.is_empty());
 
         let is_ordered = self.earlier.as_ref().is_some_and(|it| it.is_redo);
@@ -252,7 +250,7 @@ impl<'a> Step<'a> {
     async fn record_reservations(&mut self, reservations: &Reservations, done: &CancellationToken) {
         let shared = self.shared();
         // Time is spent between writes too.
-        let has_deadline = shared.spending.as_ref().is_some_and(|it| it.run.deadline().is_some());
+        let has_deadline = shared.has_deadline();
         let next = || {
             timeout(if has_deadline { SAVE_TIME_EVERY } else { Duration::MAX }, reservations.next())
         };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
+use tower_belay::json::normalised;
 use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
 use super::result::Output;
@@ -46,7 +47,7 @@ impl Planned {
             Some(name) => digest_with(&name.as_str().into()),
             None => {
                 schema.iter().for_each(|it| drop_unknown_fields(&mut arguments, it));
-                digest_with(&plainly(arguments))
+                digest_with(&normalised(arguments))
             }
         };
         Self { family: format!("effect/{}/{label}", call.name), content, call, terms }
@@ -85,26 +86,6 @@ fn drop_unknown_fields(arguments: &mut Value, schema: &Value) {
         && may_read_others.iter().all(|it| schema.get(it).is_none())
     {
         fields.retain(|name, _| known.contains_key(name));
-    }
-}
-
-/// `5.0` is `5`, and a field that is `null` is not there.
-fn plainly(value: Value) -> Value {
-    match value {
-        Value::Number(it)
-            if let Some(whole) = it
-                .as_f64()
-                .filter(|float| it.is_f64() && float.fract() == 0.0 && float.abs() < 1e15) =>
-        {
-            (whole as i64).into()
-        }
-        Value::Array(items) => items.into_iter().map(plainly).collect(),
-        Value::Object(fields) => fields
-            .into_iter()
-            .filter(|it| !it.1.is_null())
-            .map(|(name, it)| (name, plainly(it)))
-            .collect(),
-        other => other,
     }
 }
 
@@ -213,15 +194,4 @@ impl EffectLog {
 fn earlier_in_doubt() -> Failure {
     let why = "an earlier call may have had this effect, so it was not run again";
     Failure::new(Kind::Unknown).with_message(why).with_stop(Stop::OutcomeUnknown)
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn whole_numbers_and_nulls_have_one_spelling() {
-        let plain = super::plainly(json!({ "a": [5.0, 5.5, null, 1e300], "b": { "c": null } }));
-        assert_eq!(plain, json!({ "a": [5, 5.5, null, 1e300], "b": {} }));
-    }
 }

@@ -23,6 +23,7 @@ use std::task::{Context, Poll};
 use futures_util::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_belay::json::without_root_union;
 use tower_belay::{Delivery, Failure, Kind, Outcome, Run};
 
 pub use self::builder::ToolboxBuilder;
@@ -85,11 +86,9 @@ impl Toolbox {
     /// What to tell the model, in the order that the tools were added.
     pub fn definitions(&self, format: Format) -> Vec<Value> {
         let definition = |it: &Entry| {
-            let schema = if format == Format::Mcp {
-                it.schema.json.clone()
-            } else {
-                it.schema.for_a_model()
-            };
+            let schema = &it.schema.json;
+            let schema =
+                if format == Format::Mcp { schema.clone() } else { without_root_union(schema) };
             format.definition(&it.name, &it.description, &schema)
         };
         self.0.tools().iter().map(|it| definition(it)).collect()

@@ -2,7 +2,7 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep};
 use tower_belay::Stack;
 use tower_belay_agent::Batch;
-use tower_belay_agent::batch::{Report, Stopped};
+use tower_belay_agent::batch::{BatchReport, Stopped};
 
 use crate::*;
 
@@ -10,7 +10,7 @@ pub(crate) fn numbers(count: u64) -> impl Stream<Item = (u64, u64)> {
     stream::iter((0..count).map(|number| (number, number)))
 }
 
-pub(crate) fn statuses(report: &Report<u64>) -> Vec<Status> {
+pub(crate) fn statuses(report: &BatchReport<u64>) -> Vec<Status> {
     report.items.iter().map(|item| item.status()).collect()
 }
 
@@ -18,7 +18,7 @@ async fn through_stack(
     batch: Batch<'_, u64, u64>,
     count: u64,
     backend: &Script<u64, u64>,
-) -> Report<u64> {
+) -> BatchReport<u64> {
     let stack = Stack::llm(Effect::Repeatable).dedicated().named("model").layer(backend.clone());
     let work = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
     batch.run(numbers(count), work).await.expect("valid settings")

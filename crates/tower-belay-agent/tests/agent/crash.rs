@@ -24,7 +24,7 @@ fn effect(number: &u64) -> Effect {
 }
 
 /// Each item's effect is a line in a file.
-async fn work_in(folder: &Path, announce: bool) -> tower_belay_agent::batch::Report<u64> {
+async fn work_in(folder: &Path, announce: bool) -> tower_belay_agent::batch::BatchReport<u64> {
     let checkpoint =
         open(&folder.join("a.db"), &unlimited()).await.expect("the last owner is dead");
     let effects =

@@ -297,3 +297,39 @@ async fn a_step_that_is_done_again_does_not_repeat_what_a_later_step_did_in_its_
     assert_eq!(pay(&open(&store).await, &paid.0, "1").await, Status::Succeeded);
     assert_eq!(paid.1.calls(), 1);
 }
+
+#[tokio::test]
+async fn a_run_does_not_start_afresh_until_a_decision_has_been_used_or_passed_over() {
+    let (toolbox, _) = shop(Step::ok("paid"), |it| it.needs_approval(|_| true));
+    for (within, answer) in [
+        (false, None),
+        (false, Some(false)),
+        (false, Some(true)),
+        (true, Some(false)),
+        (true, Some(true)),
+    ] {
+        let (store, _folder) = store().await;
+        let checkpoint = open(&store).await;
+        let pause = async {
+            toolbox.turn_in(&checkpoint, "1", [refund("A", 5)]).await.unwrap();
+            Err::<Outcome<()>, Failure>(Kind::Unknown.into())
+        };
+        _ = match within {
+            true => {
+                checkpoint.step("item", "", Effect::Repeatable, pause).await.map_err(Failure::from)
+            }
+            false => pause.await,
+        };
+        drop(checkpoint);
+        decide(&store, true).await;
+
+        let checkpoint = open(&store).await;
+        if let Some(is_answered) = answer {
+            let ending = is_answered.then(|| ().into()).ok_or(Kind::InvalidRequest.into());
+            _ = checkpoint.step::<()>("item", "", Effect::Repeatable, async { ending }).await;
+        }
+        checkpoint.finish().await.unwrap();
+        let is_finished = tower_belay_agent::checkpoint::list(&store).await.unwrap()[0].finished;
+        assert_eq!(is_finished, answer == Some(true), "{within} {answer:?}");
+    }
+}

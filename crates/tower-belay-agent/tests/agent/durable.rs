@@ -371,3 +371,18 @@ async fn a_batch_names_a_tools_doubt_although_its_item_has_succeeded() {
     assert_eq!((report.counts.succeeded, report.is_finished()), (1, false));
     assert!(report.to_string().contains(r#"took effect: "effect/refund/A/0""#), "{report}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_time_of_a_read_that_was_cut_off_counts() {
+    let read =
+        Tool::new("refund", "", Effect::Repeatable, Script::<Refund, ()>::new([Step::hang()]));
+    let (toolbox, store) =
+        (Toolbox::builder().tool(read).build().unwrap(), checkpoint::MemoryStore::new());
+    for worked in [0, 10_000, 20_000] {
+        let run = Run::builder().max_time(secs(60)).build().unwrap();
+        let checkpoint = Checkpoint::open(store.clone(), "run", &run).await.unwrap();
+        assert_eq!(run.budget().spent(tower_belay::Limit::Time), worked);
+        let turn = toolbox.turn_in(&checkpoint, "1", [refund("A", 5)]);
+        timeout(Duration::from_millis(10_100), turn).await.unwrap_err();
+    }
+}

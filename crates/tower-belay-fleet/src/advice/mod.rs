@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use redis::Script;
 use serde::Serialize;
-use tower_belay::breaker::{BreakerHandle, News, State};
+use tower_belay::breaker::{BreakerChanges, BreakerHandle, State};
 
 use crate::lock;
 use crate::node::Node;
@@ -25,7 +25,7 @@ pub(crate) struct Advice {
     breakers: Mutex<Vec<BreakerHandle>>,
 }
 
-/// [`News`], as the script reads it: a field that is absent is false.
+/// [`BreakerChanges`], as the script reads it: a field that is absent is false.
 #[derive(Default, Serialize)]
 struct Sent {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,7 +70,7 @@ impl Advice {
             for breaker in &breakers {
                 script.key(node.link.key("breaker", breaker.name())).arg(news_of(breaker));
             }
-            // News that is lost here comes again with the next failed probe.
+            // A change that is lost here comes again with the next failed probe.
             if let Ok(advice) = node.link.run::<Vec<Told>>(&script).await {
                 held = apply(&breakers, advice, &held);
             }
@@ -82,20 +82,21 @@ fn news_of(breaker: &BreakerHandle) -> String {
     let millis = |wait: Duration| wait.min(LONGEST).as_millis();
     let circuits = breaker.keys().into_iter().chain([(String::new(), breaker.clone())]);
     let news = circuits
-        .map(|(key, handle)| (key, handle.take_news()))
-        .filter(|(_, news)| *news != News::default());
-    let sent = news.map(|(key, News { opened, paused, closed, probing, turned_away, .. })| {
-        (
-            key,
-            Sent {
-                opened: opened.map(millis),
-                paused: paused.map(millis),
-                closed,
-                probing,
-                turned_away,
-            },
-        )
-    });
+        .map(|(key, handle)| (key, handle.take_changes()))
+        .filter(|(_, news)| *news != BreakerChanges::default());
+    let sent =
+        news.map(|(key, BreakerChanges { opened, paused, closed, probing, turned_away, .. })| {
+            (
+                key,
+                Sent {
+                    opened: opened.map(millis),
+                    paused: paused.map(millis),
+                    closed,
+                    probing,
+                    turned_away,
+                },
+            )
+        });
     serde_json::to_string(&sent.collect::<BTreeMap<_, _>>()).expect("the keys are strings")
 }
 

@@ -12,7 +12,7 @@ use std::task::{Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, UNIX_EPOCH};
 
-use tower_belay::budget::{Claim, Pool};
+use tower_belay::budget::{BudgetStore, Claim};
 use tower_belay::{Failure, Limit};
 
 use self::account::{Account, Refusal};
@@ -73,19 +73,19 @@ impl Book {
         lock(&self.saving.get()?.trouble).clone()
     }
 
-    pub(crate) fn pool(
+    pub(crate) fn store(
         self: Arc<Self>,
         name: &str,
         period: Period,
         limits: [Option<u64>; 3],
-    ) -> Arc<dyn Pool> {
+    ) -> Arc<dyn BudgetStore> {
         let account = lock(&self.accounts).entry(name.into()).or_default().clone();
         lock(&account).set_period(
             period,
             self.saving.get().is_none().then_some(self.started),
             now(),
         );
-        Arc::new(LocalPool { book: self, account, limits })
+        Arc::new(LocalStore { book: self, account, limits })
     }
 
     pub(crate) fn save(&self, runs_ahead: bool) -> io::Result<()> {
@@ -111,7 +111,7 @@ impl Drop for Book {
     }
 }
 
-struct LocalPool {
+struct LocalStore {
     book: Arc<Book>,
     account: Arc<Mutex<Account>>,
     limits: [Option<u64>; 3],
@@ -121,7 +121,7 @@ fn position(what: Limit) -> Option<usize> {
     KEPT.iter().position(|kept| *kept == what)
 }
 
-impl Pool for LocalPool {
+impl BudgetStore for LocalStore {
     fn limit(&self, what: Limit) -> Option<u64> {
         self.limits[position(what)?]
     }

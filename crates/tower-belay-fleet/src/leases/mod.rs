@@ -13,7 +13,7 @@ use redis::Script;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tower_belay::budget::{Claim, Pool};
+use tower_belay::budget::{BudgetStore, Claim};
 use tower_belay::{Failure, Limit};
 
 pub(crate) use self::lease::LARGEST;
@@ -92,7 +92,7 @@ impl Leases {
     }
 }
 
-impl Pool for Leases {
+impl BudgetStore for Leases {
     fn limit(&self, what: Limit) -> Option<u64> {
         self.account(what).map(|account| account.limit)
     }

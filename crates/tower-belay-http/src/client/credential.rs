@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::BoxFuture;
-use http::{HeaderName, HeaderValue};
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tower::BoxError;
 use tower_belay::{Delivery, Failure, Kind};
 
@@ -78,4 +79,14 @@ impl Credential {
 fn unavailable(error: BoxError) -> Failure {
     let failure = Failure::new(Kind::Unreachable).with_message("its key could not be fetched");
     failure.with_source(error).with_delivery(Delivery::NotSent)
+}
+
+/// Sends the bearer token in the header called `name` instead.
+pub(super) fn move_bearer(headers: &mut HeaderMap, name: &'static str) {
+    let key = headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+    if let Some(Ok(mut key)) = key.map(HeaderValue::from_bytes) {
+        key.set_sensitive(true);
+        headers.remove(AUTHORIZATION);
+        headers.insert(name, key);
+    }
 }

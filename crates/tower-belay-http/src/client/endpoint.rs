@@ -9,8 +9,9 @@ use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use tower::BoxError;
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
+use wildmatch::WildMatch;
 
-use super::credential::Credential;
+use super::credential::{Credential, move_bearer};
 use super::gemini;
 use super::passed_headers::{Relayed, passes};
 use crate::dialect::Dialect;
@@ -39,7 +40,7 @@ const ACCOUNT_HEADERS: &[&str] = &[
 /// ```
 /// use tower_belay_http::Endpoint;
 ///
-/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-4o").bearer("sk-...")?;
+/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-5.5").key("sk-...")?;
 /// let azure = Endpoint::new("https://example.openai.azure.com/openai/v1")?.header("api-key", "...")?;
 /// # Ok::<(), tower_belay::InvalidSetting>(())
 /// ```
@@ -50,7 +51,10 @@ pub struct Endpoint {
     model: Option<(Arc<str>, Bytes)>,
     headers: HeaderMap,
     pub(super) credential: Option<Arc<Credential>>,
-    passed_headers: Vec<String>,
+    /// Its bearer token is a [key](Self::key), which goes where the provider wants it.
+    has_key: bool,
+    key_header: Option<&'static str>,
+    passed_headers: Vec<WildMatch>,
     asks_for_usage: bool,
     /// Turned off if the backend turns out to refuse the question.
     takes_stream_options: Arc<AtomicBool>,
@@ -81,6 +85,8 @@ impl Endpoint {
             model: None,
             headers: HeaderMap::new(),
             credential: None,
+            has_key: false,
+            key_header: None,
             passed_headers: Vec::new(),
             asks_for_usage: false,
             takes_stream_options: Arc::new(true.into()),
@@ -136,6 +142,22 @@ impl Endpoint {
         Self { translate: change(self.translate), ..self }
     }
 
+    /// Sends `key` where its [`Upstream`](crate::Upstream)'s provider wants it: in `x-api-key` for
+    /// Anthropic, `api-key` for Azure, `x-goog-api-key` for Gemini's own API, or else as a bearer token.
+    pub fn key(self, key: &str) -> Result<Self, InvalidSetting> {
+        Ok(Self { has_key: true, ..self.bearer(key)? })
+    }
+
+    /// Like [`bearer_from`](Self::bearer_from), for a [key](Self::key).
+    #[must_use]
+    pub fn key_from<F, E>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        Self { has_key: true, ..self.bearer_from(fetch) }
+    }
+
     /// Sends `key` as a bearer token.
     pub fn bearer(self, key: &str) -> Result<Self, InvalidSetting> {
         self.header(AUTHORIZATION.as_str(), &format!("Bearer {}", key.trim()))
@@ -177,10 +199,10 @@ impl Endpoint {
     }
 
     /// Lets a [relay](crate::RelayLayer)'s callers send this header, beside those that such a backend is
-    /// known to use. A `*` at either end stands for any text. Credentials never pass.
+    /// known to use. A `*` stands for any text. Credentials never pass.
     pub fn pass_header(mut self, name: &str) -> Result<Self, InvalidSetting> {
         let name = HeaderName::try_from(name.trim()).map_err(|_| forbidden_character(name))?;
-        self.passed_headers.push(name.as_str().into());
+        self.passed_headers.push(WildMatch::new(name.as_str()));
         Ok(self)
     }
 
@@ -250,6 +272,9 @@ impl Endpoint {
         {
             head.headers.insert(name, value);
         }
+        if let Some(name) = self.key_header {
+            move_bearer(&mut head.headers, name);
+        }
         let is_gemini = self.is_model && path::gemini_model(head.uri.path()).is_some();
         if is_gemini && (is_relayed || self.base.path().contains(gemini::COMPATIBLE)) {
             gemini::move_key(&mut head.headers);
@@ -282,7 +307,14 @@ impl Endpoint {
     }
 
     pub(super) fn speaking(self, dialect: &Dialect) -> Self {
+        let key_header = dialect.key_header();
+        #[cfg(feature = "translate")]
+        let key_header = key_header.or_else(|| {
+            let is_gemini = self.translate.target.speaks == [crate::conversation::ModelApi::Gemini];
+            (is_gemini && dialect.name() != "vertex").then_some(gemini::KEY_HEADER)
+        });
         Self {
+            key_header: key_header.filter(|_| self.has_key),
             is_model: self.is_model || dialect.is_model(),
             takes_stream_options: Arc::new(dialect.takes_stream_options().into()),
             #[cfg(feature = "translate")]

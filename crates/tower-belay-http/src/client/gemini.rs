@@ -1,12 +1,14 @@
 //! Addresses a request in Gemini's own API, to a backend that may be set up for its OpenAI-style one.
 
+use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue};
 
+use super::credential::move_bearer;
 use crate::model::path::gemini_model;
 
 /// What the base URL of the OpenAI-style API adds to that of Gemini's own.
 pub(super) const COMPATIBLE: &str = "/openai";
+pub(super) const KEY_HEADER: &str = "x-goog-api-key";
 
 /// `None` if `asked` is not in this API.
 pub(super) fn path(base: &str, asked: &str, model: Option<&str>) -> Option<String> {
@@ -29,13 +31,8 @@ pub(super) fn path(base: &str, asked: &str, model: Option<&str>) -> Option<Strin
 
 /// This API takes a key only in its own header, and as a bearer only an OAuth token.
 pub(super) fn move_key(headers: &mut HeaderMap) {
-    let key = headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
-    if let Some(Ok(mut key)) =
-        key.filter(|it| !it.starts_with(b"ya29.")).map(HeaderValue::from_bytes)
-    {
-        key.set_sensitive(true);
-        headers.remove(AUTHORIZATION);
-        headers.insert("x-goog-api-key", key);
+    if !headers.get(AUTHORIZATION).is_some_and(|it| it.as_bytes().starts_with(b"Bearer ya29.")) {
+        move_bearer(headers, KEY_HEADER);
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod addressed;
 mod credential;
 mod doubts;
 mod endpoint;
+mod flaws;
 mod gemini;
 mod holder;
 mod json;
@@ -33,10 +34,11 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tower::{BoxError, Layer, Service, ServiceExt};
 use tower_belay::breaker::BreakerHandle;
-use tower_belay::{Events, Failure, FallbackLayer, Outcome};
+use tower_belay::{Events, Failure, FallbackLayer, Kinds, Outcome, Quality};
 
 pub use self::doubts::{DoubtLayer, Doubts};
 pub use self::endpoint::Endpoint;
+use self::flaws::Flaws;
 use self::holder::Holders;
 pub use self::json::JsonClient;
 pub use self::pieces::{Piece, Pieces};
@@ -78,6 +80,7 @@ pub struct ClientLayer {
     primary: Prepared,
     breakers: Vec<BreakerHandle>,
     holders: Holders,
+    flaws: Flaws,
     buffer_limit: Option<BufferLimit>,
     is_for_model: bool,
     #[cfg(feature = "translate")]
@@ -110,12 +113,14 @@ impl ClientLayer {
             fallback,
             breakers: primary.breakers().collect(),
             holders: Holders::default().with(&primary),
+            flaws: Flaws::none(primary.name.clone()),
             buffer_limit: None,
             primary,
         }
     }
 
-    /// Adds the next backend to try, and the transport that reaches it.
+    /// Adds the next backend to try, and the transport that reaches it. Its answers are labelled
+    /// degraded, unless it has a [quality](Upstream::quality) of its own.
     #[must_use]
     pub fn then<S, B>(mut self, backup: Upstream, transport: S) -> Self
     where
@@ -123,7 +128,9 @@ impl ClientLayer {
         S: Clone + Send + Sync + 'static,
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
-        let (backend, backup) = (backup.backend.clone(), backup.prepare());
+        let (backend, backup) =
+            (backup.backend.clone().quality_or(Quality::Degraded), backup.prepare());
+        self.flaws.last = backup.name.clone();
         self.breakers.extend(backup.breakers());
         self.holders = self.holders.with(&backup);
         #[cfg(feature = "translate")]
@@ -135,6 +142,15 @@ impl ClientLayer {
         let backup =
             if self.is_for_model { rescue::around_backend(&backend, backup) } else { backup };
         self.fallback(|chain| chain.then(backend, backup))
+    }
+
+    /// Also falls back on `kinds`, even from a 200 that has one of them as its [flaw](crate::Report::flaw).
+    /// The last backend's flawed answer is passed on, as that is better than none.
+    #[must_use]
+    pub fn also_on(mut self, kinds: impl Into<Kinds>) -> Self {
+        let kinds = kinds.into();
+        self.flaws.add(kinds);
+        self.fallback(|chain| chain.also_on(kinds))
     }
 
     /// Changes the chain, to add a default or to fall back on more kinds.
@@ -221,10 +237,11 @@ where
         };
         let chain = chain.layer(primary);
         let locate = {
-            let holders = holders.clone();
+            let (holders, flaws) = (holders.clone(), self.flaws.clone());
             #[cfg(feature = "translate")]
             let roster = self.across.roster.clone();
-            move |#[allow(unused_mut)] mut request| {
+            move |mut request| {
+                flaws.label(&mut request);
                 crate::model::note_stream(&request);
                 #[cfg(feature = "translate")]
                 roster.screen(&mut request);

@@ -1,10 +1,13 @@
 //! Which of a relayed request's headers reach a backend. Any other may be a login gateway's, or a user's address.
 
+use std::sync::LazyLock;
+
+use wildmatch::WildMatch;
+
 /// In a request's extensions, it says that its headers are another program's.
 #[derive(Clone, Copy)]
 pub(crate) struct Relayed;
 
-/// A `*` at either end stands for any text.
 const TO_ANY: &[&str] = &[
     "accept",
     "accept-language",
@@ -46,13 +49,10 @@ const TO_A_TOOL: &[&str] = &[
     "*-version",
 ];
 
-pub(super) fn passes(name: &str, to_a_model: bool, named: &[String]) -> bool {
-    let known = TO_ANY.iter().chain(if to_a_model { TO_A_MODEL } else { TO_A_TOOL }).copied();
-    known.chain(named.iter().map(String::as_str)).any(|it| {
-        match (it.strip_prefix('*'), it.strip_suffix('*')) {
-            (Some(end), _) => name.ends_with(end),
-            (_, Some(start)) => name.starts_with(start),
-            _ => name == it,
-        }
-    })
+pub(super) fn passes(name: &str, to_a_model: bool, named: &[WildMatch]) -> bool {
+    static KNOWN: LazyLock<[Vec<WildMatch>; 2]> = LazyLock::new(|| {
+        [TO_A_TOOL, TO_A_MODEL]
+            .map(|own| TO_ANY.iter().chain(own).map(|it| WildMatch::new(it)).collect())
+    });
+    KNOWN[usize::from(to_a_model)].iter().chain(named).any(|it| it.matches(name))
 }

@@ -9,6 +9,7 @@ use tower_belay::stack::{PoolLayer, StackLayer};
 
 use super::Endpoint;
 use super::addressed::Addressed;
+use super::flaws::Flaws;
 use crate::inspect::InspectLayer;
 use crate::model::Issued;
 use crate::wire::{Body, HttpService, Replay};
@@ -58,7 +59,8 @@ impl Prepared {
                 Addressed::new(member.endpoint.clone(), member.inspect.layer(transport));
             #[cfg(feature = "translate")]
             let addressed = super::translating::Plainer::new(member.translate(), addressed);
-            addressed
+            let backend = self.name.clone();
+            addressed.map_request(move |request| Flaws::apply(&backend, request))
         };
         let Some(pool) = &self.pool else {
             return HttpService::new(

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tower::util::option_layer;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_belay::event::{Event, What};
-use tower_belay::{Backend, Effect, EffectOf, Events};
+use tower_belay::{Backend, Effect, EffectOf, Events, InvalidSetting};
 
 use super::{Client, ClientLayer};
 use crate::repair::{CheckLayer, LastResortLayer, LoopLayer, UnstickLayer, with_lower_limit};
@@ -49,10 +49,9 @@ impl ClientLayer {
     }
 
     /// Tells a model that it is in a loop, and then stops it. See [`LoopLayer`].
-    #[must_use]
-    pub fn max_repeats(mut self, max_repeats: u32) -> Self {
-        self.rescue.loops = Some(LoopLayer::new(max_repeats));
-        self
+    pub fn max_repeats(mut self, max_repeats: u32) -> Result<Self, InvalidSetting> {
+        self.rescue.loops = Some(LoopLayer::new(max_repeats)?);
+        Ok(self)
     }
 
     /// Stands in for the model when every backend has failed.

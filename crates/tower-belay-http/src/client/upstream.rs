@@ -162,7 +162,7 @@ impl Upstream {
         Self { ids: self.ids.as_ref().map(|_| ids.clone()), shares_ids: true, ..self }
     }
 
-    /// Labels this backend's answers. Default: full.
+    /// Labels this backend's answers. Default: full for the first in a chain, and degraded for a backup.
     pub fn quality(self, quality: Quality) -> Self {
         Self { backend: self.backend.quality(quality), ..self }
     }

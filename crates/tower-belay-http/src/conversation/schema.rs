@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use serde_json::{Map, Value};
+use tower_belay::json::{NOT_AT_THE_ROOT, without_root_union};
 
 use crate::wire::json::{Array, Json, Object, Verbatim, Write};
 
@@ -21,14 +21,12 @@ const BOUNDS: &[&str] = &[
     "maxItems",
 ];
 
-/// Neither Anthropic nor OpenAI takes these at the root of a tool's schema.
-const NOT_AT_THE_ROOT: [&str; 5] = ["oneOf", "anyOf", "allOf", "enum", "not"];
-
 /// A tool's schema as every API takes it: an object with `properties`. With it comes any keyword that was lost.
 pub(super) fn for_a_tool(schema: Json<'_>) -> (Vec<u8>, Option<&'static str>) {
     let mut found = NOT_AT_THE_ROOT.into_iter().zip(schema.pick(NOT_AT_THE_ROOT));
     let lost = found.find(|it| !it.1.is_null()).map(|it| it.0);
-    let merged = lost.and_then(|_| merge_branches(schema)).map(|it| it.to_json());
+    let whole = lost.and_then(|_| serde_json::from_slice(schema.text()).ok());
+    let merged = whole.map(|it| without_root_union(&it).to_json());
     let schema = merged.as_deref().map_or(schema, Json::trusted);
     let repaired = match schema.pick(["type", "properties"]) {
         [kind, properties] if kind.word() == "object" && properties.is_object() => schema.to_json(),
@@ -39,47 +37,6 @@ pub(super) fn for_a_tool(schema: Json<'_>) -> (Vec<u8>, Option<&'static str>) {
         }
     };
     (repaired, lost)
-}
-
-/// One object that takes the properties of every branch. The tool itself still checks its arguments.
-fn merge_branches(schema: Json<'_>) -> Option<Value> {
-    let whole: Value = serde_json::from_slice(schema.text()).ok()?;
-    let mut root = whole.as_object()?.clone();
-    let mut choices = Map::new();
-    let mut required = whole["required"].as_array().cloned().unwrap_or_default();
-    for keyword in NOT_AT_THE_ROOT {
-        let list = root.remove(keyword).unwrap_or_default();
-        for branch in list.as_array().into_iter().flatten() {
-            let referred =
-                branch["$ref"].as_str().and_then(|it| whole.pointer(it.strip_prefix('#')?));
-            let branch = referred.unwrap_or(branch);
-            for (name, property) in branch["properties"].as_object().into_iter().flatten() {
-                let known =
-                    choices.entry(name).or_insert(Value::Array(Vec::new())).as_array_mut()?;
-                known.extend((!known.contains(property)).then(|| property.clone()));
-            }
-            required.extend(
-                branch["required"]
-                    .as_array()
-                    .filter(|_| keyword == "allOf")
-                    .cloned()
-                    .unwrap_or_default(),
-            );
-        }
-    }
-    let properties = root.entry("properties").or_insert(Map::new().into()).as_object_mut()?;
-    for (name, mut known) in choices {
-        let is_one = known[1].is_null();
-        properties.entry(name).or_insert(if is_one {
-            known[0].take()
-        } else {
-            Value::from_iter([("anyOf", known)])
-        });
-    }
-    required.sort_by_key(Value::to_string);
-    required.dedup();
-    root.insert("required".into(), required.into());
-    Some(root.into())
 }
 
 /// The schema as the messages API takes it, with every object closed, or else the keyword in the way.

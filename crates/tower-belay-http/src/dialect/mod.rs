@@ -62,6 +62,9 @@ struct Table {
     code_paths: Vec<&'static str>,
     message_paths: Vec<&'static str>,
     takes_stream_options: bool,
+    /// Where a key goes, unless it is a bearer token.
+    key_header: Option<&'static str>,
+    counts_cache_reads: bool,
     /// What a reader has made of the table. An edit throws it away.
     compiled: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
@@ -105,6 +108,15 @@ impl Dialect {
         self.0.is_model
     }
 
+    /// Whether input that is read from the provider's cache counts towards its limit on tokens a minute.
+    pub fn counts_cache_reads(&self) -> bool {
+        self.0.counts_cache_reads
+    }
+
+    pub(crate) fn key_header(&self) -> Option<&'static str> {
+        self.0.key_header
+    }
+
     /// Whether a 2xx can be a failure.
     pub(crate) fn reads_successes(&self) -> bool {
         !self.0.fails_when.is_empty()
@@ -139,6 +151,8 @@ impl Dialect {
             code_paths: Vec::new(),
             message_paths: Vec::new(),
             takes_stream_options: true,
+            key_header: None,
+            counts_cache_reads: true,
             compiled: OnceLock::new(),
         }))
     }

@@ -24,6 +24,10 @@ pub enum Hold {
     Whole,
 }
 
+/// In a request's extensions, it adds to the flaws that are [rejected](InspectLayer::reject).
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AlsoRejected(pub(crate) Kinds);
+
 /// The classify layer for HTTP and gRPC. It goes innermost, just above the transport.
 ///
 /// It reads each response until it commits, and turns errors into failures, whether they come as a

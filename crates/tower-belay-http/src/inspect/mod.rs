@@ -24,13 +24,14 @@ use http::{Method, Request, Response};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::timeout::OwnTime;
-use tower_belay::{Attempt, Delivery, Failure, Kind, Run, Stop, TimeoutLayer};
+use tower_belay::{Attempt, Delivery, Failure, Kind, Kinds, Run, Stop, TimeoutLayer};
 
 #[cfg(feature = "translate")]
 pub(crate) use self::ceilings::Ceiling;
 pub(crate) use self::events::AskedForUsage;
 #[cfg(feature = "translate")]
 pub(crate) use self::events::CUT_BY_BUDGET;
+pub(crate) use self::layer::AlsoRejected;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
 use crate::dialect::error::forbid_resending;
@@ -108,6 +109,7 @@ struct Exchange {
     /// `None` if the request is itself a stream, or too large to hold.
     held_request: Option<Bytes>,
     buffer_limit: Option<BufferLimit>,
+    rejected: Kinds,
     started: Instant,
     expects_body: bool,
     hides_usage: bool,
@@ -145,6 +147,7 @@ impl Exchange {
             is_in_thread: read.is_some_and(|it| it.is_in_thread),
             output_limit,
         };
+        let AlsoRejected(also_rejected) = request.extensions().get().copied().unwrap_or_default();
         let background =
             read.filter(|it| it.background && request.uri().path().ends_with("/responses"));
         let followed =
@@ -153,6 +156,7 @@ impl Exchange {
             starts_background: background
                 .map(|it| output_limit.or(it.output.largest()).unwrap_or(0)),
             follows_background: followed.map(Into::into),
+            rejected: [settings.rejected, also_rejected].into(),
             settings,
             asked,
             held_request: body.original().cloned(),

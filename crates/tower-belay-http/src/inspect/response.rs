@@ -152,7 +152,7 @@ impl Exchange {
         let (bytes, tally) =
             (feed.held.take(), Tally::new(settings.dialect.clone(), self.asked.clone()));
         let report = tally.read_body(head.status, &head.headers, &bytes);
-        match report.and_then(|report| report.rejecting(settings.rejected)) {
+        match report.and_then(|report| report.rejecting(self.rejected)) {
             Ok(report) => {
                 self.starts_background.inspect(|most| settings.background.begin(&bytes, *most));
                 Ok((bytes.into(), report))
@@ -225,7 +225,7 @@ impl Exchange {
     fn feed(&self, body: Body, reader: impl Reader) -> Feed {
         let settings = &*self.settings;
         let patience = Patience::new(settings.idle_timeout, settings.content_timeout);
-        Feed::new(body, reader, settings.rejected, patience, Buffer::new(self.buffer_limit.clone()))
+        Feed::new(body, reader, self.rejected, patience, Buffer::new(self.buffer_limit.clone()))
     }
 
     fn reply(&self, head: &Parts, body: Bytes) -> Reply {

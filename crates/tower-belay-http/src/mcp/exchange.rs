@@ -9,7 +9,7 @@ use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 use tower_belay::Effect;
 
-use super::message::Message;
+use super::message::RpcMessage;
 use super::session::{Flight, Session};
 use super::tools::Mirrored;
 
@@ -37,7 +37,7 @@ pub struct Exchange {
 
 #[derive(Clone)]
 pub(super) enum Intent {
-    Send(Message),
+    Send(RpcMessage),
     /// Opens the legacy era's standing stream.
     Listen,
     Close,
@@ -54,15 +54,15 @@ pub(super) struct Caller {
 /// Something for the client. With nothing in it, it says that a standing stream has opened.
 #[derive(Default)]
 pub(super) struct Frame {
-    pub(super) message: Option<Message>,
+    pub(super) message: Option<RpcMessage>,
     /// The server-sent event that it came as.
     pub(super) event: Option<Bytes>,
     /// The server has ended the stream, for the client to resume it after this event and this wait.
     pub(super) pause: Option<(HeaderValue, Duration)>,
 }
 
-impl From<Message> for Frame {
-    fn from(message: Message) -> Self {
+impl From<RpcMessage> for Frame {
+    fn from(message: RpcMessage) -> Self {
         Self { message: Some(message), ..Self::default() }
     }
 }
@@ -84,14 +84,14 @@ impl Exchange {
     }
 
     /// A message of ours, to the same server for the same client.
-    pub(super) fn beside(&self, message: Message) -> Self {
+    pub(super) fn beside(&self, message: RpcMessage) -> Self {
         let blank = Self::new(Intent::Send(message), &self.caller);
         Self { server: self.server.clone(), is_own: true, ..blank }
     }
 
     /// The client's message. There is none where a session opens its standing stream or ends, and a
     /// server that has no use for those can give an empty [`Response`].
-    pub fn message(&self) -> Option<&Message> {
+    pub fn message(&self) -> Option<&RpcMessage> {
         match &self.intent {
             Intent::Send(message) => Some(message),
             Intent::Listen | Intent::Close => None,
@@ -99,7 +99,7 @@ impl Exchange {
     }
 
     /// Sends the client a notification or a request, ahead of the response. It waits for room.
-    pub async fn tell(&self, message: Message) {
+    pub async fn tell(&self, message: RpcMessage) {
         self.pass(message.into()).await;
     }
 
@@ -148,7 +148,7 @@ pub struct Response {
 
 impl Response {
     /// The response to a request.
-    pub fn message(&self) -> Option<&Message> {
+    pub fn message(&self) -> Option<&RpcMessage> {
         self.frame.message.as_ref()
     }
 
@@ -157,8 +157,8 @@ impl Response {
     }
 }
 
-impl From<Message> for Response {
-    fn from(message: Message) -> Self {
+impl From<RpcMessage> for Response {
+    fn from(message: RpcMessage) -> Self {
         Self { frame: message.into(), ..Self::default() }
     }
 }

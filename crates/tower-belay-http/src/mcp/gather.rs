@@ -6,14 +6,14 @@ use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tower_belay::{Delivery, Failure, Kind};
 
-use super::message::Message;
+use super::message::RpcMessage;
 
 const LONGEST_OUTLINE: usize = 4 << 10;
 
 pub(super) enum Gathered {
     Whole(Bytes),
     /// With the message's id and method, and an empty body.
-    TooLong(Option<Message>),
+    TooLong(Option<RpcMessage>),
 }
 
 pub(super) struct Gather {
@@ -43,17 +43,17 @@ impl Gather {
 
     pub(super) fn take(&mut self) -> Gathered {
         match self.outline.take() {
-            Some(outline) => Gathered::TooLong(Message::parse(outline.kept)),
+            Some(outline) => Gathered::TooLong(RpcMessage::parse(outline.kept)),
             None => Gathered::Whole(std::mem::take(&mut self.text).into()),
         }
     }
 }
 
 /// The id and method of a message that cannot be read whole.
-pub(super) fn outline(text: &[u8]) -> Option<Message> {
+pub(super) fn outline(text: &[u8]) -> Option<RpcMessage> {
     let mut outline = Outline::default();
     outline.push(text);
-    Message::parse(outline.kept)
+    RpcMessage::parse(outline.kept)
 }
 
 /// The top level of an object. An id can come after a result of any length.
@@ -99,9 +99,9 @@ pub(super) fn unreadable() -> Failure {
 }
 
 /// What the sender of a request that was too long is told.
-pub(super) fn refusal(request: Option<&Message>, limit: usize) -> Message {
+pub(super) fn refusal(request: Option<&RpcMessage>, limit: usize) -> RpcMessage {
     let why = format!("belay: the message is longer than the limit of {limit} bytes");
-    Message::error_for(request.and_then(Message::id), -32600, &why)
+    RpcMessage::error_for(request.and_then(RpcMessage::id), -32600, &why)
 }
 
 pub(super) struct Lines<R> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_belay::{Effect, Events, Failure, Hedge};
+use tower_belay::{Effect, Events, Failure, Hedge, InvalidSetting};
 
 use super::calls::{Calls, Memory, Settings};
 use super::exchange::{Exchange, Response};
@@ -88,8 +88,11 @@ impl McpLayer {
 
     /// Refuses a call that has given the same result so many times, until another call has given a new
     /// one or a minute has passed. Default: no limit, since polling looks just the same.
-    pub fn max_repeats(self, max_repeats: u32) -> Self {
-        self.set(|it| it.max_repeats = Some(max_repeats))
+    pub fn max_repeats(self, max_repeats: u32) -> Result<Self, InvalidSetting> {
+        if max_repeats == 0 {
+            return Err(InvalidSetting::new("max_repeats", "must be at least 1"));
+        }
+        Ok(self.set(|it| it.max_repeats = Some(max_repeats)))
     }
 
     /// The most bytes in one message, from either side. Default: 32 MiB.

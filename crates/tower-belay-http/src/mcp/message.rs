@@ -21,7 +21,7 @@ pub(super) const LISTEN: &str = "subscriptions/listen";
 
 /// A request, a notification or a response. Its `Debug` shows no payload.
 #[derive(Clone)]
-pub struct Message {
+pub struct RpcMessage {
     text: Bytes,
     /// The same, with valid JSON in the place of any number that JSON lacks.
     readable: Bytes,
@@ -32,7 +32,7 @@ pub struct Message {
     is_error: bool,
 }
 
-impl Message {
+impl RpcMessage {
     /// `None` if `text` is not one JSON-RPC message.
     pub fn parse(text: impl Into<Bytes>) -> Option<Self> {
         let text: Bytes = text.into();
@@ -183,9 +183,9 @@ impl Message {
     }
 }
 
-impl fmt::Debug for Message {
+impl fmt::Debug for RpcMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut message = f.debug_struct("Message");
+        let mut message = f.debug_struct("RpcMessage");
         message.field("id", &self.id).field("method", &self.method).finish_non_exhaustive()
     }
 }

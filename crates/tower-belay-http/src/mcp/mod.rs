@@ -52,6 +52,6 @@ pub use self::child::ChildServer;
 pub use self::exchange::{Exchange, Response};
 pub use self::judgement::{Trust, failure_of, failure_of_status};
 pub use self::layer::{Mcp, McpLayer};
-pub use self::message::Message;
+pub use self::message::RpcMessage;
 pub use self::remote::RemoteServer;
 pub use self::replica::{McpStack, Replica};

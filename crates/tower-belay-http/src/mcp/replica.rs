@@ -16,7 +16,7 @@ use tower_belay::{
 
 use super::exchange::{Exchange, Intent, Response};
 use super::judgement::failure_of;
-use super::message::{Message, own_id};
+use super::message::{RpcMessage, own_id};
 use crate::dialect::shorten;
 use crate::model::records::in_background;
 
@@ -55,7 +55,7 @@ pub(super) struct Reached {
 /// A JSON-RPC error that was worth another try. The client gets the last one as it came.
 #[derive(Debug, thiserror::Error)]
 #[error("code {}", String::from_utf8_lossy(.0.get("code").text()))]
-pub(super) struct Said(pub(super) Message, pub(super) Option<StatusCode>);
+pub(super) struct Said(pub(super) RpcMessage, pub(super) Option<StatusCode>);
 
 impl Replica {
     /// A server with the settings of [`Stack::new`], and ten minutes for an attempt.
@@ -183,7 +183,7 @@ async fn attempt(
         }
         result = server.oneshot(exchange) => result,
         failure = flight.time_out(timeout, max_time) => {
-            unfinished.cancel(|id| Some(Message::cancellation(id, "timed out")));
+            unfinished.cancel(|id| Some(RpcMessage::cancellation(id, "timed out")));
             Err(unless_unsent(failure))
         }
     };
@@ -205,7 +205,7 @@ async fn attempt(
     })
 }
 
-fn judge(mut response: Response, request: &Message) -> Result<Response, Failure> {
+fn judge(mut response: Response, request: &RpcMessage) -> Result<Response, Failure> {
     let Some((mut message, id)) = response.frame.message.clone().zip(request.id()) else {
         return Ok(response);
     };
@@ -237,7 +237,10 @@ impl Unfinished {
         self.0 = None;
     }
 
-    fn cancel(&mut self, write: impl FnOnce(&super::message::Id) -> Option<Message>) -> Option<()> {
+    fn cancel(
+        &mut self,
+        write: impl FnOnce(&super::message::Id) -> Option<RpcMessage>,
+    ) -> Option<()> {
         let (server, exchange) = self.0.take()?;
         exchange.flight.as_ref().filter(|it| it.may_have_run())?;
         let cancellation = exchange.beside(write(exchange.message()?.id()?)?);

@@ -1,10 +1,10 @@
 //! The ids of what backends have stored, so that a request which needs one goes there, and only its owner's does.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hashlink::LruCache;
 use serde_json::json;
 use tower::BoxError;
 
@@ -13,8 +13,7 @@ use crate::wire::lock;
 
 const RESPONSE_LASTS: Duration = Duration::from_hours(31 * 24);
 const CONVERSATION_LASTS: Duration = Duration::from_hours(3_660 * 24);
-/// At least this many of the latest ids are remembered, and at most twice as many.
-const GENERATION: usize = 100_000;
+const MOST_IDS: usize = 100_000;
 
 /// The size of the stored conversation that a request continues. It travels in the extensions.
 #[derive(Clone, Copy)]
@@ -44,11 +43,19 @@ impl Owner {
 /// the upstreams of a server, and an id keeps its owner whichever client it is sent through.
 #[derive(Clone, Default)]
 pub struct StoredIds {
-    /// Of conversations, and of the rest. Each has a newer generation, and then an older.
-    memory: Arc<Mutex<[[HashMap<[u8; 16], Stored>; 2]; 2]>>,
+    memory: Arc<Mutex<Memory>>,
     records: Option<Arc<dyn Records>>,
     #[cfg(feature = "translate")]
     pub(crate) items: Arc<super::items::RecentItems>,
+}
+
+/// Of conversations, and of the rest. What is in use is kept, however old it is.
+struct Memory([LruCache<[u8; 16], Stored>; 2]);
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self([(); 2].map(|()| LruCache::new(MOST_IDS)))
+    }
 }
 
 #[derive(Clone)]
@@ -105,21 +112,15 @@ impl StoredIds {
     }
 
     pub(crate) fn recall(&self, id: &str) -> Option<Stored> {
-        let digest = digest(&[id.as_bytes()]);
-        // A file that is in use is kept, however old it is.
-        self.find(digest).inspect(|it| self.keep(digest, it.clone()))
+        self.find(digest(&[id.as_bytes()]))
     }
 
     fn find(&self, digest: [u8; 16]) -> Option<Stored> {
-        lock(&self.memory).as_flattened().iter().find_map(|it| it.get(&digest)).cloned()
+        lock(&self.memory).0.iter_mut().find_map(|it| it.get(&digest).cloned())
     }
 
     fn keep(&self, digest: [u8; 16], stored: Stored) {
-        let [newer, older] = &mut lock(&self.memory)[usize::from(!stored.is_conversation)];
-        if newer.len() >= GENERATION {
-            *older = std::mem::take(newer);
-        }
-        newer.insert(digest, stored);
+        lock(&self.memory).0[usize::from(!stored.is_conversation)].insert(digest, stored);
     }
 }
 

@@ -1,19 +1,14 @@
 //! The items of recent responses, so that a conversation that refers to them can change its backend.
 
-use std::collections::HashMap;
-use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::Owner;
-use crate::wire::lock;
+use crate::wire::cache::Cache;
 
-/// At least this much of the latest items is kept, and at most twice as much.
-const GENERATION: usize = 32 << 20;
+const MOST_BYTES: usize = 64 << 20;
 pub(crate) const LARGEST_ITEM: usize = 1 << 20;
-/// About what an entry takes beside its text.
-const ENTRY: usize = 160;
 const OURS: &str = "_belay";
 
 /// The id of a response or an item that no backend has.
@@ -33,44 +28,18 @@ pub(crate) struct Item {
     pub(crate) text: Option<Bytes>,
 }
 
-#[derive(Default)]
-pub(crate) struct RecentItems(Mutex<Generations>);
-
-#[derive(Default)]
-struct Generations {
-    newer: HashMap<(Option<Owner>, Box<str>), Item>,
-    older: HashMap<(Option<Owner>, Box<str>), Item>,
-    bytes: usize,
-}
+#[derive(Debug, Default)]
+pub(crate) struct RecentItems(Cache<(Option<Owner>, Box<str>), Item, MOST_BYTES>);
 
 impl RecentItems {
     pub(crate) fn keep(&self, owner: Option<&Owner>, id: &str, mut item: Item) {
         item.text.take_if(|it| it.len() > LARGEST_ITEM);
-        lock(&self.0).insert((owner.cloned(), id.into()), item);
+        let size = id.len() + item.text.as_ref().map_or(0, Bytes::len);
+        self.0.insert((owner.cloned(), id.into()), item, size);
     }
 
     pub(crate) fn find(&self, owner: Option<&Owner>, id: &str) -> Option<Item> {
-        let (key, mut kept) = ((owner.cloned(), id.into()), lock(&self.0));
-        kept.newer.get(&key).cloned().or_else(|| {
-            // A conversation that goes on keeps its items, however old they are.
-            kept.older.remove(&key).inspect(|it| kept.insert(key, it.clone()))
-        })
-    }
-}
-
-impl fmt::Debug for RecentItems {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RecentItems").finish_non_exhaustive()
-    }
-}
-
-impl Generations {
-    fn insert(&mut self, key: (Option<Owner>, Box<str>), item: Item) {
-        if self.bytes >= GENERATION {
-            (self.older, self.bytes) = (std::mem::take(&mut self.newer), 0);
-        }
-        self.bytes += ENTRY + key.1.len() + item.text.as_ref().map_or(0, Bytes::len);
-        self.newer.insert(key, item);
+        self.0.get(&(owner.cloned(), id.into()))
     }
 }
 

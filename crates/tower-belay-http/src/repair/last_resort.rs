@@ -1,10 +1,9 @@
 //! Answers from an earlier answer, or with the operator's words, when no backend does.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use hashlink::LruCache;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response};
 use http_body_util::BodyStream;
@@ -19,14 +18,14 @@ use super::{Answered, Inspected, around, expected};
 use crate::conversation::heard::{Heard, State};
 use crate::model::records::digest;
 use crate::model::{Owner, Report};
+use crate::wire::cache::Cache;
 use crate::wire::framing::{Format, server_sent};
 use crate::wire::json::Json;
 use crate::wire::secrets::is_credential_header;
-use crate::wire::{Body, HttpService, Replay, lock};
+use crate::wire::{Body, HttpService, Replay};
 
 const LONGEST_ANSWER: usize = 256 << 10;
 const MOST_BYTES: usize = 64 << 20;
-const MOST_ANSWERS: usize = 100_000;
 
 type Key = [u8; 16];
 
@@ -49,8 +48,7 @@ pub struct LastResortLayer {
     events: Events,
 }
 
-/// With the bytes of their texts.
-struct Answers(Mutex<(LruCache<Key, (Arc<str>, Instant)>, usize)>);
+type Answers = Cache<Key, (Arc<str>, Instant), MOST_BYTES>;
 
 struct Recall(Option<(Arc<str>, Duration)>);
 
@@ -93,7 +91,7 @@ impl LastResortLayer {
         let Some(asked) = expected(request).filter(|it| it.can_do_without_storing()) else {
             return Err(failure);
         };
-        let kept = key.and_then(|key| lock(&self.answers.0).0.get(&key).cloned());
+        let kept = key.and_then(|key| self.answers.get(&key));
         let kept =
             kept.map(|(text, at)| (text, at.elapsed())).filter(|it| Some(it.1) <= self.max_age);
         let chain = FallbackLayer::new(Effect::Repeatable, "").events(self.events.clone());
@@ -151,7 +149,7 @@ async fn answer(layer: LastResortLayer, inner: HttpService, request: Request<Rep
         });
         text.filter(|_| heard.state == State::Done)
             .into_iter()
-            .for_each(|it| layer.answers.keep(key, it.into()));
+            .for_each(|it| layer.answers.insert(key, (Arc::from(&*it), Instant::now()), it.len()));
     };
     Ok(response.map(|body| match body.into_whole() {
         Ok(whole) => {
@@ -189,29 +187,6 @@ fn key(request: &Request<Replay>, body: &[u8]) -> Key {
     });
     parts[1..].sort_unstable();
     digest(&[parts.as_flattened()])
-}
-
-impl Answers {
-    fn keep(&self, key: Key, text: Arc<str>) {
-        let (answers, bytes) = &mut *lock(&self.0);
-        *bytes += text.len();
-        *bytes -= answers.insert(key, (text, Instant::now())).map_or(0, |it| it.0.len());
-        while *bytes > MOST_BYTES || answers.len() > MOST_ANSWERS {
-            *bytes -= answers.remove_lru().map_or(*bytes, |(_, it)| it.0.len());
-        }
-    }
-}
-
-impl Default for Answers {
-    fn default() -> Self {
-        Self(Mutex::new((LruCache::new_unbounded(), 0)))
-    }
-}
-
-impl std::fmt::Debug for Answers {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Answers").finish_non_exhaustive()
-    }
 }
 
 impl Memory<(), Arc<str>> for Recall {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use http::Request;
 use serde_json::Value;
 use tower::{Layer, ServiceExt};
-use tower_belay::{Delivery, Events, Failure, Kind};
+use tower_belay::{Delivery, Events, Failure, InvalidSetting, Kind};
 
 use super::{Answered, Inspected, around, edited, expected, label};
 use crate::conversation::history::{Call, History, Speaker, ToolResult};
@@ -32,10 +32,13 @@ pub struct LoopLayer {
 }
 
 impl LoopLayer {
-    /// After `max_repeats` rounds, and no fewer than two, the newest result gains a note. After twice as
+    /// After `max_repeats` rounds, which must be at least 2, the newest result gains a note. After twice as
     /// many, the request fails as `InvalidRequest`.
-    pub fn new(max_repeats: u32) -> Self {
-        Self { max_repeats: max_repeats.max(2) as usize, events: Events::new() }
+    pub fn new(max_repeats: u32) -> Result<Self, InvalidSetting> {
+        if max_repeats < 2 {
+            return Err(InvalidSetting::new("max_repeats", "must be at least 2"));
+        }
+        Ok(Self { max_repeats: max_repeats as usize, events: Events::new() })
     }
 
     /// Says where to report.

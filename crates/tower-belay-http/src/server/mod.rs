@@ -6,4 +6,4 @@ mod respond;
 
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub use self::layer::{Server, ServerLayer};
-pub use self::respond::{Answer, Respond, RespondLayer};
+pub use self::respond::{Respond, RespondLayer, Respondable};

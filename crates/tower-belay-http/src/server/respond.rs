@@ -46,10 +46,10 @@ pub struct Respond<S> {
 }
 
 /// What a stack can answer with: a response, or an [`Outcome`] of one.
-pub trait Answer: Sealed + Send + 'static {}
+pub trait Respondable: Sealed + Send + 'static {}
 
-impl Answer for Response<Body> {}
-impl Answer for Outcome<Response<Body>> {}
+impl Respondable for Response<Body> {}
+impl Respondable for Outcome<Response<Body>> {}
 
 mod sealed {
     #[expect(unnameable_types, reason = "that is what seals the trait")]
@@ -73,7 +73,7 @@ impl Sealed for Outcome<Response<Body>> {
 
 impl<S, B> Service<Request<B>> for Respond<S>
 where
-    S: Service<Request<B>, Response: Answer, Error: Into<BoxError>, Future: Send>,
+    S: Service<Request<B>, Response: Respondable, Error: Into<BoxError>, Future: Send>,
     S: Clone + Send + 'static,
     B: Send + 'static,
 {

@@ -2,6 +2,8 @@
 
 mod body;
 mod buffer;
+#[cfg(feature = "translate")]
+pub(crate) mod cache;
 mod connections;
 pub(crate) mod decode;
 pub(crate) mod errors;

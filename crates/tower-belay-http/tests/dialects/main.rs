@@ -3,7 +3,6 @@
 mod answers;
 mod errors;
 mod hints;
-mod layout;
 mod properties;
 #[cfg(feature = "repair")]
 mod rescue;

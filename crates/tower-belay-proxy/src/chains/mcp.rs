@@ -1,14 +1,32 @@
 //! Turns a tool whose backends are MCP servers into a protected one.
 
 use tower::Layer;
-use tower_belay::Events;
-use tower_belay_http::mcp::{Mcp, McpLayer, RemoteServer, Replica};
+use tower_belay::{Events, InvalidSetting};
+use tower_belay_http::mcp::{Mcp, McpLayer, RemoteServer, Replica, Trust};
 
 use super::Chains;
 use super::built::{Built, Identity};
 use crate::backends;
 use crate::config::{Effect, Money, Tool};
 use crate::output::lock;
+
+/// What `belay mcp` and a tool of `belay serve` set alike.
+pub(crate) fn configure(layer: McpLayer, tool: &Tool) -> Result<McpLayer, InvalidSetting> {
+    let layer = layer.trust(match (tool.trusted, tool.effect) {
+        (Some(false), _) | (_, Some(Effect::Once)) => Trust::None,
+        (Some(true), _) => Trust::Idempotent,
+        (None, _) => Trust::ReadOnly,
+    });
+    let layer = tool.hedge_after.into_iter().fold(layer, McpLayer::hedge);
+    let layer = tool.max_time.iter().fold(layer, |it, most| it.max_time(most.0));
+    let layer = tool.doubt_lasts.iter().fold(layer, |it, time| it.doubt_lasts(time.0));
+    let layer = tool.max_repeats.iter().try_fold(layer, |it, most| it.max_repeats(most.get()))?;
+    Ok(tool.tools.iter().fold(layer, |layer, (pattern, own)| {
+        let layer =
+            own.effect.into_iter().fold(layer, |it, effect| it.tool_effect(pattern, effect.into()));
+        own.timeout.iter().fold(layer, |it, timeout| it.tool_timeout(pattern, timeout.0))
+    }))
+}
 
 impl Chains<'_> {
     pub(super) fn mcp(&mut self, name: &str, tool: &Tool) -> anyhow::Result<Mcp> {
@@ -30,11 +48,11 @@ impl Chains<'_> {
         let layer = McpLayer::new(first).pooled(pooled.unwrap_or(1)).events(name, events);
         let layer =
             servers.into_iter().fold(layer, |it, (replica, server)| it.then(replica, server));
-        let layer = crate::mcp::configure(layer, tool)
+        let layer = configure(layer, tool)?
             .max_message(config.limits.max_body_bytes().get())
-            .kept_in(self.lasting.records.clone());
-        let mut lasting = lock(&self.lasting.mcp);
-        Ok(layer.clone().continuing(lasting.entry(name.into()).or_insert(layer)).layer(server))
+            .kept_in(self.state.records.clone());
+        let mut state = lock(&self.state.mcp);
+        Ok(layer.clone().continuing(state.entry(name.into()).or_insert(layer)).layer(server))
     }
 
     /// One for each of the backend's keys.
@@ -59,7 +77,7 @@ impl Chains<'_> {
                 earlier.into_iter().fold(replica, |it, earlier| it.continuing(&earlier.layers));
             replicas.push((
                 replica.clone(),
-                RemoteServer::new(endpoint.clone(), self.lasting.transport.clone()),
+                RemoteServer::new(endpoint.clone(), self.state.transport.clone()),
             ));
             self.built.replicas.insert(identity, Built::new(replica, endpoint, backend));
         }

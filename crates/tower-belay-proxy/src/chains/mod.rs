@@ -6,7 +6,7 @@ mod mcp;
 use http::{Request, Response};
 use tower::{Layer, ServiceExt};
 use tower_belay::budget::Budgeted;
-use tower_belay::{BudgetLayer, Effect, Events, Failure, Hedge, Kind, Quality};
+use tower_belay::{BudgetLayer, Effect, Events, Failure, Hedge, Kinds};
 use tower_belay_http::mcp::Mcp;
 use tower_belay_http::{
     Body, Client, ClientLayer, Dialect, DoubtLayer, Doubts, Hold, Replay, Upstream,
@@ -14,10 +14,11 @@ use tower_belay_http::{
 
 pub(crate) use self::built::Upstreams;
 use self::built::{Built, Identity};
+pub(crate) use self::mcp::configure;
 use crate::config::{self, Config, Stream};
 use crate::cutoff::Cutoff;
-use crate::lasting::Lasting;
 use crate::output::lock;
+use crate::reload_state::ReloadState;
 use crate::transport::Transport;
 use crate::{access_log, backends};
 
@@ -48,12 +49,9 @@ impl Chain {
     }
 }
 
-/// What a 200 can amount to. Falling back on one of these needs it to count as a failure.
-const FLAWS: [Kind; 4] = [Kind::ContentFilter, Kind::Refusal, Kind::Empty, Kind::Truncated];
-
 pub(crate) struct Chains<'a> {
     pub(crate) config: &'a Config,
-    pub(crate) lasting: &'a Lasting,
+    pub(crate) state: &'a ReloadState,
     pub(crate) earlier: Option<&'a Upstreams>,
     pub(crate) built: Upstreams,
 }
@@ -62,51 +60,36 @@ impl Chains<'_> {
     pub(crate) fn route(&mut self, name: &str, route: &config::Route) -> anyhow::Result<Chain> {
         let hold = if route.stream == Stream::Whole { Hold::Whole } else { Hold::Live };
         let (config, events) = (self.config, self.events(name));
-        let last = route.backends.last().map(|name| config.members(name)).unwrap_or_default();
-        let layer = chain(
-            config,
-            &self.lasting.transport,
-            &route.backends,
-            route.hedge_after,
-            |backend| {
+        let layer =
+            chain(config, &self.state.transport, &route.backends, route.hedge_after, |backend| {
                 let learns = serves_one_model(config, backend);
                 let upstreams = self.upstreams(None, backend, &events, |it| {
                     if learns { it.learn_limits() } else { it }
                 })?;
-                // With nobody left to ask, a flawed answer is better than none.
-                let rejects = |kind: &Kind| route.also_on.contains(kind) && !last.contains(backend);
-                let rejected = FLAWS.into_iter().filter(rejects).collect::<tower_belay::Kinds>();
-                Ok(upstreams
-                    .into_iter()
-                    .map(|it| it.inspect(|it| it.hold(hold).reject(rejected)))
-                    .collect())
-            },
-        )?;
-        let layer = layer.fallback(|chain| {
-            let chain = route.also_on.iter().fold(chain, |it, kind| it.also_on(*kind));
-            route.never_on.iter().fold(chain, |it, kind| it.never_on(*kind))
-        });
+                Ok(upstreams.into_iter().map(|it| it.inspect(|it| it.hold(hold))).collect())
+            })?;
+        let [also_on, never_on] =
+            [&route.also_on, &route.never_on].map(|it| Kinds::from_iter(it.clone()));
+        let layer = layer.also_on(also_on).fallback(|chain| chain.never_on(never_on));
         let layer = if route.stream == Stream::Resume { layer.resume() } else { layer };
         let layer =
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
+        let layer = route.max_repeats.into_iter().try_fold(layer, ClientLayer::max_repeats)?;
         Ok(Chain::Model(self.finish(self.rescuing(layer, name, route), events)))
     }
 
     fn rescuing(&self, layer: ClientLayer, name: &str, route: &config::Route) -> ClientLayer {
         let (unstick, last_resort) =
-            lock(&self.lasting.conversations).entry(name.into()).or_default().clone();
+            lock(&self.state.conversations).entry(name.into()).or_default().clone();
         let layer = if route.repair { layer.repair() } else { layer };
         let layer = if route.unstick { layer.unstick(unstick) } else { layer };
-        let layer = route.max_repeats.into_iter().fold(layer, ClientLayer::max_repeats);
         if route.last_good.is_none() && route.default_answer.is_none() {
             return layer;
         }
         let last_resort = route.last_good.iter().fold(last_resort, |it, age| it.last_good(age.0));
         let last_resort =
             route.default_answer.iter().fold(last_resort, |it, text| it.default_answer(&**text));
-        layer.last_resort(
-            last_resort.never_on(route.never_on.iter().copied().collect::<tower_belay::Kinds>()),
-        )
+        layer.last_resort(last_resort.never_on(route.never_on.iter().copied().collect::<Kinds>()))
     }
 
     pub(crate) fn tool(&mut self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
@@ -117,7 +100,7 @@ impl Chains<'_> {
         let effect = tool.effect.map(Effect::from);
         let layer = chain(
             self.config,
-            &self.lasting.transport,
+            &self.state.transport,
             &tool.backends,
             tool.hedge_after,
             |backend| {
@@ -127,12 +110,12 @@ impl Chains<'_> {
             },
         )?;
         let doubts = self
-            .lasting
+            .state
             .doubts
             .lock()
             .expect("no holder panics")
             .entry(name.into())
-            .or_insert_with(|| DoubtLayer::new().kept_in(self.lasting.records.clone(), name))
+            .or_insert_with(|| DoubtLayer::new().kept_in(self.state.records.clone(), name))
             .clone();
         Ok(Chain::Tool(
             effect.into_iter().fold(doubts, DoubtLayer::effect).layer(self.finish(layer, events)),
@@ -140,7 +123,7 @@ impl Chains<'_> {
     }
 
     fn events(&self, name: &str) -> Events {
-        let events = self.lasting.monitor.events(name);
+        let events = self.state.monitor.events(name);
         if self.config.access_log { events.listen(access_log::note) } else { events }
     }
 
@@ -160,7 +143,7 @@ impl Chains<'_> {
                 continue;
             }
             if tool.is_none() {
-                self.lasting
+                self.state
                     .monitor
                     .name_model(member, backend.model.as_deref().unwrap_or("as asked"));
             }
@@ -169,7 +152,7 @@ impl Chains<'_> {
             let upstream =
                 backends::upstream(self.config, name, (member, endpoint.clone()), usual)?;
             let upstream =
-                adjust(upstream.stored_ids(&self.lasting.stored_ids).events(events.clone()));
+                adjust(upstream.stored_ids(&self.state.stored_ids).events(events.clone()));
             let earlier = self.earlier.and_then(|it| it.upstreams.get(&identity));
             let upstream =
                 earlier.into_iter().fold(upstream, |it, earlier| it.continuing(&earlier.layers));
@@ -184,7 +167,7 @@ impl Chains<'_> {
         BudgetLayer::new()
             .only_sent()
             .events(events)
-            .layer(layer.layer(self.lasting.transport.clone()))
+            .layer(layer.layer(self.state.transport.clone()))
     }
 }
 
@@ -204,7 +187,7 @@ fn chain(
     hedge: Option<Hedge>,
     mut upstreams_of: impl FnMut(&String) -> anyhow::Result<Vec<Upstream>>,
 ) -> anyhow::Result<ClientLayer> {
-    let mut links = names.iter().enumerate().map(|(position, name)| {
+    let mut links = names.iter().map(|name| {
         let members = config.members(name);
         let upstreams =
             members.iter().map(&mut upstreams_of).collect::<anyhow::Result<Vec<_>>>()?;
@@ -212,8 +195,9 @@ fn chain(
             Ok([upstream]) => upstream,
             Err(several) => Upstream::pool(&**name, several)?,
         };
-        let usual = if position == 0 { Quality::Full } else { Quality::Degraded };
-        anyhow::Ok(upstream.quality(config.backends[&members[0]].quality.unwrap_or(usual)))
+        anyhow::Ok(
+            config.backends[&members[0]].quality.into_iter().fold(upstream, Upstream::quality),
+        )
     });
     let primary =
         ClientLayer::new(links.next().expect("a chain has been checked not to be empty")?);

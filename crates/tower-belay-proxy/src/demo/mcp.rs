@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, duplex};
 use tokio::process::Command;
 use tower::Layer;
-use tower_belay_http::mcp::{ChildServer, McpLayer, Message};
+use tower_belay_http::mcp::{ChildServer, McpLayer, RpcMessage};
 
 const STORY: [(&str, &str); 5] = [
     ("All is well", "balance"),
@@ -52,7 +52,7 @@ pub(super) async fn run(out: &mut impl Write) -> anyhow::Result<()> {
 pub(crate) fn serve() -> anyhow::Result<()> {
     let mut calls = 0;
     for line in io::stdin().lines() {
-        let request = Message::parse(line?).context("it is not JSON-RPC")?;
+        let request = RpcMessage::parse(line?).context("it is not JSON-RPC")?;
         calls += u32::from(request.tool().is_some());
         let result = match calls {
             0 if request.tool().is_none() => json!({ "tools": [

@@ -13,7 +13,7 @@ use tower_belay_http::{Body, Replay};
 
 use crate::app::App;
 use crate::config::Config;
-use crate::lasting::Lasting;
+use crate::reload_state::ReloadState;
 use crate::transport::Transport;
 
 const CONFIG: &str = r#"[backends.main]
@@ -46,8 +46,8 @@ pub(super) async fn run(out: &mut impl Write) -> anyhow::Result<()> {
         std::future::ready(reply(status).map_err(|it| tower::BoxError::from(it).into()))
     });
     let config = Config::parse(CONFIG, Path::new(""))?;
-    let lasting = Lasting::start(&config, Transport::new(providers)).await?;
-    let app = App::new(config, lasting, None)?;
+    let state = ReloadState::start(&config, Transport::new(providers)).await?;
+    let app = App::new(config, state, None)?;
 
     writeln!(
         out,

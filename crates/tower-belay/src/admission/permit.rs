@@ -10,7 +10,7 @@ use super::gate::{End, Outlook, Ticket};
 use super::{AdmissionHandle, RateLimit};
 use crate::call::event::What;
 use crate::call::{
-    Door, Dropping, Ending, Events, Hold, Line, Reason, Remark, Run, Setback, Terms, Waiting,
+    Door, Dropping, Ending, Events, Holdup, Line, Reason, Remark, Run, Setback, Terms, Waiting,
 };
 use crate::failure::{Delivery, Failure, Kind, Stop, Usage};
 use crate::util::after;
@@ -42,7 +42,7 @@ impl Arrival {
         &self,
         waited: Option<Duration>,
         events: &Events,
-    ) -> Result<Result<Permit, (Hold, Duration)>, Failure> {
+    ) -> Result<Result<Permit, (Holdup, Duration)>, Failure> {
         let Self { handle, estimate, run } = self;
         handle.breaker.check()?;
         let (now, terms, run) =
@@ -66,8 +66,8 @@ impl Arrival {
         };
         let is_full = line.len() >= gate.policy.max_queue;
         let hold = |wait| {
-            let hold = Hold::new(Reason::Full, after(now, wait), Some(Arc::new(self.clone())));
-            Hold { run, tokens: estimate.total(), since: hold.since.min(now - spent), ..hold }
+            let hold = Holdup::new(Reason::Full, after(now, wait), Some(Arc::new(self.clone())));
+            Holdup { run, tokens: estimate.total(), since: hold.since.min(now - spent), ..hold }
         };
         // With somewhere else to go, a call waits only if it knows that the wait is short.
         let worth =

@@ -10,8 +10,8 @@ use tower::{BoxError, Service};
 use super::Pool;
 use crate::call::event::What;
 use crate::call::{
-    Alternative, Attempt, Attempts, Failed, Hold, Overdue, Readiness, Reason, Setback, Terms, Turn,
-    backend_id,
+    Alternative, Attempt, Attempts, Failed, Holdup, Overdue, Readiness, Reason, Setback, Terms,
+    Turn, backend_id,
 };
 use crate::failure::{Category, Delivery, Failure, Kind, Kinds, Stop};
 use crate::util::lock;
@@ -119,7 +119,7 @@ impl Walk {
             self.failures.iter().filter(|(_, it)| it.remark.gave_way && !self.has_backup());
         // A member that is only short of room is a better hope than one that is slow or down.
         let has_hope =
-            self.failures.iter().any(|(_, it)| it.remark.holds.iter().any(Hold::is_promising));
+            self.failures.iter().any(|(_, it)| it.remark.holds.iter().any(Holdup::is_promising));
         let is_worth_it = |Failed { failure, remark }: &Failed| match failure.kind() {
             _ if remark.is_full() => !may_spill,
             Kind::CircuitOpen => !has_hope && failure.attempts() == 0,
@@ -197,7 +197,7 @@ impl Walk {
             self.attempts.move_on(failure);
         }
         // While one member will have room, the call is not a probe for another, so it must not wake for that.
-        if last.remark.holds.iter().any(Hold::is_promising) {
+        if last.remark.holds.iter().any(Holdup::is_promising) {
             last.remark.holds.retain(|it| it.reason != Reason::Outage);
         }
         // A retry with the same key would go home, where that key is known.

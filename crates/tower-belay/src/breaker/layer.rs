@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use crate::call::Events;
 use crate::health::{BreakerHandle, BreakerPolicy};
-use crate::keyed::{KeyFn, NO_CAPACITY};
+use crate::keyed::KeyFn;
 
 /// Applies [`Breaker`](super::Breaker). See the [module documentation](super).
 ///
@@ -37,8 +37,7 @@ impl<Req> BreakerLayer<Req> {
     /// At `capacity` keys, healthy ones are forgotten first and open ones are kept. If all are
     /// open, a new key goes unguarded until there is room.
     ///
-    /// # Panics
-    /// If `capacity` is 0.
+    /// With a `capacity` of 0, all requests share one.
     #[must_use]
     pub fn keyed(
         self,
@@ -49,7 +48,9 @@ impl<Req> BreakerLayer<Req> {
     }
 
     pub(crate) fn keyed_by(self, capacity: usize, key: KeyFn<Req>) -> Self {
-        assert!(capacity > 0, "{NO_CAPACITY}");
+        if capacity == 0 {
+            return self;
+        }
         Self { handle: self.handle.with_keys(capacity), key: Some(key) }
     }
 

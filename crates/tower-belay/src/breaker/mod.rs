@@ -72,7 +72,9 @@ pub use self::future::ResponseFuture;
 pub use self::layer::BreakerLayer;
 use crate::call::{Readiness, Roles, Terms, take_ready};
 use crate::failure::Failure;
-pub use crate::health::{BreakerHandle, BreakerPolicy, BreakerPolicyBuilder, News, State, Verdict};
+pub use crate::health::{
+    BreakerChanges, BreakerHandle, BreakerPolicy, BreakerPolicyBuilder, State, Verdict,
+};
 
 /// Guards the inner service with a circuit breaker.
 pub struct Breaker<S, Req> {

@@ -37,7 +37,7 @@ use std::task::{Context, Poll};
 use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
-pub use crate::call::{Budget, Claim, KeyedBudgets, Limits, Pool};
+pub use crate::call::{Budget, BudgetStore, Claim, KeyedBudgets, Limits};
 use crate::call::{Deferred, Events, Funding, Run, WarnOnce, is_lazy, take_ready};
 use crate::failure::Failure;
 pub use crate::failure::Limit;

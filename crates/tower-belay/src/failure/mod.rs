@@ -169,7 +169,7 @@ impl Failure {
         self.with_delivery(Delivery::PossiblyExecuted).edit(|facts| facts.after_output = true)
     }
 
-    /// Says that a [`Pool`](crate::budget::Pool) refuses only because of what calls in flight have
+    /// Says that a [`BudgetStore`](crate::budget::BudgetStore) refuses only because of what calls in flight have
     /// reserved. An attempt waits out no other refusal by a budget.
     #[must_use]
     pub fn until_others_settle(self) -> Self {

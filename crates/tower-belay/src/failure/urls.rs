@@ -38,11 +38,13 @@ fn starts_with_host(word: &str) -> bool {
     })
 }
 
-/// What is left of a URL after a space, or of one that has no host, still names its secrets.
+/// What is left of a URL after a space, or of one that has no host, still has its parameters.
 fn without_named_secret(word: &str) -> String {
     const NAMES: [&str; 6] = ["key=", "token=", "secret=", "password=", "sig=", "signature="];
     let lowercase = word.to_ascii_lowercase();
-    match NAMES.iter().filter_map(|name| Some(lowercase.find(name)? + name.len())).min() {
+    let named = NAMES.iter().filter_map(|name| Some(lowercase.find(name)? + name.len()));
+    let parameter = word.find('&').and_then(|at| Some(at + word[at..].find('=')? + 1));
+    match named.chain(parameter).min() {
         Some(end) if end < word.len() => format!("{}…", &word[..end]),
         _ => word.to_owned(),
     }
@@ -63,6 +65,7 @@ mod tests {
     fn a_secret_is_cut_from_a_url_that_is_broken_or_in_pieces() {
         for (text, shown) in [
             ("GET https://h.test/x?q=a b&key=SEKRET failed", "GET https://h.test/… b&key=… failed"),
+            ("https://h.test/?q=a b c&k=SEKRET now", "https://h.test/… b c&k=… now"),
             ("postgres://u:SEKRET/x@h.test/db", "postgres://h.test/…"),
             ("http://h.test:80/@me", "http://h.test:80/…"),
             ("jdbc:sqlserver://h.test;password=SEKRET", "jdbc:sqlserver://h.test/…"),

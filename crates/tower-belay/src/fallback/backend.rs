@@ -17,7 +17,7 @@ use crate::util::lock;
 #[derive(Clone, Debug)]
 pub struct Backend {
     pub(super) name: Arc<str>,
-    pub(super) quality: Quality,
+    pub(super) quality: Option<Quality>,
     pub(super) time_limit: Option<Duration>,
     /// Set when it joins a chain.
     pub(super) id: u32,
@@ -26,13 +26,19 @@ pub struct Backend {
 impl Backend {
     /// A backend of full quality, with no time limit.
     pub fn new(name: impl Into<Arc<str>>) -> Self {
-        Self { name: name.into(), quality: Quality::Full, time_limit: None, id: 0 }
+        Self { name: name.into(), quality: None, time_limit: None, id: 0 }
     }
 
     /// Labels its answers.
     #[must_use]
     pub fn quality(self, quality: Quality) -> Self {
-        Self { quality, ..self }
+        Self { quality: Some(quality), ..self }
+    }
+
+    /// Labels its answers, unless it has been given a quality already.
+    #[must_use]
+    pub fn quality_or(self, usual: Quality) -> Self {
+        Self { quality: self.quality.or(Some(usual)), ..self }
     }
 
     /// Bounds all its attempts and waits together. The layers inside see this as a deadline.

@@ -66,6 +66,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         passed_over: Vec<Failure>,
     ) -> Outcome<Res> {
         let &Backend { ref name, quality, .. } = self.backend(position);
+        let quality = quality.unwrap_or(Quality::Full);
         if let (Some(memory), Quality::Full) = (&self.memory, quality) {
             memory.keep(request, &value);
         }

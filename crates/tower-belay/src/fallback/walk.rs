@@ -10,7 +10,7 @@ use super::chain::may_be_sent_after;
 use super::layer::Chain;
 use crate::call::event::What;
 use crate::call::{
-    Alternative, AnyTurn, Attempts, Dropping, Ended, Failed, Hold, Race, Reason, Spent, Terms,
+    Alternative, AnyTurn, Attempts, Dropping, Ended, Failed, Holdup, Race, Reason, Spent, Terms,
     Waiting,
 };
 use crate::failure::{Failure, Kind, Kinds};
@@ -295,7 +295,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         };
         // Waiting for a backend that is well comes first, then a slow backend, then a stand-in, and
         // last waiting for one that is down.
-        if !holds().any(Hold::is_promising) {
+        if !holds().any(Holdup::is_promising) {
             let may_stand_in = call.chain.would_stand_in(call.request, &failure, call.attempts);
             let is_down = |it: &Failed| it.remark.holds.is_empty() && it.failure.is_outage();
             self.gave_way.retain(|(_, it)| !(may_stand_in && is_down(it)));

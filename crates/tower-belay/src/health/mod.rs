@@ -23,7 +23,7 @@ mod times;
 mod timing;
 
 pub use self::handle::{BreakerHandle, State};
-pub use self::news::News;
+pub use self::news::BreakerChanges;
 pub(crate) use self::permit::Permit;
 pub use self::policy::{BreakerPolicy, BreakerPolicyBuilder, Verdict};
 pub(crate) use self::times::Times;

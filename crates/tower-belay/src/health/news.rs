@@ -6,10 +6,10 @@ use tokio::time::Instant;
 
 use super::{BreakerHandle, State};
 
-/// What a breaker has found out for itself since it was last [asked](BreakerHandle::take_news).
+/// What a breaker has found out for itself since it was last [asked](BreakerHandle::take_changes).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct News {
+pub struct BreakerChanges {
     /// Its own calls have opened it, and this much of the cooldown is left.
     pub opened: Option<Duration>,
     /// A retry hint has paused it, and this much of the pause is left.
@@ -33,11 +33,11 @@ pub(super) struct Unreported {
 
 impl BreakerHandle {
     /// Takes the news for other processes. Advice that it was given is never news.
-    pub fn take_news(&self) -> News {
+    pub fn take_changes(&self) -> BreakerChanges {
         let (news, state) =
             self.circuit().update(|it| (std::mem::take(&mut it.unreported), it.state()));
         let left = |until: Instant| until - Instant::now();
-        News {
+        BreakerChanges {
             opened: news.opened.then(|| self.retry_after().unwrap_or_default()),
             paused: news.paused_until.map(left),
             closed: news.closed,

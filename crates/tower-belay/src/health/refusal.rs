@@ -11,7 +11,7 @@ use super::outage::LAST_PROBE;
 use super::record::Record;
 use super::{BreakerHandle, Permit};
 use crate::call::event::What;
-use crate::call::{Door, Hold, Line, Reason, Remark, Terms};
+use crate::call::{Door, Holdup, Line, Reason, Remark, Terms};
 use crate::failure::{Delivery, Failure, Kind};
 use crate::util::{after, earliest};
 
@@ -70,7 +70,7 @@ impl Arrival {
     }
 
     /// What the call can wait on, if anything.
-    fn hold(mut self, obstacle: Obstacle, terms: Terms, now: Instant) -> Option<Hold> {
+    fn hold(mut self, obstacle: Obstacle, terms: Terms, now: Instant) -> Option<Holdup> {
         let for_room = self.room_until;
         let (reason, ends) = match obstacle {
             Obstacle::Forced | Obstacle::Open(_) => return None,
@@ -99,7 +99,7 @@ impl Arrival {
         if reason != Reason::Diverted {
             self.caller = Caller { was_held: true, ..self.caller.alone() };
         }
-        let mut hold = Hold::new(reason, ends, Some(Arc::new(self)));
+        let mut hold = Holdup::new(reason, ends, Some(Arc::new(self)));
         // A request that has failed may be the cause, so it must not be the next probe too.
         if reason == Reason::Outage && terms.previous > 0 {
             hold.since = now;

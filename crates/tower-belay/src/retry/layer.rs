@@ -4,7 +4,7 @@ use super::RetryPolicy;
 use super::allowance::Allowance;
 use super::backoff::Dice;
 use crate::call::{EffectOf, Events};
-use crate::keyed::{KeyFn, Keyed, NO_CAPACITY, Worth};
+use crate::keyed::{KeyFn, Keyed, Worth};
 
 /// Applies [`Retry`](super::Retry). See the [module documentation](super).
 ///
@@ -66,8 +66,7 @@ impl<Req> RetryLayer<Req> {
     /// Keeps an allowance for each key, so that one dead host cannot use up the others' retries.
     /// Keys beyond `capacity` share one.
     ///
-    /// # Panics
-    /// If `capacity` is 0.
+    /// With a `capacity` of 0, all requests share one.
     #[must_use]
     pub fn keyed(
         self,
@@ -84,7 +83,6 @@ impl<Req> RetryLayer<Req> {
     }
 
     pub(crate) fn keyed_by(mut self, capacity: usize, key: KeyFn<Req>) -> Self {
-        assert!(capacity > 0, "{NO_CAPACITY}");
         Arc::make_mut(&mut self.config).keyed = Some((key, Arc::new(Keyed::new(capacity))));
         self
     }

@@ -11,7 +11,7 @@ use super::layer::Config;
 use super::{Backoff, RetryPolicy};
 use crate::call::event::What;
 use crate::call::{
-    Alternative, Attempts, Events, Failed, Hold, Reason, Remark, Setback, Spent, Tally, Terms,
+    Alternative, Attempts, Events, Failed, Holdup, Reason, Remark, Setback, Spent, Tally, Terms,
     Waiting,
 };
 use crate::failure::{Failure, Kind, Stop};
@@ -61,9 +61,9 @@ pub(super) struct Situation<'a> {
 
 /// What to do about a failure, if not to give up.
 enum Plan {
-    Wait(Vec<Hold>),
+    Wait(Vec<Holdup>),
     /// Leaves the choice between these holds and other backends to the layer above.
-    GiveWay(Vec<Hold>),
+    GiveWay(Vec<Holdup>),
 }
 
 impl<'a> Situation<'a> {
@@ -95,7 +95,7 @@ impl<'a> Situation<'a> {
         }
     }
 
-    fn wait_or_give_way(&self, holds: Vec<Hold>) -> Plan {
+    fn wait_or_give_way(&self, holds: Vec<Holdup>) -> Plan {
         let is_one_of_many = self.outer.alternative.is_held && !self.attempts.is_exposed();
         if is_one_of_many { Plan::GiveWay(holds) } else { Plan::Wait(holds) }
     }
@@ -190,7 +190,7 @@ impl Progress {
         if is_paused {
             at.afford(pause)?;
         }
-        let end_by = |holds: &mut Vec<Hold>, wait| {
+        let end_by = |holds: &mut Vec<Holdup>, wait| {
             holds.iter_mut().for_each(|hold| hold.ends = hold.ends.min(after(at.now, wait)));
         };
         if let Some(most) = at.policy.max_wait {
@@ -257,7 +257,7 @@ impl Progress {
         if kind == Kind::Timeout && at.leaves_timeouts && with_backup.is_some() {
             return Err(Some(Stop::BackupWaiting));
         }
-        let hold = |reason, wait| vec![Hold::new(reason, after(at.now, wait), None)];
+        let hold = |reason, wait| vec![Holdup::new(reason, after(at.now, wait), None)];
         let is_spared = at.outer.alternative.takes(Kind::CircuitOpen) && !at.attempts.is_exposed();
         match remark.setback {
             // Should there be no answer elsewhere, the call may yet wait for this backend.

@@ -163,8 +163,8 @@ impl Waiting {
             return Poll::Ready(Ok(()));
         }
         Signs::give(|signs| signs.is_unsent = true);
-        // Other processes that share a pool settle without waking us, and a stream may be left unread.
-        let pause = if payers.has_pool() { hint } else { hint.max((now - wait.began) / 4) };
+        // Other processes that share a store settle without waking us, and a stream may be left unread.
+        let pause = if payers.has_store() { hint } else { hint.max((now - wait.began) / 4) };
         wait.timer.as_mut().reset(after(now, pause.max(Duration::from_millis(10))).min(ends));
         wait.timer.as_mut().poll(cx).map(Ok)
     }

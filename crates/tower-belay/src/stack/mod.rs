@@ -56,7 +56,7 @@ use crate::call::{EffectOf, Events, Meter};
 use crate::classify::{Classifier, ClassifyLayer};
 use crate::failure::Category;
 use crate::health::BreakerPolicy;
-use crate::keyed::{KeyFn, NO_CAPACITY};
+use crate::keyed::KeyFn;
 use crate::repair::RepairLayer;
 use crate::retry::{RetryLayer, RetryPolicy};
 use crate::spend::SpendLayer;
@@ -206,15 +206,13 @@ impl<Req, Res> Stack<Req, Res> {
 
     /// Keeps a breaker and a retry allowance for each of up to `capacity` keys, such as hosts.
     ///
-    /// # Panics
-    /// If `capacity` is 0.
+    /// With a `capacity` of 0, all requests share one.
     #[must_use]
     pub fn keyed(
         self,
         capacity: usize,
         key: impl Fn(&Req) -> String + Send + Sync + 'static,
     ) -> Self {
-        assert!(capacity > 0, "{NO_CAPACITY}");
         Self { keyed: Some((capacity, Arc::new(key))), ..self }
     }
 

@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::time::advance;
 use tower::{Layer, ServiceBuilder};
-use tower_belay::budget::{Claim, KeyedBudgets, Pool};
+use tower_belay::budget::{BudgetStore, Claim, KeyedBudgets};
 use tower_belay::{
     Budget, BudgetLayer, Classifier, Effect, FallbackLayer, Limit, Meter, Price, RepairLayer, Role,
     Run, SpendLayer, Stack, Usage,
@@ -40,7 +40,7 @@ async fn fifty_calls_reserving_ten_of_a_hundred_send_ten() {
 #[tokio::test(start_paused = true)]
 async fn a_pool_that_is_cut_off_is_not_waited_for() {
     struct CutOff;
-    impl Pool for CutOff {
+    impl BudgetStore for CutOff {
         fn limit(&self, what: Limit) -> Option<u64> {
             (what == Limit::Tokens).then_some(100)
         }
@@ -52,7 +52,7 @@ async fn a_pool_that_is_cut_off_is_not_waited_for() {
         }
         fn settle(&self, _: Claim, _: u64) {}
     }
-    let run = Run::builder().pool(std::sync::Arc::new(CutOff)).build().unwrap();
+    let run = Run::builder().store(std::sync::Arc::new(CutOff)).build().unwrap();
     let service = SpendLayer::new(meter(10)).layer(Script::new([Step::ok(10)]));
     let refusal = run.scope(call(&service)).now_or_never().expect("at once").unwrap_err();
     assert_eq!(refusal.retry_after(), Some(secs(1)));

@@ -139,10 +139,15 @@ async fn a_timeout_of_zero_sends_nothing_and_says_why() {
     assert!(failure.to_string().contains("the timeout is zero"), "{failure}");
 }
 
-#[test]
-#[should_panic(expected = "a capacity of at least 1")]
-fn keying_with_no_capacity_is_refused() {
-    _ = Stack::<u32, u32>::new(Effect::Repeatable).keyed(0, u32::to_string);
+#[tokio::test(start_paused = true)]
+async fn with_no_room_for_keys_all_requests_share_one_breaker() {
+    let backend = Script::<u32, u32>::new([Step::fail(Kind::ServerError)]);
+    let breaker =
+        tower_belay::BreakerLayer::new("hosts").keyed(0, u32::to_string).layer(backend.clone());
+    for host in 0..9 {
+        breaker.clone().oneshot(host).await.unwrap_err();
+    }
+    assert_eq!(backend.calls(), 5);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! The crate's modules import in one direction, and no crate leans on another's hidden items.
+//! The crates' modules import in one direction, and no crate leans on another's hidden items.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ const GROUPS: [&[&str]; 6] = [
         "budget",
         "classify",
         "fallback",
+        "json",
         "process",
         "repair",
         "retry",
@@ -59,6 +60,48 @@ fn imports_point_one_way() {
         }
     }
     assert!(imports > 100, "only {imports} imports were found");
+}
+
+/// The names in the first segment of a path, or in a list such as `{A, b}`.
+fn first_names(path: &str) -> impl Iterator<Item = &str> {
+    let is_name = |it: char| it.is_alphanumeric() || it == '_';
+    let end = if path.starts_with('{') { path.find('}') } else { path.find(|it| !is_name(it)) };
+    path[..end.unwrap_or(path.len())].split(move |it| !is_name(it)).filter(|it| !it.is_empty())
+}
+
+#[test]
+fn the_other_crates_modules_import_only_from_those_listed_before_them() {
+    for name in ["fleet", "http", "monitor"] {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tower-belay-{name}/src"));
+        let top = fs::read_to_string(root.join("lib.rs")).unwrap();
+        let declared =
+            top.lines().filter_map(|it| it.trim_start_matches("pub ").strip_prefix("mod "));
+        let modules = Vec::from_iter(declared.map(|it| it.trim_end_matches(';')));
+        let exports = top.split("pub use ").skip(1).filter_map(|it| it.split_once("::"));
+        let exports = Vec::from_iter(
+            exports.flat_map(|(module, rest)| first_names(rest).map(move |it| (it, module))),
+        );
+        let place = |name: &str| {
+            let module = exports.iter().find(|it| it.0 == name).map_or(name, |it| it.1);
+            modules.iter().position(|it| *it == module)
+        };
+        assert!(modules.len() > 10);
+        for path in sources(&root) {
+            let within = path.strip_prefix(&root).unwrap().with_extension("");
+            let Some(own) = place(within.iter().next().unwrap().to_str().unwrap()) else {
+                continue;
+            };
+            let text = fs::read_to_string(&path).unwrap();
+            let code =
+                String::from_iter(text.lines().filter(|it| !it.trim_start().starts_with("//")));
+            for import in code.split("crate::").skip(1).flat_map(first_names) {
+                assert!(
+                    import == "testing" || place(import) <= Some(own),
+                    "{path:?} imports `{import}`"
+                );
+            }
+        }
+    }
 }
 
 #[test]

@@ -36,7 +36,7 @@ async fn main() -> anyhow::Result<()> {
     ensure!(
         report.counts.succeeded == ITEMS,
         "{}",
-        report as tower_belay_agent::batch::Report<String>
+        report as tower_belay_agent::batch::BatchReport<String>
     );
 
     let [early, late] = [10_000, ITEMS].map(|steps| micros[(steps / WINDOW - 1) as usize]);

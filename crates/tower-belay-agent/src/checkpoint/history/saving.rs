@@ -2,11 +2,13 @@
 
 use std::sync::Mutex;
 
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tower_belay::Effect;
 
 use super::{History, INSIDE};
 use crate::checkpoint::record::{self, Origin, Record, State};
-use crate::checkpoint::{Checkpoint, CheckpointError, Row};
+use crate::checkpoint::{Checkpoint, CheckpointError, Row, SAVE_TIME_EVERY};
 use crate::util::lock;
 
 fn turn_step(name: &str) -> String {
@@ -98,6 +100,24 @@ impl Checkpoint {
         }
         lock(self.history().await?).turn(origin);
         Ok(())
+    }
+
+    /// Takes the turn with `work`, and keeps saving the run's time. A read has no row that would.
+    pub(crate) async fn saving_time<F: Future>(&self, turn: &Origin, work: F) -> F::Output {
+        if !self.0.has_deadline() {
+            return work.await;
+        }
+        let done = CancellationToken::new();
+        let work = async {
+            let _done = done.drop_guard_ref();
+            work.await
+        };
+        let save = async {
+            while done.run_until_cancelled(sleep(SAVE_TIME_EVERY)).await.is_some()
+                && self.save_turn(turn).await.is_ok()
+            {}
+        };
+        tokio::join!(work, Box::pin(save)).0
     }
 
     /// Moves an effect's step to another turn, or marks it as forgotten.

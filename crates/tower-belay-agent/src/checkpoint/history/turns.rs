@@ -85,6 +85,12 @@ impl History {
         self.turn(turn).is_completed = true;
     }
 
+    /// Whether this process has completed that turn, or a later one of its conversation.
+    pub(in crate::checkpoint) fn has_completed_since(&self, turn: &Origin) -> bool {
+        let mut own = self.turns.values().filter(|it| it.within.as_ref() == Some(&turn.within));
+        own.any(|it| it.is_completed && it.order >= turn.order.0)
+    }
+
     pub(crate) fn note_paused(&mut self, turn: &Origin) {
         self.turn(turn).is_paused = true;
     }

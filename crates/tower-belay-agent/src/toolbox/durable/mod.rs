@@ -116,8 +116,10 @@ impl Toolbox {
             });
             call.family = stored.unwrap_or_else(|| call.family.clone());
         }
-        let take =
-            async { Taking::begin(self, (checkpoint, history), name, &calls).await?.take().await };
+        let take = async {
+            let turn = Taking::begin(self, (checkpoint, history), name, &calls).await?;
+            checkpoint.saving_time(&turn.own_row, Box::pin(turn.take())).await
+        };
         checkpoint.in_run(JOB.scope(checkpoint.name().into(), take)).await
     }
 }

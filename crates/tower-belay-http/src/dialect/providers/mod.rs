@@ -49,9 +49,9 @@ dialects! {
     /// OpenAI: chat completions and Responses.
     openai => model(&[]);
     /// Azure OpenAI.
-    azure => model(models::AZURE);
+    azure => model(models::AZURE).edit(|table| table.key_header = Some("api-key"));
     /// Anthropic.
-    anthropic => model(&[]);
+    anthropic => model(&[]).edit(|it| (it.key_header, it.counts_cache_reads) = (Some("x-api-key"), false));
     /// Gemini.
     gemini => model(models::VERTEX).before(models::GEMINI);
     /// Vertex AI.

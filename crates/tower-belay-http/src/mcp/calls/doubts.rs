@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::time::Instant;
+use tower_belay::json::normalised;
 use tower_belay::{Delivery, Failure, Kind, Stop};
 
 use super::Settings;
@@ -141,28 +142,10 @@ pub(super) fn identify(whose: Digest, tool: &str, arguments: Json<'_>) -> Digest
         .or_else(|_| serde_json::from_str(&as_digits()))
     {
         Ok(Value::Null) => b"{}".to_vec(),
-        Ok(value) => plainly(value).to_string().into(),
+        Ok(value) => normalised(value).to_string().into(),
         Err(_) => arguments.text().to_vec(),
     };
     digest(&[&whose, &tool.len().to_be_bytes(), tool.as_bytes(), &plain])
-}
-
-/// `5.0` is `5`, a field that is `null` is not there, and fields are in order.
-fn plainly(value: Value) -> Value {
-    match value {
-        Value::Number(it)
-            if let Some(whole) = it.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15) =>
-        {
-            (whole as i64).into()
-        }
-        Value::Array(items) => items.into_iter().map(plainly).collect(),
-        Value::Object(mut fields) => {
-            fields.sort_keys();
-            let given = fields.into_iter().filter(|(_, value)| !value.is_null());
-            given.map(|(name, value)| (name, plainly(value))).collect()
-        }
-        other => other,
-    }
 }
 
 #[test]

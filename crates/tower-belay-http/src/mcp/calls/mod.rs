@@ -22,7 +22,7 @@ pub(super) use self::memory::{Memory, Ongoing};
 pub(super) use self::settings::Settings;
 use super::exchange::{Caller, Exchange, Intent, Response};
 use super::judgement::effect_of;
-use super::message::{Message, is_json, members};
+use super::message::{RpcMessage, is_json, members};
 use super::replica::Reached;
 use crate::wire::lock;
 
@@ -49,12 +49,12 @@ impl Calls {
         Ok(if responses.is_empty() {
             Response::default()
         } else {
-            Message::batch(&responses).into()
+            RpcMessage::batch(&responses).into()
         })
     }
 
     async fn take_one(&self, caller: &Caller, text: Bytes) -> Result<Response, Failure> {
-        match Message::parse(text.clone()) {
+        match RpcMessage::parse(text.clone()) {
             Some(message) => self.take_message(caller, message).await,
             None if is_json(&text) => Ok(invalid(-32600, "the message is not JSON-RPC")),
             None => Ok(invalid(-32700, "the message is not JSON")),
@@ -64,7 +64,7 @@ impl Calls {
     pub(super) async fn take_message(
         &self,
         caller: &Caller,
-        message: Message,
+        message: RpcMessage,
     ) -> Result<Response, Failure> {
         let session = &caller.session;
         if message.is_request() {
@@ -102,6 +102,6 @@ impl Calls {
 }
 
 fn invalid(code: i64, why: &str) -> Response {
-    Response::from(Message::error_for(None, code, &format!("belay: {why}")))
+    Response::from(RpcMessage::error_for(None, code, &format!("belay: {why}")))
         .with_status(StatusCode::BAD_REQUEST)
 }

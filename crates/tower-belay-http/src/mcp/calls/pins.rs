@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use hashlink::LruCache;
 
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 use crate::model::records::digest;
 use crate::wire::json::Json;
 use crate::wire::lock;
@@ -18,7 +18,7 @@ impl Default for Pins {
 }
 
 impl Pins {
-    pub(super) fn note(&self, response: &Message, server: &str) {
+    pub(super) fn note(&self, response: &RpcMessage, server: &str) {
         let [state, task, legacy_task, cursor] =
             response.body().pick(["requestState", "taskId", "task", "nextCursor"]);
         for key in [state, task, legacy_task.get("taskId"), cursor].into_iter().filter_map(key) {
@@ -26,7 +26,7 @@ impl Pins {
         }
     }
 
-    pub(super) fn find(&self, request: &Message) -> Option<Arc<str>> {
+    pub(super) fn find(&self, request: &RpcMessage) -> Option<Arc<str>> {
         let keys = request.body().pick(["requestState", "taskId", "cursor"]);
         keys.into_iter().filter_map(key).find_map(|key| lock(&self.0).get(&key).cloned())
     }

@@ -10,12 +10,12 @@ use tower_belay::{
 use super::{Calls, words};
 use crate::mcp::exchange::{Caller, Exchange, Intent, PATIENCE_FOR_A_READ, Response};
 use crate::mcp::judgement::effect_of;
-use crate::mcp::message::{CALL, INITIALIZE, LISTEN, Message};
+use crate::mcp::message::{CALL, INITIALIZE, LISTEN, RpcMessage};
 use crate::mcp::replica::{self, Reached, Said};
 use crate::wire::lock;
 
 impl Calls {
-    pub(super) async fn answer(&self, caller: &Caller, request: &Message) -> Response {
+    pub(super) async fn answer(&self, caller: &Caller, request: &RpcMessage) -> Response {
         let registered = caller.session.register(request);
         let (flight, method) = (&registered.flight, request.method().unwrap_or_default());
         let mut exchange = Exchange {
@@ -62,7 +62,7 @@ impl Calls {
     pub(super) async fn ask(
         &self,
         mut exchange: Exchange,
-        request: &Message,
+        request: &RpcMessage,
     ) -> Result<Response, Failure> {
         let (session, changes) = (exchange.caller.session.clone(), self.memory.tools.changes());
         let is_quick = request.method().is_some_and(|it| it == "ping" || it.ends_with("/list"));
@@ -80,7 +80,7 @@ impl Calls {
     pub(super) async fn send(
         &self,
         exchange: Exchange,
-        request: &Message,
+        request: &RpcMessage,
         events: Events,
         is_counted: bool,
     ) -> Result<Response, Failure> {

@@ -10,7 +10,7 @@ use tower_belay::{Effect, Events, Failure};
 use super::Calls;
 use super::doubts::{Digest, identify};
 use crate::mcp::exchange::{Caller, Exchange, Response};
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 use crate::mcp::tools::Listed;
 use crate::model::records::digest;
 use crate::model::{NamedRun, Owner};
@@ -23,7 +23,7 @@ impl Calls {
     pub(super) async fn call_tool(
         &self,
         exchange: &mut Exchange,
-        request: &Message,
+        request: &RpcMessage,
     ) -> Result<Response, Failure> {
         let (settings, name) = (&self.settings, request.tool().unwrap_or_default());
         let listed = self.look_up(exchange, request, &name).await;
@@ -79,7 +79,7 @@ impl Calls {
     async fn send_with_headers(
         &self,
         exchange: &mut Exchange,
-        request: &Message,
+        request: &RpcMessage,
         events: &Events,
     ) -> Result<Response, Failure> {
         let response = self.send(exchange.clone(), request, events.clone(), true).await?;
@@ -101,7 +101,12 @@ impl Calls {
     }
 
     /// What the server says of the tool now. Many clients do not list again when told of a change.
-    async fn look_up(&self, exchange: &Exchange, request: &Message, name: &str) -> Option<Listed> {
+    async fn look_up(
+        &self,
+        exchange: &Exchange,
+        request: &RpcMessage,
+        name: &str,
+    ) -> Option<Listed> {
         let tools = &self.memory.tools;
         if let (listed, false) = tools.get(name)? {
             return Some(listed);
@@ -120,14 +125,14 @@ impl Calls {
         Some(listed)
     }
 
-    async fn list(&self, exchange: &Exchange, call: &Message) -> Option<()> {
+    async fn list(&self, exchange: &Exchange, call: &RpcMessage) -> Option<()> {
         let (changes, mut params) = (self.memory.tools.changes(), json!({}));
         if call.modern_version().is_some() {
             params["_meta"] = serde_json::from_slice(call.get("_meta").text()).ok()?;
             params["_meta"].as_object_mut()?.remove("progressToken");
         }
         for _ in 0..MOST_PAGES {
-            let request = Message::request("tools/list", &params);
+            let request = RpcMessage::request("tools/list", &params);
             let registered = exchange.caller.session.register(&request);
             let own = Exchange {
                 flight: Some(registered.flight.clone()),

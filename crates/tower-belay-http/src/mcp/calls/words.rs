@@ -8,14 +8,14 @@ use tower_belay::{Delivery, Effect, Failure, Limit};
 
 use crate::dialect::Reply;
 use crate::mcp::exchange::{Exchange, Response};
-use crate::mcp::message::{CALL, Message};
+use crate::mcp::message::{CALL, RpcMessage};
 
 const WHAT_TO_DO: &str =
     "Find out whether it took effect, with a tool that only reads, or tell the user.";
 
 pub(super) fn explain(
     exchange: &Exchange,
-    request: &Message,
+    request: &RpcMessage,
     failure: &Failure,
     doubt_lasts: Duration,
 ) -> Response {

@@ -16,7 +16,7 @@ use tower_belay::{Effect, Failure, Kind, Stop};
 use super::{Job, Process, Reply, Supervisor, unsent};
 use crate::mcp::exchange::{Exchange, PATIENCE_FOR_A_READ, Response};
 use crate::mcp::gather::{self, Gathered, Lines};
-use crate::mcp::message::{Id, Message, members};
+use crate::mcp::message::{Id, RpcMessage, members};
 use crate::mcp::session::Flight;
 use crate::wire::lock;
 
@@ -118,7 +118,7 @@ struct State {
     is_held_up: bool,
     is_pinged: bool,
     has_served: bool,
-    own_messages: Vec<Message>,
+    own_messages: Vec<RpcMessage>,
 }
 
 struct Owed {
@@ -205,7 +205,7 @@ impl Running<'_> {
             return Ok(());
         };
         if self.client.get().is_none() {
-            _ = self.client.set(exchange.beside(Message::request("ping", &json!({}))));
+            _ = self.client.set(exchange.beside(RpcMessage::request("ping", &json!({}))));
         }
         let is_its_client =
             |it: &Exchange| Arc::ptr_eq(&it.caller.session, &exchange.caller.session);
@@ -246,19 +246,19 @@ impl Running<'_> {
         }
     }
 
-    fn owe(&self, request: &Message, owed: Owed) {
+    fn owe(&self, request: &RpcMessage, owed: Owed) {
         lock(&self.state).owed.extend(request.id().map(|id| (id.clone(), owed)));
         self.owes.notify_one();
     }
 
-    fn send_own(&self, messages: impl IntoIterator<Item = Message>) {
+    fn send_own(&self, messages: impl IntoIterator<Item = RpcMessage>) {
         let own = &mut lock(&self.state).own_messages;
         own.extend(messages);
         own.truncate(10_000);
         self.wanted.notify_one();
     }
 
-    fn take_own(&self) -> Vec<Message> {
+    fn take_own(&self) -> Vec<RpcMessage> {
         std::mem::take(&mut lock(&self.state).own_messages)
     }
 
@@ -278,7 +278,7 @@ impl Running<'_> {
                 }
                 Gathered::TooLong(outline) => {
                     tracing::warn!("the MCP server wrote a line of more than {limit} bytes");
-                    let request = outline.filter(Message::is_request);
+                    let request = outline.filter(RpcMessage::is_request);
                     self.send_own(request.map(|it| gather::refusal(Some(&it), limit)));
                 }
             }
@@ -288,11 +288,11 @@ impl Running<'_> {
     async fn route(&self, client: &Exchange, text: Bytes) {
         // Stray output may lack its line break.
         let starts = memchr::memchr_iter(b'{', &text).take(4);
-        let found = starts.filter_map(|at| Some((at, Message::parse(text.slice(at..))?))).next();
+        let found = starts.filter_map(|at| Some((at, RpcMessage::parse(text.slice(at..))?))).next();
         let stray = &text[..found.as_ref().map_or(text.len(), |it| it.0)];
         match (&found, stray) {
             (_, []) => {}
-            (None, _) if let Some(it) = gather::outline(stray).filter(Message::is_response) => {
+            (None, _) if let Some(it) = gather::outline(stray).filter(RpcMessage::is_response) => {
                 self.fail(&it, gather::unreadable());
             }
             _ => {
@@ -329,7 +329,7 @@ impl Running<'_> {
         Some(owed.reply)
     }
 
-    fn fail(&self, response: &Message, failure: Failure) {
+    fn fail(&self, response: &RpcMessage, failure: Failure) {
         self.note_heard(false);
         if let Some(reply) = response.id().and_then(|id| self.settle(id)) {
             _ = reply.send(Err(failure));
@@ -350,7 +350,7 @@ impl Running<'_> {
             }
             if !is_pinged && silent >= patience - TIME_FOR_A_PING.min(patience / 2) {
                 lock(&self.state).is_pinged = true;
-                self.send_own([Message::request("ping", &json!({}))]);
+                self.send_own([RpcMessage::request("ping", &json!({}))]);
             }
             sleep(LOOK_EVERY).await;
         }
@@ -377,7 +377,7 @@ impl Running<'_> {
 
 async fn write_line(
     input: &mut (impl AsyncWrite + Unpin),
-    message: &Message,
+    message: &RpcMessage,
 ) -> std::io::Result<()> {
     let mut line = Vec::with_capacity(message.text().len() + 1);
     message.write_line(&mut line);

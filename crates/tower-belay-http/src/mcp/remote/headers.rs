@@ -5,7 +5,7 @@ use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request};
 
 use crate::mcp::exchange::Exchange;
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 use crate::mcp::session::Opened;
 use crate::wire::json::Json;
 use crate::wire::{Replay, lock};
@@ -54,7 +54,7 @@ pub(super) fn where_to_listen_from(exchange: &Exchange, opened: &Opened) -> Opti
 }
 
 /// The modern era repeats parts of the body in headers.
-fn mirror(exchange: &Exchange, message: &Message, headers: &mut HeaderMap) {
+fn mirror(exchange: &Exchange, message: &RpcMessage, headers: &mut HeaderMap) {
     let Some(version) = message.modern_version() else { return };
     let mut set = |name: &str, text: &str| {
         headers.extend(HeaderName::try_from(name).ok().zip(encode(text)));

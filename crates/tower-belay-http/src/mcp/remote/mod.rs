@@ -18,7 +18,7 @@ pub(super) use self::headers::SESSION;
 use self::reading::{Place, read};
 use super::exchange::{Caller, Exchange, Frame, Intent, Response};
 use super::gather;
-use super::message::{CANCELLED, INITIALIZE, INITIALIZED, Message};
+use super::message::{CANCELLED, INITIALIZE, INITIALIZED, RpcMessage};
 use super::session::Opened;
 use crate::client::Endpoint;
 use crate::dialect::Reply;
@@ -253,14 +253,14 @@ fn pass_on(exchange: &Exchange, failure: Failure) -> Result<Response, Failure> {
     let Some(reply) = failure.find_source::<Reply>().filter(|_| is_refusal) else {
         return Err(failure);
     };
-    let said = Message::parse(gather::trim(reply.body())).filter(Message::is_error);
-    let is_request = exchange.message().is_some_and(Message::is_request);
+    let said = RpcMessage::parse(gather::trim(reply.body())).filter(RpcMessage::is_error);
+    let is_request = exchange.message().is_some_and(RpcMessage::is_request);
     let is_of_session = exchange.caller.session.adopted.is_some() && is_expired(&failure);
     if said.is_none() && is_request && !is_of_session {
         return Err(failure);
     }
-    let id = exchange.message().filter(|_| is_request).and_then(Message::id);
-    let ours = || Message::error_for(id, -32600, failure.message().unwrap_or_default());
+    let id = exchange.message().filter(|_| is_request).and_then(RpcMessage::id);
+    let ours = || RpcMessage::error_for(id, -32600, failure.message().unwrap_or_default());
     let response =
         Response { headers: reply.headers().clone(), ..said.unwrap_or_else(ours).into() };
     Ok(response.with_status(reply.status()))

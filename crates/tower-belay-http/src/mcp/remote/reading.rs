@@ -10,7 +10,7 @@ use tower_belay::Failure;
 
 use crate::mcp::exchange::{Exchange, Frame};
 use crate::mcp::gather::{self, Gather, Gathered};
-use crate::mcp::message::{LISTEN, Message};
+use crate::mcp::message::{LISTEN, RpcMessage};
 use crate::model::records::in_background;
 use crate::wire::Body;
 use crate::wire::framing::{Event, Format, Framer};
@@ -40,7 +40,7 @@ pub(super) async fn read(
     let format = Format::of(headers).or(lines);
     let (framer, gather) = (format.map(Framer::new), Gather::new(limit));
     let mut pieces = Pieces { body, unread: Bytes::new(), framer, gather };
-    let answers = |it: &Message| {
+    let answers = |it: &RpcMessage| {
         it.is_response() && request.is_some_and(|asked| it.id().is_none() || it.id() == asked.id())
     };
     while let Some((piece, is_whole)) = pieces.next().await? {
@@ -54,7 +54,7 @@ pub(super) async fn read(
             }
             (Gathered::Whole(raw), Some(Format::ServerSent)) => {
                 let message =
-                    Message::parse(Event::parse(Format::ServerSent, &raw).data.into_owned());
+                    RpcMessage::parse(Event::parse(Format::ServerSent, &raw).data.into_owned());
                 if !is_whole && !message.as_ref().is_some_and(answers) {
                     break;
                 }
@@ -66,11 +66,11 @@ pub(super) async fn read(
                 }
             }
             (Gathered::Whole(raw), Some(Format::JsonLines)) => {
-                let Some(message) = Message::parse(gather::trim(&raw)) else { continue };
+                let Some(message) = RpcMessage::parse(gather::trim(&raw)) else { continue };
                 message.into()
             }
             (Gathered::Whole(raw), None) => {
-                let message = Message::parse(gather::trim(&raw)).filter(Message::is_response);
+                let message = RpcMessage::parse(gather::trim(&raw)).filter(RpcMessage::is_response);
                 return Ok(Some(message.ok_or_else(gather::unreadable)?.into()));
             }
         };

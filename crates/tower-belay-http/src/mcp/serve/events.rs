@@ -12,7 +12,7 @@ use http::{HeaderValue, Method};
 use crate::mcp::calls::{Memory, Ongoing};
 use crate::mcp::exchange::Frame;
 use crate::mcp::layer::Mcp;
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 use crate::mcp::session::Session;
 use crate::wire::{Body, lock};
 
@@ -70,7 +70,7 @@ async fn next(ongoing: &mut Option<Ongoing>) -> Option<Frame> {
     }
     *ongoing = None;
     // An error that belongs to no request would mean nothing inside a stream.
-    let is_of_a_request = |it: &Message| it.id().is_some() || !it.is_error();
+    let is_of_a_request = |it: &RpcMessage| it.id().is_some() || !it.is_error();
     Some(response.frame).filter(|it| it.message.as_ref().is_some_and(is_of_a_request))
 }
 

@@ -18,7 +18,7 @@ use crate::mcp::calls::Ongoing;
 use crate::mcp::exchange::{Caller, Exchange, Frame, Intent, Response};
 use crate::mcp::gather;
 use crate::mcp::layer::Mcp;
-use crate::mcp::message::{INITIALIZE, Message};
+use crate::mcp::message::{INITIALIZE, RpcMessage};
 use crate::mcp::remote::SESSION;
 use crate::mcp::session::Session;
 use crate::model::{Owner, remember_run};
@@ -47,9 +47,9 @@ impl Mcp {
             let refusal = Response::from(gather::refusal(outline.as_ref(), limit));
             return whole(refusal.with_status(StatusCode::PAYLOAD_TOO_LARGE), false);
         };
-        let message = Message::parse(text.clone());
+        let message = RpcMessage::parse(text.clone());
         let initializes = message.as_ref().is_some_and(|it| it.is(INITIALIZE));
-        let is_request = message.as_ref().is_some_and(Message::is_request);
+        let is_request = message.as_ref().is_some_and(RpcMessage::is_request);
         let (owner, id) =
             (head.extensions.get::<Owner>().cloned(), head.headers.get(SESSION).cloned());
         let session = match id.as_ref().filter(|_| !initializes) {
@@ -91,7 +91,7 @@ impl Mcp {
         response
     }
 
-    async fn work(self, caller: Caller, message: Result<Message, Bytes>) -> Response {
+    async fn work(self, caller: Caller, message: Result<RpcMessage, Bytes>) -> Response {
         let method = caller.head.as_ref().map(|it| it.method.clone()).unwrap_or_default();
         let result = match (method, message) {
             (Method::POST, Ok(message)) => self.0.take_message(&caller, message).await,
@@ -149,7 +149,8 @@ impl Mcp {
 }
 
 fn refusal(status: StatusCode, why: &str) -> Response {
-    Response::from(Message::error_for(None, -32600, &format!("belay: {why}"))).with_status(status)
+    Response::from(RpcMessage::error_for(None, -32600, &format!("belay: {why}")))
+        .with_status(status)
 }
 
 fn whole(response: Response, is_request: bool) -> http::Response<Body> {

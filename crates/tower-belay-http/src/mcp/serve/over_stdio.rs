@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::mcp::exchange::{Caller, Exchange, Frame, Intent};
 use crate::mcp::gather::{self, Gathered, Lines};
 use crate::mcp::layer::Mcp;
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 
 /// The messages in progress take a place for each `PLACE` bytes.
 const PLACES: usize = 1_024;
@@ -25,7 +25,7 @@ const TIME_TO_CLOSE: Duration = Duration::from_secs(3);
 
 /// What is to be done about one line.
 enum Job<'a> {
-    Take(Result<Message, bytes::Bytes>, SemaphorePermit<'a>),
+    Take(Result<RpcMessage, bytes::Bytes>, SemaphorePermit<'a>),
     Nothing,
 }
 
@@ -119,7 +119,7 @@ impl Mcp {
             }
         };
         let places = text.len().div_ceil(PLACE).clamp(1, PLACES) as u32;
-        let message = Message::parse(text.clone()).ok_or(text);
+        let message = RpcMessage::parse(text.clone()).ok_or(text);
         let request = message.as_ref().ok().filter(|it| it.is_request());
         let mut wait = std::pin::pin!(rooms[usize::from(request.is_some())].acquire_many(places));
         loop {

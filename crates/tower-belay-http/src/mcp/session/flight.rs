@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Failure, Kind};
 
-use crate::mcp::message::Message;
+use crate::mcp::message::RpcMessage;
 use crate::wire::lock;
 
 pub(in crate::mcp) struct Flight {
     pub(in crate::mcp) cancelled: CancellationToken,
-    cancellation: OnceLock<Message>,
+    cancellation: OnceLock<RpcMessage>,
     /// Another request in flight has its id.
     pub(in crate::mcp) shares_id: bool,
     /// Its latest attempt has reached a server, which has not turned it down.
@@ -42,12 +42,12 @@ impl Flight {
         Self { cancelled, cancellation, shares_id, may_have_run, signs }
     }
 
-    pub(in crate::mcp) fn cancel(&self, cancellation: Message) {
+    pub(in crate::mcp) fn cancel(&self, cancellation: RpcMessage) {
         _ = self.cancellation.set(cancellation);
         self.cancelled.cancel();
     }
 
-    pub(in crate::mcp) fn cancellation(&self) -> Option<&Message> {
+    pub(in crate::mcp) fn cancellation(&self) -> Option<&RpcMessage> {
         self.cancellation.get()
     }
 

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::flight::Flight;
 use self::questions::Questions;
 use self::setup::Setup;
-use super::message::{INITIALIZED, Id, Message, id_of};
+use super::message::{INITIALIZED, Id, RpcMessage, id_of};
 use super::tools::Tools;
 use crate::wire::lock;
 
@@ -88,7 +88,7 @@ impl Session {
         lock(&self.links).entry(server.clone()).or_default().clone()
     }
 
-    pub(super) fn register(&self, request: &Message) -> Registered<'_> {
+    pub(super) fn register(&self, request: &RpcMessage) -> Registered<'_> {
         let mut flights = lock(&self.flights);
         let id = request.id().filter(|id| !flights.by_id.contains_key(*id)).cloned();
         let token = id_of(request.get("_meta").get("progressToken"));
@@ -104,7 +104,7 @@ impl Session {
     }
 
     /// Takes note of what the client has set up, once a server has accepted it.
-    pub(super) fn remember(&self, message: &Message) {
+    pub(super) fn remember(&self, message: &RpcMessage) {
         lock(&self.setup).remember(message);
         if message.is(INITIALIZED) {
             self.initialized.cancel();
@@ -112,7 +112,7 @@ impl Session {
     }
 
     /// Takes note of a server's request or notification, and gives what the client is to get of it.
-    pub(super) fn hear(&self, server: &Arc<str>, message: Message) -> Option<Message> {
+    pub(super) fn hear(&self, server: &Arc<str>, message: RpcMessage) -> Option<RpcMessage> {
         if message.is_request() {
             let waiting = Vec::from_iter(lock(&self.flights).by_id.values().map(Arc::downgrade));
             return Some(lock(&self.questions).open(server, message, waiting));
@@ -143,12 +143,12 @@ impl Session {
 
     /// The server that is to get the client's answer, if it is known, and the answer under that server's
     /// id. `None` if whoever asked has gone.
-    pub(super) fn answer(&self, answer: Message) -> Option<(Option<Arc<str>>, Message)> {
+    pub(super) fn answer(&self, answer: RpcMessage) -> Option<(Option<Arc<str>>, RpcMessage)> {
         lock(&self.questions).answer(answer)
     }
 
     /// For a server that has lost its state. The client is to get the cancellations.
-    pub(super) fn abandon_questions(&self, server: &str) -> Vec<Message> {
+    pub(super) fn abandon_questions(&self, server: &str) -> Vec<RpcMessage> {
         lock(&self.questions).abandon(server)
     }
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use super::Flight;
-use crate::mcp::message::{Id, Message, own_id};
+use crate::mcp::message::{Id, RpcMessage, own_id};
 
 const MOST_OPEN: usize = 1_024;
 
@@ -37,9 +37,9 @@ impl Questions {
     pub(super) fn open(
         &mut self,
         server: &Arc<str>,
-        request: Message,
+        request: RpcMessage,
         mut waiting: Vec<Weak<Flight>>,
-    ) -> Message {
+    ) -> RpcMessage {
         let Some(id) = request.id().cloned() else { return request };
         waiting
             .retain(|it| !request.is("ping") && it.upgrade().map(|it| it.stop_clock()).is_some());
@@ -61,7 +61,7 @@ impl Questions {
         Some(self.0.remove(at)?.known_as)
     }
 
-    pub(super) fn answer(&mut self, answer: Message) -> Option<(Option<Arc<str>>, Message)> {
+    pub(super) fn answer(&mut self, answer: RpcMessage) -> Option<(Option<Arc<str>>, RpcMessage)> {
         let at = self.0.iter().position(|it| Some(&it.known_as) == answer.id());
         let Some(Question { known_as, id, server, .. }) = at.and_then(|at| self.0.remove(at))
         else {
@@ -70,10 +70,10 @@ impl Questions {
         Some((Some(server?), if id == known_as { answer } else { answer.with_id(&id) }))
     }
 
-    pub(super) fn abandon(&mut self, server: &str) -> Vec<Message> {
+    pub(super) fn abandon(&mut self, server: &str) -> Vec<RpcMessage> {
         let abandon = |question: &mut Question| {
             (question.server, question.pause) = Default::default();
-            Message::cancellation(&question.known_as, "the server has stopped")
+            RpcMessage::cancellation(&question.known_as, "the server has stopped")
         };
         self.0.iter_mut().filter(|it| it.server.as_deref() == Some(server)).map(abandon).collect()
     }

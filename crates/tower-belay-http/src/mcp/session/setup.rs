@@ -2,25 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use crate::mcp::message::{INITIALIZE, INITIALIZED, Message, own_id};
+use crate::mcp::message::{INITIALIZE, INITIALIZED, RpcMessage, own_id};
 
 const MOST_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(in crate::mcp) struct Setup {
-    initialize: Option<Message>,
-    initialized: Option<Message>,
-    log_level: Option<Message>,
+    initialize: Option<RpcMessage>,
+    initialized: Option<RpcMessage>,
+    log_level: Option<RpcMessage>,
     /// By URI.
-    subscriptions: BTreeMap<String, Message>,
+    subscriptions: BTreeMap<String, RpcMessage>,
     subscribed_bytes: usize,
 }
 
 impl Setup {
-    pub(super) fn remember(&mut self, message: &Message) {
+    pub(super) fn remember(&mut self, message: &RpcMessage) {
         // A copy, since the original may be part of a larger buffer.
         let fits = self.subscribed_bytes + message.text().len() <= MOST_BYTES;
-        let kept = || fits.then(|| Message::parse(message.text().to_vec()))?;
+        let kept = || fits.then(|| RpcMessage::parse(message.text().to_vec()))?;
         match message.method().unwrap_or_default() {
             INITIALIZE => self.initialize = kept(),
             INITIALIZED => self.initialized = kept(),
@@ -43,8 +43,9 @@ impl Setup {
     }
 
     /// The `initialize` request, and what is to follow its answer. The requests have new ids.
-    pub(in crate::mcp) fn replay(&self) -> Option<(Message, Vec<Message>)> {
-        let renew = |it: &Message| if it.is_request() { it.with_id(&own_id()) } else { it.clone() };
+    pub(in crate::mcp) fn replay(&self) -> Option<(RpcMessage, Vec<RpcMessage>)> {
+        let renew =
+            |it: &RpcMessage| if it.is_request() { it.with_id(&own_id()) } else { it.clone() };
         let rest =
             self.initialized.iter().chain(&self.log_level).chain(self.subscriptions.values());
         Some((renew(self.initialize.as_ref()?), rest.map(renew).collect()))

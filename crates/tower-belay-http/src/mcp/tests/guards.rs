@@ -124,7 +124,7 @@ async fn only_calls_count_against_the_budget_and_a_modern_client_can_read_the_re
 
 #[tokio::test(start_paused = true)]
 async fn a_loop_is_refused_until_something_new_has_happened_or_a_minute_has_passed() {
-    let mut rig = Rig::new(|it| it.max_repeats(2)).await;
+    let mut rig = Rig::new(|it| it.max_repeats(2).unwrap()).await;
     let calls = [
         ("look", true),
         ("put", true),

@@ -187,7 +187,7 @@ async fn a_loop_gains_a_note_and_then_is_refused_until_the_user_speaks() {
         ([cycle(&["a"], 6), vec![User("Again.")]].concat(), Some(false)),
     ] {
         for path in PATHS {
-            let rig = native(|it| it.max_repeats(3), |_, _| text("Oslo"));
+            let rig = native(|it| it.max_repeats(3).unwrap(), |_, _| text("Oslo"));
             match rig.post(path, &conversation(path, &steps)).await {
                 Ok(got) => {
                     let notes = rig.request(0).matches(r"same\n\n[Note: you have made").count();

@@ -97,7 +97,8 @@ async fn after_two_more_tries_the_backup_is_asked_and_failing_that_the_first_ans
 
 #[tokio::test(start_paused = true)]
 async fn text_stays_live_and_a_healthy_request_is_sent_once_as_it_was_written() {
-    let everything = |it: ClientLayer| it.repair().unstick(Default::default()).max_repeats(2);
+    let everything =
+        |it: ClientLayer| it.repair().unstick(Default::default()).max_repeats(2).unwrap();
     let rig = Rig::scripted(&["main"], everything, &[Said { text: "Let me see.", ..call(GOOD) }]);
     let (written, start) =
         (format!(" {:#}\n", question(PATHS[0], true, "")), tokio::time::Instant::now());
@@ -229,7 +230,11 @@ async fn the_rest_of_a_prefill_and_equal_calls_in_one_turn_are_left_alone() {
         .unwrap()
         .extend([json!({ "role": "assistant", "tool_calls": calls })].into_iter().chain(results));
     for request in [prefilled, parallel] {
-        let rig = Rig::scripted(&["main"], |it| it.repair().max_repeats(2), &[text("\"Oslo\"}")]);
+        let rig = Rig::scripted(
+            &["main"],
+            |it| it.repair().max_repeats(2).unwrap(),
+            &[text("\"Oslo\"}")],
+        );
         let got = rig.post(PATHS[0], &request).await.unwrap();
         assert_eq!((got.report.flaw(), got.repairs().len(), rig.backends().len()), (None, 0, 1));
     }

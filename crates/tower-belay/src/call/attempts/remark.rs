@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::call::Hold;
+use crate::call::Holdup;
 use crate::call::context::ambient;
 use crate::failure::{Failure, Kind};
 
@@ -38,7 +38,7 @@ pub(crate) struct Remark {
     /// The backend was left only because the call had somewhere else to go.
     pub(crate) gave_way: bool,
     /// The backend can be asked again when any of these ends. A pool has one for each member.
-    pub(crate) holds: Vec<Hold>,
+    pub(crate) holds: Vec<Holdup>,
     pub(crate) spent: Spent,
     /// For a backend that has rivals, the time that its slower answers take.
     pub(crate) slowest: Option<Duration>,

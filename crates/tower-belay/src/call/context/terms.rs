@@ -127,7 +127,7 @@ pub(crate) struct Terms {
     pub(crate) overdue_member: Option<u16>,
     /// If this one is overdue, a layer above can start another.
     pub(crate) may_race: bool,
-    /// A layer above waits out a [`Hold`](crate::call::Hold).
+    /// A layer above waits out a [`Holdup`](crate::call::Holdup).
     pub(crate) can_wait: bool,
     /// The call has waited for its turn.
     pub(crate) was_held: bool,

@@ -9,7 +9,7 @@ pub(super) struct Account {
     limit: Option<u64>,
     is_counting: bool,
     /// Spent plus reserved, in one number so that one swap both checks and takes. Kept only where
-    /// there is a limit, here or in a pool.
+    /// there is a limit, here or in a store.
     claimed: AtomicU64,
     spent: AtomicU64,
 }
@@ -24,7 +24,7 @@ impl Account {
         }
     }
 
-    /// For a limit that a pool keeps.
+    /// For a limit that a store keeps.
     pub(super) fn counting() -> Self {
         Self { is_counting: true, ..Self::new(None) }
     }

@@ -11,8 +11,8 @@ use super::account::{Account, Streak};
 use super::in_flight::InFlight;
 use super::limits::{Limits, Values};
 use super::payers::Payers;
-use super::pool::{Claim, Pool};
 use super::repeats::Repeats;
+use super::store::{BudgetStore, Claim};
 use crate::call::event::What;
 use crate::call::watch::RunSpan;
 use crate::call::{Charge, Events, Run};
@@ -37,11 +37,11 @@ pub(super) struct Ledger {
     /// The tokens that were charged as estimates.
     pub(super) estimated: Account,
     pub(super) started: Instant,
-    pool: Option<Arc<dyn Pool>>,
+    store: Option<Arc<dyn BudgetStore>>,
     /// Every budget that it is within, each once, and the nearest first.
     pub(super) ancestors: Vec<Budget>,
     pub(super) in_flight: InFlight,
-    /// Its limits start again each period, and its pool is what keeps them.
+    /// Its limits start again each period, and its store is what keeps them.
     is_periodic: bool,
     is_run: AtomicBool,
     span: OnceLock<Option<Box<RunSpan>>>,
@@ -85,19 +85,20 @@ impl Budget {
         }
         let timed_by =
             limits.parents.iter().filter(|_| !limits.ignores_deadlines).flat_map(Self::timed);
-        let is_pooled = |what| limits.pool.as_ref().is_some_and(|pool| pool.limit(what).is_some());
+        let is_stored =
+            |what| limits.store.as_ref().is_some_and(|store| store.limit(what).is_some());
         let account = |what, limit: Option<u64>| match limit {
-            None if is_pooled(what) => Account::counting(),
+            None if is_stored(what) => Account::counting(),
             limit => Account::new(limit),
         };
         let is_limited = limits.tokens.or(limits.money).is_some()
-            || is_pooled(Limit::Tokens)
-            || is_pooled(Limit::Money);
+            || is_stored(Limit::Tokens)
+            || is_stored(Limit::Money);
         Self(Arc::new(Ledger {
             calls: account(Limit::Calls, limits.calls),
             tokens: account(Limit::Tokens, limits.tokens),
             money: account(Limit::Money, limits.money),
-            money_unit: limits.money_unit.max(1),
+            money_unit: limits.money_unit.unwrap_or(1),
             awaits_meter: AtomicBool::new(is_limited),
             if_unmetered: OnceLock::new(),
             reflections: Account::new(limits.reflections),
@@ -105,7 +106,7 @@ impl Budget {
             repeats: limits.repeats.map(|limit| (limit, Mutex::default())),
             estimated: Account::new(None),
             started,
-            pool: limits.pool.clone(),
+            store: limits.store.clone(),
             events: limits.events.clone(),
             time: limits.time,
             time_restored: AtomicU64::new(0),
@@ -207,8 +208,8 @@ impl Budget {
             Limit::FailuresInARow => self.0.failures.length(),
             Limit::Repeats => self.0.repeats.as_ref().map_or(0, |(_, seen)| lock(seen).most),
             Limit::Time => millis(self.0.time_until(Instant::now())),
-            _ => match self.0.pool(what) {
-                Some(pool) => pool.spent(what),
+            _ => match self.0.store(what) {
+                Some(store) => store.spent(what),
                 None => self.0.account(what).map_or(0, Account::spent),
             },
         }
@@ -227,8 +228,8 @@ impl Budget {
             Limit::Time => self.deadline().map(|deadline| millis(self.0.time_until(deadline))),
             _ => self
                 .0
-                .pool(what)
-                .and_then(|pool| pool.limit(what))
+                .store(what)
+                .and_then(|store| store.limit(what))
                 .or(self.0.account(what)?.limit()),
         }
     }
@@ -256,7 +257,7 @@ impl Budget {
         match Payers::only(&self.with_runs_around()).spend_one(Limit::Reflections, Waker::noop()) {
             Poll::Ready(result) => result,
             Poll::Pending => {
-                unreachable!("only pools keep a claim waiting, and none has reflections")
+                unreachable!("only stores keep a claim waiting, and none has reflections")
             }
         }
     }
@@ -290,9 +291,9 @@ impl Budget {
             _ => {}
         }
         self.0.account(what).into_iter().for_each(|account| account.settle(0, spent));
-        // A pool that is kept elsewhere has not forgotten.
-        if let Some(pool) = self.0.pool(what).filter(|_| self.0.is_periodic) {
-            pool.settle(Claim::new(what, 0), spent);
+        // A store that is kept elsewhere has not forgotten.
+        if let Some(store) = self.0.store(what).filter(|_| self.0.is_periodic) {
+            store.settle(Claim::new(what, 0), spent);
         }
     }
 }
@@ -314,8 +315,8 @@ impl Ledger {
     }
 
     #[inline]
-    pub(super) fn pool(&self, what: Limit) -> Option<&dyn Pool> {
-        self.pool.as_deref().filter(|pool| what != Limit::Reflections && pool.counts(what))
+    pub(super) fn store(&self, what: Limit) -> Option<&dyn BudgetStore> {
+        self.store.as_deref().filter(|store| what != Limit::Reflections && store.counts(what))
     }
 
     #[inline]

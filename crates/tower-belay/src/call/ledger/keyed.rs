@@ -40,7 +40,7 @@ opaque_debug!(KeyedBudgets);
 #[derive(Clone)]
 enum Source {
     Memory { limits: Arc<Values>, period: Duration },
-    Pooled(Arc<dyn Fn(&str) -> Budget + Send + Sync>),
+    Stored(Arc<dyn Fn(&str) -> Budget + Send + Sync>),
 }
 
 impl KeyedBudgets {
@@ -55,13 +55,13 @@ impl KeyedBudgets {
         Self::with(Source::Memory { limits: Arc::new(limits.values), period }, capacity)
     }
 
-    /// For budgets whose spending is kept in a [`Pool`](super::Pool), as a fleet's is. `open` gives
+    /// For budgets whose spending is kept in a [`BudgetStore`](super::BudgetStore), as a fleet's is. `open` gives
     /// a key's budget. Up to `capacity` are kept open, and idle ones are closed to make room.
-    pub fn pooled(
+    pub fn stored(
         capacity: usize,
         open: impl Fn(&str) -> Budget + Send + Sync + 'static,
     ) -> Result<Self, InvalidSetting> {
-        Self::with(Source::Pooled(Arc::new(open)), capacity)
+        Self::with(Source::Stored(Arc::new(open)), capacity)
     }
 
     /// The same keys, of which those that begin a period from now on get these `limits`.
@@ -87,7 +87,7 @@ impl KeyedBudgets {
     pub fn get(&self, key: &str) -> Result<Budget, Failure> {
         let ledger = match &self.source {
             Source::Memory { limits, period } => self.in_memory(key, limits, *period),
-            Source::Pooled(open) => self.ledgers.get(key, |_| Worth::Nothing, || open(key).0),
+            Source::Stored(open) => self.ledgers.get(key, |_| Worth::Nothing, || open(key).0),
         };
         ledger.map(Budget).inspect(|it| it.set_tenant(key)).ok_or_else(|| {
             Failure::new(Kind::BudgetExhausted)

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::periodic::Periodic;
-use super::{Budget, Pool};
+use super::{Budget, BudgetStore};
 use crate::call::Events;
 use crate::failure::Limit;
 use crate::setting::{InvalidSetting, require};
@@ -23,14 +23,14 @@ pub(super) struct Values {
     pub(super) calls: Option<u64>,
     pub(super) tokens: Option<u64>,
     pub(super) money: Option<u64>,
-    pub(super) money_unit: u64,
+    pub(super) money_unit: Option<u64>,
     pub(super) reflections: Option<u64>,
     pub(super) failures_in_a_row: Option<u64>,
     pub(super) repeats: Option<u64>,
     pub(super) time: Option<Duration>,
     pub(super) events: Option<Events>,
     pub(super) period: Option<Duration>,
-    pub(super) pool: Option<Arc<dyn Pool>>,
+    pub(super) store: Option<Arc<dyn BudgetStore>>,
     pub(super) parents: Vec<Budget>,
     pub(super) ignores_deadlines: bool,
     pub(super) tenant: Option<Arc<str>>,
@@ -65,7 +65,7 @@ impl<T: From<Budget>> Limits<T> {
 
     /// Says how many units of money make one of your currency, so that messages give sums in that.
     pub fn money_unit(mut self, units: u64) -> Self {
-        self.values.money_unit = units;
+        self.values.money_unit = Some(units);
         self
     }
 
@@ -115,9 +115,9 @@ impl<T: From<Budget>> Limits<T> {
         self
     }
 
-    /// Also draws on `pool`, which is how a fleet shares a budget.
-    pub fn pool(mut self, pool: Arc<dyn Pool>) -> Self {
-        self.values.pool = Some(pool);
+    /// Also draws on `store`, which is how a fleet shares a budget.
+    pub fn store(mut self, store: Arc<dyn BudgetStore>) -> Self {
+        self.values.store = Some(store);
         self
     }
 
@@ -136,11 +136,12 @@ impl<T: From<Budget>> Limits<T> {
         require(values.failures_in_a_row != Some(0), "max_failures_in_a_row", WHY)?;
         require(values.repeats != Some(0), "max_repeats", WHY)?;
         require(values.time != Some(Duration::ZERO), "max_time", WHY)?;
+        require(values.money_unit != Some(0), "money_unit", "must be at least 1")?;
         require(values.period != Some(Duration::ZERO), "every", "must be longer than zero")?;
         require(
-            values.period.is_none() || values.pool.is_none(),
+            values.period.is_none() || values.store.is_none(),
             "every",
-            "cannot be used with a pool",
+            "cannot be used with a store",
         )?;
         let budget = values.start();
         values.tenant.iter().for_each(|it| budget.set_tenant(it));
@@ -153,7 +154,7 @@ impl Values {
         let Some(period) = self.period else { return Budget::start(self) };
         let limits =
             [(Limit::Calls, self.calls), (Limit::Tokens, self.tokens), (Limit::Money, self.money)];
-        let pool = Some(Arc::new(Periodic::new(limits, period)) as _);
-        Budget::start(&Self { calls: None, tokens: None, money: None, pool, ..self.clone() })
+        let store = Some(Arc::new(Periodic::new(limits, period)) as _);
+        Budget::start(&Self { calls: None, tokens: None, money: None, store, ..self.clone() })
     }
 }

@@ -7,8 +7,8 @@ mod keyed;
 mod limits;
 mod payers;
 mod periodic;
-mod pool;
 mod repeats;
+mod store;
 #[cfg(test)]
 mod tests;
 
@@ -17,5 +17,5 @@ pub(crate) use self::in_flight::Amounts;
 pub use self::keyed::KeyedBudgets;
 pub use self::limits::Limits;
 pub(crate) use self::payers::{Funding, Left, Payers};
-pub use self::pool::{Claim, Pool};
+pub use self::store::{BudgetStore, Claim};
 use crate::sync;

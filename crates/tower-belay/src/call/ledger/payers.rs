@@ -151,10 +151,10 @@ impl Payers {
         for ledger in self.ledgers() {
             let Some(account) = ledger.account(what) else { continue };
             let own = account.limit().map(|limit| (limit, account.spent(), 0));
-            let pooled = ledger.pool(what).and_then(|pool| {
-                Some((pool.limit(what)?, pool.spent(what), pool.held_elsewhere(what)))
+            let stored = ledger.store(what).and_then(|store| {
+                Some((store.limit(what)?, store.spent(what), store.held_elsewhere(what)))
             });
-            for (limit, spent, held_elsewhere) in own.into_iter().chain(pooled) {
+            for (limit, spent, held_elsewhere) in own.into_iter().chain(stored) {
                 let alone = limit.saturating_sub(spent);
                 let free = alone.saturating_sub(account.reserved()).saturating_sub(held_elsewhere);
                 left = Left { alone: alone.min(left.alone), free: free.min(left.free) };
@@ -163,8 +163,8 @@ impl Payers {
         left
     }
 
-    pub(crate) fn has_pool(&self) -> bool {
-        self.ledgers().any(|it| it.pool(Limit::Tokens).or(it.pool(Limit::Money)).is_some())
+    pub(crate) fn has_store(&self) -> bool {
+        self.ledgers().any(|it| it.store(Limit::Tokens).or(it.store(Limit::Money)).is_some())
     }
 
     pub(crate) fn wake_at_next_settlement(&self, waker: &Waker) {
@@ -300,18 +300,18 @@ impl Ledger {
         if !account.reserve(claim.amount) {
             return Poll::Ready(Err(refusal(account, claim)));
         }
-        let pooled =
-            self.pool(claim.what).map_or(Poll::Ready(Ok(())), |pool| pool.reserve(claim, waker));
-        if !matches!(pooled, Poll::Ready(Ok(()))) {
+        let stored =
+            self.store(claim.what).map_or(Poll::Ready(Ok(())), |store| store.reserve(claim, waker));
+        if !matches!(stored, Poll::Ready(Ok(()))) {
             account.settle(claim.amount, 0);
         }
-        pooled
+        stored
     }
 
     #[inline]
     fn settle(&self, claim: Claim, used: u64) {
         self.account(claim.what).into_iter().for_each(|account| account.settle(claim.amount, used));
-        self.pool(claim.what).into_iter().for_each(|pool| pool.settle(claim, used));
+        self.store(claim.what).into_iter().for_each(|store| store.settle(claim, used));
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::account::Account;
 use super::payers::refusal;
-use super::{Claim, Pool};
+use super::{BudgetStore, Claim};
 use crate::failure::{Failure, Limit};
 use crate::util::lock;
 
@@ -41,7 +41,7 @@ impl Periodic {
     }
 }
 
-impl Pool for Periodic {
+impl BudgetStore for Periodic {
     fn limit(&self, what: Limit) -> Option<u64> {
         self.limits.iter().find(|(limited, _)| *limited == what)?.1
     }

@@ -37,7 +37,7 @@ pub(crate) enum Reason {
 
 /// Why a call cannot go to a backend yet, and how to wait until it can.
 #[derive(Clone)]
-pub(crate) struct Hold {
+pub(crate) struct Holdup {
     pub(crate) reason: Reason,
     /// When the wait ends, whether or not the door has opened.
     pub(crate) ends: Instant,
@@ -48,7 +48,7 @@ pub(crate) struct Hold {
     pub(crate) door: Option<Arc<dyn Door>>,
 }
 
-impl Hold {
+impl Holdup {
     /// For the attempt that is being polled.
     pub(crate) fn new(reason: Reason, ends: Instant, door: Option<Arc<dyn Door>>) -> Self {
         let since = Terms::current().waiting_since(Instant::now());
@@ -86,7 +86,7 @@ impl Hold {
 
 /// A call's places in the lines of its holds. They are given up when this is dropped.
 pub(crate) struct Waiting {
-    holds: Vec<(Hold, Option<Place>)>,
+    holds: Vec<(Holdup, Option<Place>)>,
     pub(crate) began: Instant,
     has_looked: bool,
     /// The hold that ended the wait, unless the caller has left.
@@ -96,8 +96,8 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn new(holds: impl IntoIterator<Item = Hold>) -> Self {
-        let join = |hold: Hold| {
+    pub(crate) fn new(holds: impl IntoIterator<Item = Holdup>) -> Self {
+        let join = |hold: Holdup| {
             let place = hold.line().map(|it| it.lock().join(hold.run, hold.since, hold.tokens));
             (hold, place)
         };

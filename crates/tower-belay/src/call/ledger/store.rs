@@ -2,11 +2,11 @@ use std::task::{Poll, Waker};
 
 use crate::failure::{Failure, Limit};
 
-/// Calls, tokens or money that are counted outside this process: see [`Limits::pool`](super::Limits::pool).
+/// Calls, tokens or money that are counted outside this process: see [`Limits::store`](super::Limits::store).
 ///
 /// Every method runs on the call's path, so it must not block.
-pub trait Pool: Send + Sync + 'static {
-    /// The pool's limit on `what`, if it has one.
+pub trait BudgetStore: Send + Sync + 'static {
+    /// The store's limit on `what`, if it has one.
     fn limit(&self, what: Limit) -> Option<u64>;
 
     /// Whether the methods below are asked about `what`. By default, only if it has a limit.
@@ -29,7 +29,7 @@ pub trait Pool: Send + Sync + 'static {
     fn settle(&self, claim: Claim, used: u64);
 }
 
-/// An amount that a call needs from a [`Pool`].
+/// An amount that a call needs from a [`BudgetStore`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Claim {

@@ -18,7 +18,7 @@ use crate::output::Output;
 use crate::records::Records;
 use crate::transport::Transport;
 
-pub(crate) struct Lasting {
+pub(crate) struct ReloadState {
     pub(crate) monitor: Monitor,
     pub(crate) fleet: Option<Fleet>,
     pub(crate) budgets: LocalBudgets,
@@ -37,7 +37,7 @@ pub(crate) struct Lasting {
     pub(crate) mcp: Mutex<HashMap<String, McpLayer>>,
 }
 
-impl Lasting {
+impl ReloadState {
     pub(crate) async fn start(config: &Config, transport: Transport) -> anyhow::Result<Arc<Self>> {
         let monitor = Monitor::builder().prometheus().money_unit(Money::UNIT);
         let monitor =
@@ -47,6 +47,9 @@ impl Lasting {
         monitor.depend_on("the state file", move || {
             watched.trouble().map(|why| format!("{why}. Calls that a budget limits are refused."))
         });
+
+        let access_log = Output::new(std::io::stdout());
+        monitor.depend_on("the access log", access_log.trouble());
 
         let mut fleet = None;
         if let Some(redis) = &config.redis {
@@ -70,7 +73,7 @@ impl Lasting {
             transport,
             stored_ids: StoredIds::new().kept_in(records.clone()),
             records,
-            access_log: Output::new("the access log", std::io::stdout()),
+            access_log,
             places: Arc::default(),
             draining: CancellationToken::new(),
             cutoff: Cutoff::default(),
