@@ -37,6 +37,8 @@ pub(super) struct Post {
     pub(super) agent: String,
     /// `None` if a job that had failed is tried again.
     pub(super) text: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) id: Option<String>,
     pub(super) context: Value,
     pub(super) terms: Terms,
     /// In the queue.

@@ -12,7 +12,7 @@ mod updates;
 mod work;
 mod worker;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -63,8 +63,8 @@ struct Shared {
     store: Arc<dyn Store>,
     /// The jobs that this process is working on.
     feeds: Mutex<HashMap<String, watch::Receiver<Feed>>>,
-    /// The jobs that it is trying to pick up, or has picked up.
-    claimed: Mutex<HashSet<String>>,
+    /// The jobs that it is trying to pick up, or has picked up, and whether each is to be tried once more.
+    claimed: Mutex<HashMap<String, bool>>,
     /// For each job that it was given and that has not ended, the budgets around its run.
     budgets: Mutex<HashMap<String, Vec<Budget>>>,
     room: Semaphore,

@@ -102,6 +102,6 @@ impl Agent {
     }
 
     fn go_on(&self, job: &str, settled: Result<(), CheckpointError>) -> Result<(), Failure> {
-        settled.map(|()| self.pick_up(job, None)).map_err(trouble)
+        settled.map(|()| self.wake(job)).map_err(trouble)
     }
 }

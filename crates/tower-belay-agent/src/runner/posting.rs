@@ -18,6 +18,7 @@ const LONGEST_NAME: usize = 512;
 #[must_use]
 pub struct Message {
     text: String,
+    id: Option<String>,
     context: Option<Value>,
 }
 
@@ -26,7 +27,13 @@ opaque_debug!(Message);
 impl Message {
     /// Just the user's words.
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), context: None }
+        Self { text: text.into(), id: None, context: None }
+    }
+
+    /// Gives it an id, such as the one that its sender keeps through retries. It is then known by that,
+    /// however late it comes again, and not by its words.
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
     }
 
     /// Adds a value for the job's tools, which read it from their [`ToolContext`](crate::ToolContext). The
@@ -57,7 +64,7 @@ impl Agent {
         self.post(job, message.into(), run, true).await
     }
 
-    /// Like [`start`](Self::start), but the message is always a further one, as a second "yes" is.
+    /// Like [`start`](Self::start), but a message with no [id](Message::id) is always a further one, as a second "yes" is.
     pub async fn send(
         &self,
         job: &str,
@@ -97,8 +104,13 @@ impl Agent {
             log.catch_up(store, job).await.map_err(trouble)?;
             self.check_is_ours(job, &log, Some(&terms.tenant))?;
             let texts = || log.posts().filter_map(|it| it.text.as_ref());
-            let is_known = may_be_known
-                && [texts().next(), texts().next_back()].contains(&Some(&message.text));
+            let is_known = match &message.id {
+                Some(_) => log.posts().any(|it| it.id == message.id),
+                None => {
+                    may_be_known
+                        && [texts().next(), texts().next_back()].contains(&Some(&message.text))
+                }
+            };
             let is_over = log.0.is_empty() || log.status().is_some();
             if is_known && !matches!(log.status(), Some(JobStatus::Failed(_))) {
                 drop(opened);
@@ -126,6 +138,7 @@ impl Agent {
             let post = Post {
                 agent: self.settings.name.clone(),
                 text: (!is_known).then_some(message.text),
+                id: message.id,
                 context: message
                     .context
                     .or_else(|| Some(earlier?.context.clone()))

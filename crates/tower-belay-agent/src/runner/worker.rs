@@ -1,6 +1,7 @@
 //! Finds the jobs that nobody is working on, and picks them up.
 
 use std::collections::HashSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -60,27 +61,43 @@ impl Agent {
 
     /// Works on the job in a task of its own, unless somebody is at it. `place` is where it was found in the queue.
     pub(super) fn pick_up(&self, job: &str, place: Option<String>) {
-        if lock(&self.shared.feeds).contains_key(job)
-            || !lock(&self.shared.claimed).insert(job.into())
-        {
+        if lock(&self.shared.feeds).contains_key(job) {
             return;
         }
+        match lock(&self.shared.claimed).entry(job.into()) {
+            Entry::Occupied(_) => return,
+            Entry::Vacant(claim) => claim.insert(false),
+        };
         let (agent, job) = (self.clone(), job.to_owned());
         tokio::spawn(async move {
-            if let Err(failure) = agent.resume(&job, place).await {
-                if failure.kind() != Kind::Overloaded {
-                    tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
+            loop {
+                if let Err(failure) = agent.resume(&job, place.clone()).await {
+                    if failure.kind() != Kind::Overloaded {
+                        tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
+                    }
+                    sleep(LEAVE_ALONE).await;
                 }
-                sleep(LEAVE_ALONE).await;
+                let mut claimed = lock(&agent.shared.claimed);
+                if claimed.remove(&job) != Some(true) {
+                    return;
+                }
+                claimed.insert(job.clone(), false);
             }
-            lock(&agent.shared.claimed).remove(&job);
         });
+    }
+
+    /// For a job that has just been given what it waited for. Whoever has it may be about to let go.
+    pub(super) fn wake(&self, job: &str) {
+        self.pick_up(job, None);
+        lock(&self.shared.claimed).entry(job.into()).and_modify(|is_due| *is_due = true);
     }
 
     async fn resume(&self, job: &str, place: Option<String>) -> Result<(), Failure> {
         let (store, _room) = (&*self.shared.store, self.shared.room.acquire().await);
         // The run needs the job's limits, which must be read under its lock.
         let ownership = store.own(job).await.map_err(trouble)?;
+        // Whatever has been decided by now is about to be read.
+        lock(&self.shared.claimed).insert(job.into(), false);
         let log = Log::read(store, job).await.map_err(trouble)?;
         let Some(post) = log.posts().next_back().cloned() else {
             return self.queue().free(&place.unwrap_or_default(), job).await.map_err(trouble);

@@ -55,11 +55,10 @@ impl Work {
 
     async fn finish(mut self) -> Result<(), Failure> {
         let context = self.log.posts().next_back().map(|it| it.context.clone()).unwrap_or_default();
-        let work = CONVERSATION.scope(self.log.first_id().into(), self.go_and_stop());
+        let work = CONVERSATION.scope(self.log.first_id().into(), self.go_while_settled());
         let stopped = ToolContext::scope(context, work).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
         let Self { agent, checkpoint, log, feed, room, .. } = self;
-        lock(&agent.shared.feeds).remove(checkpoint.name());
         if log.status().is_some() {
             lock(&agent.shared.budgets).remove(checkpoint.name());
         }
@@ -69,7 +68,25 @@ impl Work {
         stopped.map(drop)
     }
 
-    async fn go_and_stop(&mut self) -> Result<JobStatus, CheckpointError> {
+    /// A decision that comes while the job has a feed does not pick it up, so it looks once more without one.
+    async fn go_while_settled(&mut self) -> Result<JobStatus, CheckpointError> {
+        let (shared, job) = (self.agent.shared.clone(), self.checkpoint.name().to_owned());
+        loop {
+            let stopped = self.go_and_stop().await;
+            lock(&shared.feeds).remove(&job);
+            let waits = stopped?;
+            if let Some(status) = self.log.status() {
+                return Ok(status);
+            }
+            let steps = waits.steps();
+            if Waits::among(&*shared.store, &job, &steps).await?.steps() == steps {
+                return Ok(JobStatus::waiting_for(waits));
+            }
+            lock(&shared.feeds).insert(job.clone(), self.feed.subscribe());
+        }
+    }
+
+    async fn go_and_stop(&mut self) -> Result<Waits, CheckpointError> {
         let waits = match self.go().await {
             // It would only happen again, and a reply would be bought each time.
             Err(CheckpointError::Unsuitable(why)) => {
@@ -87,7 +104,7 @@ impl Work {
             }
             steps => self.wait_for(steps).await?,
         }
-        Ok(self.log.status().unwrap_or_else(|| JobStatus::waiting_for(waits)))
+        Ok(waits)
     }
 
     /// What the job waits for, unless it has ended.

@@ -1,6 +1,6 @@
 use tower_belay::Budget;
 use tower_belay::budget::KeyedBudgets;
-use tower_belay_agent::checkpoint::conformance;
+use tower_belay_agent::checkpoint::{Key, Ownership, Pending, Row, Store, Write, conformance};
 use tower_belay_agent::{LastGood, Message, ToolContext};
 use tower_belay_test::{CrashingStore, Effects, crash_at_every_write};
 
@@ -219,4 +219,79 @@ async fn a_run_with_a_deadline_is_still_charged_after_an_approval_and_its_time_d
     agent.approve(&calls[0], "").await.unwrap();
     assert!(agent.follow("job").await.unwrap().end().await.text().is_some());
     assert!(run.budget().spent(tower_belay::Limit::Tokens) > 2 * before && bank.calls() == 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_with_an_id_is_known_however_late_it_comes_again() {
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it);
+    let agent = Agent::new(model(clerk).0, toolbox);
+    for (id, order, paid) in
+        [("1", "A", 1), ("2", "B", 2), ("3", "C", 3), ("2", "B", 3), ("4", "C", 4)]
+    {
+        agent.start("job", Message::new(order).id(id), &unlimited()).await.unwrap().end().await;
+        assert_eq!(bank.calls(), paid);
+    }
+}
+
+/// Takes a millisecond to give back a write, so that something else can come between any two.
+#[derive(Clone)]
+struct Slow(MemoryStore);
+
+impl Store for Slow {
+    fn own<'a>(&'a self, run: &'a str) -> Pending<'a, Ownership> {
+        self.0.own(run)
+    }
+
+    fn get<'a>(&'a self, key: Key<'a>) -> Pending<'a, Option<Row>> {
+        self.0.get(key)
+    }
+
+    fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool> {
+        let pause = u64::from(!write.key.step.starts_with("approval/"));
+        Box::pin(async move {
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+            self.0.put(write).await
+        })
+    }
+
+    fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>> {
+        self.0.after(key)
+    }
+
+    fn runs(&self) -> Pending<'_, Vec<String>> {
+        self.0.runs()
+    }
+
+    fn clear<'a>(&'a self, run: &'a str) -> Pending<'a, ()> {
+        self.0.clear(run)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_decision_that_comes_while_the_job_is_stopping_has_it_go_on() {
+    let call = |index: u8| {
+        let function = json!({ "name": "refund", "arguments": json!({ "order": index.to_string(), "dollars": 5 }).to_string() });
+        json!({ "index": index, "id": index.to_string(), "function": function })
+    };
+    let reply = move |messages: &[Value]| match messages.len() {
+        1 => json!({ "tool_calls": [call(0), call(1)] }),
+        _ => says("Done."),
+    };
+    for (gap, is_followed) in (0..20).flat_map(|it| [(it, true), (it, false)]) {
+        let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
+        let agent = Agent::new(model(reply).0, toolbox).store(Slow(MemoryStore::new()));
+        let JobStatus::Paused(calls) = ask(&agent, "Go.", &unlimited()).await.status else {
+            panic!("no pause")
+        };
+        agent.approve(&calls[0], "").await.unwrap();
+        tokio::time::sleep(Duration::from_millis(gap)).await;
+        agent.approve(&calls[1], "").await.unwrap();
+        match is_followed {
+            true => {
+                assert_eq!(agent.follow("job").await.unwrap().end().await.text(), Some("Done."))
+            }
+            false => tokio::time::sleep(secs(10)).await,
+        }
+        assert_eq!(bank.calls(), 2, "{gap}");
+    }
 }
