@@ -17,7 +17,7 @@ use clap::Parser;
 
 use crate::contenders::Contender;
 use crate::trial::Figures;
-use crate::workload::Workload;
+use crate::workload::{Callers, Workload};
 
 const MOST_POINTS_LOST: f64 = 1.0;
 /// A contender that sends more requests a call than this is not a fair mark.
@@ -126,14 +126,14 @@ fn spread(results: &[&Comparison], figure: impl Fn(&Comparison) -> f64) -> [f64;
     [mean, values().fold(f64::NAN, f64::min), values().fold(f64::NAN, f64::max)]
 }
 
-fn summarise(results: &[Comparison]) {
+fn table(results: Vec<&Comparison>) {
     let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    results.iter().for_each(|it| families.entry(it.workload.family()).or_default().push(it));
+    results.iter().for_each(|it| families.entry(it.workload.family()).or_default().push(*it));
     println!(
         "| The primary's fault | workloads | no protection | SDK | tower-resilience | tower-belay | \
          least lead |\n|---|--:|--:|--:|--:|--:|--:|"
     );
-    let all = ("all", results.iter().collect());
+    let all = ("all", results);
     for (family, results) in families.into_iter().chain([all]) {
         let cell = |of: fn(&Comparison) -> Option<Figures>| {
             let mean = |figure: fn(Figures) -> f64| {
@@ -151,6 +151,12 @@ fn summarise(results: &[Comparison]) {
         let [_, least, _] = spread(&results, Comparison::lead);
         println!("| {family} | {} | {} | {least:+.1} |", results.len(), cells.join(" | "));
     }
+}
+
+fn summarise(results: &[Comparison]) {
+    table(results.iter().collect());
+    println!("\nOnly the workloads of jobs, as the share of jobs that were finished:\n");
+    table(results.iter().filter(|it| matches!(it.workload.callers, Callers::Jobs(_))).collect());
 
     let p99 = |of: fn(&Comparison) -> Figures| {
         let mut times: Vec<_> = results.iter().map(|it| of(it).p99).collect();

@@ -4,6 +4,8 @@ mod backend;
 mod checking;
 mod isolation;
 mod mcp;
+#[path = "../../memory.rs"]
+mod memory;
 mod peer;
 mod requests;
 mod server;

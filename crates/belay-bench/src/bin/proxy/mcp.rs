@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::server::mebibytes;
+use crate::memory::mebibytes;
 
 const CALLS: usize = 5_000;
 const STARTS: usize = 50;
@@ -85,7 +85,7 @@ pub(crate) fn measure(belay: &Path) -> anyhow::Result<()> {
     println!("| From the start to the first list | {:.1} ms | {:.1} ms |", alone?, started?);
     println!(
         "| `belay`'s memory, idle after those calls | | {:.1} MiB |",
-        mebibytes(&through.0, "VmRSS")?
+        mebibytes(through.0.id(), "VmRSS")?
     );
     Ok(())
 }

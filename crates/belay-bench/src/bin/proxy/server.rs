@@ -71,7 +71,7 @@ impl Server {
     }
 
     pub(crate) fn mebibytes(&self, field: &str) -> anyhow::Result<f64> {
-        mebibytes(&self.process, field)
+        crate::memory::mebibytes(self.process.id(), field)
     }
 
     /// The processor time of all its threads so far, in the kernel and out of it.
@@ -90,11 +90,4 @@ impl Drop for Server {
         _ = self.process.kill();
         _ = self.process.wait();
     }
-}
-
-/// `field` is `VmRSS` for its resident memory now, or `VmHWM` for the most so far.
-pub(crate) fn mebibytes(process: &Child, field: &str) -> anyhow::Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1));
-    Ok(line.context("no such field")?.parse::<f64>()? / 1_024.0)
 }

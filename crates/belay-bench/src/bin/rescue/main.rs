@@ -20,7 +20,7 @@ use crate::scenarios::{Figures, Trial};
 #[derive(Parser)]
 struct Args {
     /// How many seeds to run each scenario on.
-    #[arg(long, default_value = "5")]
+    #[arg(long, default_value = "20")]
     seeds: std::num::NonZeroU64,
     /// Also draws the dead primary's outage, as SVG.
     #[arg(long, value_name = "FILE")]
