@@ -39,12 +39,18 @@ pub enum StepError {
     Checkpoint(#[from] CheckpointError),
 }
 
-/// So that `?` works on a step inside a batch's item.
+/// So that `?` works inside a batch's item.
+impl From<CheckpointError> for Failure {
+    fn from(error: CheckpointError) -> Self {
+        Self::new(Kind::Unknown).with_source(error)
+    }
+}
+
 impl From<StepError> for Failure {
     fn from(error: StepError) -> Self {
         match error {
             StepError::Failed(failure) => failure,
-            StepError::Checkpoint(error) => Self::new(Kind::Unknown).with_source(error),
+            StepError::Checkpoint(error) => error.into(),
         }
     }
 }

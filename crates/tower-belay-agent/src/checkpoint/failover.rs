@@ -24,6 +24,7 @@ struct Known {
     /// Each step that may have had an effect.
     effects: HashMap<String, Remembered>,
     /// The rows that say which calls each turn had. Without them, a changed turn would pass for a new one.
+    /// A user's messages are kept with them.
     turns: HashMap<String, Box<Record>>,
     /// Those that no durable write is yet known to have followed.
     recent_turns: Vec<String>,
@@ -71,7 +72,7 @@ impl Memory {
     ) -> Option<String> {
         let known = &mut *lock(&self.known);
         let is_news = matches!(seen, Seen::Written) || !known.turns.contains_key(step);
-        if is_news && record.origin.as_ref().is_some_and(|it| it.calls.is_some()) {
+        if is_news && restorable_content(record).is_some() {
             known.recent_turns.extend(matches!(seen, Seen::Written).then(|| step.into()));
             known
                 .turns
@@ -269,12 +270,11 @@ impl Shared {
         memory: &Memory,
         steps: Vec<String>,
     ) -> Result<(), CheckpointError> {
-        let calls = |record: &Record| record.origin.as_ref()?.calls.clone();
         for step in steps {
             let Some(record) = lock(&memory.known).turns.get(&step).cloned() else { continue };
             let row = self.journal.get(&step).await?;
-            if row.as_ref().map(record::decode).transpose()?.and_then(|it| calls(&it))
-                != calls(&record)
+            if row.as_ref().map(record::decode).transpose()?.and_then(|it| restorable_content(&it))
+                != restorable_content(&record)
             {
                 self.journal
                     .put(&step, &mut row.map_or(0, |it| it.version), &record, NO_LEASE_AND_DURABLE)
@@ -305,6 +305,12 @@ impl Shared {
             }
         }
     }
+}
+
+/// What tells a row that is worth putting back from another in its place.
+fn restorable_content(record: &Record) -> Option<String> {
+    let calls = record.origin.as_ref().and_then(|it| it.calls.clone());
+    calls.or_else(|| record.is_precious.then(|| record.nonce.to_string()))
 }
 
 pub(super) fn forgotten() -> Failure {

@@ -325,9 +325,10 @@ impl Checkpoint {
     where
         T: Serialize + DeserializeOwned,
     {
-        let effect = if is_durable { Effect::keyed(name) } else { Effect::Repeatable };
         let busy = || CheckpointError::Busy(self.name().into());
-        let step = self.take(name, String::new(), effect).await?.ok_or_else(busy)?;
+        let mut step =
+            self.take(name, String::new(), Effect::Repeatable).await?.ok_or_else(busy)?;
+        step.record.is_precious = is_durable;
         step.perform(std::future::ready(Ok(value.into())))
             .await?
             .and_then(Result::ok)

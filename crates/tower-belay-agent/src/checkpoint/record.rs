@@ -76,6 +76,9 @@ pub(super) struct Record {
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
+    /// It has no effect, and cannot be worked out again. It is written durably, and put back if it is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_precious: bool,
     /// How often somebody has found that a tool's effect did not happen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) times_undone: Option<u32>,
@@ -174,6 +177,7 @@ impl Record {
             has_effect: Some(false),
             hides_effect: false,
             is_redo: false,
+            is_precious: false,
             times_undone: None,
             unreadable,
             progress,

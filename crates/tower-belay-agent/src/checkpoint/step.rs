@@ -189,7 +189,7 @@ impl<'a> Step<'a> {
             Err(failure) => State::Failed(failure.clone()),
         };
         shared.spending.iter().for_each(|it| it.record(&mut self.record));
-        let is_saved = self.save(Duration::ZERO, has_effect).await?;
+        let is_saved = self.save(Duration::ZERO, has_effect || self.record.is_precious).await?;
         trouble.map_or(Ok(is_saved.then_some(ending)), Err)
     }
 

@@ -158,6 +158,6 @@ fn trouble(error: CheckpointError) -> Failure {
         CheckpointError::Busy(_) | CheckpointError::Unavailable(_) => {
             Failure::new(Kind::Overloaded).with_source(error)
         }
-        _ => Failure::new(Kind::Unknown).with_source(error),
+        _ => error.into(),
     }
 }

@@ -41,6 +41,20 @@ impl Message {
     pub fn context(self, value: Value) -> Self {
         Self { context: Some(value), ..self }
     }
+
+    /// Where the job has had it before, if it has. With no id, only the first and the latest are known `by_words`.
+    fn place_in(&self, log: &Log, by_words: bool) -> Option<usize> {
+        let is_it = |at: &usize| {
+            matches!(log.0.get(*at).map(|it| &it.entry), Some(Entry::Posted(post)) if match self.id {
+                Some(_) => post.id == self.id,
+                None => by_words && post.text.as_ref() == Some(&self.text),
+            })
+        };
+        match self.id {
+            Some(_) => (0..log.0.len()).find(is_it),
+            None => [log.latest_question(), 0].into_iter().find(is_it),
+        }
+    }
 }
 
 impl<T: Into<String>> From<T> for Message {
@@ -103,14 +117,11 @@ impl Agent {
             // It is judged once more under the job's lock.
             log.catch_up(store, job).await.map_err(trouble)?;
             self.check_is_ours(job, &log, Some(&terms.tenant))?;
-            let texts = || log.posts().filter_map(|it| it.text.as_ref());
-            let is_known = match &message.id {
-                Some(_) => log.posts().any(|it| it.id == message.id),
-                None => {
-                    may_be_known
-                        && [texts().next(), texts().next_back()].contains(&Some(&message.text))
-                }
-            };
+            let known = message.place_in(&log, may_be_known);
+            if let Some(at) = known.filter(|at| *at < log.latest_question()) {
+                return Ok(Updates::of_earlier(log, at));
+            }
+            let is_known = known.is_some();
             let is_over = log.0.is_empty() || log.status().is_some();
             if is_known && !matches!(log.status(), Some(JobStatus::Failed(_))) {
                 drop(opened);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tower_belay::{Budget, Limit, Run};
+use tower_belay::{Budget, Failure, Limit, Run};
 
 use super::limits::{left_in, limited};
 use crate::util::lock;
@@ -134,6 +134,17 @@ impl Room {
             }
         }
         limits.build().expect("no limit is zero")
+    }
+
+    /// A refusal by the last request's run has figures that the user never set.
+    pub(super) fn explain(&self, failure: Failure) -> Failure {
+        let Some(what) = failure.limit().filter(|it| PAID.contains(it)) else { return failure };
+        let limited = self.run.budgets().filter_map(|it| Some((it.spent(what), it.limit(what)?)));
+        let tightest = limited.min_by_key(|(spent, limit)| limit.saturating_sub(*spent));
+        let Some((spent, limit)) = tightest else { return failure };
+        failure.with_message(format!(
+            "{what}: {spent} of {limit} spent, and a last answer does not fit"
+        ))
     }
 
     pub(super) fn fits_a_last_answer(&self, bytes: usize) -> bool {

@@ -119,6 +119,15 @@ impl Updates {
         JobEnd { status: JobStatus::Failed(lost), conversation: Vec::new() }
     }
 
+    /// Those that followed the message at `at`, which a later one has followed.
+    pub(super) fn of_earlier(mut log: Log, at: usize) -> Self {
+        while log.latest_question() > at {
+            log.0.truncate(log.latest_question());
+        }
+        let end = log.status().map(|status| Update::End(JobEnd::new(status, &log)));
+        Self(stream::iter(log.updates_from(at).into_iter().chain(end)).boxed())
+    }
+
     pub(super) fn of(feed: watch::Receiver<Feed>, first: usize) -> Self {
         let next = |(mut feed, at): (watch::Receiver<Feed>, usize)| async move {
             let update = feed.wait_for(|it| it.updates.len() > at).await.ok()?.updates[at].clone();

@@ -87,8 +87,8 @@ fn a_layer_that_gave_up_on_one_of_two_racing_attempts_is_not_started_again() {
 fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
     let effects = (0..200)
         .chain([
-            373, 779, 1_297, 1_615, 9_208, 22_676, 29_239, 60_085, 80_269, 254_322, 542_483,
-            572_270, 737_814,
+            373, 779, 1_297, 1_615, 3_841, 9_208, 22_676, 24_241, 29_239, 60_085, 80_269, 254_322,
+            542_483, 572_270, 737_814,
         ])
         .map(|seed| {
             let job = agents::Job::draw(seed);

@@ -89,7 +89,8 @@ impl Work {
             }
         }
         let last = self.room.for_a_last_answer(bytes(&fields, &messages));
-        let mut reply = last.scope(self.listen(&fields, &messages)).await?;
+        let reply = last.scope(self.listen(&fields, &messages)).await;
+        let mut reply = reply.map_err(|it| self.room.explain(it))?;
         reply.message.as_object_mut().map(|it| it.remove("tool_calls"));
         match reply.answer.text.trim().is_empty() {
             true => Err(limit.reached()),

@@ -194,3 +194,11 @@ async fn jobs_go_on_sharing_a_budget_after_their_approvals() {
     }
     assert_eq!((bank.calls(), shared.spent(Limit::Calls)), (10, 10));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_job_with_no_room_for_any_answer_fails_with_its_own_figures() {
+    let agent = Agent::new(model(clerk).0, shop(Step::ok("paid"), |it| it).0);
+    let end = ask(&agent, "A", &Run::builder().max_tokens(100).build().unwrap()).await;
+    let JobStatus::Failed(failure) = end.status else { panic!("{:?}", end.status) };
+    assert!(failure.to_string().contains("0 of 100 spent"), "{failure}");
+}

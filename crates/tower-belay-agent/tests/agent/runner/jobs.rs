@@ -228,8 +228,11 @@ async fn a_message_with_an_id_is_known_however_late_it_comes_again() {
     for (id, order, paid) in
         [("1", "A", 1), ("2", "B", 2), ("3", "C", 3), ("2", "B", 3), ("4", "C", 4)]
     {
-        agent.start("job", Message::new(order).id(id), &unlimited()).await.unwrap().end().await;
-        assert_eq!(bank.calls(), paid);
+        let end = agent.start("job", Message::new(order).id(id), &unlimited()).await.unwrap().end();
+        assert_eq!(
+            (end.await.conversation.len(), bank.calls()),
+            (4 * id.parse::<usize>().unwrap(), paid)
+        );
     }
 }
 
