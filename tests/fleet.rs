@@ -13,6 +13,8 @@ mod jobs;
 mod rates;
 #[path = "fleet/servers.rs"]
 mod servers;
+#[path = "compat/v0_3/jobs.rs"]
+mod stored_jobs;
 #[path = "fleet/stores.rs"]
 mod stores;
 #[path = "compat/v0_2/ticket.rs"]

@@ -3,3 +3,4 @@
 mod traits;
 mod v0_1;
 mod v0_2;
+mod v0_3;

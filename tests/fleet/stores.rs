@@ -224,18 +224,32 @@ async fn checkpoints_of_the_first_release_open_whole() {
 #[tokio::test]
 #[ignore = "needs redis-server and PostgreSQL"]
 async fn what_the_second_release_stored_opens_whole() {
+    let (redis, postgres) = restored(
+        include_bytes!("../compat/v0_2/redis.rdb"),
+        include_str!("../compat/v0_2/postgres.sql"),
+    )
+    .await;
+    ticket::opens_whole(join(&redis.url).await.store()).await.unwrap();
+    ticket::opens_whole(PostgresStore::connect(&postgres.url).await.unwrap()).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and PostgreSQL"]
+async fn what_the_third_release_stored_opens_whole() {
+    let (redis, postgres) = restored(
+        include_bytes!("../compat/v0_3/redis.rdb"),
+        include_str!("../compat/v0_3/postgres.sql"),
+    )
+    .await;
+    stored_jobs::open_whole(join(&redis.url).await.store()).await.unwrap();
+    stored_jobs::open_whole(PostgresStore::connect(&postgres.url).await.unwrap()).await.unwrap();
+}
+
+async fn restored(dump: &[u8], sql: &str) -> (Redis, Postgres) {
     let (mut redis, postgres) = (Redis::start().await, Postgres::start());
     redis.kill();
-    fs::write(redis.folder.path().join("dump.rdb"), include_bytes!("../compat/v0_2/redis.rdb"))
-        .unwrap();
+    fs::write(redis.folder.path().join("dump.rdb"), dump).expect("a folder");
     redis.restart().await;
-    ticket::opens_whole(join(&redis.url).await.store()).await.unwrap();
-
-    postgres
-        .client()
-        .await
-        .batch_execute(include_str!("../compat/v0_2/postgres.sql"))
-        .await
-        .unwrap();
-    ticket::opens_whole(PostgresStore::connect(&postgres.url).await.unwrap()).await.unwrap();
+    postgres.client().await.batch_execute(sql).await.expect("a sound dump");
+    (redis, postgres)
 }

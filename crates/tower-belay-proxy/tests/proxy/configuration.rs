@@ -90,7 +90,9 @@ async fn check_points_out_a_mixed_route_that_translates_nothing() {
 #[tokio::test]
 async fn each_releases_configuration_is_still_accepted() {
     let compat = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compat");
-    for (release, says) in [("v0_1", "5 attempts, 4m 4s"), ("v0_2", "claude-*")] {
+    for (release, says) in
+        [("v0_1", "5 attempts, 4m 4s"), ("v0_2", "claude-*"), ("v0_3", "MCP server /tools/shop")]
+    {
         let config = std::fs::read(compat.join(release).join("belay.toml")).unwrap();
         let (mut command, folder) = belay("check", config);
         std::fs::write(folder.path().join("key.txt"), MAIN_KEY).unwrap();
