@@ -15,10 +15,10 @@ async fn main() -> Result<(), BoxError> {
     let base = |name, usual: &str| Endpoint::new(&var(name).unwrap_or(usual.into()));
 
     let claude = base("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?.model("claude-haiku-4-5");
-    let claude = claude.header("x-api-key", &key("ANTHROPIC_API_KEY")?)?;
+    let claude = claude.key(&key("ANTHROPIC_API_KEY")?)?;
     let claude = claude.plain_header("anthropic-version", "2023-06-01")?;
-    let gpt = base("OPENAI_BASE_URL", "https://api.openai.com/v1")?.model("gpt-4o");
-    let gpt = gpt.bearer(&key("OPENAI_API_KEY")?)?.speaks([ModelApi::Chat]);
+    let gpt = base("OPENAI_BASE_URL", "https://api.openai.com/v1")?.model("gpt-5.4");
+    let gpt = gpt.key(&key("OPENAI_API_KEY")?)?.speaks([ModelApi::Chat]);
     let llm = ClientLayer::new(Upstream::new("claude", Dialect::anthropic()).endpoint(claude))
         .then(Upstream::new("gpt", Dialect::openai()).endpoint(gpt), Reqwest::new()?)
         .layer(Reqwest::new()?);

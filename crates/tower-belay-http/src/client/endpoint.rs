@@ -40,8 +40,8 @@ const ACCOUNT_HEADERS: &[&str] = &[
 /// ```
 /// use tower_belay_http::Endpoint;
 ///
-/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-5.5").key("sk-...")?;
-/// let azure = Endpoint::new("https://example.openai.azure.com/openai/v1")?.header("api-key", "...")?;
+/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-5.4").key("sk-...")?;
+/// let azure = Endpoint::new("https://example.openai.azure.com/openai/v1")?.key("...")?;
 /// # Ok::<(), tower_belay::InvalidSetting>(())
 /// ```
 #[derive(Clone)]

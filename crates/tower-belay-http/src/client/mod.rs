@@ -64,7 +64,7 @@ pub type HttpFallback = FallbackLayer<Request<Replay>, Response<Body>>;
 /// use tower_belay_http::{ClientLayer, Dialect, Endpoint, Reqwest, Upstream};
 ///
 /// # fn main() -> Result<(), tower::BoxError> {
-/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-4o").bearer("sk-...")?;
+/// let openai = Endpoint::new("https://api.openai.com/v1")?.model("gpt-5.4").key("sk-...")?;
 /// let local = Endpoint::new("http://127.0.0.1:8081/v1")?.model("local");
 ///
 /// let http = Reqwest::new()?;
