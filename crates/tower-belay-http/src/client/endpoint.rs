@@ -12,15 +12,13 @@ use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 use wildmatch::WildMatch;
 
 use super::credential::{Credential, move_bearer};
-use super::gemini;
 use super::passed_headers::{Relayed, passes};
+use super::{gemini, url};
 use crate::dialect::Dialect;
 use crate::inspect::AskedForUsage;
 use crate::model::{ModelRequest, path};
 use crate::wire::Replay;
-use crate::wire::secrets::{
-    Secrets, is_credential_header, is_credential_parameter, may_be_credential_parameter,
-};
+use crate::wire::secrets::{Secrets, is_credential_header};
 
 /// They choose whose account a key is used for.
 const ACCOUNT_HEADERS: &[&str] = &[
@@ -251,7 +249,8 @@ impl Endpoint {
         asks_for_usage: bool,
     ) -> Result<Request<Replay>, Failure> {
         let (mut head, mut body) = request.into_parts();
-        head.uri = self.join(&head.uri).ok_or_else(|| {
+        let name = self.model.as_ref().map(|it| &*it.0);
+        head.uri = url::join(&self.base, &head.uri, self.is_model, name).ok_or_else(|| {
             let failure = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
             failure.with_message("the path does not stay within the backend's base URL")
         })?;
@@ -353,66 +352,10 @@ impl Endpoint {
     pub(crate) fn names_model(&self) -> bool {
         self.model.is_some()
     }
-
-    fn join(&self, uri: &Uri) -> Option<Uri> {
-        // URL parsers treat a backslash as a slash, and servers decode before they resolve.
-        let climbs = |path: &str| {
-            let plain = path
-                .to_ascii_lowercase()
-                .replace("%2e", ".")
-                .replace("%2f", "/")
-                .replace("%5c", "/");
-            plain.split(['/', '\\']).any(|segment| segment.split(';').next() == Some(".."))
-        };
-        if uri.path().contains(['.', '%']) && climbs(uri.path()) {
-            return None;
-        }
-        let base = self.base.path().trim_end_matches('/');
-        let model = self.model.as_ref().map(|it| &*it.0);
-        let within = |prefix| uri.path().strip_prefix(prefix).filter(|rest| rest.starts_with('/'));
-        let path = match within(base)
-            .or_else(|| within("/v1"))
-            .filter(|_| self.is_model)
-            .unwrap_or(uri.path())
-        {
-            _ if self.is_model
-                && let Some(path) = gemini::path(base, uri.path(), model) =>
-            {
-                path
-            }
-            "/" => self.base.path().to_owned(),
-            rest if self.is_model && path::is_messages(rest) && lacks_version(base) => {
-                format!("{base}/v1{rest}")
-            }
-            path => format!("{base}{path}"),
-        };
-
-        let asked = uri.query().into_iter().flat_map(|query| query.split('&'));
-        // To a tool, `key` may be an ordinary parameter, unless it is where its own key goes.
-        let name = |pair: &str| pair.split('=').next().map(str::to_ascii_lowercase);
-        let is_set = |pair: &str| {
-            self.base.query().is_some_and(|own| own.split('&').any(|it| name(it) == name(pair)))
-        };
-        let is_credential =
-            if self.is_model { may_be_credential_parameter } else { is_credential_parameter };
-        let is_ours = |pair: &str| is_set(pair) || is_credential(pair);
-        let query: Vec<_> =
-            self.base.query().into_iter().chain(asked.filter(|it| !is_ours(it))).collect();
-        let separator = if query.is_empty() { "" } else { "?" };
-        let mut parts = self.base.clone().into_parts();
-        parts.path_and_query = Some(format!("{path}{separator}{}", query.join("&")).parse().ok()?);
-        Uri::from_parts(parts).ok()
-    }
 }
 
 fn forbidden_character(name: &str) -> InvalidSetting {
     InvalidSetting::new("header", format!("`{name}` has a character that HTTP forbids"))
-}
-
-/// Whether a base has a path, and that does not end in a version such as `v1` or `v1beta`.
-fn lacks_version(base: &str) -> bool {
-    let last = base.rsplit('/').next().unwrap_or_default();
-    !matches!(last.as_bytes(), [] | [b'v', b'0'..=b'9', ..])
 }
 
 impl fmt::Debug for Endpoint {

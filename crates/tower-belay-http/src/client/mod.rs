@@ -26,6 +26,7 @@ mod translating;
 #[cfg(feature = "translate")]
 mod unstored;
 pub(crate) mod upstream;
+mod url;
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
