@@ -193,8 +193,8 @@ impl Shared {
         status.publish(&meters);
         for Notice { kind, text, .. } in notices {
             match kind {
-                NoticeKind::Recovery => tracing::info!("{}", text.replace('\n', " ")),
-                _ => tracing::warn!("{}", text.replace('\n', " ")),
+                NoticeKind::Recovery => tracing::info!("{}", text.replace('\n', " | ")),
+                _ => tracing::warn!("{}", text.replace('\n', " | ")),
             }
         }
         status

@@ -201,8 +201,8 @@ impl App {
                 Some(route) => route,
                 None => {
                     let model = model.as_deref().map_or_else(|| model_of(&body), Ok)?;
-                    let route = self.routes.for_model(model, caller)?;
                     held.entry.iter_mut().for_each(|entry| entry.set_model(model));
+                    let route = self.routes.for_model(model, caller)?;
                     route
                 }
             };

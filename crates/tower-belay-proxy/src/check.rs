@@ -38,6 +38,7 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         let members = || names.iter().flat_map(|name| config.members(name));
         let first_takes =
             members().next().map(|it| callers(&config.backends[it])).unwrap_or_default();
+        let first = members().next().map(|it| &config.backends[it]);
         for name in members() {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));
@@ -62,6 +63,14 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
                 let takes = callers(backend);
                 let named = takes.iter().map(|(api, how)| format!("{api}{how}"));
                 writeln!(text, "    takes {}", Vec::from_iter(named).join(", "))?;
+                if backend.model.is_none()
+                    && first.is_some_and(|it| is_claude(it) != is_claude(backend))
+                {
+                    writeln!(
+                        text,
+                        "    warning: it will be asked for the first backend's model, unless you set model"
+                    )?;
+                }
                 let lacks = first_takes
                     .iter()
                     .map(|it| it.0)
@@ -84,8 +93,12 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         writeln!(text, "  worst case: {attempts} attempts, {time}")?;
     }
     Ok(
-        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. Rivals, repairs, and quick failures that use no attempt, are not counted.\n"
+        text + "\nTimes run to a stream's first content. A backend that asks for a wait adds up to a minute each time,\nand one that is full up to its max_queue_wait. The worst case leaves out rivals, repairs, and quick failures that use no attempt.\n"
     )
+}
+
+fn is_claude(backend: &Backend) -> bool {
+    backend.dialect.as_ref().is_some_and(|it| it.name() == "anthropic")
 }
 
 /// The APIs whose requests can reach `backend`, and how. With no `speaks`, its dialect is all that we know.

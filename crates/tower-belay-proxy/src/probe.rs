@@ -103,7 +103,9 @@ fn diagnose(failure: &Failure, is_tool: bool) -> Option<String> {
         Kind::NotFound | Kind::InvalidRequest if is_tool && Reply::of(failure).is_some() => {
             return None;
         }
-        Kind::Auth => "the key was refused; check api_key_env or api_key_file",
+        Kind::Auth => {
+            "the key was refused; check api_key_env or api_key_file, and that dialect or api_key_header suits the provider"
+        }
         Kind::QuotaExhausted => "the key has no credit left",
         Kind::NotFound if names_model => "the model was not found; check model",
         Kind::NotFound | Kind::Malformed => {

@@ -5,9 +5,9 @@ use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_belay::{Failure, Outcome};
+use tower_belay::{Failure, Outcome, Quality};
 
 use self::sealed::Sealed;
 use crate::dialect::{Error, Reply};
@@ -15,7 +15,8 @@ use crate::wire::{Body, errors, media};
 
 /// Makes a stack infallible, as axum and tonic want it. It goes outermost.
 ///
-/// An [`Outcome`]'s provenance moves into the response's extensions. A failure becomes the
+/// An [`Outcome`]'s provenance moves into the response's extensions, and a quality that is less than
+/// full into the header `x-belay-quality`. A failure becomes the
 /// backend's own [`Reply`] where there is one, and otherwise the response of an [`Error`]; the
 /// [`Failure`] is in the extensions. A gRPC request gets a gRPC status.
 ///
@@ -67,7 +68,14 @@ impl Sealed for Response<Body> {
 
 impl Sealed for Outcome<Response<Body>> {
     fn labelled(self) -> Response<Body> {
-        crate::client::labelled(self)
+        let quality = self.provenance.quality();
+        let mut response = crate::client::labelled(self);
+        if quality != Quality::Full {
+            response
+                .headers_mut()
+                .insert("x-belay-quality", HeaderValue::from_static(quality.as_str()));
+        }
+        response
     }
 }
 

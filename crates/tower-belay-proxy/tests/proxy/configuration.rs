@@ -69,6 +69,17 @@ async fn a_mistake_names_the_file_the_key_and_the_fix() {
 }
 
 #[tokio::test]
+async fn check_points_out_a_claude_backup_that_would_be_asked_for_gpt() {
+    for (model, is_warned) in [("", true), ("b.model = 'claude'", false)] {
+        let backends =
+            "a.url = 'http://127.0.0.1:1'\nb.url = 'http://127.0.0.1:2'\nb.dialect = 'anthropic'";
+        let (_, report) =
+            check(format!("routes.r.backends = ['a', 'b']\n[backends]\n{backends}\n{model}")).await;
+        assert_eq!(report.contains("unless you set model"), is_warned, "{report}");
+    }
+}
+
+#[tokio::test]
 async fn check_points_out_a_mixed_route_that_translates_nothing() {
     for (lines, notes) in [
         ("", 0),

@@ -192,8 +192,10 @@ impl Taking<'_> {
         Ok(match Receipt::deserialize(&saved) {
             Ok(Receipt { result, by }) => State::Done(result.into(), by),
             Err(_) => {
-                let (output, most) = (Ok(Output::of(saved).into()), self.toolbox.0.max_result);
-                State::Resolved(ToolResult::new(&call.planned.call, output, most))
+                let mut outcome = Outcome::from(Output::of(saved));
+                outcome.provenance = outcome.provenance.with_source(call.planned.call.name());
+                let most = self.toolbox.0.max_result;
+                State::Resolved(ToolResult::new(&call.planned.call, Ok(outcome), most))
             }
         })
     }
