@@ -9,8 +9,7 @@ use tower::{BoxError, Service};
 use super::Config;
 use super::permit::{Arrival, Permit, Queued};
 use crate::call::{
-    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Terms, Waiting,
-    has_it_first_hand,
+    Deferred, Ending, Listener, POLLED_AFTER_END, Party, Readiness, Roles, Terms, has_it_first_hand,
 };
 use crate::failure::Failure;
 
@@ -125,11 +124,11 @@ where
                 };
                 match arrival.enter(*this.waited, events).inspect_err(|_| *this.queued = None)? {
                     Ok(permit) => (*this.permit, *this.queued) = (Some(permit), None),
-                    Err((hold, expected)) => {
+                    Err((waiting, expected)) => {
                         let join = || Queued::new(&arrival, expected, *this.is_first_hand, events);
                         let (_, queued) =
                             this.queued.get_or_insert_with(|| (arrival.clone(), join()));
-                        queued.waiting = Some(Waiting::new([hold]));
+                        queued.waiting = Some(waiting);
                     }
                 }
             }

@@ -36,13 +36,13 @@ impl Door for Arrival {
 }
 
 impl Arrival {
-    /// A permit, or else what to wait on and how long that will probably take. `waited` is the time
+    /// A permit, or else its place in the queue and how long that will probably take. `waited` is the time
     /// that the call has spent in this layer's queue.
     pub(super) fn enter(
         &self,
         waited: Option<Duration>,
         events: &Events,
-    ) -> Result<Result<Permit, (Holdup, Duration)>, Failure> {
+    ) -> Result<Result<Permit, (Waiting, Duration)>, Failure> {
         let Self { handle, estimate, run } = self;
         handle.breaker.check()?;
         let (now, terms, run) =
@@ -80,10 +80,12 @@ impl Arrival {
             }
             None => outlook.wait < patience && (!is_full || line.make_room_for(run)),
         };
-        drop((gate, line));
+        drop(line);
         if stays {
-            return Ok(Err((hold(worth.unwrap_or(patience)), outlook.wait)));
+            // It joins while it has the gate, or two threads could both take the queue's last place.
+            return Ok(Err((Waiting::new([hold(worth.unwrap_or(patience))]), outlook.wait)));
         }
+        drop(gate);
         let holds =
             (worth.is_some() && outlook.wait < patience && !is_full).then(|| hold(patience));
         let (stop, why) = match worth {
