@@ -24,6 +24,7 @@ mod resume;
 mod rewording;
 #[cfg(feature = "runner")]
 mod runner;
+mod server;
 mod streamed;
 mod structured;
 mod told;

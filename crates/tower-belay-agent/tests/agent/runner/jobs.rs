@@ -1,6 +1,6 @@
 use tower_belay::Budget;
 use tower_belay::budget::KeyedBudgets;
-use tower_belay_agent::checkpoint::{Key, Ownership, Pending, Row, Store, Write, conformance};
+use tower_belay_agent::checkpoint::conformance;
 use tower_belay_agent::{LastGood, Message, ToolContext};
 use tower_belay_test::{CrashingStore, Effects, crash_at_every_write};
 
@@ -236,40 +236,6 @@ async fn a_message_with_an_id_is_known_however_late_it_comes_again() {
     }
 }
 
-/// Takes a millisecond to give back a write, so that something else can come between any two.
-#[derive(Clone)]
-struct Slow(MemoryStore);
-
-impl Store for Slow {
-    fn own<'a>(&'a self, run: &'a str) -> Pending<'a, Ownership> {
-        self.0.own(run)
-    }
-
-    fn get<'a>(&'a self, key: Key<'a>) -> Pending<'a, Option<Row>> {
-        self.0.get(key)
-    }
-
-    fn put<'a>(&'a self, write: Write<'a>) -> Pending<'a, bool> {
-        let pause = u64::from(!write.key.step.starts_with("approval/"));
-        Box::pin(async move {
-            tokio::time::sleep(Duration::from_millis(pause)).await;
-            self.0.put(write).await
-        })
-    }
-
-    fn after<'a>(&'a self, key: Key<'a>) -> Pending<'a, Vec<Row>> {
-        self.0.after(key)
-    }
-
-    fn runs(&self) -> Pending<'_, Vec<String>> {
-        self.0.runs()
-    }
-
-    fn clear<'a>(&'a self, run: &'a str) -> Pending<'a, ()> {
-        self.0.clear(run)
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_decision_that_comes_while_the_job_is_stopping_has_it_go_on() {
     let call = |index: u8| {
@@ -282,7 +248,7 @@ async fn a_decision_that_comes_while_the_job_is_stopping_has_it_go_on() {
     };
     for (gap, is_followed) in (0..20).flat_map(|it| [(it, true), (it, false)]) {
         let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
-        let agent = Agent::new(model(reply).0, toolbox).store(Slow(MemoryStore::new()));
+        let agent = Agent::new(model(reply).0, toolbox).store(crate::server::Server::default());
         let JobStatus::Paused(calls) = ask(&agent, "Go.", &unlimited()).await.status else {
             panic!("no pause")
         };
