@@ -1,10 +1,12 @@
 //! Follows a job, wherever it is being worked on.
 
 use futures_util::{StreamExt, stream};
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tower_belay::{Failure, Run};
 
 use super::log::{Entry, Log};
+use super::updates::Feed;
 use super::{Agent, JobEnd, JobStatus, Update, Updates, refusal, trouble};
 use crate::checkpoint::{CheckpointError, WHILE_TAKEN};
 use crate::util::lock;
@@ -66,9 +68,14 @@ struct Follower {
 }
 
 impl Follower {
+    fn feed(&self) -> Option<watch::Receiver<Feed>> {
+        let feed = lock(&self.agent.shared.feeds).get(&self.job).cloned();
+        feed.filter(|it| it.borrow().job == self.log.first_id())
+    }
+
     /// The rest, if this process has the job, and its feed goes on from what has been told.
     fn live(&self) -> Option<Updates> {
-        let feed = lock(&self.agent.shared.feeds).get(&self.job).cloned()?;
+        let feed = self.feed()?;
         let ((entries, updates), is_first) = (feed.borrow().began_at, self.told < self.log.0.len());
         let goes_on = (is_first && entries > self.told) || entries == self.told;
         goes_on.then(|| Updates::of(feed, if is_first { 0 } else { updates }))
@@ -78,7 +85,10 @@ impl Follower {
     async fn next(&mut self) -> Result<(Updates, bool), CheckpointError> {
         if self.told == self.log.0.len() {
             let store = &*self.agent.shared.store;
-            self.log.check_is_kept(store, &self.job).await?;
+            // A job that is at work has not been deleted. Its worker puts back what the store has lost.
+            if self.feed().is_none() {
+                self.log.check_is_kept(store, &self.job).await?;
+            }
             if let Some(live) = self.live() {
                 return Ok((live, true));
             }

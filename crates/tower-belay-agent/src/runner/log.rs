@@ -13,6 +13,8 @@ use crate::checkpoint::{CheckpointError, Store};
 use crate::{Format, ToolCall, ToolResult};
 
 const PREFIX: &str = "conversation/";
+/// These can be all that is left of a job whose store has lost writes.
+const OF_TURNS: [&str; 3] = ["approval/", "effect/", "turn/"];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Link {
@@ -77,7 +79,7 @@ impl Log {
                 _ = found
                     .insert(step.to_owned(), result.and_then(|it| serde_json::from_str(it).ok()))
             }
-            false => has_others = true,
+            false => has_others |= !OF_TURNS.iter().any(|it| step.starts_with(it)),
         };
         each_result(store, job, visit).await?;
         if has_others && found.is_empty() {

@@ -147,6 +147,8 @@ impl Stream for Updates {
 
 /// The updates of a job that this process is working on.
 pub(super) struct Feed {
+    /// The id of the job's first entry, which tells it from a deleted job of the same name.
+    pub(super) job: u32,
     pub(super) updates: Vec<Update>,
     /// How many entries the job had when it was picked up, and how many updates those made.
     pub(super) began_at: (usize, usize),

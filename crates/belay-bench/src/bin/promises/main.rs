@@ -88,7 +88,7 @@ fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
     let effects = (0..200)
         .chain([
             373, 779, 1_297, 1_615, 3_841, 9_208, 22_676, 24_241, 29_239, 60_085, 80_269, 254_322,
-            542_483, 572_270, 737_814,
+            283_849, 542_483, 572_270, 700_651, 737_814, 779_131,
         ])
         .map(|seed| {
             let job = agents::Job::draw(seed);

@@ -25,6 +25,11 @@ impl History {
         self.latest.get(family).copied()
     }
 
+    /// The turn that the family's latest step belongs to.
+    pub(crate) fn latest_turn(&self, family: &str) -> Option<&String> {
+        Some(&self.effects.get(&format!("{family}/{}", self.latest(family)?))?.origin.turn)
+    }
+
     pub(crate) fn add_effect(
         &mut self,
         step: &str,

@@ -39,7 +39,7 @@ impl Work {
         place: String,
     ) -> Self {
         let messages = log.conversation().iter().flat_map(to_raw_value).collect();
-        let feed = watch::Sender::new(Feed { updates: Vec::new(), began_at: (0, 0) });
+        let feed = watch::Sender::new(Feed { job: 0, updates: Vec::new(), began_at: (0, 0) });
         Self { agent, checkpoint, room: Room::new(run), log, place, messages, feed }
     }
 
@@ -48,7 +48,8 @@ impl Work {
         self,
     ) -> (watch::Receiver<Feed>, impl Future<Output = Result<(), Failure>> + Send) {
         let updates = self.log.updates_from(self.log.latest_question());
-        self.feed.send_replace(Feed { began_at: (self.log.0.len(), updates.len()), updates });
+        let began_at = (self.log.0.len(), updates.len());
+        self.feed.send_replace(Feed { job: self.log.first_id(), began_at, updates });
         lock(&self.agent.shared.feeds).insert(self.checkpoint.name().into(), self.feed.subscribe());
         (self.feed.subscribe(), self.finish())
     }

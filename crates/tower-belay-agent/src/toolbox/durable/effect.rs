@@ -89,7 +89,7 @@ impl Taking<'_> {
                     return known(self.stopped(call, &step, failure));
                 }
                 // The model has only heard of a doubt. It is told of the result before it may call again.
-                State::Resolved(result) => {
+                State::Resolved(result) if !self.has_tried_itself(planned) => {
                     lock(self.history).forget_taken_for(&planned.family);
                     return known(result.in_place_of(&planned.call, &step, &self.describe(&step)));
                 }
@@ -141,6 +141,11 @@ impl Taking<'_> {
             Some(earlier) => known(ToolResult::held_back(&planned.call, &earlier)),
             None => Ok(Found::Due(Some(due))),
         }
+    }
+
+    /// Whether this very turn has been let through to the call's own effect before.
+    fn has_tried_itself(&self, planned: &Planned) -> bool {
+        lock(self.history).latest_turn(&planned.family) == Some(&self.origin.turn)
     }
 
     /// Whether the approver has changed `call` into one that may have run already.

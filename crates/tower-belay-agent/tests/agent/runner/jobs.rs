@@ -264,3 +264,22 @@ async fn a_decision_that_comes_while_the_job_is_stopping_has_it_go_on() {
         assert_eq!(bank.calls(), 2, "{gap}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_is_emptied_under_a_job_does_not_end_its_followers_updates() {
+    use tower_belay_agent::checkpoint::Store;
+
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|_| true));
+    let store = crate::server::Server::default();
+    let agent = Agent::new(model(clerk).0, toolbox).store(store.clone());
+    let JobStatus::Paused(calls) = ask(&agent, "A", &unlimited()).await.status else {
+        panic!("no pause")
+    };
+    calls[0].approve(&store, "").await.unwrap();
+    let lose = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        store.clear("job").await.unwrap();
+    };
+    let (end, ()) = tokio::join!(agent.follow("job").await.unwrap().end(), lose);
+    assert!(end.text().is_some() && bank.calls() == 1, "{:?}", end.status);
+}
