@@ -202,8 +202,7 @@ impl App {
                 None => {
                     let model = model.as_deref().map_or_else(|| model_of(&body), Ok)?;
                     held.entry.iter_mut().for_each(|entry| entry.set_model(model));
-                    let route = self.routes.for_model(model, caller)?;
-                    route
+                    self.routes.for_model(model, caller)?
                 }
             };
             self.forward(api, route, caller, Request::from_parts(head, body), held).await
