@@ -36,9 +36,8 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
         let members = || names.iter().flat_map(|name| config.members(name));
-        let first_takes =
-            members().next().map(|it| callers(&config.backends[it])).unwrap_or_default();
         let first = members().next().map(|it| &config.backends[it]);
+        let first_takes = first.map(callers).unwrap_or_default();
         for name in members() {
             let (backend, settings) =
                 (&config.backends[name], config.backends[name].settings(&config.defaults));

@@ -75,10 +75,16 @@ impl Chains<'_> {
         let layer =
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
         let layer = route.max_repeats.into_iter().try_fold(layer, ClientLayer::max_repeats)?;
-        Ok(Chain::Model(self.finish(self.rescuing(layer, name, route), events)))
+        Ok(Chain::Model(self.finish(self.rescuing(layer, name, route, never_on), events)))
     }
 
-    fn rescuing(&self, layer: ClientLayer, name: &str, route: &config::Route) -> ClientLayer {
+    fn rescuing(
+        &self,
+        layer: ClientLayer,
+        name: &str,
+        route: &config::Route,
+        never_on: Kinds,
+    ) -> ClientLayer {
         let (unstick, last_resort) =
             lock(&self.state.conversations).entry(name.into()).or_default().clone();
         let layer = if route.repair { layer.repair() } else { layer };
@@ -89,7 +95,7 @@ impl Chains<'_> {
         let last_resort = route.last_good.iter().fold(last_resort, |it, age| it.last_good(age.0));
         let last_resort =
             route.default_answer.iter().fold(last_resort, |it, text| it.default_answer(&**text));
-        layer.last_resort(last_resort.never_on(route.never_on.iter().copied().collect::<Kinds>()))
+        layer.last_resort(last_resort.never_on(never_on))
     }
 
     pub(crate) fn tool(&mut self, name: &str, tool: &config::Tool) -> anyhow::Result<Chain> {
@@ -109,11 +115,7 @@ impl Chains<'_> {
                 })
             },
         )?;
-        let doubts = self
-            .state
-            .doubts
-            .lock()
-            .expect("no holder panics")
+        let doubts = lock(&self.state.doubts)
             .entry(name.into())
             .or_insert_with(|| DoubtLayer::new().kept_in(self.state.records.clone(), name))
             .clone();
