@@ -53,6 +53,8 @@ echo "{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":[$$,$first,$!]}"; wait"#;
 
 #[tokio::test]
 async fn the_whole_tree_ends_however_the_client_leaves_and_when_the_server_dies() {
+    // Under `nohup`, a child would inherit that SIGHUP is ignored. It does not inherit a handler.
+    let _hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
     let end = async |how: &str| {
         let mut client = Client::start(&["--", "sh", "-c", STUBBORN]);
         let processes = client.ask("ping", json!({})).await["result"].as_array().unwrap().clone();
