@@ -10,11 +10,10 @@ use tower_belay::Outcome;
 use super::error::unsuitable;
 use super::journal::visit_steps;
 use super::list;
-use super::record::{self, Origin, Record, State};
+use super::record::{self, APPROVAL, Origin, Record, State};
 use super::{Checkpoint, CheckpointError, Key, NO_LEASE_AND_DURABLE, Row, Store, Write};
 use crate::ToolCall;
 
-const PREFIX: &str = "approval/";
 const EXPIRED: &str = "The time for this approval has run out.";
 
 #[derive(Serialize, Deserialize)]
@@ -60,7 +59,7 @@ impl Question {
 
     pub(super) fn read(step: &str, record: &Record) -> Option<Self> {
         match &record.state {
-            State::Done { value, .. } if step.starts_with(PREFIX) => {
+            State::Done { value, .. } if step.starts_with(APPROVAL) => {
                 serde_json::from_str(value.get()).ok()
             }
             _ => None,
@@ -77,12 +76,12 @@ pub(crate) enum Verdict {
 
 /// With the digest of its `content` in its name, an approval never covers other arguments.
 pub(crate) fn question_name(scope: &str, content: &str) -> String {
-    format!("{PREFIX}{scope}/{content}")
+    format!("{APPROVAL}{scope}/{content}")
 }
 
 impl Checkpoint {
     pub(crate) async fn verdict(&self, step: &str) -> Result<Verdict, CheckpointError> {
-        let record = self.0.journal.get(step).await?.map(|row| record::decode(&row)).transpose()?;
+        let record = self.0.journal.record(step).await?;
         Ok(match record.and_then(|it| Question::read(step, &it)) {
             Some(Question { decision, .. }) => decision.map_or(Verdict::Pending, Verdict::Decided),
             None => Verdict::NotAsked,
@@ -121,12 +120,7 @@ impl Checkpoint {
         lasts: Option<Duration>,
     ) -> Result<(), CheckpointError> {
         let row = self.0.journal.get(step).await?;
-        if row
-            .as_ref()
-            .map(record::decode)
-            .transpose()?
-            .is_some_and(|it| Question::read(step, &it).is_some())
-        {
+        if Record::read(row.as_ref())?.is_some_and(|it| Question::read(step, &it).is_some()) {
             return Ok(());
         }
         let question =
@@ -236,8 +230,7 @@ impl Approval {
         };
         let decided = || unsuitable("this call has already been decided on, or reworded".into());
         // A run that has been deleted and begun again may have the same question at the same version.
-        let found: Option<Record> =
-            store.get(key).await?.as_ref().map(record::decode).transpose()?;
+        let found = Record::read(store.get(key).await?.as_ref())?;
         found.filter(|it| it.nonce == self.nonce).ok_or_else(decided)?;
         store.put(write).await?.then_some(()).ok_or_else(decided)
     }

@@ -1,7 +1,7 @@
 //! Whether a run may start afresh, and marking it so.
 
 use super::approval::Question;
-use super::record::{self, Header, Origin, Record, State};
+use super::record::{Header, Origin, Record, State};
 use super::spending::Spending;
 use super::{Checkpoint, CheckpointError, NO_LEASE_AND_DURABLE, Row, Shared, look_up};
 use crate::util::lock;
@@ -68,7 +68,7 @@ impl Checkpoint {
     }
 
     async fn is_done(&self, step: &str) -> Result<bool, CheckpointError> {
-        let record = self.0.journal.get(step).await?.map(|row| record::decode::<Record>(&row));
-        Ok(record.transpose()?.is_some_and(|it| matches!(it.state, State::Done { .. })))
+        let record = self.0.journal.record(step).await?;
+        Ok(record.is_some_and(|it| matches!(it.state, State::Done { .. })))
     }
 }

@@ -32,6 +32,10 @@ impl Journal {
         persevere(|| self.store.get(self.key(step))).await
     }
 
+    pub(super) async fn record(&self, step: &str) -> Result<Option<Record>, CheckpointError> {
+        Record::read(self.get(step).await?.as_ref())
+    }
+
     /// Moves `version` on, or says that somebody else has.
     pub(super) async fn put(
         &self,

@@ -73,7 +73,9 @@ pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
 pub(crate) use self::look_up::{Lookup, fingerprint};
 pub use self::memory::MemoryStore;
-pub(crate) use self::record::{EffectOrigin, Origin, Spent, is_effect};
+#[cfg(feature = "runner")]
+pub(crate) use self::record::{APPROVAL, TURN};
+pub(crate) use self::record::{EFFECT, EffectOrigin, Origin, Spent, is_effect};
 use self::record::{Header, Record, State};
 pub use self::runs::{RunInfo, StepInfo, delete, delete_unless_in_doubt, inspect, list};
 pub(crate) use self::spending::Observed;

@@ -13,6 +13,12 @@ use crate::util::digest;
 
 const VERSION: u64 = 1;
 
+/// How the names begin that a toolbox gives to its effects and its questions, and a runner to its turns.
+pub(crate) const EFFECT: &str = "effect/";
+pub(crate) const APPROVAL: &str = "approval/";
+#[cfg(feature = "runner")]
+pub(crate) const TURN: &str = "turn/";
+
 /// The run's own row.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Header {
@@ -160,10 +166,15 @@ pub(super) fn step_of(doubt: &str) -> &str {
 
 /// Whether a toolbox has named the step.
 pub(crate) fn is_effect(step: &str) -> bool {
-    step.starts_with("effect/")
+    step.starts_with(EFFECT)
 }
 
 impl Record {
+    /// What a step's row holds, if there is one.
+    pub(super) fn read(row: Option<&Row>) -> Result<Option<Self>, CheckpointError> {
+        row.map(decode).transpose()
+    }
+
     pub(super) fn new(state: State, input: String, nonce: u64) -> Self {
         let (spent, share) = Default::default();
         let (key, unreadable, progress, origin) = Default::default();

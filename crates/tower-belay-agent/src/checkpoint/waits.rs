@@ -55,9 +55,7 @@ pub(crate) async fn result_of<T: DeserializeOwned>(
     step: &str,
 ) -> Result<Option<T>, CheckpointError> {
     let row = persevere(|| store.get(Key { run, step })).await?;
-    let Some(Record { state: State::Done { value, .. }, .. }) =
-        row.as_ref().map(record::decode).transpose()?
-    else {
+    let Some(Record { state: State::Done { value, .. }, .. }) = Record::read(row.as_ref())? else {
         return Ok(None);
     };
     serde_json::from_str(value.get())

@@ -9,12 +9,12 @@ use tower_belay::{Failure, Limit};
 use super::limits::Terms;
 use super::{Answer, JobStatus, Update};
 use crate::checkpoint::waits::{each_result, result_of};
-use crate::checkpoint::{CheckpointError, Store};
+use crate::checkpoint::{APPROVAL, CheckpointError, EFFECT, Store, TURN};
 use crate::{Format, ToolCall, ToolResult};
 
 const PREFIX: &str = "conversation/";
 /// These can be all that is left of a job whose store has lost writes.
-const OF_TURNS: [&str; 3] = ["approval/", "effect/", "turn/"];
+const OF_TURNS: [&str; 3] = [APPROVAL, EFFECT, TURN];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Link {

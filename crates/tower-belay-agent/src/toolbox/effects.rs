@@ -9,7 +9,7 @@ use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
 use super::result::Output;
 use super::{ToolCall, unapproved};
-use crate::checkpoint::in_doubt_if_once;
+use crate::checkpoint::{EFFECT, in_doubt_if_once};
 use crate::util::{canonical, cut, digest, lock};
 
 const LONGEST_SUMMARY: usize = 500;
@@ -50,7 +50,7 @@ impl Planned {
                 digest_with(&normalised(arguments))
             }
         };
-        Self { family: format!("effect/{}/{label}", call.name), content, call, terms }
+        Self { family: format!("{EFFECT}{}/{label}", call.name), content, call, terms }
     }
 
     /// The family that 0.2 gave it, which goes by how its arguments are spelt.
@@ -58,7 +58,7 @@ impl Planned {
         self.terms
             .effect_name
             .is_none()
-            .then(|| format!("effect/{}/{}", self.call.name, self.content))
+            .then(|| format!("{EFFECT}{}/{}", self.call.name, self.content))
     }
 
     pub(super) fn has_effect(&self) -> bool {

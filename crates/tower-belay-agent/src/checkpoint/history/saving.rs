@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use tower_belay::Effect;
 
 use super::{History, INSIDE};
-use crate::checkpoint::record::{self, Origin, Record, State};
+use crate::checkpoint::record::{Origin, Record, State};
 use crate::checkpoint::{Checkpoint, CheckpointError, Row, SAVE_TIME_EVERY};
 use crate::util::lock;
 
@@ -31,10 +31,10 @@ impl Checkpoint {
         if self.0.is_owner() {
             return Ok(history);
         }
-        let is_stale = match self.0.journal.get(&turn_step(name)).await? {
-            Some(row) => {
+        let is_stale = match self.0.journal.record(&turn_step(name)).await? {
+            Some(record) => {
                 let known = lock(history).turns.get(name).map(|it| it.calls.clone());
-                known != record::decode::<Record>(&row)?.origin.map(|it| it.calls)
+                known != record.origin.map(|it| it.calls)
             }
             // They may have called it something else.
             None => self.with_trail(|it| it.has_redone_step),
@@ -55,8 +55,7 @@ impl Checkpoint {
         family: &str,
     ) -> Result<Option<bool>, CheckpointError> {
         let Some(number) = lock(self.history().await?).latest(family) else { return Ok(None) };
-        let row = self.0.journal.get(&format!("{family}/{number}")).await?;
-        let record = row.map(|row| record::decode::<Record>(&row)).transpose()?;
+        let record = self.0.journal.record(&format!("{family}/{number}")).await?;
         Ok(record.filter(Record::may_have_run).map(|it| matches!(it.state, State::Done { .. })))
     }
 
@@ -65,8 +64,7 @@ impl Checkpoint {
         &self,
         effect: &str,
     ) -> Result<(), CheckpointError> {
-        let record =
-            self.0.get(effect).await?.map(|row| record::decode::<Record>(&row)).transpose()?;
+        let record = Record::read(self.0.get(effect).await?.as_ref())?;
         let Some(Origin { turn, within, .. }) = record.and_then(|it| it.origin) else {
             return Ok(());
         };

@@ -13,7 +13,7 @@ use super::updates::Feed;
 use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
 use crate::checkpoint::queue::Place;
 use crate::checkpoint::waits::Waits;
-use crate::checkpoint::{Checkpoint, CheckpointError, StepError, WHILE_TAKEN};
+use crate::checkpoint::{Checkpoint, CheckpointError, StepError, TURN, WHILE_TAKEN};
 use crate::toolbox::CONVERSATION;
 use crate::util::lock;
 use crate::{Status, ToolContext, ToolResult, Turn};
@@ -143,7 +143,7 @@ impl Work {
         let Entry::Replied(reply) = &self.log.0[at].entry else {
             unreachable!("only a reply has calls")
         };
-        let (name, mut has_looked_again) = (format!("turn/{at}"), false);
+        let (name, mut has_looked_again) = (format!("{TURN}{at}"), false);
         let (has_effect, start) =
             (self.agent.settings.toolbox.has_effect(&reply.calls), Instant::now());
         let results = loop {
