@@ -14,7 +14,8 @@ use super::record::{self, APPROVAL, Origin, Record, State};
 use super::{Checkpoint, CheckpointError, Key, NO_LEASE_AND_DURABLE, Row, Store, Write};
 use crate::ToolCall;
 
-const EXPIRED: &str = "The time for this approval has run out.";
+/// The note of a decision that nobody has made.
+pub(crate) const EXPIRED: &str = "The time for this approval has run out.";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Question {

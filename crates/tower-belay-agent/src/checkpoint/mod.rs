@@ -63,7 +63,7 @@ use serde::de::DeserializeOwned;
 use tower_belay::{Effect, Events, Failure, InvalidSetting, Limit, Outcome, Run};
 
 pub use self::approval::{Approval, awaiting_approval};
-pub(crate) use self::approval::{Decision, Verdict, question_name};
+pub(crate) use self::approval::{Decision, EXPIRED, Verdict, question_name};
 pub use self::conformance::conformance;
 pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
@@ -276,7 +276,7 @@ impl Checkpoint {
             if is_effect(step) && result.is_none() {
                 *record.times_undone.get_or_insert(0) += 1;
             }
-            record.state = state.clone();
+            (record.state, record.told_in) = (state.clone(), None);
             may && is_current
         };
         let is_settled = self.edit(step, settle).await?;

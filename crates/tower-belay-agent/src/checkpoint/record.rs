@@ -88,6 +88,9 @@ pub(super) struct Record {
     /// How often somebody has found that a tool's effect did not happen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) times_undone: Option<u32>,
+    /// The first turn that was given the result with which somebody resolved a tool's effect.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) told_in: Option<String>,
     /// Why the result, although the step is done, cannot be given back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unreadable: Option<String>,
@@ -190,6 +193,7 @@ impl Record {
             is_redo: false,
             is_precious: false,
             times_undone: None,
+            told_in: None,
             unreadable,
             progress,
             origin,

@@ -73,6 +73,8 @@ pub struct StepInfo {
     pub failure: Option<Failure>,
     /// It may have taken effect. While the run has an owner, it may also be still at work.
     pub in_doubt: bool,
+    /// For a tool's effect, the first 500 bytes of the arguments that it was run with.
+    pub arguments: Option<String>,
 }
 
 /// The steps of `run`. It changes nothing, even in a run that is finished or in use.
@@ -82,12 +84,13 @@ pub async fn inspect(store: &impl Store, run: &str) -> Result<Vec<StepInfo>, Che
     visit_steps(store, run, |row, record| {
         let in_doubt = !row.leased && record.is_in_doubt();
         let name = if in_doubt { record.doubt_name(&row.step) } else { row.step.clone() };
+        let arguments = record.origin.and_then(|it| Some(it.effect?.arguments));
         let (result, failure) = match record.state {
             State::Done { value, .. } => (serde_json::from_str(value.get()).ok(), None),
             State::Failed(failure) | State::InDoubt(failure) => (None, Some(failure)),
             State::Started { .. } | State::NotDone => (None, None),
         };
-        steps.push(StepInfo { name, result, failure, in_doubt });
+        steps.push(StepInfo { name, result, failure, in_doubt, arguments });
     })
     .await?;
     Ok(steps)

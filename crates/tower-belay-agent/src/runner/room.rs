@@ -116,6 +116,10 @@ impl Room {
         limits.build().expect("no limit is zero")
     }
 
+    pub(super) fn has_time_for(&self, wait: Duration) -> bool {
+        self.time_for_tools().is_none_or(|it| u128::from(it) > wait.as_millis())
+    }
+
     fn time_for_tools(&self) -> Option<u64> {
         let budget = self.run.budget();
         let kept = (budget.limit(Limit::Time)? / SHARE).max(2 * self.slowest.as_millis() as u64);

@@ -106,7 +106,8 @@ impl Agent {
         let run = post.terms.run(&around, self.settings.tenants.as_ref())?;
         let checkpoint = Checkpoint::open_owned(self.shared.store.clone(), job, &run, ownership);
         let checkpoint = checkpoint.await.map_err(trouble)?.events(self.settings.events.clone());
-        Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place)).begin().1.await
+        let work = Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place));
+        work.picked_up().begin().1.await
     }
 
     /// `None`, after a short wait, if the job is in other hands and has not been for too many `tries`.

@@ -15,6 +15,7 @@ mod tool;
 
 use std::convert::Infallible;
 use std::fmt::Display;
+use std::future::ready;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -164,17 +165,33 @@ impl Toolbox {
         // A saved doubt is sent again only because a person has said so.
         let is_for_a_person =
             result.status() == Status::InDoubt && matches!(guard, Guard::Checkpoint(_));
-        let counts = result.status() != Status::Skipped
-            && !is_for_a_person
-            && !tool.is_some_and(|tool| tool.may_repeat);
-        if let Some(run) = Run::current().filter(|_| counts) {
+        if result.status() != Status::Skipped && !is_for_a_person {
+            self.count_repeat(planned, &result);
+        }
+        result
+    }
+
+    /// Counts a call that has its `result` without being run, or a model could make it for ever.
+    async fn count_unrun(&self, planned: &Planned, result: ToolResult) -> ToolResult {
+        let ending = service_fn(|()| ready(result.failure().cloned().map_or(Ok(()), Err)));
+        match self.0.budget.layer(ending).oneshot(()).await {
+            Err(refusal) if refusal.limit().is_some() => result.at_limit(&planned.call, refusal),
+            _ => {
+                self.count_repeat(planned, &result);
+                result
+            }
+        }
+    }
+
+    fn count_repeat(&self, planned: &Planned, result: &ToolResult) {
+        let may_repeat = self.0.tool(&planned.call.name).is_some_and(|tool| tool.may_repeat);
+        if let Some(run) = Run::current().filter(|_| !may_repeat) {
             let seen = digest(
                 &canonical(&(&planned.content, result.status(), result.data())).unwrap_or_default(),
             );
             let seen = u64::from_str_radix(&seen[..16], 16).unwrap_or_default();
             Observed::add(&run, seen ^ CONVERSATION.try_with(|it| *it).unwrap_or(0));
         }
-        result
     }
 
     async fn dispatch(

@@ -193,10 +193,21 @@ impl ToolResult {
         Self { message, retry_may_help: true, ..Self::new(call, Err(failure), usize::MAX) }
     }
 
-    pub(super) fn rejected(call: &ToolCall) -> Self {
+    /// For a call that was not run, and that a limit would have refused. A rejection or a doubt is still told.
+    pub(super) fn at_limit(self, call: &ToolCall, refusal: Failure) -> Self {
+        match self.status.is_answered() {
+            true => Self::new(call, Err(refusal), usize::MAX),
+            false => Self { limit: refusal.limit(), ..self },
+        }
+    }
+
+    pub(super) fn rejected(call: &ToolCall, has_expired: bool) -> Self {
         let failure = super::unacceptable(REJECTED);
-        let message = Some("The approver rejected this call, so it was not run.".into());
-        Self { message, ..Self::new(call, Err(failure), usize::MAX) }
+        let message = match has_expired {
+            true => "The time for this call's approval has run out, so it was not run.",
+            false => "The approver rejected this call, so it was not run.",
+        };
+        Self { message: Some(message.into()), ..Self::new(call, Err(failure), usize::MAX) }
     }
 
     pub(super) fn is_rejected(&self) -> bool {

@@ -92,6 +92,45 @@ async fn an_effect_that_a_crash_cut_off_stays_in_doubt_until_it_is_resolved() {
 }
 
 #[tokio::test]
+async fn a_model_that_has_only_heard_of_a_doubt_is_told_its_result_before_it_may_call_again() {
+    let ((toolbox, bank), (store, _folder)) =
+        (shop(Step::fail(Kind::Timeout), |it| it), store().await);
+    turn(&toolbox, &store, "1", &[refund("A", 5)]).await.unwrap();
+    let steps = checkpoint::inspect(&store, "run").await.unwrap();
+    let doubt = steps.iter().find(|it| it.in_doubt).unwrap();
+    assert!(doubt.arguments.as_ref().unwrap().contains(r#""order":"A""#));
+
+    bank.switch_to([Step::ok("paid")]);
+    let checkpoint = open(&store).await;
+    checkpoint.resolve(&doubt.name, Some("by hand")).await.unwrap();
+    for (name, data, calls) in [("2", "by hand", 1), ("1", "by hand", 1), ("3", "paid", 2)] {
+        let turn = toolbox.turn_in(&checkpoint, name, [refund("A", 5)]).await.unwrap();
+        let Turn::Done(results) = turn else { panic!("{turn:?}") };
+        assert_eq!((results[0].data(), bank.calls()), (Some(&json!(data)), calls), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn calls_that_are_answered_without_being_run_count_against_the_limits() {
+    for (step, last) in
+        [(Step::ok("paid"), Status::Skipped), (Step::fail(Kind::Timeout), Status::InDoubt)]
+    {
+        let ((toolbox, bank), (store, _folder)) = (shop(step, by_order), store().await);
+        let run = Run::builder().max_calls(3).build().unwrap();
+        let checkpoint = Checkpoint::open(store, "run", &run).await.unwrap();
+        let mut results = Vec::new();
+        for name in ["1", "2", "2", "3", "4"] {
+            let turn = toolbox.turn_in(&checkpoint, name, [refund("A", 5)]).await.unwrap();
+            let Turn::Done(done) = turn else { panic!("{turn:?}") };
+            results.extend(done);
+        }
+        let limits = Vec::from_iter(results.iter().map(ToolResult::limit));
+        assert_eq!(limits, [None, None, None, None, Some(Limit::Calls)]);
+        assert_eq!((results[4].status(), bank.calls()), (last, 1));
+    }
+}
+
+#[tokio::test]
 async fn doubt_that_is_found_after_a_crash_is_reported_once() {
     let ((store, _folder), bank) = (store().await, Script::<(), ()>::new([Step::hang()]));
     let (heard, doubts) = std::sync::mpsc::channel();

@@ -59,6 +59,22 @@ impl Checkpoint {
         Ok(record.filter(Record::may_have_run).map(|it| matches!(it.state, State::Done { .. })))
     }
 
+    /// Whether no turn but `turn` has been given the result with which `effect` was resolved. It notes that `turn` has.
+    pub(crate) async fn is_first_told(
+        &self,
+        effect: &str,
+        turn: &Origin,
+    ) -> Result<bool, CheckpointError> {
+        let note = |_: &Row, record: &mut Record| {
+            // Another conversation's turn tells the effect's own model nothing.
+            let is_own = record.origin.as_ref().is_none_or(|it| it.within == turn.within);
+            is_own && record.told_in.replace(turn.turn.clone()).is_none()
+        };
+        self.edit(effect, note).await?;
+        let told_in = self.0.journal.record(effect).await?.and_then(|it| it.told_in);
+        Ok(told_in.is_none_or(|it| it == turn.turn))
+    }
+
     /// Has the finished steps around an effect done again, so that its turn is taken.
     pub(in crate::checkpoint) async fn reopen_around(
         &self,

@@ -1,10 +1,12 @@
 //! Asks the model for its next reply, or near a limit for its last.
 
+use std::time::Duration;
+
 use futures_util::TryStreamExt;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tower_belay::{Category, Effect, Failure, Kind, Limit, Outcome};
 use tower_belay_http::Piece;
 
@@ -13,12 +15,17 @@ use crate::checkpoint::{CheckpointError, StepError};
 use crate::runner::log::{Entry, Reply, step_name};
 use crate::runner::room::Room;
 use crate::runner::{Answer, Update};
+use crate::status::will_pass;
 use crate::util::cut;
 use crate::{Format, ToolCall};
 
 const WRAP_UP: &str = "[This job has reached one of its limits, and no more tools can be used. Give your best answer from what you have, and say what is left undone.]";
 /// For a stream that breaks off. The client has already retried any other failure.
 const MOST_TRIES: usize = 3;
+/// How long a job that was picked up waits for its model, and the waits between its tries.
+const PATIENCE: Duration = Duration::from_secs(5 * 60);
+const SHORTEST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// In bytes, where tools' results have to be cut for a last answer to fit.
 const RESULT_LENGTHS: [usize; 6] = [16_384, 4_096, 1_024, 256, 64, 0];
 
@@ -38,18 +45,35 @@ impl Work {
         let work =
             async { Ok(Outcome::from(self.log.link(Entry::Replied(self.reply(limit).await?)))) };
         let link = self.checkpoint.step(&name, &before, Effect::Repeatable, Box::pin(work)).await;
-        let bytes = self.messages.iter().map(|it| it.get().len()).sum();
-        self.room.note_reply(
-            start.elapsed(),
-            self.room.spent_tokens().saturating_sub(spent),
-            bytes,
-        );
+        let cost = self.room.spent_tokens().saturating_sub(spent);
         match link {
-            Ok(link) => self.add(link.value),
-            Err(StepError::Failed(failure)) => self.save(Entry::Failed(failure)).await?,
+            Ok(link) => {
+                let bytes = self.messages.iter().map(|it| it.get().len()).sum();
+                self.room.note_reply(start.elapsed(), cost, bytes);
+                self.failing_since = None;
+                self.add(link.value);
+            }
+            Err(StepError::Failed(failure)) => match self.wait_after(&failure, cost, start) {
+                Some(wait) => sleep(wait).await,
+                None => self.save(Entry::Failed(failure)).await?,
+            },
             Err(StepError::Checkpoint(error)) => return Err(error),
         }
         Ok(())
+    }
+
+    /// How long to wait before asking again, unless the job is to fail.
+    ///
+    /// A job that was picked up has no caller to post it again. And after a restart, the client does not
+    /// wait out an outage, since its backend has never answered.
+    fn wait_after(&mut self, failure: &Failure, cost: u64, asked_at: Instant) -> Option<Duration> {
+        let failing_for = self.failing_since.get_or_insert(asked_at).elapsed();
+        let wait = failing_for.clamp(SHORTEST_WAIT, LONGEST_WAIT);
+        let wait = wait.mul_f64(rand::random_range(0.5..1.0));
+        let wait = wait.max(failure.retry_after().unwrap_or_default());
+        let is_worth_it = self.is_picked_up && will_pass(failure) && cost == 0;
+        let has_time = wait < PATIENCE.saturating_sub(failing_for) && self.room.has_time_for(wait);
+        (is_worth_it && has_time).then_some(wait)
     }
 
     async fn reply(&self, limit: Option<Limit>) -> Result<Reply, Failure> {
@@ -93,7 +117,9 @@ impl Work {
         let mut reply = reply.map_err(|it| self.room.explain(it))?;
         reply.message.as_object_mut().map(|it| it.remove("tool_calls"));
         match reply.answer.text.trim().is_empty() {
-            true => Err(limit.reached()),
+            true => Err(limit.reached().with_message(format!(
+                "the job is at its limit on {limit}, and the model gave no last answer"
+            ))),
             false => Ok(Reply { calls: Vec::new(), limit: Some(limit), ..reply }),
         }
     }

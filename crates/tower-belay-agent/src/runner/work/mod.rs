@@ -28,6 +28,10 @@ pub(super) struct Work {
     /// The conversation, each message as it is sent.
     messages: Vec<Box<RawValue>>,
     feed: watch::Sender<Feed>,
+    /// By a worker, and not by a caller who waits for its end.
+    is_picked_up: bool,
+    /// When the model was first asked for the reply that it has failed to give.
+    failing_since: Option<Instant>,
 }
 
 impl Work {
@@ -40,7 +44,12 @@ impl Work {
     ) -> Self {
         let messages = log.conversation().iter().flat_map(to_raw_value).collect();
         let feed = watch::Sender::new(Feed { job: 0, updates: Vec::new(), began_at: (0, 0) });
-        Self { agent, checkpoint, room: Room::new(run), log, place, messages, feed }
+        let (room, is_picked_up, failing_since) = (Room::new(run), false, None);
+        Self { agent, checkpoint, room, log, place, messages, feed, is_picked_up, failing_since }
+    }
+
+    pub(super) fn picked_up(self) -> Self {
+        Self { is_picked_up: true, ..self }
     }
 
     /// Its feed, and the work, which fails if the job has to be picked up again.
@@ -59,7 +68,11 @@ impl Work {
         let work = CONVERSATION.scope(self.log.first_id().into(), self.go_while_settled());
         let stopped = ToolContext::scope(context, work).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
-        let Self { agent, checkpoint, log, feed, room, .. } = self;
+        let Self { agent, checkpoint, log, feed, room, is_picked_up, .. } = self;
+        if let (Some(JobStatus::Failed(failure)), true) = (log.status(), is_picked_up) {
+            let job = checkpoint.name();
+            tracing::warn!("the job {job:?} has failed, and waits to be posted again: {failure:#}");
+        }
         if log.status().is_some() {
             lock(&agent.shared.budgets).remove(checkpoint.name());
         }

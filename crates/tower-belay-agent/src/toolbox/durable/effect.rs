@@ -24,6 +24,8 @@ struct Receipt {
 pub(super) enum Found<'a> {
     /// The result that makes it needless to run the call.
     Known(Box<ToolResult>),
+    /// The same, for a new call that asks for an effect again.
+    Repeat(Box<ToolResult>),
     /// The call is to be run, in this step if it has an effect.
     Due(Option<Due<'a>>),
 }
@@ -58,10 +60,11 @@ impl Taking<'_> {
         was_in_doubt: bool,
     ) -> Result<Found<'a>, CheckpointError> {
         let (planned, known) = (call.planned, |result| Ok(Found::Known(Box::new(result))));
+        let repeat = |result| Ok(Found::Repeat(Box::new(result)));
         if let Some(step) = earlier {
             let is_same = family_of(&step) == planned.family;
             let content = lock(self.history).effect(&step).content;
-            match self.state(call, &step).await? {
+            match self.state_to_tell(call, &step).await? {
                 State::Done(result, _) | State::Resolved(result) if !is_same => {
                     return known(result.in_place_of(&planned.call, &step, &self.describe(&step)));
                 }
@@ -86,7 +89,7 @@ impl Taking<'_> {
         if let Some(step) = taken_for {
             match self.state(call, &step).await? {
                 State::Stopped(failure) if failure.is_in_doubt() => {
-                    return known(self.stopped(call, &step, failure));
+                    return repeat(self.stopped(call, &step, failure));
                 }
                 // The model has only heard of a doubt. It is told of the result before it may call again.
                 State::Resolved(result) if !self.has_tried_itself(planned) => {
@@ -98,12 +101,11 @@ impl Taking<'_> {
         }
         let renamed = lock(self.history).under_another_name(&planned.content, &planned.family);
         if let Some(step) = renamed {
-            match self.state(call, &step).await? {
+            match self.state_to_tell(call, &step).await? {
                 State::Done(..) if planned.terms.effect_name.is_none() && !was_in_doubt => {}
-                State::Done(result, _) | State::Resolved(result) => {
-                    return known(result.repeated_for(&planned.call));
-                }
-                State::Stopped(failure) => return known(self.unanswered(call, failure)),
+                State::Done(result, _) => return repeat(result.repeated_for(&planned.call)),
+                State::Resolved(result) => return known(result.repeated_for(&planned.call)),
+                State::Stopped(failure) => return repeat(self.unanswered(call, failure)),
                 State::Due(step_due) => {
                     return Ok(Found::Due(Some(Due { name: step, step: step_due })));
                 }
@@ -116,9 +118,9 @@ impl Taking<'_> {
         let mut number = latest.unwrap_or(0);
         let due = loop {
             let name = format!("{}/{number}", planned.family);
-            match self.state(call, &name).await? {
+            match self.state_to_tell(call, &name).await? {
                 State::Due(step) => break Due { name, step },
-                State::Stopped(failure) => return known(self.unanswered(call, failure)),
+                State::Stopped(failure) => return repeat(self.unanswered(call, failure)),
                 // Another worker has taken this same turn meanwhile.
                 State::Done(result, by)
                     if by == call.place && !lock(self.history).has_effect(&name) =>
@@ -132,9 +134,8 @@ impl Taking<'_> {
                     }
                     number += 1
                 }
-                State::Done(result, _) | State::Resolved(result) => {
-                    return known(result.repeated_for(&planned.call));
-                }
+                State::Done(result, _) => return repeat(result.repeated_for(&planned.call)),
+                State::Resolved(result) => return known(result.repeated_for(&planned.call)),
             }
         };
         match self.may_reword(planned).await? {
@@ -175,6 +176,22 @@ impl Taking<'_> {
             ));
         }
         result
+    }
+
+    /// Once the model has been told how a doubt was resolved, that effect is like any that is done.
+    async fn state_to_tell<'a>(
+        &self,
+        call: &'a Call<'_>,
+        step: &str,
+    ) -> Result<State<'a>, CheckpointError> {
+        Ok(match self.state(call, step).await? {
+            State::Resolved(result)
+                if !call.checkpoint.is_first_told(step, &self.origin).await? =>
+            {
+                State::Done(result, String::new())
+            }
+            state => state,
+        })
     }
 
     async fn state<'a>(

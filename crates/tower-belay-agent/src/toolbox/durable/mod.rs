@@ -21,7 +21,9 @@ use super::effects::{EffectLog, Planned, Settled};
 use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
-use crate::checkpoint::{Checkpoint, CheckpointError, History, Origin, WHILE_TAKEN, fingerprint};
+use crate::checkpoint::{
+    Checkpoint, CheckpointError, EXPIRED, History, Origin, WHILE_TAKEN, fingerprint,
+};
 use crate::util::lock;
 
 /// How [`Toolbox::turn_in`] ended.
@@ -76,6 +78,7 @@ impl Answer {
             Self::Fresh(it) | Self::Replayed(it) if it.status() == Status::InDoubt => {
                 Some(Settled::InDoubt)
             }
+            Self::Fresh(it) if it.status() == Status::Skipped => return,
             _ if planned.terms.effect_name.is_none() => None,
             Self::Fresh(it) | Self::Replayed(it) if it.status().is_answered() => {
                 Some(Settled::Done)
@@ -227,7 +230,11 @@ impl Taking<'_> {
     ) -> Result<Answer, CheckpointError> {
         loop {
             let effect = match self.find_effect(call, earlier.take(), was_in_doubt).await? {
-                Found::Known(result) => return Ok(Answer::Fresh(*result)),
+                Found::Repeat(result) if !was_in_doubt => {
+                    let result = self.toolbox.count_unrun(call.planned, *result).await;
+                    return Ok(Answer::Fresh(result));
+                }
+                Found::Known(result) | Found::Repeat(result) => return Ok(Answer::Fresh(*result)),
                 Found::Due(effect) => effect,
             };
             let scope = match &effect {
@@ -238,7 +245,12 @@ impl Taking<'_> {
             let (result, note) = match self.consent(call, &scope, has_begun).await? {
                 Consent::Pending => return Ok(Answer::AwaitsApproval),
                 _ if !may_run => return Ok(Answer::Held),
-                Consent::Refused(note) => (Some(ToolResult::rejected(&call.planned.call)), note),
+                Consent::Refused(note) => {
+                    let has_expired = note == EXPIRED;
+                    let result = ToolResult::rejected(&call.planned.call, has_expired);
+                    let result = self.toolbox.count_unrun(call.planned, result).await;
+                    (Some(result), if has_expired { String::new() } else { note })
+                }
                 Consent::Given(note, None) => (self.run(call, call.planned, effect).await?, note),
                 Consent::Given(note, Some(arguments)) => {
                     let told = format!("The approver changed the arguments to {arguments}.");

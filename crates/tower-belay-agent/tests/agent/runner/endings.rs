@@ -202,3 +202,62 @@ async fn a_job_with_no_room_for_any_answer_fails_with_its_own_figures() {
     let JobStatus::Failed(failure) = end.status else { panic!("{:?}", end.status) };
     assert!(failure.to_string().contains("0 of 100 spent"), "{failure}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_repeats_a_call_which_is_done_or_rejected_is_wrapped_up() {
+    let again = |_: &[Value]| calls("refund", &json!({ "order": "A", "dollars": 250 }));
+    for (is_approved, payments) in [(true, 1), (false, 0)] {
+        let (toolbox, bank) = shop(Step::ok("paid"), |it| by_order(it).needs_approval(|_| true));
+        let ((model, requests), run) = (model(again), Run::agent().build().unwrap());
+        let agent = Agent::new(model, toolbox);
+        let JobStatus::Paused(calls) = ask(&agent, "A", &run).await.status else { panic!() };
+        match is_approved {
+            true => agent.approve(&calls[0], "").await.unwrap(),
+            false => agent.reject(&calls[0], "").await.unwrap(),
+        }
+        let status = agent.follow("job").await.unwrap().end().await.status;
+        assert!(matches!(status, JobStatus::WrappedUp(_, Limit::Repeats)), "{status:?}");
+        assert_eq!((bank.calls(), count(&requests)), (payments, 6));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_doubt_is_resolved_as_done_a_further_message_can_ask_for_the_same_action() {
+    let (toolbox, bank) = shop(Step::fail(Kind::Timeout), |it| it);
+    let (agent, run) = (Agent::new(model(clerk).0, toolbox), unlimited());
+    let JobStatus::InDoubt(steps) = ask(&agent, "A", &run).await.status else { panic!() };
+    bank.switch_to([Step::ok("paid")]);
+    agent.resolve("job", &steps[0], Some("by hand")).await.unwrap();
+    assert_eq!(told(&agent.follow("job").await.unwrap().end().await)["data"], "by hand");
+    let again = agent.send("job", "A", &run).await.unwrap().end().await;
+    assert_eq!((&told(&again)["data"], bank.calls()), (&json!("paid"), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_is_picked_up_in_an_outage_waits_for_five_minutes() {
+    for (outage, status, limits, ends_within) in [
+        (200, 503, Run::builder(), 200..240),
+        (900, 503, Run::builder(), 265..310),
+        (900, 503, Run::builder().max_time(secs(60)), 20..60),
+        (900, 401, Run::builder(), 0..5),
+    ] {
+        let (toolbox, _) = shop(Step::ok("paid"), |it| it.needs_approval(|_| true));
+        let worker = |model, store| Agent::new(model, toolbox.clone()).store(store);
+        let store = MemoryStore::new();
+        let paused =
+            ask(&worker(model(clerk).0, store.clone()), "A", &limits.build().unwrap()).await;
+        let JobStatus::Paused(calls) = paused.status else { panic!("no pause") };
+
+        let start = tokio::time::Instant::now();
+        let (model, requests) = model(move |it| match start.elapsed() < secs(outage) {
+            true => json!({ "status": status }),
+            false => clerk(it),
+        });
+        let restarted = worker(model, store);
+        restarted.approve(&calls[0], "").await.unwrap();
+        let end = restarted.follow("job").await.unwrap().end().await;
+        assert_eq!(end.text().is_some(), outage == 200, "{:?}", end.status);
+        assert!(ends_within.contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+        assert!(count(&requests) < 80, "{}", count(&requests));
+    }
+}
