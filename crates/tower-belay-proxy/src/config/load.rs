@@ -88,6 +88,15 @@ fn explain(text: &str, error: &toml::de::Error, key: &str) -> anyhow::Error {
             "line {}: this route's name needs quotes: write [routes.\"{name}\"]",
             number + 1
         ),
-        None => anyhow!("line {}: {key}{}", number + 1, error.message()),
+        None => anyhow!("line {}: {key}{}", number + 1, without_string(error.message())),
+    }
+}
+
+/// serde quotes a string that is in the wrong place, as a header with a key may be.
+fn without_string(message: &str) -> String {
+    let rest = message.strip_prefix("invalid type: string \"");
+    match rest.and_then(|it| it.rsplit_once("\", expected ")) {
+        Some((_, expected)) => format!("invalid type: a string, expected {expected}"),
+        None => message.into(),
     }
 }

@@ -48,6 +48,11 @@ async fn a_mistake_names_the_file_the_key_and_the_fix() {
         ),
         ("OPENAI_API_KEY", MAIN_KEY, "not the secret"),
         ("api_key_env = \"OPENAI_API_KEY\"", "api_key = \"sk-marker\"", "`api_key_env`"),
+        (
+            "api_key_env = \"OPENAI_API_KEY\"",
+            "headers = \"Authorization: Bearer sk-marker\"",
+            "headers: invalid type: a string, expected",
+        ),
         ("\"llamacpp\"", "\"llama\"", "`llamacpp`"),
         ("http://127.0.0.1:8081", "127.0.0.1:8081", "backends.spare.url"),
         ("127.0.0.1:8080", "0.0.0.0:8080", "client_tokens_env"),
