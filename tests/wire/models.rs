@@ -149,11 +149,27 @@ async fn a_background_job_is_started_once() {
 }
 
 #[tokio::test]
-async fn a_request_whose_provider_calls_mcp_servers_is_sent_once() {
+async fn a_request_that_changes_something_through_its_provider_is_sent_once() {
     for (body, is_once) in [
         (json!({ "mcp_servers": [{ "url": "https://mcp.example" }] }), true),
         (json!({ "tools": [{ "type": "function" }, { "type": "mcp" }] }), true),
         (json!({ "mcp_servers": [], "tools": [{ "type": "function", "name": "mcp" }] }), false),
+        (json!({ "conversation": "conv_1" }), true),
+        (json!({ "conversation": { "id": "conv_1" } }), true),
+        (json!({ "thread": { "previous_message_id": "msg_1" } }), true),
+        (json!({ "conversation": null, "previous_response_id": "resp_1" }), false),
+        (json!({ "container": "container_1" }), true),
+        (json!({ "container": { "id": "container_1", "skills": [] } }), true),
+        (json!({ "container": { "id": null, "skills": [] } }), false),
+        (json!({ "tools": [{ "type": "code_interpreter", "container": "cntr_1" }] }), true),
+        (
+            json!({ "tools": [{ "type": "code_interpreter", "container": { "type": "auto" } }] }),
+            false,
+        ),
+        (
+            json!({ "tools": [{ "type": "shell", "environment": { "container_id": "cntr_1" } }] }),
+            true,
+        ),
     ] {
         let main = provider([Reply::status(504)]).await;
         let failure = chain([model("main", &main)]).send(respond(&body)).await.unwrap_err();

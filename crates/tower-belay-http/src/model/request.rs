@@ -7,7 +7,7 @@ use http::{Method, Request};
 use tower_belay::{Delivery, Effect, Failure, Kind, Speed};
 
 use super::output::{Home, Output};
-use super::path::manages_state;
+use super::path::{is_free, manages_state};
 use super::prompt::Prompt;
 use super::references::{Need, References};
 use super::usage::speed;
@@ -34,7 +34,7 @@ pub(crate) struct ModelRequest {
     pub(crate) is_in_thread: bool,
     /// It asks for its response not to be stored.
     pub(crate) is_unkept: bool,
-    /// The provider itself calls MCP servers for it.
+    /// The provider itself calls MCP servers for it, or runs code in a container that has been used before.
     has_hosted_tools: bool,
     pub(crate) output: Output,
     pub(super) speed: Speed,
@@ -100,6 +100,8 @@ impl ModelRequest {
                 }
                 self.has_hosted_tools |=
                     tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
+                tool.each("container", &mut |it| self.has_hosted_tools |= it.as_str().is_some());
+                tool.each("environment/container_id", &mut |_| self.has_hosted_tools = true);
                 for place in [
                     "container",
                     "vector_store_ids/*",
@@ -120,7 +122,12 @@ impl ModelRequest {
                     self.prompt.references.add(it, Need::Continues)
                 });
             }
-            b"input_file_id" | b"container" => self.prompt.references.add(value, Need::Attachment),
+            b"input_file_id" => self.prompt.references.add(value, Need::Attachment),
+            b"container" => {
+                let id = value.find("id", Some).unwrap_or(value);
+                self.has_hosted_tools |= id.as_str().is_some();
+                self.prompt.references.add(value, Need::Attachment);
+            }
             _ => self.output.read(key, value, text),
         }
     }
@@ -237,8 +244,8 @@ impl Dialect {
     /// repeatable, and so are a model's calls, except those that create jobs or files. A request
     /// with an `Idempotency-Key` is keyed, and the rest are once.
     ///
-    /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job, and
-    /// a request for which the provider calls MCP servers as once.
+    /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job. A
+    /// request is once if it adds to a stored conversation, calls hosted MCP tools, or names a container.
     pub fn effect<B>(&self, request: &Request<B>) -> Effect {
         effect_of_head(request, self.is_model() && !manages_state(request.uri().path()))
     }
@@ -246,8 +253,10 @@ impl Dialect {
 
 pub(crate) fn effect(dialect: &Dialect, request: &Request<Replay>) -> Effect {
     match dialect.is_model().then(|| ModelRequest::of(request.body())).flatten() {
-        // The provider passes no key on to those servers.
-        Some(it) if it.has_hosted_tools => {
+        // Counting a prompt's tokens changes nothing.
+        Some(_) if is_free(request.uri().path()) => dialect.effect(request),
+        // No provider says that a key keeps these from happening twice.
+        Some(it) if it.has_hosted_tools || it.is_appended => {
             request.extensions().get().cloned().unwrap_or(Effect::Once)
         }
         // A background job outlives its connection, so each sending may be billed.
