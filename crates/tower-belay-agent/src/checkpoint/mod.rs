@@ -164,7 +164,7 @@ impl Checkpoint {
             earlier.read(record);
         };
         shared.journal.each(visit).await?;
-        shared.spending = Some(Spending::restore(run, name, &header, earlier).await);
+        shared.spending = Some(Spending::restore(run, name, &header, earlier));
         (shared.history, shared._ownership) = (Mutex::new(history).into(), Some(ownership));
         let checkpoint = Self(Arc::new(shared), Events::new());
         checkpoint.list_in(run);

@@ -75,7 +75,7 @@ impl Earlier {
 
 impl Spending {
     /// Charges `run` with what the journal called `name` holds, and the run has not counted.
-    pub(super) async fn restore(run: &Run, name: &str, header: &Header, earlier: Earlier) -> Self {
+    pub(super) fn restore(run: &Run, name: &str, header: &Header, earlier: Earlier) -> Self {
         let Earlier { saved, mut progress } = earlier;
         progress.sort_by_key(|it| it.order);
 
@@ -95,8 +95,7 @@ impl Spending {
         );
         let counted = &progress[progress.iter().rposition(|it| it.starts_afresh).unwrap_or(0)..];
         let unseen = counted.iter().filter(|it| it.order > known.order).flat_map(|it| &it.observed);
-        // The runs around this one have seen those calls, or are not part of the job.
-        Run::outside(async { unseen.copied().for_each(|it| budget.observe(it)) }).await;
+        unseen.for_each(|it| budget.restore_observed(*it));
         // The runs of its steps must find this, and not make their own.
         lock(&budget.state::<Observed>().0).clear();
 

@@ -261,3 +261,20 @@ async fn a_job_that_is_picked_up_in_an_outage_waits_for_five_minutes() {
         assert!(count(&requests) < 80, "{}", count(&requests));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn going_on_after_a_decision_counts_no_earlier_call_as_a_repeat() {
+    let (model, _) = model(|messages| match messages.len() {
+        place @ ..16 => calls("refund", &json!({ "order": "A", "dollars": place })),
+        _ => says("Done."),
+    });
+    let (toolbox, bank) = shop(Step::ok("paid"), |it| it.needs_approval(|_| true));
+    let (agent, run) = (Agent::new(model, toolbox), Run::agent().build().unwrap());
+    let mut end = ask(&agent, "A", &run).await;
+    while let JobStatus::Paused(calls) = &end.status {
+        agent.approve(&calls[0], "").await.unwrap();
+        end = agent.follow("job").await.unwrap().end().await;
+    }
+    let repeats = run.budget().spent(Limit::Repeats);
+    assert_eq!((end.text(), bank.calls(), repeats), (Some("Done."), 8, 0));
+}

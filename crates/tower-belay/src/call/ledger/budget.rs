@@ -267,6 +267,12 @@ impl Budget {
         Payers::only(&self.with_runs_around()).observe(fingerprint);
     }
 
+    /// Takes note of what it had [observed](Self::observe) in an earlier process. As in
+    /// [`restore`](Self::restore), the budgets that it is within are left alone.
+    pub fn restore_observed(&self, fingerprint: u64) {
+        self.0.repeats.iter().for_each(|(_, seen)| lock(seen).record(fingerprint));
+    }
+
     /// Forgets the repeats that it has seen, as when a user gives an agent something new to do.
     pub fn forget_repeats(&self) {
         self.0.repeats.iter().for_each(|(_, seen)| *lock(seen) = Default::default());
