@@ -178,6 +178,27 @@ async fn a_request_that_changes_something_through_its_provider_is_sent_once() {
 }
 
 #[tokio::test]
+async fn a_response_that_fails_after_some_work_is_in_doubt_whatever_its_code() {
+    let paid = json!([{ "type": "mcp_call", "id": "mcp_1", "status": "completed" }]);
+    for code in ["rate_limit_exceeded", "insufficient_quota"] {
+        for (output, tokens, is_in_doubt) in
+            [(&paid, 0, true), (&json!([]), 9, true), (&json!([]), 0, false)]
+        {
+            let failed = json!({
+                "object": "response", "status": "failed", "error": { "code": code }, "output": output,
+                "usage": { "input_tokens": 5, "output_tokens": tokens },
+            });
+            let main = provider([Reply::json(200, &failed)]).await;
+            let spare = provider([stored("resp_2", 1)]).await;
+            let client = chain([model("main", &main), model("spare", &spare)]);
+            let result = client.send(respond(&json!({ "tools": [{ "type": "mcp" }] }))).await;
+            assert_eq!(result.is_err_and(|it| it.is_in_doubt()), is_in_doubt, "{failed}");
+            assert_eq!((main.calls(), spare.calls()) == (1, 0), is_in_doubt, "{failed}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_throttle_outranks_a_backups_refusal() {
     let main = provider([Reply::rate_limited(Duration::from_secs(90))]).await;
     let spare = provider([Reply::chat_error(400, "", "No tools here.")]).await;

@@ -127,7 +127,11 @@ impl Tally {
         self.tokens.update(&findings.tokens);
         self.written = self.written.saturating_add(findings.written);
         if findings.fails {
-            return Err(self.error(Found::Late(None), headers, json.text()));
+            let failure = self.error(Found::Late(None), headers, json.text());
+            // Whatever its code says, such a request was not turned down: a hosted tool may have run.
+            let has_worked = findings.api().is_some_and(|it| findings.shows(it, Meaning::Content))
+                || self.tokens.usage().is_some_and(|it| it.output() > 0);
+            return Err(if has_worked { failure.after_output() } else { failure });
         }
         self.remember(findings);
         let Some(api) = findings.api() else {
