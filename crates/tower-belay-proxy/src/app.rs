@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body as Incoming;
-use http::header::UPGRADE;
+use http::header::{CONTENT_LENGTH, UPGRADE};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use tokio::task::block_in_place;
@@ -168,7 +168,7 @@ impl App {
         let json = |value: serde_json::Value| {
             Ok(reply::own(StatusCode::OK, "application/json", value.to_string()))
         };
-        let mut model = deployment.map(Cow::Owned);
+        let mut model = deployment.as_deref().map(Cow::Borrowed);
         let named = match path {
             Path::Models => return json(self.routes.list(caller)),
             Path::Model(name) => {
@@ -205,7 +205,13 @@ impl App {
                     self.routes.for_model(model, caller)?
                 }
             };
-            self.forward(api, route, caller, Request::from_parts(head, body), held).await
+            // Backends are sent OpenAI's path, which does not name the model.
+            let named = deployment.as_ref().map(|it| body.with_model(it));
+            if named.is_some() {
+                head.headers.remove(CONTENT_LENGTH);
+            }
+            let request = Request::from_parts(head, named.unwrap_or_else(|| body.clone()));
+            self.forward(api, route, caller, request, held).await
         });
         match is_large {
             true => poll_fn(|cx| block_in_place(|| forward.as_mut().poll(cx))).await,

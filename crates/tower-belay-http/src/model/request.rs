@@ -230,6 +230,17 @@ impl Replay {
             .with_message(message)
             .with_delivery(Delivery::NotSent))
     }
+
+    /// A copy that names `model`, for a server that is told the model in the path. A body that is not a JSON object stays as it is.
+    #[must_use]
+    pub fn with_model(&self, model: &str) -> Self {
+        let Some(read) = ModelRequest::of(self).filter(|_| self.model().ok() != Some(model)) else {
+            return self.clone();
+        };
+        let mut edits = Vec::new();
+        read.set_model(&serde_json::Value::from(model).to_string().into(), &mut edits);
+        self.clone().edited(edits).bytes().cloned().unwrap_or_default().into()
+    }
 }
 
 pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {

@@ -155,3 +155,16 @@ async fn traces_are_exported_in_the_callers_trace() {
     .await;
     assert!(!exported().contains(MAIN_KEY));
 }
+
+#[tokio::test]
+async fn a_backend_with_no_model_of_its_own_is_asked_for_azures_deployment() {
+    let llm = provider([answer()]).await;
+    let config = format!("backends.a.url = '{}'\nroutes.'gpt-*'.backends = ['a']", llm.url("/v1"));
+    let server = Server::start(&config, &[]).await;
+    for body in [json!({ "messages": [] }), json!({ "model": "other", "messages": [] })] {
+        let request = server.request("POST", "/openai/deployments/gpt-%22big/chat/completions");
+        assert_eq!(send(request.json(&body)).await.status(), 200);
+        let sent: Value = serde_json::from_slice(llm.requests().last().unwrap().body()).unwrap();
+        assert_eq!(sent, json!({ "model": "gpt-\"big", "messages": [] }));
+    }
+}
