@@ -1,6 +1,7 @@
 //! What `belay check` prints.
 
 use std::fmt::Write;
+use std::path::Path;
 use std::time::Duration;
 
 use humantime::format_duration;
@@ -8,6 +9,9 @@ use tower_belay_http::{Dialect, ModelApi};
 
 use crate::backends;
 use crate::config::{Backend, Config, Stream};
+
+/// Providers' examples end in these, and a base URL does not.
+const ADDED_PATHS: [&str; 3] = ["/chat/completions", "/messages", "/responses"];
 
 pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     let routes = config.routes.iter().map(|(name, route)| {
@@ -32,6 +36,11 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
     });
 
     let mut text = format!("The configuration is valid. It listens on {}.\n", config.listen());
+    // It is no error, since a service manager may make the folder.
+    let folder = config.budget.state_file.as_deref().and_then(Path::parent);
+    if let Some(folder) = folder.filter(|it| !it.join(".").is_dir()) {
+        writeln!(text, "warning: budget.state_file: there is no folder {}", folder.display())?;
+    }
     for (heading, names, is_route) in routes.chain(tools) {
         writeln!(text, "\n{heading}: {}", names.join(" -> "))?;
         let (mut attempts, mut time) = (0, Duration::ZERO);
@@ -62,6 +71,13 @@ pub(crate) fn describe(config: &Config) -> anyhow::Result<String> {
                 let takes = callers(backend);
                 let named = takes.iter().map(|(api, how)| format!("{api}{how}"));
                 writeln!(text, "    takes {}", Vec::from_iter(named).join(", "))?;
+                let path = backend.url.whole.path().trim_end_matches('/');
+                if let Some(end) = ADDED_PATHS.iter().find(|it| path.ends_with(*it)) {
+                    writeln!(
+                        text,
+                        "    warning: each request adds its own path; take {end} off its url"
+                    )?;
+                }
                 if backend.model.is_none()
                     && first.is_some_and(|it| is_claude(it) != is_claude(backend))
                 {
