@@ -312,8 +312,8 @@ impl Checkpoint {
 
     /// The next step saves that.
     #[cfg(feature = "runner")]
-    pub(crate) fn forget_repeats(&self) {
-        self.0.spending.iter().for_each(Spending::forget_repeats);
+    pub(crate) fn forget_loops(&self) {
+        self.0.spending.iter().for_each(Spending::forget_loops);
     }
 
     /// Writes a step's result, whatever it held and however late it is.

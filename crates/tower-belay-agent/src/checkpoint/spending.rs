@@ -144,8 +144,8 @@ impl Spending {
     }
 
     #[cfg(feature = "runner")]
-    pub(super) fn forget_repeats(&self) {
-        self.run.budget().forget_repeats();
+    pub(super) fn forget_loops(&self) {
+        self.run.budget().forget_loops();
         lock(&self.books).starts_afresh = true;
     }
 

@@ -157,8 +157,8 @@ impl Agent {
                 terms: terms.capped_by(&own, self.settings.tenants.is_some()),
                 place: place.clone(),
             };
-            checkpoint.forget_repeats();
-            run.budget().forget_repeats();
+            checkpoint.forget_loops();
+            run.budget().forget_loops();
             let mut work = Work::new(self.clone(), checkpoint, own, log, place);
             work.save(Entry::Posted(post)).await.map_err(trouble)?;
             self.keep_budgets(job, run);

@@ -157,6 +157,16 @@ impl ToolResult {
             Some(self.message.take().map_or_else(|| note.into(), |it| format!("{it} {note}")));
     }
 
+    /// Tells of the `arguments` that an approver has put in place of the model's, and of their `note`.
+    pub(super) fn add_decision(&mut self, arguments: Option<&Value>, note: &str) {
+        if let Some(arguments) = arguments {
+            self.add_note(&format!("The approver changed the arguments to {arguments}."));
+        }
+        if !note.is_empty() {
+            self.add_note(&format!("The approver's note: {note}"));
+        }
+    }
+
     pub(super) fn repeated_for(mut self, call: &ToolCall) -> Self {
         (self.id, self.already_done) = (call.id.clone(), true);
         self.add_note("This was done before, and was not done again. `data` is the first result.");

@@ -99,8 +99,17 @@ impl BudgetLayer {
 
     /// Counts one more failure in a row, for a [group](Self::group_failures) of calls that all failed.
     pub fn count_failure(&self) {
+        self.end_call(false);
+    }
+
+    /// Ends the row of failures, for a call that has turned out to be a success after all.
+    pub fn count_success(&self) {
+        self.end_call(true);
+    }
+
+    fn end_call(&self, succeeded: bool) {
         let funding = self.config.as_ref().map(|it| it.funding.clone()).unwrap_or_default();
-        funding.payers_of_calls().iter().for_each(|payers| payers.end_call(false));
+        funding.payers_of_calls().iter().for_each(|payers| payers.end_call(succeeded));
     }
 
     /// Says where to report.

@@ -123,6 +123,19 @@ impl Taking<'_> {
         })
     }
 
+    /// The approval under which the effect in `step` was had, if it needed one.
+    pub(super) async fn decision_on(
+        &self,
+        call: &Call<'_>,
+        step: &str,
+    ) -> Result<Option<Decision>, CheckpointError> {
+        let question = question_name(step, &lock(self.history).effect(step).content);
+        Ok(match call.checkpoint.verdict(&question).await? {
+            Verdict::Decided(decision) if decision.approved => Some(decision),
+            _ => None,
+        })
+    }
+
     /// Withdraws the open or approved questions that this call's takes the place of. Otherwise a person
     /// could approve one effect twice, or have an approval outlast their rejection of its rewording.
     async fn withdraw_replaced(&self, call: &Call<'_>) -> Result<(), CheckpointError> {

@@ -87,12 +87,20 @@ impl Taking<'_> {
         }
         let taken_for = lock(self.history).taken_for(&planned.family);
         if let Some(step) = taken_for {
-            match self.state(call, &step).await? {
+            let has_tried_itself = self.has_tried_itself(planned);
+            // A call with an approver's arguments is that effect's own, where a rewording only may be.
+            let amended = lock(self.history).effect(&step).amended;
+            let state = match amended.is_some_and(|it| it.1 == planned.family) && !has_tried_itself
+            {
+                true => self.state_to_tell(call, &step).await?,
+                false => self.state(call, &step).await?,
+            };
+            match state {
                 State::Stopped(failure) if failure.is_in_doubt() => {
                     return repeat(self.stopped(call, &step, failure));
                 }
                 // The model has only heard of a doubt. It is told of the result before it may call again.
-                State::Resolved(result) if !self.has_tried_itself(planned) => {
+                State::Resolved(result) if !has_tried_itself => {
                     lock(self.history).forget_taken_for(&planned.family);
                     return known(result.in_place_of(&planned.call, &step, &self.describe(&step)));
                 }
@@ -184,14 +192,17 @@ impl Taking<'_> {
         call: &'a Call<'_>,
         step: &str,
     ) -> Result<State<'a>, CheckpointError> {
-        Ok(match self.state(call, step).await? {
-            State::Resolved(result)
-                if !call.checkpoint.is_first_told(step, &self.origin).await? =>
-            {
-                State::Done(result, String::new())
-            }
-            state => state,
-        })
+        let result = match self.state(call, step).await? {
+            State::Resolved(result) => result,
+            state => return Ok(state),
+        };
+        if !call.checkpoint.is_first_told(step, &self.origin).await? {
+            return Ok(State::Done(result, String::new()));
+        }
+        // So far, the run has only counted a failure for it.
+        self.toolbox.0.budget.count_success();
+        self.toolbox.count_repeat(call.planned, &result);
+        Ok(State::Resolved(result))
     }
 
     async fn state<'a>(
@@ -211,13 +222,18 @@ impl Taking<'_> {
                 Lookup::Taken => tokio::time::sleep(WHILE_TAKEN).await,
             }
         };
+        let decision = self.decision_on(call, step).await?;
+        let noted = |mut result: ToolResult| {
+            decision.iter().for_each(|it| result.add_decision(it.arguments.as_ref(), &it.note));
+            result
+        };
         Ok(match Receipt::deserialize(&saved) {
-            Ok(Receipt { result, by }) => State::Done(result.into(), by),
+            Ok(Receipt { result, by }) => State::Done(noted(result.into()), by),
             Err(_) => {
                 let mut outcome = Outcome::from(Output::of(saved));
                 outcome.provenance = outcome.provenance.with_source(call.planned.call.name());
                 let most = self.toolbox.0.max_result;
-                State::Resolved(ToolResult::new(&call.planned.call, Ok(outcome), most))
+                State::Resolved(noted(ToolResult::new(&call.planned.call, Ok(outcome), most)))
             }
         })
     }

@@ -242,43 +242,32 @@ impl Taking<'_> {
                 None => lock(self.history).first_name(&self.own_row).into(),
             };
             let has_begun = effect.as_ref().is_some_and(|it| it.has_begun());
-            let (result, note) = match self.consent(call, &scope, has_begun).await? {
+            let (note, arguments) = match self.consent(call, &scope, has_begun).await? {
                 Consent::Pending => return Ok(Answer::AwaitsApproval),
                 _ if !may_run => return Ok(Answer::Held),
-                Consent::Refused(note) => {
-                    let has_expired = note == EXPIRED;
-                    let result = ToolResult::rejected(&call.planned.call, has_expired);
-                    let result = self.toolbox.count_unrun(call.planned, result).await;
-                    (Some(result), if has_expired { String::new() } else { note })
+                Consent::Refused(note) => return Ok(Answer::Fresh(self.refuse(call, &note).await)),
+                Consent::Given(note, arguments) => (note, arguments),
+            };
+            let result = match arguments.clone().map(|it| self.toolbox.amended(call.planned, it)) {
+                None => self.run(call, call.planned, effect).await?,
+                Some(Ok(it)) if !has_begun && self.is_changed_into_a_doubt(call, &it).await? => {
+                    let why = "a call with the approver's arguments is still in doubt.";
+                    Some(self.unanswered(call, unacceptable(why)))
                 }
-                Consent::Given(note, None) => (self.run(call, call.planned, effect).await?, note),
-                Consent::Given(note, Some(arguments)) => {
-                    let told = format!("The approver changed the arguments to {arguments}.");
-                    let mut result = match self.toolbox.amended(call.planned, arguments) {
-                        Ok(amended)
-                            if !has_begun
-                                && self.is_changed_into_a_doubt(call, &amended).await? =>
-                        {
-                            Some(self.unanswered(
-                                call,
-                                unacceptable(
-                                    "a call with the approver's arguments is still in doubt.",
-                                ),
-                            ))
-                        }
-                        Ok(amended) => self.run(call, &amended, effect).await?,
-                        Err(failure) => Some(self.unanswered(call, failure)),
-                    };
-                    result.iter_mut().for_each(|it| it.add_note(&told));
-                    (result, note)
-                }
+                Some(Ok(amended)) => self.run(call, &amended, effect).await?,
+                Some(Err(failure)) => Some(self.unanswered(call, failure)),
             };
             let Some(mut result) = result else { continue };
-            if !note.is_empty() {
-                result.add_note(&format!("The approver's note: {note}"));
-            }
+            result.add_decision(arguments.as_ref(), &note);
             return Ok(Answer::Fresh(result));
         }
+    }
+
+    async fn refuse(&self, call: &Call<'_>, note: &str) -> ToolResult {
+        let has_expired = note == EXPIRED;
+        let mut result = ToolResult::rejected(&call.planned.call, has_expired);
+        result.add_decision(None, if has_expired { "" } else { note });
+        self.toolbox.count_unrun(call.planned, result).await
     }
 
     /// Runs `approved` as the answer to `call`. `None` if its effect has to be looked for again.

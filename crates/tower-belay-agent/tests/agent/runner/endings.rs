@@ -278,3 +278,57 @@ async fn going_on_after_a_decision_counts_no_earlier_call_as_a_repeat() {
     let repeats = run.budget().spent(Limit::Repeats);
     assert_eq!((end.text(), bank.calls(), repeats), (Some("Done."), 8, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_changed_call_that_is_resolved_as_done_is_told_as_changed_and_can_be_made_again() {
+    let (model, _) = model(|messages| match messages.last().unwrap()["content"].as_str() {
+        Some("Again.") => calls("refund", &json!({ "order": "A", "dollars": 150 })),
+        _ => clerk(messages),
+    });
+    let (toolbox, bank) = shop(Step::fail(Kind::Timeout), |it| it.needs_approval(|_| true));
+    let (agent, run) = (Agent::new(model, toolbox), unlimited());
+    let end = async || agent.follow("job").await.unwrap().end().await;
+    let JobStatus::Paused(calls) = ask(&agent, "A", &run).await.status else { panic!() };
+    agent.approve_with(&calls[0], json!({ "order": "A", "dollars": 150 }), "Less.").await.unwrap();
+    let JobStatus::InDoubt(steps) = end().await.status else { panic!() };
+    agent.resolve("job", &steps[0], Some("by hand")).await.unwrap();
+    let message = told(&end().await)["message"].to_string();
+    assert!(message.contains("150") && message.contains("Less."), "{message}");
+
+    bank.switch_to([Step::ok("paid")]);
+    let JobStatus::Paused(calls) = ask(&agent, "Again.", &run).await.status else { panic!() };
+    agent.approve(&calls[0], "").await.unwrap();
+    assert_eq!((&told(&end().await)["data"], bank.calls()), (&json!("paid"), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_resolved_as_done_counts_as_a_success_and_as_a_repeat() {
+    for (is_a_loop, payments) in [(false, 8), (true, 4)] {
+        let (model, _) = model(move |messages| match messages.len() {
+            place @ ..16 => {
+                let dollars = if is_a_loop { 0 } else { place };
+                calls("refund", &json!({ "order": "A", "dollars": dollars }))
+            }
+            _ => says("Done."),
+        });
+        let (toolbox, bank) = shop(Step::fail(Kind::Timeout), |it| it);
+        let agent = Agent::new(model, toolbox);
+        let mut status = ask(&agent, "A", &Run::agent().build().unwrap()).await.status;
+        while let JobStatus::InDoubt(steps) = status {
+            agent.resolve("job", &steps[0], Some("paid")).await.unwrap();
+            status = agent.follow("job").await.unwrap().end().await.status;
+        }
+        let has_looped = matches!(status, JobStatus::WrappedUp(_, Limit::Repeats));
+        assert_eq!((has_looped, bank.calls()), (is_a_loop, payments), "{status:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_message_ends_a_row_of_failures() {
+    let (toolbox, bank) = shop(Step::fail(Kind::InvalidRequest), |it| it);
+    let (agent, run) = (Agent::new(model(clerk).0, toolbox), Run::agent().build().unwrap());
+    for order in 0..8 {
+        assert_eq!(told(&ask(&agent, &order.to_string(), &run).await)["status"], "failed");
+    }
+    assert_eq!(bank.calls(), 8);
+}

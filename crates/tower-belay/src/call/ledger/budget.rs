@@ -273,8 +273,9 @@ impl Budget {
         self.0.repeats.iter().for_each(|(_, seen)| lock(seen).record(fingerprint));
     }
 
-    /// Forgets the repeats that it has seen, as when a user gives an agent something new to do.
-    pub fn forget_repeats(&self) {
+    /// Forgets its repeats and its failures in a row, as when a user gives an agent something new to do.
+    pub fn forget_loops(&self) {
+        self.0.failures.record(true);
         self.0.repeats.iter().for_each(|(_, seen)| *lock(seen) = Default::default());
     }
 
