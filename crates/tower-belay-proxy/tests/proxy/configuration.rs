@@ -87,7 +87,7 @@ async fn check_points_out_a_claude_backup_that_would_be_asked_for_gpt() {
 #[tokio::test]
 async fn check_warns_of_a_url_that_is_no_base_and_a_state_file_with_no_folder() {
     let with = |file| format!("{EXAMPLE}\n[budget]\nstate_file = '{file}'");
-    assert!(!check(with("spend.json")).await.1.contains("warning: "));
+    assert_eq!(check(with("spend.json")).await, check(EXAMPLE).await);
     let (_, report) = check(with("~/spend.json").replacen("/v1", "/v1/chat/completions/", 1)).await;
     assert!(report.contains("take /chat/completions off its url"), "{report}");
     assert!(report.contains("budget.state_file: there is no folder"), "{report}");
