@@ -321,26 +321,3 @@ async fn a_rival_with_little_room_does_not_win_by_being_cut_and_a_loser_is_charg
         assert!(spent.contains(&run.budget().spent(Limit::Tokens)), "{run:?}");
     }
 }
-
-#[tokio::test]
-async fn a_background_response_holds_its_reservation_until_its_result_is_fetched() {
-    let response = |status, usage: Value| {
-        Reply::json(
-            200,
-            &json!({ "id": "resp_1", "object": "response", "status": status, "usage": usage }),
-        )
-    };
-    let done = response("completed", json!({ "input_tokens": 20, "output_tokens": 30_000 }));
-    let backend =
-        provider([response("queued", Value::Null), response("in_progress", Value::Null), done])
-            .await;
-    let (client, run) = (chain([model("gpt", &backend)]), tokens(100_000));
-    run.scope(client.send(post("/v1/responses", r#"{"background":true}"#))).await.unwrap();
-    for spent in [0, 30_020, 30_020] {
-        client.send(get("/v1/responses/resp_1")).await.unwrap();
-        assert_eq!(
-            (run.budget().spent(Limit::Tokens), run.budget().reserved(Limit::Tokens) > 80_000),
-            (spent, spent == 0)
-        );
-    }
-}

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod axum_server;
+mod background;
 mod budgets;
 mod clients;
 mod connections;

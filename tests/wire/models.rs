@@ -171,9 +171,12 @@ async fn a_request_that_changes_something_through_its_provider_is_sent_once() {
             true,
         ),
     ] {
-        let main = provider([Reply::status(504)]).await;
-        let failure = chain([model("main", &main)]).send(respond(&body)).await.unwrap_err();
-        assert_eq!((failure.is_in_doubt(), main.calls() == 1), (is_once, is_once));
+        // A gateway also sends a bare 503 when its upstream dies in the middle of a request.
+        for status in if is_once { &[503, 504][..] } else { &[504] } {
+            let main = provider([Reply::status(*status)]).await;
+            let failure = chain([model("main", &main)]).send(respond(&body)).await.unwrap_err();
+            assert_eq!((failure.is_in_doubt(), main.calls() == 1), (is_once, is_once));
+        }
     }
 }
 
@@ -196,6 +199,17 @@ async fn a_response_that_fails_after_some_work_is_in_doubt_whatever_its_code() {
             assert_eq!((main.calls(), spare.calls()) == (1, 0), is_in_doubt, "{failed}");
         }
     }
+}
+
+#[tokio::test]
+async fn conversations_that_are_not_found_do_not_shut_the_backend() {
+    let main = provider([Reply::chat_error(404, "", "Conversation not found.")]).await;
+    let client = chain([model("main", &main)]);
+    for number in 0..12 {
+        let request = respond(&json!({ "conversation": format!("conv_{number}") }));
+        assert_eq!(client.send(request).await.unwrap_err().kind(), Kind::NotFound);
+    }
+    assert_eq!(main.calls(), 12);
 }
 
 #[tokio::test]

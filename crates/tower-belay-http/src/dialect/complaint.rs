@@ -151,9 +151,7 @@ impl<'a> Complaint<'a> {
         }
         let delivery = rule.and_then(|rule| rule.delivery).or(match self.status {
             // Gateways also send a bare 503 when their upstream dies in the middle of a request.
-            Some(503) if !dialect.0.is_model && failure.retry_after().is_none() => {
-                Some(Delivery::PossiblyExecuted)
-            }
+            Some(503) if failure.retry_after().is_none() => Some(Delivery::PossiblyExecuted),
             Some(400..500) if !is_late && kind == Kind::ContentFilter => Some(Delivery::Rejected),
             _ => None,
         });

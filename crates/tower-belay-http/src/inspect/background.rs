@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tower_belay::{Settlement, Usage};
 
 use crate::model::Report;
@@ -17,6 +18,14 @@ const PATIENCE: Duration = Duration::from_hours(1);
 #[derive(Debug, Default)]
 pub(super) struct Background(Mutex<HashMap<String, Settlement>>);
 
+/// What a stream has to do with a response in the background.
+pub(super) enum Role {
+    /// It starts one, which may write so many tokens.
+    Starts(u64),
+    /// It reads on in one that an earlier stream started.
+    Follows,
+}
+
 fn is_under_way(response: Json<'_>) -> bool {
     matches!(response.find("status", Json::inside_quotes), Some(b"queued" | b"in_progress"))
 }
@@ -28,9 +37,16 @@ impl Background {
         let Some(id) = response.and_then(|it| it.find("id", Json::as_str)).map(String::from) else {
             return;
         };
-        lock(&self.0).insert(id.clone(), Settlement::defer());
+        self.keep(id, Settlement::defer(), most);
+    }
+
+    /// The same for a stream that has ended before its response did.
+    pub(super) fn keep(self: &Arc<Self>, id: String, settlement: Settlement, most: u64) {
+        lock(&self.0).insert(id.clone(), settlement);
+        // A stream can be dropped as its runtime ends.
+        let Ok(runtime) = Handle::try_current() else { return };
         let all = Arc::downgrade(self);
-        tokio::spawn(async move {
+        runtime.spawn(async move {
             tokio::time::sleep(PATIENCE).await;
             let unfetched = all.upgrade().and_then(|all| lock(&all.0).remove(&id));
             unfetched
@@ -46,9 +62,13 @@ impl Background {
     /// For the reply to a later request about it.
     pub(super) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
         let has_ended = |it: Json<'_>| it.find("status", Some).is_some() && !is_under_way(it);
-        let ended = Json::parse(reply).is_ok_and(has_ended).then(|| lock(&self.0).remove(id));
-        if let Some(settlement) = ended.flatten() {
-            settlement.succeed(read().and_then(Report::billed));
+        if Json::parse(reply).is_ok_and(has_ended) {
+            self.end(id, read().and_then(Report::billed));
         }
+    }
+
+    pub(super) fn end(&self, id: &str, usage: Option<Usage>) {
+        let settlement = lock(&self.0).remove(id);
+        settlement.into_iter().for_each(|it| it.succeed(usage));
     }
 }

@@ -164,6 +164,10 @@ impl Reader for EventReader {
         self.progress.report()
     }
 
+    fn job(&self) -> Option<(&str, bool)> {
+        self.progress.job()
+    }
+
     fn awaits_count(&self) -> bool {
         self.stage() == Stage::Complete && self.progress.awaits_count()
     }

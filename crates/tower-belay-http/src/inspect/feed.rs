@@ -3,6 +3,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use http_body::{Body as _, Frame};
 use tokio::time::{Sleep, sleep, timeout};
 use tower_belay::{Failure, Kinds, Settlement, Usage};
 
+use super::background::{Background, Role};
 use super::patience::Patience;
 use super::reader::Reader;
 use crate::model::{Report, Skim, Stage, cut_short};
@@ -39,6 +41,7 @@ pub(super) struct Feed {
     has_waited_for_count: bool,
     has_been_read: bool,
     skim: Option<Box<Skim>>,
+    pub(super) background: Option<(Arc<Background>, Role)>,
 }
 
 type Piece = Result<Option<Frame<Bytes>>, Failure>;
@@ -75,6 +78,7 @@ impl Feed {
             has_waited_for_count: false,
             has_been_read: false,
             skim: None,
+            background: None,
         }
     }
 
@@ -132,7 +136,8 @@ impl Feed {
 
     /// Commits. The layers above hear the result when the body ends.
     pub(super) fn go_live(mut self) -> Body {
-        (self.settlement, self.patience.is_live) = (Some(Settlement::defer()), true);
+        let is_free = matches!(self.background, Some((_, Role::Follows)));
+        (self.settlement, self.patience.is_live) = ((!is_free).then(Settlement::defer), true);
         let held = self.held.take();
         Body::from_frames(self).after(held)
     }
@@ -184,7 +189,26 @@ impl Feed {
         Poll::Ready(Ok(None))
     }
 
+    /// A response in the background is paid for when it is over, whichever stream sees that.
+    fn settle_background(&mut self) {
+        let Some(((background, role), (id, is_over))) =
+            self.background.as_ref().zip(self.reader.job())
+        else {
+            return;
+        };
+        match role {
+            Role::Follows if is_over => background.end(id, self.billed()),
+            Role::Starts(most) if !is_over => {
+                if let Some(settlement) = self.settlement.take() {
+                    background.keep(id.into(), settlement, *most);
+                }
+            }
+            Role::Follows | Role::Starts(_) => {}
+        }
+    }
+
     fn settle(&mut self, failure: Option<&Failure>) {
+        self.settle_background();
         match (self.settlement.take(), failure) {
             (Some(settlement), Some(failure)) => settlement.fail(failure),
             (Some(settlement), None) => settlement.succeed(self.billed()),
@@ -227,6 +251,7 @@ impl Stream for Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
+        self.settle_background();
         if self.reader.may_be_left() {
             self.settle(None);
         }

@@ -116,6 +116,7 @@ struct Exchange {
     /// It looks up or counts, so that whatever usage or error its answer holds is another call's.
     is_free: bool,
     is_optional: bool,
+    names_stored_id: bool,
     /// It starts a response in the background, which may write so many tokens.
     starts_background: Option<u64>,
     /// It asks about the background response with this id.
@@ -133,6 +134,10 @@ impl Exchange {
         let (body, is_model) = (request.body(), settings.dialect.is_model());
         let prompt = body.original().filter(|_| is_model).cloned();
         let read = is_model.then(|| ModelRequest::of(body)).flatten();
+        let background =
+            read.filter(|it| it.background && request.uri().path().ends_with("/responses"));
+        let followed =
+            path::stored_id(request.uri().path()).filter(|it| settings.background.awaits(it));
         let asked = Asked {
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
@@ -145,13 +150,10 @@ impl Exchange {
                 .map(Into::into)
                 .collect(),
             is_in_thread: read.is_some_and(|it| it.is_in_thread),
+            is_background: background.is_some() || followed.is_some(),
             output_limit,
         };
         let AlsoRejected(also_rejected) = request.extensions().get().copied().unwrap_or_default();
-        let background =
-            read.filter(|it| it.background && request.uri().path().ends_with("/responses"));
-        let followed =
-            path::stored_id(request.uri().path()).filter(|it| settings.background.awaits(it));
         Self {
             starts_background: background
                 .map(|it| output_limit.or(it.output.largest()).unwrap_or(0)),
@@ -164,6 +166,7 @@ impl Exchange {
             started: Instant::now(),
             is_free: is_model && path::is_free(request.uri().path()),
             is_optional: is_model && path::is_optional(request.uri().path()),
+            names_stored_id: read.is_some_and(|it| it.references().all().next().is_some()),
             expects_body: request.method() != Method::HEAD,
             hides_usage: request.extensions().get().is_some_and(|it: &AskedForUsage| it.is_hidden),
             is_grpc: media::is_grpc(request.headers()),

@@ -39,6 +39,11 @@ pub(super) trait Reader: Send + 'static {
         failure
     }
 
+    /// The id of its response in the background, and whether that is over.
+    fn job(&self) -> Option<(&str, bool)> {
+        None
+    }
+
     /// The protocol's own way to end a committed response with `failure`, if it has one.
     fn error_frame(&self, _failure: &Failure) -> Option<Frame<Bytes>> {
         None

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tower_belay::timeout::exempt;
 use tower_belay::{Failure, Kind};
 
+use super::background::Role;
 use super::events::EventReader;
 use super::feed::{Feed, Held};
 use super::patience::Patience;
@@ -70,10 +71,11 @@ impl Exchange {
             return Ok((body, Report::default()));
         }
 
-        if self.is_free {
+        let format = Format::of(&head.headers);
+        let follows_stream = self.follows_background.is_some() && format.is_some();
+        if self.is_free && !follows_stream {
             return self.read_opaque(head, body).await;
         }
-        let format = Format::of(&head.headers);
         let labelled_otherwise = !media::should_be_json(&head.headers);
         if !settings.dialect.reads_successes() || (format.is_none() && labelled_otherwise) {
             return self.read_opaque(head, body).await;
@@ -89,7 +91,14 @@ impl Exchange {
         (reader.largest_event, reader.hides_usage) =
             ((settings.max_event, settings.limit_names[1]), self.hides_usage);
         reader.expects_content = settings.dialect.is_model();
-        self.read_stream(self.feed(body, reader)).await
+        let mut feed = self.feed(body, reader);
+        let role = self.starts_background.map(Role::Starts);
+        let role = role.or(follows_stream.then_some(Role::Follows));
+        feed.background = role.map(|it| (settings.background.clone(), it));
+        if follows_stream {
+            return Ok((feed.go_live(), Report::default()));
+        }
+        self.read_stream(feed).await
     }
 
     /// A stream can last for minutes, which is too long to keep its prompt for.
@@ -125,6 +134,8 @@ impl Exchange {
             matches!(failure.kind(), Kind::NotFound | Kind::Auth) && head.status != 401;
         let scope = match (scope, &self.held_request) {
             _ if self.is_optional && failure.kind() == Kind::NotFound => Scope::Request,
+            // What it names may have been deleted, or be another account's.
+            (Scope::Unclear, _) if self.names_stored_id => Scope::Request,
             (Scope::Unclear, Some(request))
                 if self.settings.denials.are_widespread_with(request) =>
             {

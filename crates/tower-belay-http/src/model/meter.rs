@@ -48,6 +48,7 @@ pub fn strict_token_meter(assumed_output: u64) -> Meter<Request<Replay>, Respons
 fn meter(assumed_output: u64, is_strict: bool) -> Meter<Request<Replay>, Response<Body>> {
     let usage = |response: &Response<Body>| response.extensions().get::<Report>()?.billed();
     Meter::tokens(move |request| estimate(request, assumed_output, is_strict), usage)
+        .except(|request| is_free(request.uri().path()))
         .limit_output(output_limit, |request, tokens| {
             _ = request.extensions_mut().insert(Granted(tokens))
         })
@@ -55,7 +56,7 @@ fn meter(assumed_output: u64, is_strict: bool) -> Meter<Request<Replay>, Respons
 
 fn estimate(request: &Request<Replay>, assumed_output: u64, is_strict: bool) -> Usage {
     let path = request.uri().path();
-    if request.method() != Method::POST || manages_state(path) || is_free(path) {
+    if request.method() != Method::POST || manages_state(path) {
         return Usage::default();
     }
     let Some(read) = ModelRequest::of(request.body()) else {

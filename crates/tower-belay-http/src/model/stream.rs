@@ -75,6 +75,7 @@ impl Progress {
                 return Ok(());
             }
         };
+        self.tally.has_failed = true;
         let body = Bytes::copy_from_slice(&event.data[..event.data.len().min(LARGEST_ERROR)]);
         let secrets = &self.tally.asked.sent.secrets;
         Err(failure.with_source(Reply::new(StatusCode::OK, HeaderMap::new(), body, secrets)))
@@ -93,6 +94,11 @@ impl Progress {
             () if working => Stage::Thinking,
             () => Stage::Opening,
         }
+    }
+
+    /// The id of its response in the background, and whether the backend has said that it is over.
+    pub(crate) fn job(&self) -> Option<(&str, bool)> {
+        Some((self.tally.job.as_deref()?, self.tally.ended || self.tally.has_failed))
     }
 
     pub(crate) fn is_recognised(&self) -> bool {

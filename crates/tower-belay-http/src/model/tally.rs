@@ -26,6 +26,8 @@ pub(crate) struct Asked {
     pub(crate) continues: Vec<String>,
     /// A later request may continue the answer by its id, although that is no response's.
     pub(crate) is_in_thread: bool,
+    /// The model goes on writing if the connection is lost.
+    pub(crate) is_background: bool,
     /// The limit on output that a budget gave it.
     pub(crate) output_limit: Option<u64>,
 }
@@ -55,6 +57,10 @@ pub(crate) struct Tally {
     /// The model has said why it stopped. Only usage and closing events can follow.
     pub(super) finished: bool,
     pub(super) ended: bool,
+    /// The backend has reported an error.
+    pub(super) has_failed: bool,
+    /// The id of a response in the background.
+    pub(super) job: Option<String>,
     choices: Choices,
     stores_items: bool,
     answered: bool,
@@ -78,6 +84,8 @@ impl Tally {
             begun: false,
             finished: false,
             ended: false,
+            has_failed: false,
+            job: None,
             choices: Choices::default(),
             stores_items: false,
             answered: false,
@@ -134,6 +142,9 @@ impl Tally {
             return Err(if has_worked { failure.after_output() } else { failure });
         }
         self.remember(findings);
+        if self.asked.is_background && findings.is_stored && self.job.is_none() {
+            self.job = findings.id.and_then(name);
+        }
         let Some(api) = findings.api() else {
             return Ok(if findings.is_ping { Piece::KeepAlive } else { Piece::Foreign });
         };
@@ -248,7 +259,9 @@ impl Tally {
                 Some(reported)
             }
             None if !self.working => None,
-            _ if self.has_reasoned_unseen && !self.has_final_count => {
+            _ if (self.has_reasoned_unseen || self.asked.is_background)
+                && !self.has_final_count =>
+            {
                 Some(self.tokens.with_items(usage).with_hidden_output())
             }
             _ => Some(self.tokens.with_items(usage).estimated()),

@@ -9,7 +9,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use crate::call::{
     Amounts, Events, Meter, Order, Outer, OwnTime, Reservation, Setting, Signs, Standing, Terms,
 };
-use crate::failure::{Failure, Kind, Limit};
+use crate::failure::{Failure, Kind, Limit, Price};
 use crate::util::{after, earliest, lock};
 
 const MAX_WAIT: Duration = Duration::from_secs(60);
@@ -43,11 +43,13 @@ impl Waiting {
         events: &Events,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reservation, Failure>> {
-        let estimate = meter.estimate.as_ref().map(|estimate| estimate(request));
+        let is_free = meter.is_free.is_some_and(|it| it(request));
+        let estimate = meter.estimate.as_ref().filter(|_| !is_free).map(|it| it(request));
         let tokens = estimate.map_or(0, |it| it.total().try_into().unwrap_or(u32::MAX));
         Signs::give(|signs| (signs.tokens, signs.is_unsent) = (tokens, false));
         let outer = estimate.and_then(|_| Outer::handover());
-        let (mut price, mut outer_payers) = (meter.price, None);
+        let mut price = if is_free { Some(Price::FREE) } else { meter.price };
+        let mut outer_payers = None;
         if let Some(outer) = &outer {
             let handover = &mut *lock(outer);
             handover.is_wanted = true;

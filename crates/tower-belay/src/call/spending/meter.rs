@@ -18,6 +18,7 @@ pub struct Meter<Req, Res> {
     pub(crate) output: Option<Arc<OutputAccess<Req>>>,
     pub(crate) experience: Option<Arc<Experience>>,
     pub(crate) trusts_cache: bool,
+    pub(crate) is_free: Option<fn(&Req) -> bool>,
 }
 
 pub(crate) struct OutputAccess<Req> {
@@ -25,7 +26,7 @@ pub(crate) struct OutputAccess<Req> {
     pub(crate) set: Box<dyn Fn(&mut Req, u64) + Send + Sync>,
 }
 
-unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding, max_wait, output, experience, trusts_cache });
+unbounded_impls!(Meter<Req, Res> { estimate, usage, price, funding, max_wait, output, experience, trusts_cache, is_free });
 
 impl<Req, Res> Meter<Req, Res> {
     /// Meters tokens.
@@ -114,6 +115,13 @@ impl<Req, Res> Meter<Req, Res> {
     }
 
     /// Measures nothing.
+    /// Names the requests that cost nothing, such as one that fetches an answer which has been paid for.
+    /// They are sent even if the budget's tokens and money are used up.
+    #[must_use]
+    pub fn except(self, is_free: fn(&Req) -> bool) -> Self {
+        Self { is_free: Some(is_free), ..self }
+    }
+
     pub(crate) fn idle() -> Self {
         let funding = Funding { budget: None, optional: true };
         Self {
@@ -125,6 +133,7 @@ impl<Req, Res> Meter<Req, Res> {
             output: None,
             experience: None,
             trusts_cache: true,
+            is_free: None,
         }
     }
 }

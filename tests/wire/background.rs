@@ -1,0 +1,75 @@
+//! A response in the background is paid for once, when it is over.
+
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tower_belay::{Limit, Run};
+
+use crate::*;
+
+const STREAMED: &str = r#"{"background":true,"stream":true}"#;
+
+fn response(status: &str) -> Value {
+    let usage = json!({ "input_tokens": 20, "output_tokens": 30_000 });
+    let usage = (status == "completed").then_some(usage);
+    json!({ "id": "resp_1", "object": "response", "status": status, "usage": usage })
+}
+
+fn events(events: &[&Value]) -> Reply {
+    let stream = Reply::status(200).header("content-type", "text/event-stream");
+    events.iter().fold(stream, |it, event| it.body(format!("data: {event}\n\n")))
+}
+
+fn run() -> Run {
+    Run::builder().max_tokens(100_000).build().expect("a limit")
+}
+
+/// The tokens that are spent, and whether the response still holds its reservation.
+fn charged(run: &Run) -> (u64, bool) {
+    (run.budget().spent(Limit::Tokens), run.budget().reserved(Limit::Tokens) > 0)
+}
+
+#[tokio::test]
+async fn it_holds_its_reservation_until_its_result_is_fetched_which_takes_no_tokens() {
+    let replies = ["queued", "in_progress", "completed"].map(|it| Reply::json(200, &response(it)));
+    let backend = provider(replies).await;
+    let (client, run) = (chain([model("gpt", &backend)]), run());
+    run.scope(client.send(post("/v1/responses", r#"{"background":true}"#))).await.unwrap();
+    let spent = Run::builder().max_tokens(1).build().unwrap();
+    spent.budget().restore(Limit::Tokens, 1);
+    for expected in [(0, true), (30_020, false), (30_020, false)] {
+        spent.scope(client.send(get("/v1/responses/resp_1"))).await.unwrap();
+        assert_eq!((charged(&run), charged(&spent)), (expected, (1, false)));
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_is_cut_or_left_is_charged_by_whatever_sees_the_end() {
+    let created = json!({ "type": "response.created", "response": response("queued") });
+    let delta = json!({ "type": "response.output_text.delta", "output_index": 0, "delta": "Oslo" });
+    let completed = json!({ "type": "response.completed", "response": response("completed") });
+    for is_cut in [true, false] {
+        for ending in [Reply::json(200, &response("completed")), events(&[&delta, &completed])] {
+            let start = events(&[&created, &delta]);
+            let start = if is_cut { start.pause(ms(20)).then_hang_up() } else { start.then_hang() };
+            let backend = provider([start, events(&[&delta]), ending]).await;
+            let (client, run) = (chain([model("gpt", &backend)]), run());
+            let stream = run.scope(client.send(post("/v1/responses", STREAMED))).await.unwrap();
+            if is_cut {
+                stream.collect().await.unwrap_err();
+            } else {
+                drop(stream);
+            }
+            for expected in [(0, true), (30_020, false), (30_020, false)] {
+                let later = run.scope(client.send(get("/v1/responses/resp_1?stream=true")));
+                _ = later.await.unwrap().collect().await;
+                assert_eq!(charged(&run), expected);
+            }
+        }
+    }
+
+    let backend = provider([events(&[&created, &delta, &completed])]).await;
+    let (client, run) = (chain([model("gpt", &backend)]), run());
+    let whole = run.scope(client.send(post("/v1/responses", STREAMED))).await.unwrap();
+    whole.collect().await.unwrap();
+    assert_eq!(charged(&run), (30_020, false));
+}
