@@ -154,6 +154,8 @@ async fn a_request_that_changes_something_through_its_provider_is_sent_once() {
         (json!({ "mcp_servers": [{ "url": "https://mcp.example" }] }), true),
         (json!({ "tools": [{ "type": "function" }, { "type": "mcp" }] }), true),
         (json!({ "mcp_servers": [], "tools": [{ "type": "function", "name": "mcp" }] }), false),
+        (json!({ "input": [{ "type": "mcp_approval_response", "approve": true }] }), true),
+        (json!({ "input": "What is an \"mcp_approval_response\"?" }), false),
         (json!({ "conversation": "conv_1" }), true),
         (json!({ "conversation": { "id": "conv_1" } }), true),
         (json!({ "thread": { "previous_message_id": "msg_1" } }), true),

@@ -13,10 +13,9 @@ use http_body::{Body as _, Frame};
 use tokio::time::{Sleep, sleep, timeout};
 use tower_belay::{Failure, Kinds, Settlement, Usage};
 
-use super::background::{Background, Role};
 use super::patience::Patience;
 use super::reader::Reader;
-use crate::model::{Report, Skim, Stage, cut_short};
+use crate::model::{Background, Report, Skim, Stage, cut_short};
 use crate::wire::{Body, Buffer};
 
 /// How long a finish reason is kept back for the usage that follows it. Many callers stop reading there.
@@ -45,6 +44,13 @@ pub(super) struct Feed {
 }
 
 type Piece = Result<Option<Frame<Bytes>>, Failure>;
+
+/// What a stream has to do with a response in the background.
+pub(super) enum Role {
+    Starts,
+    /// It reads on in one that an earlier request started.
+    Follows,
+}
 
 /// Why holding stopped.
 #[derive(PartialEq)]
@@ -198,12 +204,12 @@ impl Feed {
         };
         match role {
             Role::Follows if is_over => background.end(id, self.billed()),
-            Role::Starts(most) if !is_over => {
+            Role::Starts if !is_over => {
                 if let Some(settlement) = self.settlement.take() {
-                    background.keep(id.into(), settlement, *most);
+                    background.keep(id.into(), settlement);
                 }
             }
-            Role::Follows | Role::Starts(_) => {}
+            Role::Follows | Role::Starts => {}
         }
     }
 

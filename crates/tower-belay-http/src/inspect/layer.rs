@@ -6,11 +6,10 @@ use tower_belay::Kinds;
 use tower_belay::classify::OrderCheck;
 
 use super::Inspect;
-use super::background::Background;
 use super::ceilings::Ceilings;
 use super::denials::Denials;
 use crate::dialect::Dialect;
-use crate::model::Issued;
+use crate::model::{Background, Issued};
 
 /// How much of a response is held back before the caller sees any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -131,7 +130,7 @@ impl InspectLayer {
 
     /// Says where to keep the ids of what the backend stores.
     pub(crate) fn remembering(self, issued: Arc<Issued>) -> Self {
-        Self { issued: Some(issued), ..self }
+        Self { background: issued.ids.background.clone(), issued: Some(issued), ..self }
     }
 
     /// The most bytes to hold before committing, after decompression. A larger answer is passed on

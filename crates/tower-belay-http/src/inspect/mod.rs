@@ -1,6 +1,5 @@
 //! One attempt over HTTP: send the request, and read the response until it commits.
 
-mod background;
 mod ceilings;
 mod denials;
 mod events;
@@ -117,8 +116,7 @@ struct Exchange {
     is_free: bool,
     is_optional: bool,
     names_stored_id: bool,
-    /// It starts a response in the background, which may write so many tokens.
-    starts_background: Option<u64>,
+    starts_background: bool,
     /// It asks about the background response with this id.
     follows_background: Option<String>,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
@@ -134,8 +132,8 @@ impl Exchange {
         let (body, is_model) = (request.body(), settings.dialect.is_model());
         let prompt = body.original().filter(|_| is_model).cloned();
         let read = is_model.then(|| ModelRequest::of(body)).flatten();
-        let background =
-            read.filter(|it| it.background && request.uri().path().ends_with("/responses"));
+        let starts_background =
+            read.is_some_and(|it| it.background && request.uri().path().ends_with("/responses"));
         let followed =
             path::stored_id(request.uri().path()).filter(|it| settings.background.awaits(it));
         let asked = Asked {
@@ -150,13 +148,12 @@ impl Exchange {
                 .map(Into::into)
                 .collect(),
             is_in_thread: read.is_some_and(|it| it.is_in_thread),
-            is_background: background.is_some() || followed.is_some(),
+            is_background: starts_background || followed.is_some(),
             output_limit,
         };
         let AlsoRejected(also_rejected) = request.extensions().get().copied().unwrap_or_default();
         Self {
-            starts_background: background
-                .map(|it| output_limit.or(it.output.largest()).unwrap_or(0)),
+            starts_background,
             follows_background: followed.map(Into::into),
             rejected: [settings.rejected, also_rejected].into(),
             settings,

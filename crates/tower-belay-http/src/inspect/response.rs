@@ -12,9 +12,8 @@ use tokio::time::timeout;
 use tower_belay::timeout::exempt;
 use tower_belay::{Failure, Kind};
 
-use super::background::Role;
 use super::events::EventReader;
-use super::feed::{Feed, Held};
+use super::feed::{Feed, Held, Role};
 use super::patience::Patience;
 use super::reader::{Opaque, Reader, too_large};
 use super::{Exchange, Hold};
@@ -92,7 +91,7 @@ impl Exchange {
             ((settings.max_event, settings.limit_names[1]), self.hides_usage);
         reader.expects_content = settings.dialect.is_model();
         let mut feed = self.feed(body, reader);
-        let role = self.starts_background.map(Role::Starts);
+        let role = self.starts_background.then_some(Role::Starts);
         let role = role.or(follows_stream.then_some(Role::Follows));
         feed.background = role.map(|it| (settings.background.clone(), it));
         if follows_stream {
@@ -165,7 +164,9 @@ impl Exchange {
         let report = tally.read_body(head.status, &head.headers, &bytes);
         match report.and_then(|report| report.rejecting(self.rejected)) {
             Ok(report) => {
-                self.starts_background.inspect(|most| settings.background.begin(&bytes, *most));
+                if self.starts_background {
+                    settings.background.begin(&bytes);
+                }
                 Ok((bytes.into(), report))
             }
             Err(failure) if std::error::Error::source(&failure).is_some() => Err(failure),

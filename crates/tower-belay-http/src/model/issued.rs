@@ -8,6 +8,7 @@ use hashlink::LruCache;
 use serde_json::json;
 use tower::BoxError;
 
+use super::Background;
 use super::records::{Records, digest, in_background, key};
 use crate::wire::lock;
 
@@ -45,6 +46,8 @@ impl Owner {
 pub struct StoredIds {
     memory: Arc<Mutex<Memory>>,
     records: Option<Arc<dyn Records>>,
+    /// Any client that shares these ids may be the one that fetches a result.
+    pub(crate) background: Arc<Background>,
     #[cfg(feature = "translate")]
     pub(crate) items: Arc<super::items::RecentItems>,
 }

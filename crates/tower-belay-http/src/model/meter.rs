@@ -88,5 +88,6 @@ fn output_limit(request: &Request<Replay>) -> Option<OutputLimit> {
         request.headers().get(AUTHORIZATION).filter(|it| it.as_bytes().starts_with(b"AWS4-"));
     let home = Home::of(request.uri().path())
         .filter(|_| request.method() == Method::POST && signature.is_none())?;
-    ModelRequest::of(request.body())?.output.limit(home)
+    let read = ModelRequest::of(request.body())?;
+    read.output.limit(home).map(|it| if read.background { it.outliving_caller() } else { it })
 }

@@ -1,6 +1,7 @@
 //! Model APIs: what a request asks for, what an answer amounts to, and what both cost.
 
 mod apis;
+mod background;
 mod conversation;
 mod estimate;
 mod findings;
@@ -23,6 +24,7 @@ mod tally;
 pub(crate) mod text;
 pub(crate) mod usage;
 
+pub(crate) use self::background::Background;
 #[cfg(feature = "mcp")]
 pub(crate) use self::conversation::NamedRun;
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};

@@ -111,7 +111,13 @@ impl ModelRequest {
                     tool.each(place, &mut |it| self.prompt.references.add(it, Need::Mention));
                 }
             }),
-            b"messages" | b"input" | b"contents" => self.turns = Some(value.range_in(text)),
+            b"messages" | b"contents" => self.turns = Some(value.range_in(text)),
+            b"input" => {
+                self.turns = Some(value.range_in(text));
+                // The tool that it approves may be in a stored prompt. In a string, the quotes would be escaped.
+                self.has_hosted_tools |=
+                    memchr::memmem::find(value.text(), br#""mcp_approval_response""#).is_some();
+            }
             b"speed" | b"service_tier" => self.speed = speed(value).unwrap_or(self.speed),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
                 self.prompt.references.add(value, Need::Continues);

@@ -56,3 +56,34 @@ async fn a_state_file_is_written_through_its_link() {
         link.is_symlink() && std::fs::read_to_string(target).unwrap().contains(r#""calls": 1"#)
     );
 }
+
+#[tokio::test]
+async fn a_background_response_is_charged_through_a_reload_or_a_crash() {
+    let response = |status, usage: Value| {
+        let body =
+            json!({ "id": "resp_1", "object": "response", "status": status, "usage": usage });
+        Reply::json(200, &body)
+    };
+    let done = response("completed", json!({ "input_tokens": 20, "output_tokens": 15_000 }));
+    for (crashes, spent) in [(false, 15_020..15_021), (true, 20_000..21_000)] {
+        let backend = provider([response("queued", Value::Null), done.clone()]).await;
+        let config = config(&backend, "max_tokens = 30000\nperiod = 'month'").replacen(
+            "input_price",
+            "dialect = 'openai', input_price",
+            1,
+        );
+        let mut proxy = Server::start(&config, &[]).await;
+        let job = json!({ "model": "r", "background": true, "max_output_tokens": 20_000 });
+        assert_eq!(send(proxy.request("POST", "/v1/responses").json(&job)).await.status(), 200);
+        match crashes {
+            true => proxy = proxy.crash_and_restart().await.unwrap(),
+            false => _ = proxy.reload(&config).await,
+        }
+        assert_eq!(send(proxy.request("GET", "/v1/responses/resp_1")).await.status(), 200);
+
+        let large = json!({ "model": "r", "input": "word ".repeat(20_000) });
+        let refusal = body(send(proxy.request("POST", "/v1/responses").json(&large)).await).await;
+        let figure = refusal.split_once("tokens: ").and_then(|it| it.1.split_once(" of"));
+        assert!(figure.is_some_and(|it| spent.contains(&it.0.parse().unwrap())), "{refusal}");
+    }
+}

@@ -73,7 +73,8 @@ impl Order {
         if setting.has_backup && paid_by(money.alone, cached) < likely.min(wanted) {
             output = likely.min(wanted);
         }
-        let likely_output = likely.min(output).saturating_mul(answers);
+        let likely = if limit.outlives_caller { output } else { likely.min(output) };
+        let likely_output = likely.saturating_mul(answers);
         self.grant =
             Some(Grant { output, answers, is_lowered: output < wanted, likely_output, cached });
     }

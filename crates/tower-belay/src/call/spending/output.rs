@@ -20,12 +20,13 @@ pub struct OutputLimit {
     most: Option<u64>,
     least: u64,
     answers: u64,
+    pub(super) outlives_caller: bool,
 }
 
 impl OutputLimit {
     /// The request's own limit in tokens, such as its `max_tokens`, if it has one.
     pub const fn new(most: Option<u64>) -> Self {
-        Self { most, least: SHORTEST, answers: 1 }
+        Self { most, least: SHORTEST, answers: 1, outlives_caller: false }
     }
 
     /// Says that `tokens` of the output come before any answer, as a model's least thinking does.
@@ -38,6 +39,13 @@ impl OutputLimit {
     #[must_use]
     pub fn answers(self, answers: u64) -> Self {
         Self { answers: answers.max(1), ..self }
+    }
+
+    /// Says that the backend goes on writing when nobody listens, as for a job in the background.
+    /// If its end is never heard, as after a restart, it is charged its whole limit.
+    #[must_use]
+    pub const fn outliving_caller(self) -> Self {
+        Self { outlives_caller: true, ..self }
     }
 
     pub(super) fn count(self) -> u64 {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tower_belay::{Settlement, Usage};
 
-use crate::model::Report;
+use super::Report;
 use crate::wire::json::Json;
 use crate::wire::lock;
 
@@ -16,58 +16,47 @@ const PATIENCE: Duration = Duration::from_hours(1);
 
 /// By their ids.
 #[derive(Debug, Default)]
-pub(super) struct Background(Mutex<HashMap<String, Settlement>>);
-
-/// What a stream has to do with a response in the background.
-pub(super) enum Role {
-    /// It starts one, which may write so many tokens.
-    Starts(u64),
-    /// It reads on in one that an earlier stream started.
-    Follows,
-}
+pub(crate) struct Background(Mutex<HashMap<String, Settlement>>);
 
 fn is_under_way(response: Json<'_>) -> bool {
     matches!(response.find("status", Json::inside_quotes), Some(b"queued" | b"in_progress"))
 }
 
 impl Background {
-    /// For the reply to a request with `"background": true`, which allows `most` tokens of output.
-    pub(super) fn begin(self: &Arc<Self>, reply: &[u8], most: u64) {
+    /// For the reply to a request with `"background": true`.
+    pub(crate) fn begin(self: &Arc<Self>, reply: &[u8]) {
         let response = Json::parse(reply).ok().filter(|it| is_under_way(*it));
         let Some(id) = response.and_then(|it| it.find("id", Json::as_str)).map(String::from) else {
             return;
         };
-        self.keep(id, Settlement::defer(), most);
+        self.keep(id, Settlement::defer());
     }
 
     /// The same for a stream that has ended before its response did.
-    pub(super) fn keep(self: &Arc<Self>, id: String, settlement: Settlement, most: u64) {
+    pub(crate) fn keep(self: &Arc<Self>, id: String, settlement: Settlement) {
         lock(&self.0).insert(id.clone(), settlement);
         // A stream can be dropped as its runtime ends.
         let Ok(runtime) = Handle::try_current() else { return };
         let all = Arc::downgrade(self);
         runtime.spawn(async move {
             tokio::time::sleep(PATIENCE).await;
-            let unfetched = all.upgrade().and_then(|all| lock(&all.0).remove(&id));
-            unfetched
-                .into_iter()
-                .for_each(|it| it.succeed(Some(Usage::new(0, most).with_hidden_output())));
+            all.upgrade().inspect(|all| all.end(&id, None));
         });
     }
 
-    pub(super) fn awaits(&self, id: &str) -> bool {
+    pub(crate) fn awaits(&self, id: &str) -> bool {
         lock(&self.0).contains_key(id)
     }
 
     /// For the reply to a later request about it.
-    pub(super) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
+    pub(crate) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
         let has_ended = |it: Json<'_>| it.find("status", Some).is_some() && !is_under_way(it);
         if Json::parse(reply).is_ok_and(has_ended) {
             self.end(id, read().and_then(Report::billed));
         }
     }
 
-    pub(super) fn end(&self, id: &str, usage: Option<Usage>) {
+    pub(crate) fn end(&self, id: &str, usage: Option<Usage>) {
         let settlement = lock(&self.0).remove(id);
         settlement.into_iter().for_each(|it| it.succeed(usage));
     }
