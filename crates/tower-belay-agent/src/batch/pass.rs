@@ -14,6 +14,7 @@ use crate::checkpoint::{
     in_doubt_if_once,
 };
 use crate::status::{causes, will_pass};
+use crate::toolbox::Conversation;
 use crate::util::without_panic;
 
 /// An input on its way through the batch.
@@ -46,12 +47,12 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
     ) -> (Self, Pass) {
         let (input, effect) = (self.input.clone(), self.effect.clone());
         let begun = AtomicBool::new(false);
-        let work = async {
+        let work = Conversation::scope(&self.id, async {
             begun.store(true, Relaxed);
             let ending =
                 abandon.run_until_cancelled(without_panic(async { work(input).await })).await;
             in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
-        };
+        });
         let Some(checkpoint) = checkpoint else {
             self.ending = Some(in_doubt_after_effects(Box::pin(work)).await);
             return (self, Pass::Worked);

@@ -13,8 +13,6 @@ use crate::util::opaque_debug;
 tokio::task_local! {
     pub(super) static CALL_ID: Arc<str>;
     pub(super) static JOB: Arc<str>;
-    /// Keeps the jobs that share a run from taking each other's calls for repeats.
-    pub(crate) static CONVERSATION: u64;
     pub(crate) static VALUE: Arc<Value>;
 }
 

@@ -7,6 +7,7 @@ mod durable;
 mod effects;
 #[cfg(feature = "mcp")]
 mod mcp;
+mod repeats;
 mod result;
 mod shelf;
 mod snapshot;
@@ -31,12 +32,13 @@ pub use self::builder::ToolboxBuilder;
 pub use self::call::{Format, ToolCall};
 use self::context::CALL_ID;
 pub use self::context::ToolContext;
-pub(crate) use self::context::{CONVERSATION, VALUE};
+pub(crate) use self::context::VALUE;
 pub use self::durable::Turn;
 pub(crate) use self::effects::EffectLog;
 use self::effects::{Planned, Terms};
 #[cfg(feature = "mcp")]
 pub use self::mcp::{McpServer, McpTool};
+pub(crate) use self::repeats::Conversation;
 use self::result::Output;
 pub use self::result::ToolResult;
 use self::shelf::Shelf;
@@ -45,8 +47,8 @@ pub use self::streamed::StreamedCalls;
 pub use self::tool::Tool;
 use self::tool::{Entry, KEY};
 use crate::Status;
-use crate::checkpoint::{CheckpointError, Enclosing, Observed};
-use crate::util::{canonical, digest, opaque_debug, without_panic};
+use crate::checkpoint::{CheckpointError, Enclosing};
+use crate::util::{opaque_debug, without_panic};
 
 /// An agent's tools. Every call is counted against the current [`Run`], and ends in a
 /// [`ToolResult`] that the model can act on, whatever went wrong. Clones share their breakers.
@@ -185,13 +187,7 @@ impl Toolbox {
 
     fn count_repeat(&self, planned: &Planned, result: &ToolResult) {
         let may_repeat = self.0.tool(&planned.call.name).is_some_and(|tool| tool.may_repeat);
-        if let Some(run) = Run::current().filter(|_| !may_repeat) {
-            let seen = digest(
-                &canonical(&(&planned.content, result.status(), result.data())).unwrap_or_default(),
-            );
-            let seen = u64::from_str_radix(&seen[..16], 16).unwrap_or_default();
-            Observed::add(&run, seen ^ CONVERSATION.try_with(|it| *it).unwrap_or(0));
-        }
+        Run::current().inspect(|run| repeats::count(run, planned, result, may_repeat));
     }
 
     async fn dispatch(

@@ -18,6 +18,7 @@ mod limits;
 mod mcp;
 #[cfg(feature = "mcp")]
 mod mcp_endings;
+mod repeats;
 #[cfg(feature = "sqlite")]
 mod resume;
 #[cfg(feature = "sqlite")]

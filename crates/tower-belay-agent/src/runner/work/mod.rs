@@ -14,7 +14,7 @@ use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
 use crate::checkpoint::queue::Place;
 use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{Checkpoint, CheckpointError, StepError, TURN, WHILE_TAKEN};
-use crate::toolbox::CONVERSATION;
+use crate::toolbox::Conversation;
 use crate::util::lock;
 use crate::{Status, ToolContext, ToolResult, Turn};
 
@@ -65,7 +65,7 @@ impl Work {
 
     async fn finish(mut self) -> Result<(), Failure> {
         let context = self.log.posts().next_back().map(|it| it.context.clone()).unwrap_or_default();
-        let work = CONVERSATION.scope(self.log.first_id().into(), self.go_while_settled());
+        let work = Conversation::scope(&self.log.first_id().to_string(), self.go_while_settled());
         let stopped = ToolContext::scope(context, work).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
         let Self { agent, checkpoint, log, feed, room, is_picked_up, .. } = self;
@@ -160,21 +160,27 @@ impl Work {
         let (has_effect, start) =
             (self.agent.settings.toolbox.has_effect(&reply.calls), Instant::now());
         let results = loop {
+            // The job stops at a doubt. If that effect is then sent, it must still come before the later ones.
+            let (toolbox, stops_at_doubt) = (&self.agent.settings.toolbox, !has_looked_again);
             let turn =
-                self.agent.settings.toolbox.turn_in(&self.checkpoint, &name, reply.calls.clone());
+                toolbox.take_turn(&self.checkpoint, &name, reply.calls.clone(), stops_at_doubt);
+            let mut awaits_approval = false;
             let results = match self.room.for_tools(has_effect).scope(Box::pin(turn)).await? {
                 Turn::Done(results) if results.iter().all(|it| it.status() != Status::InDoubt) => {
                     break results;
                 }
                 Turn::Done(results) => Some(results),
-                Turn::Paused(_) => None,
+                Turn::Paused(calls) => {
+                    awaits_approval = !calls.is_empty();
+                    None
+                }
             };
             match (self.waits().await?, results) {
                 (waits, _) if !waits.steps().is_empty() => return Ok(Some(waits)),
                 // There is no step to resolve, so the model is told of the doubt.
                 (_, Some(results)) if has_looked_again => break results,
                 // Somebody has been quick to settle it.
-                (_, results) => has_looked_again = results.is_some(),
+                _ => has_looked_again = !awaits_approval,
             }
             sleep(WHILE_TAKEN).await;
         };

@@ -66,7 +66,7 @@ enum Answer {
     Fresh(ToolResult),
     Replayed(ToolResult),
     AwaitsApproval,
-    /// An earlier call awaits approval.
+    /// An earlier call needs a person.
     Held,
 }
 
@@ -105,7 +105,18 @@ impl Toolbox {
         name: &str,
         calls: impl IntoIterator<Item = ToolCall>,
     ) -> Result<Turn, CheckpointError> {
-        let mut calls = self.plan_all(calls.into_iter().collect()).await;
+        self.take_turn(checkpoint, name, calls.into_iter().collect(), false).await
+    }
+
+    /// If it `stops_at_doubt`, the calls after one that is in doubt are held, and the turn is paused.
+    pub(crate) async fn take_turn(
+        &self,
+        checkpoint: &Checkpoint,
+        name: &str,
+        calls: Vec<ToolCall>,
+        stops_at_doubt: bool,
+    ) -> Result<Turn, CheckpointError> {
+        let mut calls = self.plan_all(calls).await;
         let history = checkpoint.history_for(name).await?;
         for call in &mut calls {
             let stored = call.family_as_spelt().filter(|it| lock(history).latest(it).is_some());
@@ -121,18 +132,19 @@ impl Toolbox {
         }
         let take = async {
             let turn = Taking::begin(self, (checkpoint, history), name, &calls).await?;
-            checkpoint.saving_time(&turn.own_row, Box::pin(turn.take())).await
+            checkpoint.saving_time(&turn.own_row, Box::pin(turn.take(stops_at_doubt))).await
         };
         checkpoint.in_run(JOB.scope(checkpoint.name().into(), take)).await
     }
 }
 
 impl Taking<'_> {
-    async fn take(&self) -> Result<Turn, CheckpointError> {
+    async fn take(&self, stops_at_doubt: bool) -> Result<Turn, CheckpointError> {
         let (mut results, mut fresh, mut waiting, mut index) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
         for group in in_order(self.calls) {
-            let may_run = waiting.is_empty();
+            let has_doubt = results.iter().map(ToolResult::status).any(|it| it == Status::InDoubt);
+            let may_run = waiting.is_empty() && !(stops_at_doubt && has_doubt);
             let answers =
                 Vec::from_iter((index..).zip(group).map(|(at, it)| self.answer(at, it, may_run)));
             // One call's trouble with the store must not cut off another.
@@ -151,7 +163,7 @@ impl Taking<'_> {
             }
             index += group.len();
         }
-        if !waiting.is_empty() {
+        if results.len() < self.calls.len() {
             lock(self.history).note_paused(&self.origin);
             return Ok(Turn::Paused(waiting));
         }

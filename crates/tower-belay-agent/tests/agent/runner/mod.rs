@@ -2,6 +2,7 @@
 
 mod endings;
 mod jobs;
+mod settling;
 
 use std::sync::{Arc, Mutex};
 
