@@ -23,6 +23,9 @@ pub(super) struct Question {
     pub(super) decision: Option<Decision>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     expiry: Option<Expiry>,
+    /// Its call has ended with no effect, and the decision is not to be used again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_spent: bool,
 }
 
 /// The time starts when the question is asked, and again when it is approved.
@@ -73,6 +76,8 @@ pub(crate) enum Verdict {
     NotAsked,
     Pending,
     Decided(Decision),
+    /// It has to be asked for again.
+    Spent,
 }
 
 /// With the digest of its `content` in its name, an approval never covers other arguments.
@@ -84,6 +89,7 @@ impl Checkpoint {
     pub(crate) async fn verdict(&self, step: &str) -> Result<Verdict, CheckpointError> {
         let record = self.0.journal.record(step).await?;
         Ok(match record.and_then(|it| Question::read(step, &it)) {
+            Some(Question { is_spent: true, .. }) => Verdict::Spent,
             Some(Question { decision, .. }) => decision.map_or(Verdict::Pending, Verdict::Decided),
             None => Verdict::NotAsked,
         })
@@ -100,6 +106,16 @@ impl Checkpoint {
             true
         };
         self.edit(step, expire).await.map(drop)
+    }
+
+    pub(crate) async fn spend_approval(&self, step: &str) -> Result<(), CheckpointError> {
+        let spend = |_: &_, record: &mut Record| {
+            let Some(question) = Question::read(step, record) else { return false };
+            *record =
+                Question { is_spent: true, expiry: None, ..question }.record(record.origin.take());
+            true
+        };
+        self.edit(step, spend).await.map(drop)
     }
 
     /// Takes a question back, unless it has been rejected.
@@ -121,12 +137,18 @@ impl Checkpoint {
         lasts: Option<Duration>,
     ) -> Result<(), CheckpointError> {
         let row = self.0.journal.get(step).await?;
-        if Record::read(row.as_ref())?.is_some_and(|it| Question::read(step, &it).is_some()) {
+        if Record::read(row.as_ref())?
+            .is_some_and(|it| Question::read(step, &it).is_some_and(|it| !it.is_spent))
+        {
             return Ok(());
         }
-        let question =
-            Question { call: call.clone(), decision: None, expiry: lasts.map(Expiry::after) }
-                .record(Some(origin));
+        let question = Question {
+            call: call.clone(),
+            decision: None,
+            expiry: lasts.map(Expiry::after),
+            is_spent: false,
+        }
+        .record(Some(origin));
         self.0
             .put(step, &mut row.map_or(0, |it| it.version), &question, NO_LEASE_AND_DURABLE)
             .await
@@ -167,7 +189,7 @@ pub async fn awaiting_approval(store: &impl Store) -> Result<Vec<Approval>, Chec
 impl Approval {
     /// `None` unless the row is a question that can still be decided.
     pub(super) fn read(run: &str, row: &Row, record: Record) -> Option<Self> {
-        let Question { call, decision, expiry } = Question::read(&row.step, &record)?;
+        let Question { call, decision, expiry, .. } = Question::read(&row.step, &record)?;
         let (run, step, version, origin) =
             (run.into(), row.step.clone(), row.version, record.origin);
         (decision.is_none() && !expiry.is_some_and(Expiry::has_passed)).then_some(Self {
@@ -218,8 +240,9 @@ impl Approval {
             return Err(unsuitable("the time to decide on this call has run out".into()));
         }
         let expiry = self.expiry.filter(|_| decision.approved).map(|it| Expiry::after(it.lasts));
-        let answer = Question { call: self.call.clone(), decision: Some(decision), expiry }
-            .record(self.origin.clone());
+        let answer =
+            Question { call: self.call.clone(), decision: Some(decision), expiry, is_spent: false }
+                .record(self.origin.clone());
         let (key, data) =
             (Key { run: &self.run, step: &self.step }, record::encode(&self.step, &answer));
         let write = Write {

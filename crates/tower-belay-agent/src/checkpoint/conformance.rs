@@ -108,7 +108,7 @@ async fn an_approval_is_listed_and_decided_once(store: &(impl Store + Clone)) ->
         checkpoint.ask(&step, &call, Origin::default(), None).await?;
         Ok::<_, tower::BoxError>(match checkpoint.verdict(&step).await? {
             Verdict::Decided(decision) => Some(decision.note),
-            Verdict::NotAsked | Verdict::Pending => None,
+            Verdict::NotAsked | Verdict::Pending | Verdict::Spent => None,
         })
     };
     assert_eq!(ask().await?, None);

@@ -333,3 +333,26 @@ async fn a_run_does_not_start_afresh_until_a_decision_has_been_used_or_passed_ov
         assert_eq!(is_finished, answer == Some(true), "{within} {answer:?}");
     }
 }
+
+#[tokio::test]
+async fn changed_arguments_whose_call_has_failed_are_not_used_again_unasked() {
+    let (toolbox, bank) = shop(Step::fail(Kind::InvalidRequest), |it| it.needs_approval(|_| true));
+    let (store, _folder) = store().await;
+    let waiting = async || awaiting_approval(&store).await.unwrap().remove(0);
+    turn(&toolbox, &store, "1", &[refund("A", 200)]).await.unwrap_err();
+    waiting()
+        .await
+        .approve_with(&store, json!({ "order": "A", "dollars": 150 }), "")
+        .await
+        .unwrap();
+    turn(&toolbox, &store, "1", &[refund("A", 200)]).await.unwrap();
+    bank.switch_to([Step::ok("paid")]);
+    turn(&toolbox, &store, "2", &[refund("A", 150)]).await.unwrap_err();
+    waiting().await.reject(&store, "").await.unwrap();
+    turn(&toolbox, &store, "2", &[refund("A", 150)]).await.unwrap();
+
+    turn(&toolbox, &store, "3", &[refund("A", 200)]).await.unwrap_err();
+    waiting().await.approve(&store, "").await.unwrap();
+    turn(&toolbox, &store, "3", &[refund("A", 200)]).await.unwrap();
+    assert_eq!(Vec::from_iter(bank.requests().iter().map(|it| it.dollars)), [150, 200]);
+}

@@ -105,7 +105,8 @@ impl Taking<'_> {
             }
         }
         Ok(match verdict {
-            Verdict::NotAsked if needs_approval => {
+            Verdict::NotAsked if !needs_approval => Consent::Given(String::new(), None),
+            Verdict::NotAsked | Verdict::Spent => {
                 self.withdraw_replaced(call).await?;
                 call.checkpoint
                     .ask(&own, &planned.call, call.origin.clone(), self.toolbox.0.approvals_last)
@@ -119,7 +120,6 @@ impl Taking<'_> {
             }
             Verdict::Decided(Decision { note, .. }) => Consent::Refused(note),
             Verdict::Pending => Consent::Pending,
-            Verdict::NotAsked => Consent::Given(String::new(), None),
         })
     }
 

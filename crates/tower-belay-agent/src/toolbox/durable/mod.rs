@@ -22,7 +22,7 @@ use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
 use crate::checkpoint::{
-    Checkpoint, CheckpointError, EXPIRED, History, Origin, WHILE_TAKEN, fingerprint,
+    Checkpoint, CheckpointError, EXPIRED, History, Origin, WHILE_TAKEN, fingerprint, question_name,
 };
 use crate::util::lock;
 
@@ -270,6 +270,13 @@ impl Taking<'_> {
                 Some(Err(failure)) => Some(self.unanswered(call, failure)),
             };
             let Some(mut result) = result else { continue };
+            // The model may now make the changed call itself, and a person may reject that. So its
+            // first call must not bring these arguments back unasked.
+            if arguments.is_some() && matches!(result.status(), Status::Failed | Status::Skipped) {
+                call.checkpoint
+                    .spend_approval(&question_name(&scope, &call.planned.content))
+                    .await?;
+            }
             result.add_decision(arguments.as_ref(), &note);
             return Ok(Answer::Fresh(result));
         }
