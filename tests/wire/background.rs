@@ -73,3 +73,26 @@ async fn a_stream_that_is_cut_or_left_is_charged_by_whatever_sees_the_end() {
     whole.collect().await.unwrap();
     assert_eq!(charged(&run), (30_020, false));
 }
+
+#[tokio::test]
+async fn no_call_waits_for_responses_that_nobody_has_fetched_and_a_cancelled_one_costs_little() {
+    let queued = (1..20).map(|it| json!({ "id": format!("resp_{it}"), "status": "queued" }));
+    let backend = provider(queued.map(|it| Reply::json(200, &it))).await;
+    let (client, run) = (chain([model("gpt", &backend)]), run());
+    // A server has a task for each request.
+    let start = || {
+        let (client, run) = (client.clone(), run.clone());
+        let request = post("/v1/responses", r#"{"background":true,"max_output_tokens":30000}"#);
+        tokio::spawn(async move { run.scope(client.send(request)).await.map(drop) })
+    };
+    let refusal = loop {
+        let Err(refusal) = start().await.unwrap() else { continue };
+        break refusal;
+    };
+    assert_eq!(refusal.limit(), Some(Limit::Tokens));
+
+    backend.switch_to([Reply::json(200, &response("cancelled"))]);
+    client.send(post("/v1/responses/resp_1/cancel", "{}")).await.unwrap();
+    assert!((1..5_000).contains(&charged(&run).0), "{:?}", charged(&run));
+    start().await.unwrap().unwrap();
+}

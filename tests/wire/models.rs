@@ -215,6 +215,21 @@ async fn conversations_that_are_not_found_do_not_shut_the_backend() {
 }
 
 #[tokio::test]
+async fn another_model_continues_a_response_with_the_key_that_stored_it() {
+    let (host, ids) = (provider([stored("resp_1", 9)]).await, tower_belay_http::StoredIds::new());
+    let member = |name: &str, key: &str| {
+        let upstream = Upstream::new(name, Dialect::openai()).stored_ids(&ids);
+        upstream.endpoint(endpoint(&host).key(key).unwrap())
+    };
+    let big = chain([member("big", "second")]);
+    let small = [member("small#1", "first"), member("small#2", "second")];
+    let small = chain([Upstream::pool("small", small).unwrap()]);
+    big.send(respond(&json!({}))).await.unwrap();
+    small.send(respond(&json!({ "previous_response_id": "resp_1" }))).await.unwrap();
+    assert_eq!(host.requests()[1].headers()["authorization"], "Bearer second");
+}
+
+#[tokio::test]
 async fn a_throttle_outranks_a_backups_refusal() {
     let main = provider([Reply::rate_limited(Duration::from_secs(90))]).await;
     let spare = provider([Reply::chat_error(400, "", "No tools here.")]).await;

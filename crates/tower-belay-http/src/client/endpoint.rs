@@ -16,6 +16,7 @@ use super::passed_headers::{Relayed, passes};
 use super::{gemini, url};
 use crate::dialect::Dialect;
 use crate::inspect::AskedForUsage;
+use crate::model::records::digest;
 use crate::model::{ModelRequest, path};
 use crate::wire::Replay;
 use crate::wire::secrets::{Secrets, is_credential_header};
@@ -303,6 +304,14 @@ impl Endpoint {
             body = body.edited(edits);
         }
         Ok(Request::from_parts(head, body))
+    }
+
+    /// Equal for endpoints that have the same URL and keys, and so see the same stored responses.
+    pub(super) fn account(&self) -> Option<[u8; 16]> {
+        let base = self.base.to_string();
+        let keys = self.headers.iter().filter(|(name, value)| is_credential_header(name, value));
+        let parts = Vec::from_iter(keys.map(|it| it.1.as_bytes()).chain([base.as_bytes()]));
+        (parts.len() > 1).then(|| digest(&parts))
     }
 
     pub(super) fn speaking(self, dialect: &Dialect) -> Self {

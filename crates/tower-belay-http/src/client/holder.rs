@@ -104,14 +104,16 @@ impl Holders {
         Ok(())
     }
 
+    /// That backend, or else one with its URL and key, as another model on the same account has.
     fn holder_called(&self, name: &str) -> Option<&Holder> {
-        self.0.iter().map(|it| &it.0).find(|it| *it.member == *name)
+        let own = self.0.iter().find(|it| *it.0.member == *name);
+        own.or_else(|| self.0.iter().find(|it| it.1.shares_account_with(name))).map(|it| &it.0)
     }
 
     pub(super) fn has(&self, id: &str) -> bool {
         self.memories()
             .filter_map(|it| it.recall(id))
-            .any(|it| self.holder_called(&it.backend).is_some())
+            .any(|it| self.0.iter().any(|(holder, _)| holder.member == it.backend))
     }
 }
 

@@ -218,8 +218,8 @@ impl Upstream {
     fn into_member(self) -> Member {
         let per_host = self.per_host && !self.stack.is_keyed();
         let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
-        let issued =
-            self.ids.map(|ids| Arc::new(Issued { ids, backend: self.backend.name().into() }));
+        let account = self.endpoint.as_ref().and_then(|it| it.account());
+        let issued = self.ids.map(|ids| Arc::new(Issued::new(ids, self.backend.name(), account)));
         Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,

@@ -14,6 +14,9 @@ use crate::wire::lock;
 /// After this, it is charged all that it may have written.
 const PATIENCE: Duration = Duration::from_hours(1);
 
+/// The output that is charged if it has failed or been cancelled, and reports no usage.
+const UNCOUNTED: u64 = 4_096;
+
 /// By their ids.
 #[derive(Debug, Default)]
 pub(crate) struct Background(Mutex<HashMap<String, Settlement>>);
@@ -34,6 +37,7 @@ impl Background {
 
     /// The same for a stream that has ended before its response did.
     pub(crate) fn keep(self: &Arc<Self>, id: String, settlement: Settlement) {
+        settlement.detach();
         lock(&self.0).insert(id.clone(), settlement);
         // A stream can be dropped as its runtime ends.
         let Ok(runtime) = Handle::try_current() else { return };
@@ -51,8 +55,10 @@ impl Background {
     /// For the reply to a later request about it.
     pub(crate) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
         let has_ended = |it: Json<'_>| it.find("status", Some).is_some() && !is_under_way(it);
-        if Json::parse(reply).is_ok_and(has_ended) {
-            self.end(id, read().and_then(Report::billed));
+        if let Some(response) = Json::parse(reply).ok().filter(|it| has_ended(*it)) {
+            let limit = response.find("max_output_tokens", Json::as_u64).unwrap_or(u64::MAX);
+            let uncounted = Usage::new(0, limit.min(UNCOUNTED)).estimated();
+            self.end(id, Some(read().and_then(Report::billed).unwrap_or(uncounted)));
         }
     }
 

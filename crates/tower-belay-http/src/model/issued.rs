@@ -1,5 +1,6 @@
 //! The ids of what backends have stored, so that a request which needs one goes there, and only its owner's does.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -46,6 +47,8 @@ impl Owner {
 pub struct StoredIds {
     memory: Arc<Mutex<Memory>>,
     records: Option<Arc<dyn Records>>,
+    /// A digest of each backend's URL and keys, by its name.
+    accounts: Arc<Mutex<HashMap<Arc<str>, [u8; 16]>>>,
     /// Any client that shares these ids may be the one that fetches a result.
     pub(crate) background: Arc<Background>,
     #[cfg(feature = "translate")]
@@ -145,6 +148,20 @@ pub(crate) struct Issued {
 }
 
 impl Issued {
+    pub(crate) fn new(ids: StoredIds, backend: &str, account: Option<[u8; 16]>) -> Self {
+        _ = match account {
+            Some(account) => lock(&ids.accounts).insert(backend.into(), account),
+            None => lock(&ids.accounts).remove(backend),
+        };
+        Self { ids, backend: backend.into() }
+    }
+
+    /// Whether it can reach what the backend called `other` has stored.
+    pub(crate) fn shares_account_with(&self, other: &str) -> bool {
+        let accounts = lock(&self.ids.accounts);
+        accounts.get(other).is_some_and(|it| Some(it) == accounts.get(&self.backend))
+    }
+
     /// An id keeps its first owner.
     pub(crate) fn remember(
         &self,

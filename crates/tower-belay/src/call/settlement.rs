@@ -66,6 +66,7 @@ struct State {
     ended: Option<Ended>,
     delivered: Option<Usage>,
     is_being_read: bool,
+    is_detached: bool,
 }
 
 #[derive(Clone)]
@@ -150,6 +151,12 @@ impl Settlement {
         lock(&self.0.0).is_being_read = true;
     }
 
+    /// Says that it ends only when somebody asks for its result, as a job in the background does.
+    /// A call does not wait for a budget that only such responses hold, since its caller may be the one to ask.
+    pub fn detach(&self) {
+        lock(&self.0.0).is_detached = true;
+    }
+
     /// The response arrived whole, and used these tokens if they are known.
     pub fn succeed(self, usage: Option<Usage>) {
         self.0.end(&Ended::Succeeded(usage));
@@ -170,6 +177,10 @@ impl Drop for Settlement {
 impl Unsettled {
     pub(crate) fn is_being_read(&self) -> bool {
         lock(&self.0).is_being_read
+    }
+
+    pub(crate) fn is_detached(&self) -> bool {
+        lock(&self.0).is_detached
     }
 
     pub(crate) fn delivered(&self) -> Option<Usage> {

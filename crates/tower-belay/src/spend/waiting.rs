@@ -72,7 +72,7 @@ impl Waiting {
                 order.payers.wake_at_next_settlement(cx.waker());
             }
             let setting = output.map(|(_, limit)| {
-                let setting = Self::setting(&order, meter.trusts_cache);
+                let setting = self.setting(&order, meter.trusts_cache);
                 order.fit(limit, setting);
                 setting
             });
@@ -102,11 +102,14 @@ impl Waiting {
         }
     }
 
-    fn setting(order: &Order, trusts_cache: bool) -> Setting {
+    fn setting(&self, order: &Order, trusts_cache: bool) -> Setting {
         let attempt = Terms::current();
         let standing = match () {
             () if attempt.is_rival => Standing::Rival,
             () if order.payers.has_unread_stream(UNREAD) => Standing::BehindOwnStream,
+            () if self.wait.is_some() && order.payers.is_held_by_detached() => {
+                Standing::BehindOwnStream
+            }
             () => Standing::CanWait,
         };
         Setting {

@@ -76,6 +76,12 @@ impl InFlight {
         own.fold(Amounts::NONE, |sum, it| sum.plus(it.reserved))
     }
 
+    pub(super) fn detached(&self) -> Amounts {
+        let streams = lock(&self.streams);
+        let detached = streams.values().filter(|it| it.stream.is_detached());
+        detached.fold(Amounts::NONE, |sum, it| sum.plus(it.reserved))
+    }
+
     pub(super) fn has_unread_stream(&self, since: Duration) -> bool {
         let is_unread = |it: &OpenStream| it.since.elapsed() >= since && !it.stream.is_being_read();
         lock(&self.streams).values().any(|it| it.task == task::try_id() && is_unread(it))

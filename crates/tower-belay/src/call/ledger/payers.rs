@@ -195,6 +195,17 @@ impl Payers {
         self.limited().any(|it| it.has_unread_stream(since))
     }
 
+    /// Whether all that is reserved in some budget is for responses that will not end by themselves.
+    pub(crate) fn is_held_by_detached(&self) -> bool {
+        self.budgets().any(|budget| {
+            let Amounts { tokens, money } = budget.0.in_flight.detached();
+            let is_all = |what, held| {
+                held > 0 && budget.limit(what).is_some() && held >= budget.reserved(what)
+            };
+            is_all(Limit::Tokens, tokens) || is_all(Limit::Money, money)
+        })
+    }
+
     /// Of the budgets that an attempt can find full.
     fn limited(&self) -> impl Iterator<Item = &InFlight> {
         let limits = |it: &&Budget| it.limit(Limit::Tokens).or(it.limit(Limit::Money)).is_some();

@@ -95,7 +95,7 @@ pub(crate) enum Standing {
     CanWait,
     /// One of them is for the same call.
     Rival,
-    /// One of them is a stream that the caller reads only after this call.
+    /// They end only after this call, as a stream does that its caller has yet to read.
     BehindOwnStream,
 }
 
