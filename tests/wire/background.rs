@@ -96,3 +96,18 @@ async fn no_call_waits_for_responses_that_nobody_has_fetched_and_a_cancelled_one
     assert!((1..5_000).contains(&charged(&run).0), "{:?}", charged(&run));
     start().await.unwrap().unwrap();
 }
+
+#[tokio::test]
+async fn a_compressed_result_is_charged_and_its_size_is_reserved_when_it_is_continued() {
+    let result = response("completed").to_string();
+    let result = limits::compressed(200, "application/json", "gzip", result.as_bytes()).await;
+    let backend = provider([Reply::json(200, &response("queued")), result]).await;
+    let (client, run) = (chain([model("gpt", &backend)]), run());
+    run.scope(client.send(post("/v1/responses", r#"{"background":true}"#))).await.unwrap();
+    client.send(get("/v1/responses/resp_1")).await.unwrap();
+    assert_eq!(charged(&run), (30_020, false));
+
+    let small = Run::builder().max_tokens(25_000).build().unwrap();
+    let more = post("/v1/responses", r#"{"previous_response_id":"resp_1"}"#);
+    assert_eq!(small.scope(client.send(more)).await.unwrap_err().limit(), Some(Limit::Tokens));
+}

@@ -81,7 +81,7 @@ async fn a_live_stream_may_be_longer_than_what_can_be_held() {
     assert_eq!(events.matches("word ").count(), 200);
 }
 
-async fn compressed(status: u16, media: &str, encoding: &str, plain: &[u8]) -> Reply {
+pub(crate) async fn compressed(status: u16, media: &str, encoding: &str, plain: &[u8]) -> Reply {
     let mut encoder: Box<dyn AsyncRead + Unpin> = match encoding {
         "gzip" => Box::new(GzipEncoder::new(plain)),
         "deflate" => Box::new(ZlibEncoder::new(plain)),

@@ -117,8 +117,8 @@ struct Exchange {
     is_optional: bool,
     names_stored_id: bool,
     starts_background: bool,
-    /// It asks about the background response with this id.
-    follows_background: Option<String>,
+    /// It asks about the stored response with this id.
+    follows: Option<String>,
     #[cfg_attr(not(feature = "tonic"), expect(dead_code))]
     is_grpc: bool,
 }
@@ -134,8 +134,8 @@ impl Exchange {
         let read = is_model.then(|| ModelRequest::of(body)).flatten();
         let starts_background =
             read.is_some_and(|it| it.background && request.uri().path().ends_with("/responses"));
-        let followed =
-            path::stored_id(request.uri().path()).filter(|it| settings.background.awaits(it));
+        let is_free = is_model && path::is_free(request.uri().path());
+        let followed = path::stored_id(request.uri().path()).filter(|_| is_free);
         let asked = Asked {
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
@@ -148,20 +148,21 @@ impl Exchange {
                 .map(Into::into)
                 .collect(),
             is_in_thread: read.is_some_and(|it| it.is_in_thread),
-            is_background: starts_background || followed.is_some(),
+            is_background: starts_background
+                || followed.is_some_and(|it| settings.background.awaits(it)),
             output_limit,
         };
         let AlsoRejected(also_rejected) = request.extensions().get().copied().unwrap_or_default();
         Self {
             starts_background,
-            follows_background: followed.map(Into::into),
+            follows: followed.map(Into::into),
             rejected: [settings.rejected, also_rejected].into(),
             settings,
             asked,
             held_request: body.original().cloned(),
             buffer_limit: request.extensions().get().cloned(),
             started: Instant::now(),
-            is_free: is_model && path::is_free(request.uri().path()),
+            is_free,
             is_optional: is_model && path::is_optional(request.uri().path()),
             names_stored_id: read.is_some_and(|it| it.references().all().next().is_some()),
             expects_body: request.method() != Method::HEAD,

@@ -71,8 +71,9 @@ impl Exchange {
         }
 
         let format = Format::of(&head.headers);
-        let follows_stream = self.follows_background.is_some() && format.is_some();
+        let follows_stream = self.follows.is_some() && self.asked.is_background && format.is_some();
         if self.is_free && !follows_stream {
+            let (Ok(body) | Err(body)) = decode(&mut head.headers, body);
             return self.read_opaque(head, body).await;
         }
         let labelled_otherwise = !media::should_be_json(&head.headers);
@@ -213,12 +214,15 @@ impl Exchange {
         let holds = settings.hold == Hold::Whole
             || (media::is_json(&head.headers) && !settings.own_handlers);
         let is_held = holds && self.hold_to_end(&mut feed, length).await?;
-        if let Some(id) = self.follows_background.as_ref().filter(|_| is_held) {
-            let reply = feed.held.as_slice();
-            let tally = Tally::new(settings.dialect.clone(), Asked::default());
-            settings
-                .background
-                .hear(id, reply, || tally.read_body(head.status, &head.headers, reply).ok());
+        if let Some(id) = self.follows.as_ref().filter(|_| is_held) {
+            // Reading it also notes its size and its items, for the requests that continue it.
+            let (reply, asked) = (feed.held.as_slice(), self.asked.clone());
+            let tally = Tally::new(settings.dialect.clone(), asked);
+            settings.background.hear(
+                id,
+                reply,
+                tally.read_body(head.status, &head.headers, reply).ok(),
+            );
         }
         let body = if is_held { feed.into_whole() } else { feed.go_live() };
         Ok((body.with_length(length), Report::default()))

@@ -53,12 +53,12 @@ impl Background {
     }
 
     /// For the reply to a later request about it.
-    pub(crate) fn hear(&self, id: &str, reply: &[u8], read: impl FnOnce() -> Option<Report>) {
+    pub(crate) fn hear(&self, id: &str, reply: &[u8], report: Option<Report>) {
         let has_ended = |it: Json<'_>| it.find("status", Some).is_some() && !is_under_way(it);
         if let Some(response) = Json::parse(reply).ok().filter(|it| has_ended(*it)) {
             let limit = response.find("max_output_tokens", Json::as_u64).unwrap_or(u64::MAX);
             let uncounted = Usage::new(0, limit.min(UNCOUNTED)).estimated();
-            self.end(id, Some(read().and_then(Report::billed).unwrap_or(uncounted)));
+            self.end(id, Some(report.and_then(Report::billed).unwrap_or(uncounted)));
         }
     }
 
