@@ -310,9 +310,8 @@ impl Checkpoint {
         self.0.check_for_losses().await.map(drop)
     }
 
-    /// The next step saves that.
-    #[cfg(feature = "runner")]
-    pub(crate) fn forget_loops(&self) {
+    /// Forgets the run's repeats and failures in a row, as when a user has said something new. The next step saves that.
+    pub fn forget_loops(&self) {
         self.0.spending.iter().for_each(Spending::forget_loops);
     }
 

@@ -143,7 +143,6 @@ impl Spending {
         counted.saved = saved;
     }
 
-    #[cfg(feature = "runner")]
     pub(super) fn forget_loops(&self) {
         self.run.budget().forget_loops();
         lock(&self.books).starts_afresh = true;
