@@ -1,13 +1,14 @@
-//! Refuses a write for a while after the same one may have had its effect.
+//! Refuses a write while the same one may have had its effect without its client knowing.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 use tower_belay::json::normalised;
 use tower_belay::{Delivery, Failure, Kind, Stop};
 
@@ -18,6 +19,8 @@ use crate::wire::json::Json;
 use crate::wire::lock;
 
 const MOST_DOUBTS: usize = 100_000;
+/// Equal calls that a model makes in one turn arrive within this time.
+const TOGETHER: Duration = Duration::from_secs(1);
 
 pub(super) type Digest = [u8; 16];
 
@@ -27,8 +30,23 @@ pub(super) struct Doubts(Mutex<State>);
 #[derive(Default)]
 struct State {
     since: HashMap<Digest, Instant>,
-    /// Equal writes may overlap, as they would with no proxy.
-    sending: HashMap<Digest, Vec<Arc<Flight>>>,
+    sending: HashMap<Digest, Vec<Write>>,
+}
+
+/// One of the equal writes that are under way.
+struct Write {
+    flight: Arc<Flight>,
+    session: u64,
+    /// No equal write has been sent beside it.
+    is_alone: bool,
+    ended: CancellationToken,
+}
+
+impl Write {
+    /// Some clients time out and call again without cancelling, and this is all that shows of it.
+    fn is_given_up_by(&self, session: u64) -> bool {
+        self.is_alone && session != 0 && self.session == session && self.flight.age() >= TOGETHER
+    }
 }
 
 /// A write that is being sent. If it is dropped so, its flight says whether it may have run.
@@ -45,8 +63,10 @@ impl Doubts {
         &'a self,
         call: Digest,
         flight: Arc<Flight>,
+        session: u64,
         settings: &'a Settings,
     ) -> Result<Sending<'a>, Failure> {
+        self.wait_for_equals(call, session, settings.doubt_lasts).await?;
         let is_ours = lock(&self.0).sending.contains_key(&call);
         let is_recorded = match settings.records.as_ref().filter(|_| !is_ours) {
             Some(records) => {
@@ -55,10 +75,30 @@ impl Doubts {
             }
             None => false,
         };
-        lock(&self.0).admit(call, &flight, is_recorded, settings.doubt_lasts)?;
+        lock(&self.0).admit(call, &flight, session, is_recorded, settings.doubt_lasts)?;
         let sending = Sending { doubts: self, settings, call, flight, has_ended: false };
         sending.record(settings.doubt_lasts).await;
         Ok(sending)
+    }
+
+    /// A client's retry can arrive before the news that it has hung up on its first try. Each equal
+    /// write is waited for only briefly, and less if it has only just begun, so equal writes still overlap.
+    async fn wait_for_equals(
+        &self,
+        call: Digest,
+        session: u64,
+        lasts: Duration,
+    ) -> Result<(), Failure> {
+        let mut waits = Vec::new();
+        for equal in lock(&self.0).sending.get(&call).into_iter().flatten() {
+            if equal.is_given_up_by(session) {
+                return Err(refusal(lasts));
+            }
+            let patience = equal.flight.age().min(TOGETHER);
+            waits.push(timeout(patience, equal.ended.clone().cancelled_owned()));
+        }
+        join_all(waits).await;
+        Ok(())
     }
 }
 
@@ -67,20 +107,19 @@ impl State {
         &mut self,
         call: Digest,
         flight: &Arc<Flight>,
+        session: u64,
         is_recorded: bool,
         lasts: Duration,
     ) -> Result<(), Failure> {
         let left = self.since.get(&call).map(|since| lasts.saturating_sub(since.elapsed()));
         let is_anothers = is_recorded && !self.sending.contains_key(&call);
         // Its doubt is noted only when its task next runs.
-        let mut equals = self.sending.get(&call).into_iter().flatten();
+        let mut equals = self.sending.get(&call).into_iter().flatten().map(|it| &it.flight);
         let is_cancelled = equals.any(|it| it.cancelled.is_cancelled() && it.may_have_run());
         if let Some(left) =
             left.filter(|it| !it.is_zero()).or((is_anothers || is_cancelled).then_some(lasts))
         {
-            let why = "the same call was made before, and it may have had its effect";
-            let refusal = Failure::new(Kind::Unknown).with_message(why).with_retry_after(left);
-            return Err(refusal.with_delivery(Delivery::NotSent).with_stop(Stop::OutcomeUnknown));
+            return Err(refusal(left));
         }
         if self.since.len() >= MOST_DOUBTS {
             self.since.retain(|_, since| since.elapsed() < lasts);
@@ -90,9 +129,18 @@ impl State {
             return Err(full.with_delivery(Delivery::NotSent));
         }
         self.since.remove(&call);
-        self.sending.entry(call).or_default().push(flight.clone());
+        let equals = self.sending.entry(call).or_default();
+        equals.iter_mut().for_each(|it| it.is_alone = false);
+        let (is_alone, ended) = (equals.is_empty(), CancellationToken::new());
+        equals.push(Write { flight: flight.clone(), session, is_alone, ended });
         Ok(())
     }
+}
+
+fn refusal(lasts: Duration) -> Failure {
+    let why = "the same call was made before, and it may have had its effect";
+    let refusal = Failure::new(Kind::Unknown).with_message(why).with_retry_after(lasts);
+    refusal.with_delivery(Delivery::NotSent).with_stop(Stop::OutcomeUnknown)
 }
 
 impl Sending<'_> {
@@ -128,7 +176,8 @@ impl Drop for Sending<'_> {
         }
         let sending = &mut lock(&self.doubts.0).sending;
         let mut others = sending.remove(&self.call).unwrap_or_default();
-        others.retain(|it| !Arc::ptr_eq(it, &self.flight));
+        let ours = others.extract_if(.., |it| Arc::ptr_eq(&it.flight, &self.flight));
+        ours.for_each(|it| it.ended.cancel());
         sending.extend((!others.is_empty()).then_some((self.call, others)));
     }
 }

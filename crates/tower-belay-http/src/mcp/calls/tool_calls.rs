@@ -40,7 +40,8 @@ impl Calls {
 
         let whose = self.whose(&exchange.caller);
         let call = || identify(whose, &name, request.get("arguments"));
-        let conversation = digest(&[&whose, &exchange.caller.session.number.to_be_bytes()]);
+        let session = exchange.caller.session.number;
+        let conversation = digest(&[&whose, &session.to_be_bytes()]);
         let is_resumed =
             request.body().pick(["requestState", "inputResponses"]).map(|it| !it.is_null());
         let watched = settings.max_repeats.filter(|_| !is_resumed.contains(&true));
@@ -52,7 +53,7 @@ impl Calls {
             let Some(flight) = exchange.flight.clone().filter(|_| !is_read) else {
                 return Ok(None);
             };
-            self.memory.doubts.begin(call(), flight, settings).await.map(Some)
+            self.memory.doubts.begin(call(), flight, session, settings).await.map(Some)
         };
         let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
 

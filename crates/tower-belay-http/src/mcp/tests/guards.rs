@@ -1,10 +1,11 @@
 use std::sync::{Arc, Mutex};
 
-use tower::service_fn;
+use tower::{ServiceExt, service_fn};
 use tower_belay::event::What;
 use tower_belay::{Effect, Events, Failure, Kind, Run};
 
 use super::*;
+use crate::Replay;
 use crate::mcp::{Exchange, Replica, Response, Trust};
 
 #[tokio::test(start_paused = true)]
@@ -66,6 +67,50 @@ async fn a_write_is_in_doubt_after_a_cancellation_or_an_internal_error_but_not_a
         }
         assert_eq!(rig.is_answered(2, "pay", json!({})).await, may_repeat);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_gives_up_on_a_write_without_cancelling_it_cannot_repeat_it_meanwhile() {
+    for (after, is_sent) in [(0, true), (999, true), (1_000, false), (60_000, false)] {
+        let mut rig = Rig::new(|it| it).await;
+        rig.client.call(1, "pay", json!({})).await;
+        rig.server.read().await;
+        sleep(Duration::from_millis(after)).await;
+        assert_eq!(rig.is_answered(2, "pay", json!({})).await, is_sent, "{after}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_makes_equal_writes_together_may_go_on_overlapping_them() {
+    let mut rig = Rig::new(|it| it).await;
+    let start = Instant::now();
+    rig.client.call(1, "pay", json!({})).await;
+    rig.server.read().await;
+    assert!(rig.is_answered(2, "pay", json!({})).await && start.elapsed().is_zero());
+    sleep(secs(5)).await;
+    assert!(rig.is_answered(3, "pay", json!({})).await && start.elapsed() == secs(6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_overtakes_the_news_of_its_clients_hanging_up_is_refused() {
+    let runs = Arc::new(Mutex::new(0));
+    let counted = runs.clone();
+    let server = McpLayer::new("shop").layer(service_fn(move |_: Exchange| {
+        *counted.lock().unwrap() += 1;
+        std::future::pending::<Result<Response, Failure>>()
+    }));
+    let pay = || {
+        let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "pay" } });
+        let request = http::Request::post("/").body(Replay::from(call.to_string())).unwrap();
+        server.clone().oneshot(request)
+    };
+    let retry = async {
+        sleep(Duration::from_millis(300)).await;
+        timeout(secs(5), pay()).await.expect("a refusal").unwrap()
+    };
+    let (_, refusal) = tokio::join!(timeout(Duration::from_millis(310), pay()), retry);
+    assert!(refusal.extensions().get::<Failure>().unwrap().is_in_doubt());
+    assert_eq!(*runs.lock().unwrap(), 1);
 }
 
 #[tokio::test(start_paused = true)]
