@@ -4,7 +4,6 @@ mod errors;
 mod headers;
 mod keep_alive;
 mod keys;
-mod redact;
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -21,7 +20,6 @@ use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Failure, Provenance};
 
 use self::errors::StreamEnd;
-use self::redact::Redactor;
 use crate::client::Endpoint;
 use crate::client::passed_headers::Relayed;
 use crate::dialect::error::IN_DOUBT;
@@ -29,6 +27,7 @@ use crate::dialect::{Api, Error};
 use crate::model::Report;
 use crate::wire::Body;
 use crate::wire::framing::Format;
+use crate::wire::redact::Redactor;
 
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///

@@ -13,6 +13,7 @@ pub(crate) mod grpc_timeout;
 pub(crate) mod json;
 mod limit;
 pub(crate) mod media;
+pub(crate) mod redact;
 mod replay;
 pub(crate) mod secrets;
 pub(crate) mod splice;

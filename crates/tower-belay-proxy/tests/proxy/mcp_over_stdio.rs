@@ -120,6 +120,17 @@ async fn a_legacy_client_gets_a_session_and_its_standing_stream_on_a_remote_serv
 }
 
 #[tokio::test]
+async fn a_key_that_a_remote_server_echoes_is_blanked() {
+    let echo = json!({ "jsonrpc": "2.0", "id": 1, "result": { "seen": MAIN_KEY } });
+    let backend = provider([result(&echo["result"]), events(&format!("data: {echo}\n\n"))]).await;
+    let mut client = Client::start(&["--url", &backend.url("/mcp"), "--api-key-env", "KEY"]);
+    for _ in 0..2 {
+        let seen = &client.ask("ping", json!({})).await["result"]["seen"];
+        assert_eq!(seen, &"*".repeat(MAIN_KEY.len()));
+    }
+}
+
+#[tokio::test]
 async fn a_modern_clients_arguments_are_repeated_in_headers_even_if_it_has_not_listed_the_tools() {
     let marked = |name| json!({ "x-mcp-header": name });
     let schema = json!({ "properties": { "at": { "properties": { "town": marked("Town") } }, "n": marked("N") } });

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, StatusCode};
+use memchr::memmem::Finder;
 use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::{Delivery, Effect, Failure, Kind};
@@ -22,6 +23,7 @@ use super::message::{CANCELLED, INITIALIZE, INITIALIZED, RpcMessage};
 use super::session::Opened;
 use crate::client::Endpoint;
 use crate::dialect::Reply;
+use crate::wire::redact::Redactor;
 use crate::wire::{Body, HttpService, Replay, lock};
 
 const TRIES_TO_RESUME: u32 = 3;
@@ -32,7 +34,10 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 /// An expired session is opened again with the client's handshake, and a stream that is cut is resumed
 /// if the server allows. For a client on stdio, it writes the headers that the modern era requires.
 #[derive(Clone, Debug)]
-pub struct RemoteServer(HttpService);
+pub struct RemoteServer {
+    http: HttpService,
+    endpoint: Arc<Endpoint>,
+}
 
 impl RemoteServer {
     /// `transport` is an HTTP client that follows no redirects, such as [`Reqwest`](crate::Reqwest).
@@ -43,7 +48,13 @@ impl RemoteServer {
         S::Future: Send,
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
-        Self(transport::over(endpoint, transport))
+        Self { http: transport::over(endpoint.clone(), transport), endpoint: endpoint.into() }
+    }
+
+    /// A tool may echo its request's headers, and the model must not learn our key from that.
+    fn redactor(&self) -> Redactor {
+        let secrets = self.endpoint.secrets();
+        Redactor::new(secrets.unmistakable().map(|it| Finder::new(it).into_owned()).collect())
     }
 
     async fn exchange(self, exchange: Exchange) -> Result<Response, Failure> {
@@ -145,7 +156,7 @@ impl RemoteServer {
             Intent::Close => (Method::DELETE, None),
         };
         let request = headers::request(exchange, opened, method, last_event);
-        let (head, body) = self.0.clone().oneshot(request).await?.into_parts();
+        let (head, body) = self.http.clone().oneshot(request).await?.into_parts();
         let mut place = Place::default();
         let frame = match exchange.message() {
             // The deprecated transport answers on its standing stream.
@@ -153,12 +164,12 @@ impl RemoteServer {
                 Default::default()
             }
             Some(request) if request.is_request() => {
-                let read = read(exchange, &head.headers, body, &mut place).await;
+                let read = read(exchange, &head.headers, body, self.redactor(), &mut place).await;
                 self.finish(exchange, opened, read, place).await?
             }
             None if matches!(exchange.intent, Intent::Listen) => {
                 exchange.pass(Default::default()).await;
-                let read = read(exchange, &head.headers, body, &mut place);
+                let read = read(exchange, &head.headers, body, self.redactor(), &mut place);
                 let ending = opened.replaced.run_until_cancelled(read).await;
                 let last_event = &mut *lock(&opened.last_event);
                 *last_event = place.last_event.or(last_event.take());
@@ -204,8 +215,11 @@ impl RemoteServer {
                 _ => sleep(place.retry.unwrap_or_default().max(SHORTEST_WAIT)).await,
             }
             let request = headers::request(exchange, opened, Method::GET, place.last_event.clone());
-            ending = match self.0.clone().oneshot(request).await.map(http::Response::into_parts) {
-                Ok((head, body)) => read(exchange, &head.headers, body, &mut place).await,
+            ending = match self.http.clone().oneshot(request).await.map(http::Response::into_parts)
+            {
+                Ok((head, body)) => {
+                    read(exchange, &head.headers, body, self.redactor(), &mut place).await
+                }
                 Err(it) if it.kind() == Kind::Unreachable => Err(lost),
                 Err(_) => return Err(lost),
             };

@@ -14,6 +14,7 @@ use crate::mcp::message::{LISTEN, RpcMessage};
 use crate::model::records::in_background;
 use crate::wire::Body;
 use crate::wire::framing::{Event, Format, Framer};
+use crate::wire::redact::Redactor;
 
 /// A connection can be used again only if its body has been read to the end.
 const TIME_TO_END: Duration = Duration::from_secs(1);
@@ -32,6 +33,7 @@ pub(super) async fn read(
     exchange: &Exchange,
     headers: &HeaderMap,
     body: Body,
+    redactor: Redactor,
     place: &mut Place,
 ) -> Ending {
     let (request, limit) = (exchange.message(), exchange.caller.session.max_message);
@@ -44,6 +46,10 @@ pub(super) async fn read(
         it.is_response() && request.is_some_and(|asked| it.id().is_none() || it.id() == asked.id())
     };
     while let Some((piece, is_whole)) = pieces.next().await? {
+        let piece = match piece {
+            Gathered::Whole(raw) => Gathered::Whole(redactor.blank(raw)),
+            too_long => too_long,
+        };
         let frame = match (piece, format) {
             (Gathered::TooLong(it), _) if format.is_none() || it.as_ref().is_some_and(answers) => {
                 return Err(gather::too_long(limit));

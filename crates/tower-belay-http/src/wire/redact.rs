@@ -6,18 +6,18 @@ use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
 
-pub(super) struct Redactor {
+pub(crate) struct Redactor {
     keys: Arc<[Finder<'static>]>,
     /// The end of the last chunk, where that may be the start of a key.
-    pub(super) held: Bytes,
+    pub(crate) held: Bytes,
 }
 
 impl Redactor {
-    pub(super) fn new(keys: Arc<[Finder<'static>]>) -> Self {
+    pub(crate) fn new(keys: Arc<[Finder<'static>]>) -> Self {
         Self { keys, held: Bytes::new() }
     }
 
-    pub(super) fn scrub_headers(&self, headers: &mut HeaderMap) {
+    pub(crate) fn scrub_headers(&self, headers: &mut HeaderMap) {
         let holds_key = |value: &&mut HeaderValue| {
             self.keys.iter().any(|key| key.find(value.as_bytes()).is_some())
         };
@@ -28,7 +28,7 @@ impl Redactor {
     }
 
     /// For a chunk that no other follows.
-    pub(super) fn blank(&self, mut chunk: Bytes) -> Bytes {
+    pub(crate) fn blank(&self, mut chunk: Bytes) -> Bytes {
         for key in self.keys.iter() {
             let places: Vec<_> = key.find_iter(&chunk).collect();
             let key = key.needle();
@@ -41,7 +41,7 @@ impl Redactor {
         chunk
     }
 
-    pub(super) fn pass(&mut self, chunk: Bytes) -> Bytes {
+    pub(crate) fn pass(&mut self, chunk: Bytes) -> Bytes {
         let chunk =
             if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
         let mut chunk = self.blank(chunk);
