@@ -153,8 +153,11 @@ impl ToolResult {
     }
 
     pub(super) fn add_note(&mut self, note: &str) {
-        self.message =
-            Some(self.message.take().map_or_else(|| note.into(), |it| format!("{it} {note}")));
+        self.message = Some(match self.message.take() {
+            Some(before) if before.ends_with(['.', '!', '?']) => format!("{before} {note}"),
+            Some(before) => format!("{before}. {note}"),
+            None => note.into(),
+        });
     }
 
     /// Tells of the `arguments` that an approver has put in place of the model's, and of their `note`.

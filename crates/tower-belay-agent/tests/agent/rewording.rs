@@ -76,6 +76,8 @@ async fn a_reworded_call_shares_the_doubt_of_one_that_was_cut_off_even_if_it_is_
         let results = turn(&toolbox, &store, "1", &[refund("A", 6)]).await.unwrap();
         assert_eq!((results[0].status(), bank.calls()), (Status::InDoubt, 1));
         assert_eq!(open(&store).await.in_doubt().await.unwrap().len(), 1);
+        let message = results[0].message().unwrap();
+        assert!(message.contains(". This call was not run. The doubt is about"), "{message}");
     }
 }
 
