@@ -77,19 +77,30 @@ fn unquoted(text: &str) -> &str {
 fn explain(text: &str, error: &toml::de::Error, key: &str) -> anyhow::Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let number = before.matches('\n').count();
-    let line = text.lines().nth(number).unwrap_or_default().trim();
+    let line = text.lines().nth(number).unwrap_or_default().trim_ascii();
     let route = line.strip_prefix("[routes.").and_then(|rest| Some(rest.split_once(']')?.0.trim()));
-    let needs_quotes = |name: &&str| {
+    let needs_quotes = |name: &str| {
         !name.contains(['"', '\''])
             && !name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
     };
-    match route.filter(needs_quotes) {
-        Some(name) => anyhow!(
-            "line {}: this route's name needs quotes: write [routes.\"{name}\"]",
-            number + 1
-        ),
-        None => anyhow!("line {}: {key}{}", number + 1, without_string(error.message())),
-    }
+    let cause = match (key.is_empty().then(|| pasted_by_mistake(line)).flatten(), route) {
+        (Some(cause), _) => cause.into(),
+        (_, Some(name)) if needs_quotes(name) => {
+            format!("this route's name needs quotes: write [routes.\"{name}\"]")
+        }
+        _ => format!("{key}{}", without_string(error.message())),
+    };
+    anyhow!("line {}: {cause}", number + 1)
+}
+
+/// Word processors and web pages put these in, and they look like what TOML wants.
+fn pasted_by_mistake(line: &str) -> Option<&'static str> {
+    let before_comment = line.split('#').next()?;
+    before_comment.chars().find_map(|it| match it {
+        '“' | '”' | '‘' | '’' => Some("it has curly quotes; write straight ones"),
+        '\u{a0}' => Some("it has a non-breaking space; write an ordinary one"),
+        _ => None,
+    })
 }
 
 /// serde quotes a string that is in the wrong place, as a header with a key may be.

@@ -80,6 +80,8 @@ async fn a_bad_setting_is_refused_by_name() {
             r#"line 3: this route's name needs quotes: write [routes."gpt-4.1"]"#,
         ),
         ("[routes.claude-*]", r#"write [routes."claude-*"]"#),
+        ("routes.s.backends = [“a”]", "line 3: it has curly quotes"),
+        ("routes.s.backends\u{a0}= ['a']", "line 3: it has a non-breaking space"),
         (
             "clients.c = { token_env = 'TOKEN', routes = ['s'] }",
             "clients.c.routes: there is no route",
