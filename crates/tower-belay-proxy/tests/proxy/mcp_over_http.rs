@@ -129,6 +129,29 @@ async fn a_session_that_we_did_not_see_begin_is_left_to_the_server_and_anothers_
 }
 
 #[tokio::test]
+async fn a_client_of_a_stateless_server_gets_a_session_so_that_a_cancelled_write_is_in_doubt() {
+    let handshake = result(&json!({ "protocolVersion": "2025-11-25" }));
+    let backend = provider([handshake, Reply::hang(), Reply::status(202), tools()]).await;
+    let server = serve("", &[&backend]).await;
+    let id = send(post(&server, "initialize", "")).await.headers()["mcp-session-id"].clone();
+    let pay = || send(post(&server, "tools/call", "pay").header("mcp-session-id", &id));
+    let paying = tokio::spawn(pay());
+    eventually(|| backend.calls() == 2).await;
+    let cancel = json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": 1 } });
+    send(server.request("POST", "/tools/shop").header("mcp-session-id", &id).json(&cancel)).await;
+    assert_eq!(body(paying.await.unwrap()).await, "");
+    assert!(body(pay().await).await.contains("was not run"));
+    eventually(|| backend.calls() == 3).await;
+    let end = server.request("DELETE", "/tools/shop").header("mcp-session-id", &id);
+    assert_eq!(send(end).await.status(), 204);
+
+    // The proxy has now forgotten the id, as it would have after a restart.
+    let list = post(&server, "tools/list", "").header("mcp-session-id", &id);
+    assert!(body(send(list).await).await.contains("look"));
+    assert_eq!(sessions(&backend), [""; 4]);
+}
+
+#[tokio::test]
 async fn a_replica_gets_a_session_of_its_own_and_the_session_follows_its_writes() {
     let busy = Reply::status(429).header("retry-after", "60");
     let main = provider([&session("one")[..], &[busy, result(&json!("main"))]].concat()).await;

@@ -76,7 +76,7 @@ impl RemoteServer {
             let opened = link.lock().await.take().unwrap_or_else(|| adopted(&exchange));
             return match opened.id.is_some() || (exchange.caller.head.is_some() && !has_handshake) {
                 true => self.send(&exchange, &opened).await.or_else(|it| pass_on(&exchange, it)),
-                false => Ok(Response::default()),
+                false => Ok(Response::default().with_status(StatusCode::NO_CONTENT)),
             };
         }
 

@@ -24,6 +24,9 @@ use crate::mcp::session::Session;
 use crate::model::{Owner, remember_run};
 use crate::wire::{Body, Replay, lock};
 
+/// Begins the id of a session that no server knows of.
+const OURS: &str = "belay-";
+
 impl Service<Request<Replay>> for Mcp {
     type Response = http::Response<Body>;
     type Error = Failure;
@@ -71,7 +74,9 @@ impl Mcp {
             // Its head has to wait for the session's id.
             drop(frames);
             let mut response = work.await;
-            if let Some(id) = response.headers.remove(SESSION) {
+            // A stateless server gives no id, but without one we cannot tell which call a client cancels.
+            let ours = || response.message().filter(|it| !it.is_error()).map(|_| new_id(OURS));
+            if let Some(id) = response.headers.get(SESSION).cloned().or_else(ours) {
                 response.headers.insert(SESSION, self.keep_session(id, owner, session));
             }
             return whole(response, true);
@@ -122,7 +127,8 @@ impl Mcp {
             (lock(&self.0.memory.sessions), lock(&self.0.memory.adopted));
         let sessions = if known.contains_key(id) { &mut known } else { &mut adopted };
         if !sessions.contains_key(id) {
-            let session = Arc::new(self.new_session().lasting(Some(id.clone())));
+            let servers_id = (!id.as_bytes().starts_with(OURS.as_bytes())).then(|| id.clone());
+            let session = Arc::new(self.new_session().lasting(servers_id));
             sessions.insert(id.clone(), (owner.cloned(), session));
         }
         let (_, session) = sessions.get(id).filter(|it| it.0.as_ref() == owner)?.clone();
@@ -141,11 +147,15 @@ impl Mcp {
     ) -> HeaderValue {
         let mut sessions = lock(&self.0.memory.sessions);
         if sessions.contains_key(&id) {
-            id = format!("{:032x}", rand::random::<u128>()).try_into().expect("it is ASCII");
+            id = new_id("");
         }
         sessions.insert(id.clone(), (owner, session));
         id
     }
+}
+
+fn new_id(prefix: &str) -> HeaderValue {
+    format!("{prefix}{:032x}", rand::random::<u128>()).try_into().expect("it is ASCII")
 }
 
 fn refusal(status: StatusCode, why: &str) -> Response {
