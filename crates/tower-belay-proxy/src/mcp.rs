@@ -168,7 +168,7 @@ impl Args {
         let mut endpoint = Url::try_from(url).map_err(|why| anyhow!("--url: {why}"))?.endpoint;
         for header in &self.header {
             let (name, value) = header.split_once(':').context("--header: write NAME: VALUE")?;
-            endpoint = endpoint.header(name.trim(), value).context("--header")?;
+            endpoint = endpoint.plain_header(name.trim(), value).context("--header")?;
         }
         if let Some(variable) = &self.api_key_env {
             let key = secret("--api-key-env", variable)?.value;

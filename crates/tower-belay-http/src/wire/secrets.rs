@@ -17,6 +17,12 @@ pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bo
     value.is_sensitive() || ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
 }
 
+/// Also takes names that a caller may have to send on, as to a gateway.
+fn may_be_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
+    const ENDINGS: &[&str] = &["-auth", "password", "access-key", "secret-key", "auth-key"];
+    is_credential_header(name, value) || ENDINGS.iter().any(|it| name.as_str().ends_with(it))
+}
+
 /// `pair` is one `name=value` of a query string.
 pub(crate) fn is_credential_parameter(pair: &str) -> bool {
     is_named(pair, &["apikey", "api_key", "api-key", "access_token", "client_secret"])
@@ -33,6 +39,12 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
+/// A key in base64 has characters that PHP and .NET escape in JSON.
+fn spellings(secret: &str) -> impl Iterator<Item = String> {
+    let escapes = [('/', r"\/"), ('+', r"\u002B")].into_iter().filter(|it| secret.contains(it.0));
+    std::iter::once(secret.to_owned()).chain(escapes.map(|(plain, it)| secret.replace(plain, it)))
+}
+
 /// What a server must not be able to echo back into an error.
 #[derive(Clone, Default)]
 pub(crate) struct Secrets(Arc<[String]>);
@@ -44,7 +56,7 @@ impl Secrets {
 
     pub(crate) fn in_parts(headers: &HeaderMap, uri: &Uri) -> Self {
         let in_headers = (headers.iter())
-            .filter(|(name, value)| is_credential_header(name, value))
+            .filter(|(name, value)| may_be_credential_header(name, value))
             // The last word, because of schemes such as `Bearer`.
             .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
         let in_query = (uri.query().unwrap_or_default().split('&'))
@@ -54,7 +66,7 @@ impl Secrets {
         let password = user.and_then(|(user, _)| user.rsplit(':').next());
 
         let secrets = in_headers.chain(in_query).chain(password);
-        Self(secrets.filter(|secret| secret.len() >= SHORTEST).map(str::to_owned).collect())
+        Self(secrets.filter(|secret| secret.len() >= SHORTEST).flat_map(spellings).collect())
     }
 
     /// Leaves out placeholders such as `ollama`, which a good answer may well contain.
@@ -84,4 +96,11 @@ impl Secrets {
     fn appear_in(&self, bytes: &[u8]) -> bool {
         self.0.iter().any(|secret| memmem::find(bytes, secret.as_bytes()).is_some())
     }
+}
+
+#[test]
+fn a_key_is_known_in_the_spellings_of_other_json_writers() {
+    let request = Request::get("/").header("x-shop-auth", "ab/cd+ef1").body(()).unwrap();
+    let scrubbed = Secrets::of(&request).scrub_text(r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1");
+    assert_eq!(scrubbed, [REDACTED; 3].join(" "));
 }

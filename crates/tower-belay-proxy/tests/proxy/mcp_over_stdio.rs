@@ -120,6 +120,14 @@ async fn a_legacy_client_gets_a_session_and_its_standing_stream_on_a_remote_serv
 }
 
 #[tokio::test]
+async fn a_header_that_a_remote_server_echoes_is_blanked_only_if_it_is_a_credential() {
+    let backend = provider([result(&json!(["us-east-1", "key-1234"]))]).await;
+    let headers = ["--header", "X-Region: us-east-1", "--header", "X-Api-Key: key-1234"];
+    let mut client = Client::start(&[&["--url", &backend.url("/mcp")], &headers[..]].concat());
+    assert_eq!(client.ask("ping", json!({})).await["result"], json!(["us-east-1", "********"]));
+}
+
+#[tokio::test]
 async fn a_key_that_a_remote_server_echoes_is_blanked() {
     let echo = json!({ "jsonrpc": "2.0", "id": 1, "result": { "seen": MAIN_KEY } });
     let backend = provider([result(&echo["result"]), events(&format!("data: {echo}\n\n"))]).await;
