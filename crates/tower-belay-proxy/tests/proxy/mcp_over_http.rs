@@ -245,3 +245,19 @@ async fn a_doubt_outlasts_a_shutdown_that_a_quiet_stream_does_not_hold_up() {
     let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
     assert!(call(&server, "pay").await.contains("was not run"));
 }
+
+#[tokio::test]
+async fn a_sessions_write_that_ends_during_a_shutdown_is_not_repeated_as_no_cancel_could_arrive() {
+    let paid = || result(&json!({ "content": ["paid"] }));
+    let backend = provider(session("one").into_iter().chain([paid().after(ms(500)), paid()])).await;
+    let mut server = serve("budget.state_file = 'state'", &[&backend]).await;
+    begin(&server).await;
+    let paying = post(&server, "tools/call", "pay").header("mcp-session-id", "one");
+    let paying = tokio::spawn(send(paying));
+    eventually(|| backend.calls() == 3).await;
+    server.signal("TERM").await;
+    assert!(body(paying.await.unwrap()).await.contains("paid"));
+    server.child.wait().await.unwrap();
+    let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
+    assert!(call(&server, "pay").await.contains("was not run"));
+}

@@ -59,7 +59,11 @@ impl Calls {
 
         let result = self.send_with_headers(exchange, request, &events).await;
         if let Some(sending) = sending {
-            sending.end(result.as_ref().is_err_and(Failure::is_in_doubt)).await;
+            // A session cancels in a request of its own, which a server that is draining no longer takes.
+            let may_be_unheard = session != 0 && self.memory.draining.is_cancelled();
+            sending
+                .end(result.as_ref().map_or_else(Failure::is_in_doubt, |_| may_be_unheard))
+                .await;
         }
         let response = result?;
         if let Some(message) = response.message() {
