@@ -39,9 +39,12 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// A key in base64 has characters that PHP and .NET escape in JSON.
+/// A key in base64 has characters that PHP and .NET escape in JSON. A tool's result that is
+/// JSON text has them escaped twice.
 fn spellings(secret: &str) -> impl Iterator<Item = String> {
-    let escapes = [('/', r"\/"), ('+', r"\u002B")].into_iter().filter(|it| secret.contains(it.0));
+    let escapes =
+        [('/', r"\/"), ('/', r"\\/"), ('/', r"\\\/"), ('+', r"\u002B"), ('+', r"\\u002B")];
+    let escapes = escapes.into_iter().filter(|it| secret.contains(it.0));
     std::iter::once(secret.to_owned()).chain(escapes.map(|(plain, it)| secret.replace(plain, it)))
 }
 
@@ -101,6 +104,8 @@ impl Secrets {
 #[test]
 fn a_key_is_known_in_the_spellings_of_other_json_writers() {
     let request = Request::get("/").header("x-shop-auth", "ab/cd+ef1").body(()).unwrap();
-    let scrubbed = Secrets::of(&request).scrub_text(r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1");
-    assert_eq!(scrubbed, [REDACTED; 3].join(" "));
+    let scrubbed = Secrets::of(&request).scrub_text(
+        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1",
+    );
+    assert_eq!(scrubbed, [REDACTED; 6].join(" "));
 }
