@@ -4,8 +4,9 @@ use futures_util::stream;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tower::ServiceExt;
 use tower_belay::{Effect, Kind, Limit, Run, Stop};
-use tower_belay_http::{BufferLimit, Hold, ReplayLayer};
+use tower_belay_http::{Api, BufferLimit, Hold, RelayLayer, ReplayLayer};
 
 use crate::*;
 
@@ -203,4 +204,14 @@ async fn a_slow_upload_keeps_no_room_for_what_has_not_come() {
     tokio::time::sleep(ms(1_250)).await;
     assert!(limit.used() < 20 << 20, "{}", limit.used());
     reading.abort();
+}
+
+#[tokio::test]
+async fn a_relay_blanks_a_key_in_a_reply_that_was_compressed_unasked() {
+    let tool = provider([compressed(200, "text/plain", "gzip", b"saw sk-12345678").await]).await;
+    let endpoint = endpoint(&tool).key("sk-12345678").unwrap();
+    let relay = RelayLayer::new(Api::Plain).redact(&endpoint);
+    let Ok(response) = relay.layer(chain([web().endpoint(endpoint)])).oneshot(get("/")).await;
+    assert!(!response.headers().contains_key("content-encoding"));
+    assert_eq!(text(response).await.unwrap(), "saw ***********");
 }

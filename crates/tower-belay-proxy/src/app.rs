@@ -246,6 +246,7 @@ impl App {
         let (_, relay) =
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
         let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
+        let relay = caller.alias.clone().into_iter().fold(relay, RelayLayer::caller);
         let (chain, cutoff) = (route.chain.clone(), self.state.cutoff.clone());
         let watched = service_fn(move |request| chain.clone().send(request, cutoff.clone()));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;

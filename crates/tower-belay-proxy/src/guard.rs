@@ -32,6 +32,9 @@ pub(crate) struct Caller {
     /// `None` unless it is one of `[clients]`.
     pub(crate) name: Option<Arc<str>>,
     pub(crate) owner: Option<Owner>,
+    /// Tells the idempotency keys of one of `client_tokens_env` from the others'. The first has none, so
+    /// that its keys stay the same when a second is added.
+    pub(crate) alias: Option<Arc<str>>,
     routes: Option<Vec<String>>,
     /// Its share of the bytes that may be held, and the count of its requests in progress.
     pub(crate) buffer_limit: BufferLimit,
@@ -66,6 +69,7 @@ impl Guard {
         let unnamed = |party: &str| Caller {
             name: None,
             owner: (!config.clients.is_empty()).then(|| Owner::new("")),
+            alias: None,
             routes: None,
             buffer_limit: buffer_limit.share(party, parties),
             in_progress: lock(&places.by_client).entry(party.into()).or_default().clone(),
@@ -78,7 +82,13 @@ impl Guard {
             )
         });
         let others = config.client_tokens_env.iter().enumerate();
-        let others = others.map(|(at, token)| (token.value.clone(), unnamed(&format!("#{at}"))));
+        let others = others.map(|(at, token)| {
+            let party = format!("#{at}");
+            (
+                token.value.clone(),
+                Caller { alias: (at > 0).then(|| party.as_str().into()), ..unnamed(&party) },
+            )
+        });
         let (tokens, anybody) = (named.chain(others).collect(), unnamed(""));
         Self { tokens, anybody, limits: config.limits, places }
     }

@@ -8,7 +8,7 @@ use futures_util::future::Either;
 use http::Request;
 use tower_belay::{Backend, Delivery, Failure, Kind};
 
-use super::prepared::Prepared;
+use super::prepared::{Member, Prepared};
 use crate::model::{Issued, ModelRequest, Need, Owner, StoredIds, StoredTokens, path};
 use crate::wire::Replay;
 
@@ -18,18 +18,23 @@ pub(super) struct Holders(Vec<(Holder, Arc<Issued>)>);
 
 /// The one backend that can serve a request. It travels in the request's extensions.
 #[derive(Clone, Debug)]
-struct Holder {
+pub(super) struct Holder {
     backend: Arc<str>,
     /// The same, unless the backend is a pool.
-    member: Arc<str>,
+    pub(super) member: Arc<str>,
+}
+
+impl Holder {
+    pub(super) fn new(backend: &Prepared, member: &Member) -> Self {
+        Self { backend: backend.name.clone(), member: member.name.clone() }
+    }
 }
 
 impl Holders {
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
-        self.0.extend(backend.members.iter().filter_map(|member| {
-            let holder = Holder { backend: backend.name.clone(), member: member.name.clone() };
-            Some((holder, member.issued.clone()?))
-        }));
+        let members = backend.members.iter();
+        self.0
+            .extend(members.filter_map(|it| Some((Holder::new(backend, it), it.issued.clone()?))));
         self
     }
 

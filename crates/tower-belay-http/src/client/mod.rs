@@ -8,6 +8,7 @@ mod flaws;
 mod gemini;
 mod holder;
 mod json;
+mod key_home;
 pub(crate) mod passed_headers;
 mod pieces;
 pub(crate) mod prepared;
@@ -42,6 +43,7 @@ pub use self::endpoint::Endpoint;
 use self::flaws::Flaws;
 use self::holder::Holders;
 pub use self::json::JsonClient;
+use self::key_home::KeyHomes;
 pub use self::pieces::{Piece, Pieces};
 use self::prepared::{Prepared, ServedBy};
 #[cfg(feature = "reqwest")]
@@ -81,6 +83,7 @@ pub struct ClientLayer {
     primary: Prepared,
     breakers: Vec<BreakerHandle>,
     holders: Holders,
+    key_homes: KeyHomes,
     flaws: Flaws,
     buffer_limit: Option<BufferLimit>,
     is_for_model: bool,
@@ -101,6 +104,7 @@ impl ClientLayer {
         let across = resuming::Settings::new(&primary);
         #[cfg(feature = "repair")]
         let first = primary.backend.clone();
+        let key_homes = KeyHomes::new(primary.effect.clone(), primary.ids.clone());
         let (is_for_model, primary) = (primary.dialect.is_model(), primary.prepare());
         Self {
             is_for_model,
@@ -114,6 +118,7 @@ impl ClientLayer {
             fallback,
             breakers: primary.breakers().collect(),
             holders: Holders::default().with(&primary),
+            key_homes: key_homes.with(&primary),
             flaws: Flaws::none(primary.name.clone()),
             buffer_limit: None,
             primary,
@@ -134,6 +139,7 @@ impl ClientLayer {
         self.flaws.last = backup.name.clone();
         self.breakers.extend(backup.breakers());
         self.holders = self.holders.with(&backup);
+        self.key_homes = self.key_homes.with(&backup);
         #[cfg(feature = "translate")]
         {
             self.across = self.across.with(&backup);
@@ -249,8 +255,8 @@ where
                 holders.clone().locate(request)
             }
         };
-        let chain = chain.map_response(labelled).filter_async(locate);
-        let chain = HttpService::new(chain.map_err(Failure::from));
+        let chain = self.key_homes.around(HttpService::new(chain.map_response(labelled)));
+        let chain = HttpService::new(chain.filter_async(locate).map_err(Failure::from));
         #[cfg(feature = "translate")]
         let chain = self.across.resuming(chain);
         #[cfg(feature = "repair")]

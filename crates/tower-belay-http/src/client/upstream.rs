@@ -44,8 +44,8 @@ pub struct Upstream {
     inspect: InspectLayer,
     endpoint: Option<Arc<Endpoint>>,
     pub(super) dialect: Dialect,
-    /// The ids of what a model's backend has stored.
-    ids: Option<StoredIds>,
+    /// The ids of what the backend has stored.
+    pub(super) ids: StoredIds,
     /// They are shared with other upstreams, so they are kept whatever else changes.
     shares_ids: bool,
     per_host: bool,
@@ -77,7 +77,7 @@ impl Upstream {
             inspect,
             endpoint: None,
             dialect,
-            ids: is_model.then(StoredIds::new),
+            ids: StoredIds::new(),
             shares_ids: false,
             per_host: true,
             members: Vec::new(),
@@ -136,7 +136,7 @@ impl Upstream {
     pub fn endpoint(self, endpoint: Endpoint) -> Self {
         let dedicated = self.dialect.is_model() && endpoint.names_model();
         let endpoint = Some(Arc::new(endpoint.speaking(&self.dialect)));
-        let ids = self.ids.clone().map(|own| if self.shares_ids { own } else { StoredIds::new() });
+        let ids = if self.shares_ids { self.ids.clone() } else { StoredIds::new() };
         let upstream = Self { endpoint, ids, per_host: false, ..self };
         if dedicated { upstream.stack(Stack::dedicated).learn_limits() } else { upstream }
     }
@@ -150,16 +150,13 @@ impl Upstream {
     /// Goes on with `earlier`'s [breaker, pause and queue](Stack::continuing), and its memory of what
     /// the backend has stored. Give the endpoint first.
     pub fn continuing(self, earlier: &Upstream) -> Self {
-        let ids = self
-            .ids
-            .clone()
-            .map(|own| earlier.ids.clone().filter(|_| !self.shares_ids).unwrap_or(own));
+        let ids = if self.shares_ids { &self.ids } else { &earlier.ids }.clone();
         Self { ids, ..self }.stack(|stack| stack.continuing(&earlier.clone().into_member().stack))
     }
 
-    /// Keeps the ids of what a model's backend stores in `ids`, in place of a memory of its own.
+    /// Keeps the ids of what the backend stores in `ids`, in place of a memory of its own.
     pub fn stored_ids(self, ids: &StoredIds) -> Self {
-        Self { ids: self.ids.as_ref().map(|_| ids.clone()), shares_ids: true, ..self }
+        Self { ids: ids.clone(), shares_ids: true, ..self }
     }
 
     /// Labels this backend's answers. Default: full for the first in a chain, and degraded for a backup.
@@ -219,7 +216,10 @@ impl Upstream {
         let per_host = self.per_host && !self.stack.is_keyed();
         let stack = if per_host { self.stack.keyed(KEYS, host) } else { self.stack };
         let account = self.endpoint.as_ref().and_then(|it| it.account());
-        let issued = self.ids.map(|ids| Arc::new(Issued::new(ids, self.backend.name(), account)));
+        let issued = self
+            .dialect
+            .is_model()
+            .then(|| Arc::new(Issued::new(self.ids, self.backend.name(), account)));
         Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,

@@ -11,6 +11,7 @@ use tower::BoxError;
 
 use super::Background;
 use super::records::{Records, digest, in_background, key};
+use super::sent_keys::SentKeys;
 use crate::wire::lock;
 
 const RESPONSE_LASTS: Duration = Duration::from_hours(31 * 24);
@@ -39,14 +40,16 @@ impl Owner {
     }
 }
 
-/// The ids of what backends have stored: which backend has each, and for which [`Owner`].
+/// The ids of what backends have stored: which backend has each, and for which [`Owner`]. They
+/// include the idempotency keys that a chain or a pool has sent in the last day.
 ///
 /// Each [`Upstream`](crate::Upstream) has its own. [Give one](crate::Upstream::stored_ids) to all
 /// the upstreams of a server, and an id keeps its owner whichever client it is sent through.
 #[derive(Clone, Default)]
 pub struct StoredIds {
     memory: Arc<Mutex<Memory>>,
-    records: Option<Arc<dyn Records>>,
+    pub(crate) records: Option<Arc<dyn Records>>,
+    pub(crate) sent_keys: Arc<SentKeys>,
     /// A digest of each backend's URL and keys, by its name.
     accounts: Arc<Mutex<HashMap<Arc<str>, [u8; 16]>>>,
     /// Any client that shares these ids may be the one that fetches a result.

@@ -17,6 +17,7 @@ mod references;
 mod report;
 mod request;
 mod response;
+pub(crate) mod sent_keys;
 mod skim;
 mod stream;
 mod stream_asked;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
-use http::{HeaderName, HeaderValue, Request, Response};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::{Body as _, Frame};
 use memchr::memmem::Finder;
 use tower::{Layer, Service, ServiceExt};
@@ -26,6 +26,7 @@ use crate::dialect::error::IN_DOUBT;
 use crate::dialect::{Api, Error};
 use crate::model::Report;
 use crate::wire::Body;
+use crate::wire::decode::decode;
 use crate::wire::framing::Format;
 use crate::wire::redact::Redactor;
 
@@ -38,7 +39,7 @@ use crate::wire::redact::Redactor;
 /// - A failure becomes the most telling error in the caller's [`Api`]. It has
 ///   `x-should-retry: false` if another try would be unsafe or pointless, or would multiply the load
 ///   on the backend. One that is in doubt also has `x-belay-in-doubt: true`.
-/// - An [`Owner`](crate::Owner)'s `Idempotency-Key` is replaced by one that no other owner's can equal.
+/// - An [`Owner`](crate::Owner)'s idempotency key is replaced by one that no other owner's can equal.
 /// - A stream that fails after its commit ends with an error event, and in the Responses API with `response.failed`.
 #[derive(Clone)]
 pub struct RelayLayer {
@@ -47,6 +48,7 @@ pub struct RelayLayer {
     /// Those whose keys change.
     renewing: Arc<[Endpoint]>,
     keep_alive: Option<Duration>,
+    caller: Option<Arc<str>>,
     /// Set for one call, whose stream would be of the Responses API.
     is_for_a_response: bool,
 }
@@ -59,6 +61,7 @@ impl RelayLayer {
             keys: Arc::new([]),
             renewing: Arc::new([]),
             keep_alive: None,
+            caller: None,
             is_for_a_response: false,
         }
     }
@@ -70,6 +73,12 @@ impl RelayLayer {
     #[must_use]
     pub fn keep_alive(self, interval: Duration) -> Self {
         Self { keep_alive: Some(interval.max(Duration::from_millis(1))), ..self }
+    }
+
+    /// Keeps the idempotency keys of a caller that is no [`Owner`](crate::Owner) apart from others', as an owner's are.
+    #[must_use]
+    pub fn caller(self, name: impl Into<Arc<str>>) -> Self {
+        Self { caller: Some(name.into()), ..self }
     }
 
     /// Blanks `endpoint`'s credentials in every reply, in case a backend echoes them. A short word
@@ -97,6 +106,14 @@ impl RelayLayer {
         // A backend's HTTP/1.0 would end the caller's keep-alive, and make a cut look like an end.
         head.version = http::Version::default();
         headers::coming_down(&mut head.headers);
+        // Some backends compress unasked, which would hide a key. A part of such a body cannot be read.
+        let has_keys = !(self.keys.is_empty() && self.renewing.is_empty());
+        let is_whole =
+            head.status != StatusCode::PARTIAL_CONTENT && body.size_hint().exact() != Some(0);
+        let body = match has_keys && is_whole {
+            true => decode(&mut head.headers, body).unwrap_or_else(|unknown| unknown),
+            false => body,
+        };
         Redactor::new(self.keys()).scrub_headers(&mut head.headers);
 
         let mut label = |name, text: &str| {
@@ -208,7 +225,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         crate::model::remember_run(&mut request);
-        keys::keep_apart(&mut request);
+        keys::keep_apart(&mut request, self.layer.caller.as_deref());
         headers::going_up(request.headers_mut());
         request.extensions_mut().insert(Relayed);
         let is_for_a_response = request.uri().path().contains("/responses");

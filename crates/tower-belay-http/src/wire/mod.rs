@@ -10,6 +10,7 @@ pub(crate) mod errors;
 pub(crate) mod framing;
 #[cfg(feature = "tonic")]
 pub(crate) mod grpc_timeout;
+pub(crate) mod idempotency;
 pub(crate) mod json;
 mod limit;
 pub(crate) mod media;

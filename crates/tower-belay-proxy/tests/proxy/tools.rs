@@ -1,5 +1,6 @@
 //! A tool's side effects, when its clients send a request again.
 
+use crate::server::provider;
 use crate::*;
 
 const CLIENTS: &str = "clients.ann.token_env = 'TOKEN'\nclients.bot.token_env = 'SPARE_KEY'";
@@ -54,25 +55,24 @@ async fn a_post_whose_client_left_is_in_doubt_too() {
 
 #[tokio::test]
 async fn two_clients_equal_keys_do_not_meet_at_the_backend() {
-    let proxy = Proxy::with("", CLIENTS, vec![Reply::status(200)], vec![streamed()]).await;
-    for token in [TOKEN, SPARE_KEY, TOKEN] {
-        send(
-            proxy
-                .post("/tools/site/pay", &json!({}))
-                .bearer_auth(token)
-                .header("idempotency-key", "1"),
-        )
-        .await;
+    let headers = ["idempotency-key", "x-idempotency-key", "paypal-request-id"];
+    for clients in [CLIENTS, "client_tokens_env = ['TOKEN', 'SPARE_KEY']"] {
+        let proxy = Proxy::with(clients, "", vec![Reply::status(200)], vec![streamed()]).await;
+        for token in [TOKEN, SPARE_KEY, TOKEN] {
+            let request = proxy.post("/tools/site/pay", &json!({})).bearer_auth(token);
+            send(headers.iter().fold(request, |it, name| it.header(*name, "1"))).await;
+        }
+        for name in headers {
+            let keys =
+                Vec::from_iter(proxy.main.requests().iter().map(|it| it.headers()[name].clone()));
+            assert!(keys[0] != keys[1] && keys[0] == keys[2], "{name}: {keys:?}");
+        }
     }
-    let keys = Vec::from_iter(
-        proxy.main.requests().iter().map(|it| it.headers()["idempotency-key"].clone()),
-    );
-    assert!(keys[0] != keys[1] && keys[0] == keys[2], "{keys:?}");
 }
 
 #[tokio::test]
 async fn a_post_that_a_shutdown_cuts_off_is_in_doubt() {
-    let tool = crate::server::provider([Reply::hang()]).await;
+    let tool = provider([Reply::hang()]).await;
     let config = format!(
         "limits.drain_timeout = '50ms'\nbackends.a.url = '{}'\ntools.t.backends = ['a']",
         tool.url("/")
@@ -99,5 +99,62 @@ async fn a_post_whose_stream_is_cut_is_in_doubt_and_one_whose_stream_ends_is_not
             .text()
             .await;
         assert_eq!(proxy.main.calls(), calls);
+    }
+}
+
+/// Two backends of one tool, as a primary and a backup or as a pool.
+async fn two_backends(first: &Provider, second: &Provider, is_pool: bool) -> Server {
+    let chain = if is_pool { "['both']\npools.both.backends = ['a', 'b']" } else { "['a', 'b']" };
+    let config = format!(
+        "budget.state_file = 'state'\ndefaults.attempts = 1
+        backends.a.url = '{}'\nbackends.b.url = '{}'\ntools.t.backends = {chain}",
+        first.url("/"),
+        second.url("/"),
+    );
+    Server::start(&config, &[]).await
+}
+
+fn pay(server: &Server, header: &str, key: &str) -> reqwest::RequestBuilder {
+    server.request("POST", "/tools/t/pay").header(header, key)
+}
+
+#[tokio::test]
+async fn a_key_stays_with_the_backend_that_may_have_acted_on_it_even_after_a_crash() {
+    for (is_pool, header) in
+        [(false, "idempotency-key"), (true, "idempotency-key"), (false, "x-idempotency-key")]
+    {
+        let (a, b) = (provider([Reply::hang_up()]).await, provider([Reply::hang_up()]).await);
+        let mut server = two_backends(&a, &b, is_pool).await;
+        assert_eq!(send(pay(&server, header, "1")).await.headers()["x-belay-in-doubt"], "true");
+        let (home, other) = if a.calls() == 1 { (&a, &b) } else { (&b, &a) };
+        home.switch_to([Reply::status(429)]);
+        other.switch_to([Reply::status(200)]);
+        for _ in 0..2 {
+            assert_eq!(send(pay(&server, header, "1")).await.status(), 429);
+            server = server.crash_and_restart().await.unwrap_or_else(|it| panic!("{}", it.0));
+        }
+        home.switch_to([Reply::status(201)]);
+        assert_eq!(send(pay(&server, header, "1")).await.status(), 201);
+        assert_eq!((home.calls(), other.calls()), (4, 0));
+        assert_eq!(home.requests()[3].headers()[header], "1");
+    }
+}
+
+#[tokio::test]
+async fn a_key_stays_with_a_backup_that_answered_or_was_left_and_is_free_if_nobody_acted() {
+    let refusals = std::iter::repeat_n(Reply::status(401), 3);
+    let a = provider(refusals.chain([Reply::status(200)])).await;
+    let b =
+        provider([Reply::status(401), Reply::status(201), Reply::hang(), Reply::status(201)]).await;
+    let server = two_backends(&a, &b, false).await;
+    let pay = |key| pay(&server, "idempotency-key", key);
+    assert_eq!(send(pay("refused")).await.status(), 401);
+    assert_eq!(send(pay("answered")).await.status(), 201);
+    tokio::select! {
+        _ = pay("left").send() => panic!("it was answered"),
+        () = eventually(|| b.calls() == 3) => {}
+    }
+    for (key, status) in [("answered", 201), ("left", 201), ("refused", 200)] {
+        assert_eq!(send(pay(key)).await.status(), status, "{key}");
     }
 }
