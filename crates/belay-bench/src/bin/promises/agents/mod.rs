@@ -2,6 +2,7 @@
 
 mod job;
 mod model;
+mod panics;
 mod runner;
 mod store;
 mod tools;
@@ -17,6 +18,7 @@ use tower_belay_agent::{Status, ToolCall, ToolResult, Toolbox, Turn};
 pub(crate) use self::job::Job;
 use self::job::Kind;
 use self::model::{Conversation, intent_in, intent_of};
+use self::panics::forbidding_panics;
 use self::store::{Fault, Simulated};
 use self::tools::World;
 
@@ -39,7 +41,9 @@ pub(crate) fn check(job: &Job) -> Result<usize, String> {
     let world = World::default();
     let trial =
         Trial { job, toolbox: world.toolbox(&job.intents), world, store: Simulated::default() };
-    let kept = if job.uses_runner { trial.run_with_runner() } else { on_paused_clock(trial.run()) };
+    let kept = forbidding_panics(|| {
+        if job.uses_runner { trial.run_with_runner() } else { on_paused_clock(trial.run()) }
+    });
     let rows = || {
         Vec::from_iter(
             trial.store.server().rows.iter().map(|(step, row)| format!("{step}: {row:?}")),

@@ -114,6 +114,7 @@ impl Trial<'_> {
     }
 }
 
+/// The model learns nothing from a result that was cut to make room for a last answer.
 fn conversation(messages: &[Value]) -> Conversation {
     let parsed =
         |text: &Value| serde_json::from_str::<Value>(text.as_str().expect("text")).expect("JSON");
@@ -121,8 +122,10 @@ fn conversation(messages: &[Value]) -> Conversation {
         .iter()
         .flat_map(ToolCall::all_in)
         .map(|it| ToolCall::new(it.id(), it.name(), parsed(it.arguments())));
-    let results = messages.iter().filter(|it| it["role"] == "tool");
+    let results = messages.iter().filter(|it| it["role"] == "tool").map(|it| &it["content"]);
     calls
-        .zip(results.map(|it| serde_json::from_value(parsed(&it["content"])).expect("a result")))
+        .zip(results)
+        .filter(|(_, result)| !result.as_str().is_some_and(|it| it.ends_with(" [cut]")))
+        .map(|(call, result)| (call, serde_json::from_value(parsed(result)).expect("a result")))
         .collect()
 }
