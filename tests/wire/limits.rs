@@ -207,11 +207,17 @@ async fn a_slow_upload_keeps_no_room_for_what_has_not_come() {
 }
 
 #[tokio::test]
-async fn a_relay_blanks_a_key_in_a_reply_that_was_compressed_unasked() {
-    let tool = provider([compressed(200, "text/plain", "gzip", b"saw sk-12345678").await]).await;
+async fn a_relay_blanks_a_key_in_a_reply_that_was_compressed_unasked_and_leaves_any_other_as_it_came()
+ {
+    let unreadable = Reply::json(200, &1.into()).header("content-encoding", "deflate");
+    let leaking = compressed(200, "application/json", "gzip", b"saw sk-12345678").await;
+    let tool = provider([unreadable, leaking]).await;
     let endpoint = endpoint(&tool).key("sk-12345678").unwrap();
     let relay = RelayLayer::new(Api::Plain).redact(&endpoint);
-    let Ok(response) = relay.layer(chain([web().endpoint(endpoint)])).oneshot(get("/")).await;
-    assert!(!response.headers().contains_key("content-encoding"));
-    assert_eq!(text(response).await.unwrap(), "saw ***********");
+    let relay = relay.layer(chain([web().endpoint(endpoint)]));
+    for (is_packed, body) in [(true, "1"), (false, "saw ***********")] {
+        let Ok(response) = relay.clone().oneshot(get("/")).await;
+        assert_eq!(response.headers().contains_key("content-encoding"), is_packed);
+        assert_eq!(text(response).await.unwrap(), body);
+    }
 }

@@ -29,7 +29,7 @@ pub(crate) struct ReloadState {
     pub(crate) places: Arc<Places>,
     pub(crate) draining: CancellationToken,
     pub(crate) cutoff: Cutoff,
-    /// By tool.
+    /// By tool or route.
     pub(crate) doubts: Mutex<HashMap<String, DoubtLayer>>,
     /// By route, for what it has masked and its earlier answers.
     pub(crate) conversations: Mutex<HashMap<String, (UnstickLayer, LastResortLayer)>>,

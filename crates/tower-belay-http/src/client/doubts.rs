@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use http::{Request, Response};
-use http_body::{Body as _, Frame};
+use http_body::{Frame, SizeHint};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 use tower::{Layer, Service, ServiceExt};
@@ -18,7 +18,7 @@ use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 
 use crate::dialect::Dialect;
 use crate::model::records::{self, Records, in_background};
-use crate::model::{Owner, run_of};
+use crate::model::{self, Owner, run_of};
 use crate::wire::{Body, Replay, lock};
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
@@ -38,6 +38,7 @@ pub struct DoubtLayer {
     /// With the name that tells its requests from another layer's there.
     records: Option<(Arc<dyn Records>, Arc<str>)>,
     effect: Option<Effect>,
+    model: Option<Dialect>,
     owners: Arc<Mutex<HashMap<Option<Owner>, Requests>>>,
 }
 
@@ -45,6 +46,11 @@ impl DoubtLayer {
     /// Each request's method and `Idempotency-Key` say whether it is `Once`.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// For requests to a model, whose bodies say whether they are `Once`, as that of a background job does.
+    pub fn for_models() -> Self {
+        Self { model: Some(Dialect::compatible()), ..Self::default() }
     }
 
     /// Says what every request's effect is, as [`Upstream::effect`](crate::Upstream::effect) does.
@@ -61,8 +67,12 @@ impl DoubtLayer {
     }
 
     fn entry(&self, request: &Request<Replay>) -> Result<Option<Entry>, Failure> {
-        let effect = self.effect.clone().unwrap_or_else(|| Dialect::http().effect(request));
-        let run = run_of(request).filter(|_| effect == Effect::Once);
+        let effect = || match (&self.effect, &self.model) {
+            (Some(effect), _) => effect.clone(),
+            (None, Some(dialect)) => model::effect(dialect, request),
+            (None, None) => Dialect::http().effect(request),
+        };
+        let run = run_of(request).filter(|_| effect() == Effect::Once);
         let Some((run, body)) = run.zip(request.body().bytes()) else { return Ok(None) };
         let line = format!("{run} {} {}\n", request.method(), request.uri());
         let key = records::digest(&[line.as_bytes(), body]);
@@ -179,12 +189,17 @@ impl http_body::Body for Streaming {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some((sending, _)) =
-            &mut self.until_its_end.take_if(|_| !matches!(frame, Some(Ok(_))))
-        {
-            sending.is_in_doubt = Some(frame.is_some());
+        let is_cut = matches!(frame, Some(Err(_)));
+        // A server stops reading a body once it has the length that was promised.
+        let is_over = is_cut || self.body.size_hint().exact() == Some(0);
+        if let Some((sending, _)) = &mut self.until_its_end.take_if(|_| is_over) {
+            sending.is_in_doubt = Some(is_cut);
         }
         Poll::Ready(frame)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 
@@ -201,6 +216,13 @@ impl<S> Layer<S> for DoubtLayer {
 pub struct Doubts<S> {
     inner: S,
     layer: DoubtLayer,
+}
+
+impl<S> Doubts<S> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
 }
 
 impl<S> Service<Request<Replay>> for Doubts<S>
@@ -236,8 +258,7 @@ where
             let mut sending = Sending { attempts, since: Some(since), record, is_in_doubt: None };
             OptionFuture::from(sending.record.as_ref().map(|it| it.keep_for(REMEMBERED_FOR))).await;
             let result = sending.attempts.run(call).await;
-            let is_streaming =
-                result.as_ref().is_ok_and(|it| it.body().size_hint().exact().is_none());
+            let is_streaming = result.as_ref().is_ok_and(|it| !it.body().is_whole());
             sending.is_in_doubt =
                 Some(is_streaming || result.as_ref().is_err_and(Failure::is_in_doubt));
             if let Some(record) = sending.record.take_if(|_| sending.is_in_doubt == Some(false)) {

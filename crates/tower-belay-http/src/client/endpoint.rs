@@ -306,6 +306,10 @@ impl Endpoint {
         Ok(Request::from_parts(head, body))
     }
 
+    pub(super) fn url_digest(&self) -> [u8; 16] {
+        digest(&[self.base.to_string().as_bytes()])
+    }
+
     /// Equal for endpoints that have the same URL and keys, and so see the same stored responses.
     pub(super) fn account(&self) -> Option<[u8; 16]> {
         let base = self.base.to_string();

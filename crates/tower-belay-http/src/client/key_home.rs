@@ -8,45 +8,60 @@ use std::time::Duration;
 use futures_util::future::{Either, OptionFuture};
 use http::{Request, Response};
 use tower::{ServiceExt, service_fn};
-use tower_belay::{Delivery, Effect, EffectOf, Failure, Kind};
+use tower_belay::{Delivery, Effect, EffectOf, Failure, Kind, Stop};
 
+use super::Upstream;
 use super::holder::Holder;
 use super::prepared::Prepared;
-use crate::model::sent_keys::{KEY_LASTS, Place, place_of};
+use crate::model::sent_keys::{KEY_LASTS, Key, Site};
 use crate::model::{StoredIds, records};
 use crate::wire::idempotency::carries_key;
 use crate::wire::{Body, HttpService, Replay, lock};
 
 #[derive(Clone, Debug)]
 pub(super) struct KeyHomes {
+    /// Tells this client's keys from those of others that share its `ids`.
+    pub(super) scope: Arc<str>,
     effect: EffectOf<Request<Replay>>,
     ids: StoredIds,
-    members: Vec<Holder>,
+    /// These two have an entry for each member.
+    holders: Vec<Holder>,
+    sites: Vec<Arc<Site>>,
 }
 
 /// One call that has a key. It travels in the request's extensions.
 struct KeyedCall {
     homes: Arc<KeyHomes>,
-    /// One for each member.
-    places: Vec<Place>,
+    key: Key,
     /// The member that it was last sent to.
     claimed: Mutex<Option<usize>>,
 }
 
 impl KeyHomes {
-    pub(super) fn new(effect: EffectOf<Request<Replay>>, ids: StoredIds) -> Self {
-        Self { effect, ids, members: Vec::new() }
+    pub(super) fn new(primary: &Upstream) -> Self {
+        Self {
+            scope: primary.backend.name().into(),
+            effect: primary.effect.clone(),
+            ids: primary.ids.clone(),
+            holders: Vec::new(),
+            sites: Vec::new(),
+        }
     }
 
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
-        self.members.extend(backend.members.iter().map(|it| Holder::new(backend, it)));
+        for member in &backend.members {
+            let endpoint = member.endpoint.as_ref();
+            self.holders.push(Holder::new(backend, member));
+            self.sites.push(Arc::new(Site {
+                name: member.name.to_string(),
+                url: endpoint.map(|it| it.url_digest()),
+                account: endpoint.and_then(|it| it.account()),
+            }));
+        }
         self
     }
 
     pub(super) fn around(&self, chain: HttpService) -> HttpService {
-        if self.members.len() == 1 {
-            return chain;
-        }
         let homes = Arc::new(self.clone());
         HttpService::new(service_fn(move |request| match homes.call_of(&request) {
             Some(call) => Either::Left(Box::pin(call.send(chain.clone(), request))),
@@ -64,8 +79,8 @@ impl KeyHomes {
                 headers.find(|(name, key)| carries_key(name) && !key.is_empty())?.1.as_bytes()
             }
         };
-        let places = self.members.iter().map(|it| place_of(key, &it.member)).collect();
-        Some(Arc::new(KeyedCall { homes: self.clone(), places, claimed: Mutex::default() }))
+        let key = records::digest(&[&self.scope.len().to_be_bytes(), self.scope.as_bytes(), key]);
+        Some(Arc::new(KeyedCall { homes: self.clone(), key, claimed: Mutex::default() }))
     }
 }
 
@@ -75,57 +90,72 @@ impl KeyedCall {
         chain: HttpService,
         mut request: Request<Replay>,
     ) -> Result<Response<Body>, Failure> {
-        if let Some(home) = self.home().await {
-            request.extensions_mut().get_or_insert_with(|| self.homes.members[home].clone());
+        let home = self.home().await;
+        if let Some(home) = &home {
+            let at = home.among(&self.homes.sites).ok_or_else(|| out_of_reach(home))?;
+            request.extensions_mut().get_or_insert_with(|| self.homes.holders[at].clone());
         }
         request.extensions_mut().insert(self.clone());
-        let result = chain.oneshot(request).await;
-        if result.as_ref().is_err_and(|it| !it.is_in_doubt()) {
-            self.withdraw().await;
+        match chain.oneshot(request).await {
+            Err(failure) if !failure.is_in_doubt() => {
+                self.withdraw().await;
+                // "Not sent" would hide the earlier request. A backend's own refusal is passed on.
+                let is_unsettled = home.is_some() && failure.delivery() == Delivery::NotSent;
+                Err(if is_unsettled { failure.with_stop(Stop::OutcomeUnknown) } else { failure })
+            }
+            result => result,
         }
-        result
     }
 
     /// While the records cannot be reached, only memory knows.
-    async fn home(&self) -> Option<usize> {
+    async fn home(&self) -> Option<Arc<Site>> {
         let ids = &self.homes.ids;
-        if let Some(home) = ids.sent_keys.home(&self.places) {
+        if let Some(home) = ids.sent_keys.home(self.key) {
             return Some(home);
         }
-        let keys = self.places.iter().map(|it| records::key("key", *it)).collect();
-        let home = ids.records.as_ref()?.get(keys).await.ok()?.iter().position(Option::is_some)?;
-        // This counts the earlier process's call, so that a refusal now does not erase it.
-        ids.sent_keys.claim(&self.places, home);
+        let found = ids.records.as_ref()?.get(vec![records::key("key", self.key)]).await;
+        let home = Arc::new(Site::from_text(&found.ok()?.pop()??)?);
+        // This counts the other process's call, so that a refusal now does not erase it.
+        ids.sent_keys.claim(self.key, &home, |it| *it == *home);
         Some(home)
     }
 
     async fn claim(&self, member: &str) -> Result<(), Failure> {
-        let at = self.homes.members.iter().position(|it| *it.member == *member);
+        let KeyHomes { ids, sites, .. } = &*self.homes;
+        let at = sites.iter().position(|it| it.name == member);
         let Some(at) = at.filter(|at| *lock(&self.claimed) != Some(*at)) else { return Ok(()) };
         // The layers move a call on only if it has had no effect.
         self.withdraw().await;
-        if !self.homes.ids.sent_keys.claim(&self.places, at) {
+        if !ids.sent_keys.claim(self.key, &sites[at], |home| home.among(sites) == Some(at)) {
             let why = "a request with the same idempotency key has gone to another backend";
             let busy = Failure::new(Kind::Overloaded).with_message(why).only_this_request();
             return Err(busy.with_delivery(Delivery::NotSent));
         }
         *lock(&self.claimed) = Some(at);
-        self.record(at, KEY_LASTS).await;
+        self.record(sites[at].to_text(), KEY_LASTS).await;
         Ok(())
     }
 
     async fn withdraw(&self) {
-        let at = lock(&self.claimed).take();
-        if let Some(at) = at.filter(|at| self.homes.ids.sent_keys.withdraw(self.places[*at])) {
-            self.record(at, Duration::ZERO).await;
+        let had_claim = lock(&self.claimed).take().is_some();
+        if had_claim && self.homes.ids.sent_keys.withdraw(self.key) {
+            self.record(String::new(), Duration::ZERO).await;
         }
     }
 
-    async fn record(&self, at: usize, lasts: Duration) {
-        let key = records::key("key", self.places[at]);
-        let writing = self.homes.ids.records.as_ref().map(|it| it.set(key, String::new(), lasts));
-        OptionFuture::from(writing).await;
+    async fn record(&self, text: String, lasts: Duration) {
+        let records = self.homes.ids.records.as_ref();
+        OptionFuture::from(records.map(|it| it.set(records::key("key", self.key), text, lasts)))
+            .await;
     }
+}
+
+fn out_of_reach(home: &Site) -> Failure {
+    let why = format!(
+        "{} may have acted on this idempotency key, and is no longer a backend, so the request was not sent",
+        home.name
+    );
+    Failure::new(Kind::Unreachable).with_message(why).with_stop(Stop::OutcomeUnknown)
 }
 
 /// Notes, before an attempt is sent, that `member` may come to have its key.

@@ -104,7 +104,7 @@ impl ClientLayer {
         let across = resuming::Settings::new(&primary);
         #[cfg(feature = "repair")]
         let first = primary.backend.clone();
-        let key_homes = KeyHomes::new(primary.effect.clone(), primary.ids.clone());
+        let key_homes = KeyHomes::new(&primary);
         let (is_for_model, primary) = (primary.dialect.is_model(), primary.prepare());
         Self {
             is_for_model,
@@ -197,6 +197,14 @@ impl ClientLayer {
     pub fn resume_prompt(mut self, prompt: impl Into<Arc<str>>) -> Self {
         self.across.prompt = Some(prompt.into());
         self.resume()
+    }
+
+    /// Tells this client's idempotency keys from those of others that share its
+    /// [`StoredIds`](crate::StoredIds), whatever becomes of its backends. Default: its primary's name.
+    #[must_use]
+    pub fn keys_under(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.key_homes.scope = name.into();
+        self
     }
 
     /// Replaces the limits on holding request bodies.

@@ -26,6 +26,8 @@ pub struct Reply {
     status: StatusCode,
     headers: HeaderMap,
     body: Bytes,
+    /// The body was too long, stalled or could not be read to its end.
+    pub(crate) is_cut: bool,
 }
 
 impl Reply {
@@ -39,7 +41,7 @@ impl Reply {
         headers.remove(CONTENT_LENGTH);
         headers.remove(TRANSFER_ENCODING);
         secrets.scrub_headers(&mut headers);
-        Self { status, headers, body: secrets.scrub_body(body) }
+        Self { status, headers, body: secrets.scrub_body(body), is_cut: false }
     }
 
     /// The most telling reply behind `failure`, from any attempt on any backend.

@@ -113,18 +113,21 @@ impl Exchange {
         let (Ok(mut body) | Err(mut body)) = decode(&mut head.headers, body);
         let mut kept = BytesMut::new();
         let read = async {
-            while kept.len() < limit
-                && let Some(Ok(frame)) = body.frame().await
-            {
-                let data = frame.into_data().unwrap_or_default();
-                kept.extend_from_slice(&data[..data.len().min(limit - kept.len())]);
+            while let Some(frame) = body.frame().await {
+                let data = frame.ok()?.into_data().unwrap_or_default();
+                let room = limit - kept.len();
+                kept.extend_from_slice(&data[..data.len().min(room)]);
+                (data.len() <= room).then_some(())?;
             }
+            Some(())
         };
-        _ = timeout(ERROR_BODY_PATIENCE, read).await;
+        let is_whole = timeout(ERROR_BODY_PATIENCE, read).await == Ok(Some(()));
 
         let own = head.extensions.remove().map(errors::of_handler);
         let failure = own.unwrap_or_else(|| self.judge_error(head, &kept));
-        failure.with_source(self.reply(head, kept.freeze()))
+        let mut reply = self.reply(head, kept.freeze());
+        reply.is_cut = !is_whole;
+        failure.with_source(reply)
     }
 
     fn judge_error(&self, head: &Parts, body: &[u8]) -> Failure {

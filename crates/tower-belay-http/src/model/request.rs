@@ -257,9 +257,9 @@ pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
 impl Dialect {
     /// What repeating `request` means.
     ///
-    /// An [`Effect`] in the request's extensions decides. Otherwise idempotent methods are
-    /// repeatable, and so are a model's calls, except those that create jobs or files. A request
-    /// with an `Idempotency-Key` is keyed, and the rest are once.
+    /// An [`Effect`] in the request's extensions decides. Otherwise reads are repeatable, and so
+    /// are a model's calls, except those that create jobs or files. Any other request with an
+    /// `Idempotency-Key` is keyed. Without one, `PUT` and `DELETE` are repeatable, and the rest are once.
     ///
     /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job. A
     /// request is once if it adds to a stored conversation, calls hosted MCP tools, or names a container.
@@ -287,8 +287,12 @@ fn effect_of_head<B>(request: &Request<B>, asks_a_model: bool) -> Effect {
         || request.headers().get("idempotency-key")?.to_str().ok().filter(|it| !it.is_empty());
     match request.extensions().get::<Effect>() {
         Some(declared) => declared.clone(),
-        None if asks_a_model || Method::is_idempotent(request.method()) => Effect::Repeatable,
-        None => key().map_or(Effect::Once, Effect::keyed),
+        None if asks_a_model || request.method().is_safe() => Effect::Repeatable,
+        None => match key() {
+            Some(key) => Effect::keyed(key),
+            None if Method::is_idempotent(request.method()) => Effect::Repeatable,
+            None => Effect::Once,
+        },
     }
 }
 

@@ -1,28 +1,52 @@
 //! Remembers which backend may have acted on an idempotency key.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hashlink::LruCache;
 use tokio::time::Instant;
 
-use super::records::digest;
 use crate::wire::lock;
 
 /// Few backends remember a key for longer.
 pub(crate) const KEY_LASTS: Duration = Duration::from_hours(24);
 const MOST_KEYS: usize = 100_000;
 
-/// One key at one backend.
-pub(crate) type Place = [u8; 16];
+pub(crate) type Key = [u8; 16];
 
-pub(crate) fn place_of(key: &[u8], backend: &str) -> Place {
-    digest(&[&backend.len().to_be_bytes(), backend.as_bytes(), key])
+/// A backend, in terms that outlast a change of its name or of its credentials.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Site {
+    pub(crate) name: String,
+    /// A digest of its URL.
+    pub(crate) url: Option<[u8; 16]>,
+    /// A digest of its URL and credentials, if it has any.
+    pub(crate) account: Option<[u8; 16]>,
 }
 
-pub(crate) struct SentKeys(Mutex<LruCache<Place, Sent>>);
+impl Site {
+    /// The position of the one among `sites` that knows this one's keys.
+    pub(crate) fn among(&self, sites: &[Arc<Site>]) -> Option<usize> {
+        let likeness = |it: &Site| (it.account == self.account, it.name == self.name);
+        let alike = sites.iter().enumerate().filter(|(_, it)| it.url == self.url);
+        let (at, best) = alike.rev().max_by_key(|(_, it)| likeness(it))?;
+        (likeness(best) != (false, false)).then_some(at)
+    }
+
+    pub(crate) fn to_text(&self) -> String {
+        serde_json::json!([self.name, self.url, self.account]).to_string()
+    }
+
+    pub(crate) fn from_text(text: &str) -> Option<Self> {
+        let (name, url, account) = serde_json::from_str(text).ok()?;
+        Some(Self { name, url, account })
+    }
+}
+
+pub(crate) struct SentKeys(Mutex<LruCache<Key, Sent>>);
 
 struct Sent {
+    home: Arc<Site>,
     /// Those that are under way, and those that may have had their effect.
     calls: u64,
     latest: Instant,
@@ -35,34 +59,37 @@ impl Default for SentKeys {
 }
 
 impl SentKeys {
-    /// The position of the one among `places` that may have acted.
-    pub(crate) fn home(&self, places: &[Place]) -> Option<usize> {
-        home(&lock(&self.0), places)
+    pub(crate) fn home(&self, key: Key) -> Option<Arc<Site>> {
+        recent(&lock(&self.0), key).map(|it| it.home.clone())
     }
 
-    /// Counts a call to `places[at]`, unless one of the others may have acted.
-    pub(crate) fn claim(&self, places: &[Place], at: usize) -> bool {
+    /// Counts a call to `site`, unless the key has a home that is not the same.
+    pub(crate) fn claim(
+        &self,
+        key: Key,
+        site: &Arc<Site>,
+        is_same: impl Fn(&Site) -> bool,
+    ) -> bool {
         let mut sent = lock(&self.0);
-        let calls = match home(&sent, places) {
-            Some(home) if home != at => return false,
-            Some(_) => sent.peek(&places[at]).map_or(0, |it| it.calls),
-            None => 0,
+        let calls = match recent(&sent, key) {
+            Some(earlier) if !is_same(&earlier.home) => return false,
+            earlier => earlier.map_or(0, |it| it.calls),
         };
-        sent.insert(places[at], Sent { calls: calls + 1, latest: Instant::now() });
+        sent.insert(key, Sent { home: site.clone(), calls: calls + 1, latest: Instant::now() });
         true
     }
 
     /// Takes back a call that had no effect, and says whether it was the only one.
-    pub(crate) fn withdraw(&self, place: Place) -> bool {
+    pub(crate) fn withdraw(&self, key: Key) -> bool {
         let mut sent = lock(&self.0);
-        let left = sent.get_mut(&place).map(|it| {
+        let left = sent.get_mut(&key).map(|it| {
             it.calls = it.calls.saturating_sub(1);
             it.calls
         });
-        left == Some(0) && sent.remove(&place).is_some()
+        left == Some(0) && sent.remove(&key).is_some()
     }
 }
 
-fn home(sent: &LruCache<Place, Sent>, places: &[Place]) -> Option<usize> {
-    places.iter().position(|it| sent.peek(it).is_some_and(|it| it.latest.elapsed() < KEY_LASTS))
+fn recent(sent: &LruCache<Key, Sent>, key: Key) -> Option<&Sent> {
+    sent.peek(&key).filter(|it| it.latest.elapsed() < KEY_LASTS)
 }

@@ -1,5 +1,6 @@
 //! What a reverse proxy does around a protected client.
 
+mod compressed;
 mod errors;
 mod headers;
 mod keep_alive;
@@ -13,7 +14,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
 use memchr::memmem::Finder;
 use tower::{Layer, Service, ServiceExt};
@@ -23,10 +24,9 @@ use self::errors::StreamEnd;
 use crate::client::Endpoint;
 use crate::client::passed_headers::Relayed;
 use crate::dialect::error::IN_DOUBT;
-use crate::dialect::{Api, Error};
+use crate::dialect::{Api, Error, Reply};
 use crate::model::Report;
 use crate::wire::Body;
-use crate::wire::decode::decode;
 use crate::wire::framing::Format;
 use crate::wire::redact::Redactor;
 
@@ -106,15 +106,9 @@ impl RelayLayer {
         // A backend's HTTP/1.0 would end the caller's keep-alive, and make a cut look like an end.
         head.version = http::Version::default();
         headers::coming_down(&mut head.headers);
-        // Some backends compress unasked, which would hide a key. A part of such a body cannot be read.
-        let has_keys = !(self.keys.is_empty() && self.renewing.is_empty());
-        let is_whole =
-            head.status != StatusCode::PARTIAL_CONTENT && body.size_hint().exact() != Some(0);
-        let body = match has_keys && is_whole {
-            true => decode(&mut head.headers, body).unwrap_or_else(|unknown| unknown),
-            false => body,
-        };
-        Redactor::new(self.keys()).scrub_headers(&mut head.headers);
+        let redactor = Redactor::new(self.keys());
+        redactor.scrub_headers(&mut head.headers);
+        let body = compressed::unpacked_if_leaking(&mut head.headers, body, &redactor);
 
         let mut label = |name, text: &str| {
             HeaderValue::try_from(text)
@@ -141,6 +135,9 @@ impl RelayLayer {
             label("x-belay-attempts", &failure.attempts().to_string());
             if Error::from(failure.clone()).is_final_for_relay() {
                 label("x-should-retry", "false");
+            }
+            if Reply::to_pass_on(failure).is_some_and(|it| it.is_cut) {
+                label("x-belay-cut-by", "proxy");
             }
             if failure.is_in_doubt() {
                 label(IN_DOUBT, "true");

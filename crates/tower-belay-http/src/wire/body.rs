@@ -66,6 +66,11 @@ impl Body {
         Self { rest_length: exact.and_then(|it| it.checked_sub(self.first.len() as u64)), ..self }
     }
 
+    /// Whether there is nothing more to come.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.rest.is_none() || self.rest_length == Some(0)
+    }
+
     /// The bytes, if they are all here.
     pub(crate) fn into_whole(self) -> Result<Bytes, Self> {
         if self.rest.is_none() { Ok(self.first) } else { Err(self) }

@@ -17,13 +17,14 @@ impl Redactor {
         Self { keys, held: Bytes::new() }
     }
 
+    pub(crate) fn appear_in(&self, bytes: &[u8]) -> bool {
+        self.keys.iter().any(|key| key.find(bytes).is_some())
+    }
+
     pub(crate) fn scrub_headers(&self, headers: &mut HeaderMap) {
-        let holds_key = |value: &&mut HeaderValue| {
-            self.keys.iter().any(|key| key.find(value.as_bytes()).is_some())
-        };
         headers
             .values_mut()
-            .filter(holds_key)
+            .filter(|value| self.appear_in(value.as_bytes()))
             .for_each(|value| *value = HeaderValue::from_static("[redacted]"));
     }
 

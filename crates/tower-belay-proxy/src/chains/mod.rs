@@ -22,17 +22,19 @@ use crate::reload_state::ReloadState;
 use crate::transport::Transport;
 use crate::{access_log, backends};
 
+/// A tool's 4xx is its answer, and may list much that is wrong.
+const LONGEST_TOOL_ERROR: usize = 1 << 20;
+
 /// What a route's or a tool's requests go to.
 #[derive(Clone)]
 pub(crate) enum Chain {
-    Model(Budgeted<Client>),
-    Tool(Doubts<Budgeted<Client>>),
+    Http(Doubts<Budgeted<Client>>),
     Mcp(Mcp),
 }
 
 impl Chain {
     pub(crate) fn has_stored(&self, id: &str) -> bool {
-        matches!(self, Self::Model(client) if client.get_ref().has_stored(id))
+        matches!(self, Self::Http(client) if client.get_ref().get_ref().has_stored(id))
     }
 
     pub(crate) async fn send(
@@ -41,8 +43,7 @@ impl Chain {
         cutoff: Cutoff,
     ) -> Result<Response<Body>, Failure> {
         match self {
-            Self::Model(client) => cutoff.watch(client.oneshot(request)).await,
-            Self::Tool(client) => cutoff.watch(client.oneshot(request)).await,
+            Self::Http(client) => cutoff.watch(client.oneshot(request)).await,
             // It ends its own requests at a shutdown, in words that a model can read.
             Self::Mcp(server) => server.oneshot(request).await,
         }
@@ -75,7 +76,8 @@ impl Chains<'_> {
         let layer =
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
         let layer = route.max_repeats.into_iter().try_fold(layer, ClientLayer::max_repeats)?;
-        Ok(Chain::Model(self.finish(self.rescuing(layer, name, route, never_on), events)))
+        let (layer, name) = (self.rescuing(layer, name, route, never_on), format!("route {name}"));
+        Ok(self.finish(&name, layer, self.doubts(&name, DoubtLayer::for_models), events))
     }
 
     fn rescuing(
@@ -111,17 +113,19 @@ impl Chains<'_> {
             tool.hedge_after,
             |backend| {
                 self.upstreams(Some(name), backend, &events, |upstream| {
+                    let upstream = upstream.inspect(|it| it.max_error_body(LONGEST_TOOL_ERROR));
                     effect.clone().into_iter().fold(upstream, Upstream::effect)
                 })
             },
         )?;
-        let doubts = lock(&self.state.doubts)
-            .entry(name.into())
-            .or_insert_with(|| DoubtLayer::new().kept_in(self.state.records.clone(), name))
-            .clone();
-        Ok(Chain::Tool(
-            effect.into_iter().fold(doubts, DoubtLayer::effect).layer(self.finish(layer, events)),
-        ))
+        let doubts =
+            effect.into_iter().fold(self.doubts(name, DoubtLayer::new), DoubtLayer::effect);
+        Ok(self.finish(name, layer, doubts, events))
+    }
+
+    fn doubts(&self, name: &str, new: fn() -> DoubtLayer) -> DoubtLayer {
+        let kept = || new().kept_in(self.state.records.clone(), name);
+        lock(&self.state.doubts).entry(name.into()).or_insert_with(kept).clone()
     }
 
     fn events(&self, name: &str) -> Events {
@@ -164,12 +168,10 @@ impl Chains<'_> {
         Ok(upstreams)
     }
 
-    fn finish(&self, layer: ClientLayer, events: Events) -> Budgeted<Client> {
-        let layer = layer.events(events.clone());
-        BudgetLayer::new()
-            .only_sent()
-            .events(events)
-            .layer(layer.layer(self.state.transport.clone()))
+    fn finish(&self, name: &str, layer: ClientLayer, doubts: DoubtLayer, events: Events) -> Chain {
+        let client =
+            layer.keys_under(name).events(events.clone()).layer(self.state.transport.clone());
+        Chain::Http(doubts.layer(BudgetLayer::new().only_sent().events(events).layer(client)))
     }
 }
 

@@ -158,3 +158,77 @@ async fn a_key_stays_with_a_backup_that_answered_or_was_left_and_is_free_if_nobo
         assert_eq!(send(pay(key)).await.status(), status, "{key}");
     }
 }
+
+#[tokio::test]
+async fn a_key_follows_its_backend_through_a_reload_and_is_in_doubt_once_that_has_gone() {
+    let a = provider([Reply::hang_up(), Reply::status(201)]).await;
+    let b = provider([Reply::status(200)]).await;
+    let mut server = two_backends(&a, &b, false).await;
+    let delete = |server: &Server, tool: &str| {
+        send(server.request("DELETE", &format!("/tools/{tool}/1")).header("idempotency-key", "1"))
+    };
+    assert_eq!(delete(&server, "t").await.headers()["x-belay-in-doubt"], "true");
+    let rest = format!(
+        "budget.state_file = 'state'\nbackends.renamed.url = '{}'\nbackends.b.url = '{}'
+        tools.other.backends = ['b']",
+        a.url("/"),
+        b.url("/")
+    );
+    let with_both = format!("{rest}\ntools.t.backends = ['b', 'renamed']");
+    server.reload(&with_both).await;
+    assert_eq!(delete(&server, "t").await.status(), 201);
+    server.reload(&format!("{rest}\ntools.t.backends = ['b']")).await;
+    assert!(body(delete(&server, "t").await).await.contains("no longer a backend"));
+    a.kill().await;
+    server.reload(&with_both).await;
+    assert_eq!(
+        (delete(&server, "t").await.headers()["x-belay-in-doubt"].as_bytes(), b.calls()),
+        (&b"true"[..], 0)
+    );
+    assert_eq!(delete(&server, "other").await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_models_request_with_an_effect_is_refused_when_its_run_sends_it_again() {
+    for (effect, is_refused) in [("background", true), ("conversation", true), ("user", false)] {
+        let model = provider([Reply::hang_up()]).await;
+        let config = format!(
+            "backends.a = {{ url = '{}', dialect = 'openai', attempts = 1 }}\nroutes.m.backends = ['a']",
+            model.url("/v1")
+        );
+        let server = Server::start(&config, &[]).await;
+        let mut request = json!({ "model": "m", "input": "Go." });
+        request[effect] = if effect == "background" { true.into() } else { "conv_1".into() };
+        for _ in 0..2 {
+            send(server.request("POST", "/v1/responses").header("x-belay-run", "1").json(&request))
+                .await;
+        }
+        assert_eq!(model.calls(), if is_refused { 1 } else { 2 }, "{effect}");
+    }
+}
+
+#[tokio::test]
+async fn a_post_whose_reply_falls_short_of_its_length_is_in_doubt_and_a_whole_one_is_not() {
+    let half = || Reply::status(200).header("content-length", "4").body("ab").pause(ms(50));
+    let proxy =
+        Proxy::start(vec![half().body("cd"), half().then_hang_up()], vec![streamed()]).await;
+    for calls in [1, 2, 2] {
+        _ = send(proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1"))
+            .await
+            .bytes()
+            .await;
+        assert_eq!(proxy.main.calls(), calls);
+    }
+}
+
+#[tokio::test]
+async fn a_tools_long_refusal_is_whole_up_to_its_limit_and_says_when_it_is_cut() {
+    let refusal = |length| Reply::status(422).body(vec![b'x'; length]);
+    let proxy =
+        Proxy::start(vec![refusal(1 << 20), refusal((1 << 20) + 1)], vec![streamed()]).await;
+    for is_cut in [false, true] {
+        let response = send(proxy.post("/tools/site/pay", &json!({}))).await;
+        assert_eq!(response.headers().contains_key("x-belay-cut-by"), is_cut);
+        assert_eq!(body(response).await.len(), 1 << 20);
+    }
+}
