@@ -77,7 +77,7 @@ impl Chains<'_> {
             route.resume_prompt.iter().fold(layer, |it, prompt| it.resume_prompt(&**prompt));
         let layer = route.max_repeats.into_iter().try_fold(layer, ClientLayer::max_repeats)?;
         let (layer, name) = (self.rescuing(layer, name, route, never_on), format!("route {name}"));
-        Ok(self.finish(&name, layer, self.doubts(&name, DoubtLayer::for_models), events))
+        Ok(self.finish(&name, layer, &self.doubts(&name, DoubtLayer::for_models), events))
     }
 
     fn rescuing(
@@ -120,7 +120,7 @@ impl Chains<'_> {
         )?;
         let doubts =
             effect.into_iter().fold(self.doubts(name, DoubtLayer::new), DoubtLayer::effect);
-        Ok(self.finish(name, layer, doubts, events))
+        Ok(self.finish(name, layer, &doubts, events))
     }
 
     fn doubts(&self, name: &str, new: fn() -> DoubtLayer) -> DoubtLayer {
@@ -168,7 +168,7 @@ impl Chains<'_> {
         Ok(upstreams)
     }
 
-    fn finish(&self, name: &str, layer: ClientLayer, doubts: DoubtLayer, events: Events) -> Chain {
+    fn finish(&self, name: &str, layer: ClientLayer, doubts: &DoubtLayer, events: Events) -> Chain {
         let client =
             layer.keys_under(name).events(events.clone()).layer(self.state.transport.clone());
         Chain::Http(doubts.layer(BudgetLayer::new().only_sent().events(events).layer(client)))
