@@ -111,3 +111,27 @@ async fn a_compressed_result_is_charged_and_its_size_is_reserved_when_it_is_cont
     let more = post("/v1/responses", r#"{"previous_response_id":"resp_1"}"#);
     assert_eq!(small.scope(client.send(more)).await.unwrap_err().limit(), Some(Limit::Tokens));
 }
+
+#[tokio::test]
+async fn a_stream_with_an_effect_is_not_held_so_its_id_arrives_however_it_goes_on() {
+    let created = json!({ "type": "response.created", "response": response("queued") });
+    let failed = json!({ "type": "response.failed", "response": response("failed") });
+    let together = format!("data: {created}\n\ndata: {failed}\n\n");
+    for request in [STREAMED, r#"{"conversation":"conv_1","stream":true}"#] {
+        for reply in [events(&[&created]).then_hang(), events(&[]).body(together.clone())] {
+            let backend = provider([reply]).await;
+            let answer = chain([model("gpt", &backend)]).send(post("/v1/responses", request)).await;
+            let first = answer.unwrap().frame().await.unwrap().unwrap().into_data().unwrap();
+            assert_eq!(first, format!("data: {created}\n\n"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_is_declared_repeatable_is_still_held_and_retried() {
+    let created = json!({ "type": "response.created", "response": response("queued") });
+    let backend = provider([events(&[&created]).pause(ms(20)).then_hang_up()]).await;
+    let client = chain([model("gpt", &backend).effect(tower_belay::Effect::Repeatable)]);
+    client.send(post("/v1/responses", STREAMED)).await.unwrap_err();
+    assert_eq!(backend.calls(), 3);
+}

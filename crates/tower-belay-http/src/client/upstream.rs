@@ -220,10 +220,12 @@ impl Upstream {
             .dialect
             .is_model()
             .then(|| Arc::new(Issued::new(self.ids, self.backend.name(), account)));
+        let mut inspect = issued.iter().cloned().fold(self.inspect, InspectLayer::remembering);
+        inspect.effect = Some(self.effect);
         Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,
-            inspect: issued.iter().cloned().fold(self.inspect, InspectLayer::remembering),
+            inspect,
             name: self.backend.name().into(),
             issued,
         }

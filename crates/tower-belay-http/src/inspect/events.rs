@@ -157,7 +157,7 @@ impl Reader for EventReader {
     }
 
     fn is_thinking(&self) -> bool {
-        self.progress.is_thinking
+        self.progress.is_thinking || self.progress.is_committed_early()
     }
 
     fn report(&self) -> Report {

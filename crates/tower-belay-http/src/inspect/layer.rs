@@ -1,15 +1,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Request;
 use tower::Layer;
-use tower_belay::Kinds;
 use tower_belay::classify::OrderCheck;
+use tower_belay::{EffectOf, Kinds};
 
 use super::Inspect;
 use super::ceilings::Ceilings;
 use super::denials::Denials;
 use crate::dialect::Dialect;
 use crate::model::{Background, Issued};
+use crate::wire::Replay;
 
 /// How much of a response is held back before the caller sees any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +59,8 @@ pub struct InspectLayer {
     pub(super) ceilings: Arc<Ceilings>,
     pub(super) background: Arc<Background>,
     pub(super) issued: Option<Arc<Issued>>,
+    /// An upstream's, which overrules the dialect.
+    pub(crate) effect: Option<EffectOf<Request<Replay>>>,
 }
 
 impl InspectLayer {
@@ -80,6 +84,7 @@ impl InspectLayer {
             ceilings: Arc::default(),
             background: Arc::default(),
             issued: None,
+            effect: None,
         }
     }
 

@@ -23,7 +23,7 @@ use http::{Method, Request, Response};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::timeout::OwnTime;
-use tower_belay::{Attempt, Delivery, Failure, Kind, Kinds, Run, Stop, TimeoutLayer};
+use tower_belay::{Attempt, Delivery, Effect, Failure, Kind, Kinds, Run, Stop, TimeoutLayer};
 
 #[cfg(feature = "translate")]
 pub(crate) use self::ceilings::Ceiling;
@@ -34,7 +34,7 @@ pub(crate) use self::layer::AlsoRejected;
 pub use self::layer::{Hold, InspectLayer};
 use crate::dialect::Sent;
 use crate::dialect::error::forbid_resending;
-use crate::model::{Asked, ModelRequest, asks_for_stream, path};
+use crate::model::{self, Asked, ModelRequest, asks_for_stream, path};
 use crate::wire::secrets::Secrets;
 use crate::wire::{Body, BufferLimit, Replay, Sends, errors, media};
 
@@ -136,7 +136,13 @@ impl Exchange {
             read.is_some_and(|it| it.background && request.uri().path().ends_with("/responses"));
         let is_free = is_model && path::is_free(request.uri().path());
         let followed = path::stored_id(request.uri().path()).filter(|_| is_free);
+        let effect = || match &settings.effect {
+            Some(declared) => declared.get(request),
+            None => model::effect(&settings.dialect, request),
+        };
+        let may_act = read.is_some_and(|it| it.background || it.has_hosted_tools || it.is_appended);
         let asked = Asked {
+            has_effect: may_act && effect() != Effect::Repeatable,
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
             owner: request.extensions().get().cloned(),

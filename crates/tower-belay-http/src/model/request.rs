@@ -35,7 +35,7 @@ pub(crate) struct ModelRequest {
     /// It asks for its response not to be stored.
     pub(crate) is_unkept: bool,
     /// The provider itself calls MCP servers for it, or runs code in a container that has been used before.
-    has_hosted_tools: bool,
+    pub(crate) has_hosted_tools: bool,
     pub(crate) output: Output,
     pub(super) speed: Speed,
     /// The bytes and the likely tokens of all but its media.

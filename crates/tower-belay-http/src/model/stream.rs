@@ -90,10 +90,15 @@ impl Progress {
             () if finished && begun => Stage::Complete,
             // An answer that finished without content stays swappable, in case an error follows.
             () if (finished || is_foreign) && at_end => Stage::Complete,
-            () if begun || is_foreign => Stage::Committed,
+            () if begun || is_foreign || self.is_committed_early() => Stage::Committed,
             () if working => Stage::Thinking,
             () => Stage::Opening,
         }
+    }
+
+    /// It has no content yet, so the model may still be silent for long.
+    pub(crate) fn is_committed_early(&self) -> bool {
+        self.tally.asked.has_effect && self.tally.recognised && !self.tally.begun
     }
 
     /// The id of its response in the background, and whether the backend has said that it is over.

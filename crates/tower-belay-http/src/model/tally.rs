@@ -28,6 +28,8 @@ pub(crate) struct Asked {
     pub(crate) is_in_thread: bool,
     /// The model goes on writing if the connection is lost.
     pub(crate) is_background: bool,
+    /// No other attempt can replace its answer, and the caller needs the id in its first event.
+    pub(crate) has_effect: bool,
     /// The limit on output that a budget gave it.
     pub(crate) output_limit: Option<u64>,
 }

@@ -40,12 +40,14 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
 }
 
 /// A key in base64 has characters that PHP and .NET escape in JSON. A tool's result that is
-/// JSON text has them escaped twice.
+/// JSON text has them escaped twice, and a URL has them percent-encoded.
 fn spellings(secret: &str) -> impl Iterator<Item = String> {
     let escapes =
         [('/', r"\/"), ('/', r"\\/"), ('/', r"\\\/"), ('+', r"\u002B"), ('+', r"\\u002B")];
     let escapes = escapes.into_iter().filter(|it| secret.contains(it.0));
-    std::iter::once(secret.to_owned()).chain(escapes.map(|(plain, it)| secret.replace(plain, it)))
+    let in_url = secret.replace('/', "%2F").replace('+', "%2B").replace('=', "%3D");
+    let others = escapes.map(|(plain, it)| secret.replace(plain, it));
+    std::iter::once(secret.to_owned()).chain(others).chain((in_url != secret).then_some(in_url))
 }
 
 /// What a server must not be able to echo back into an error.
@@ -102,10 +104,10 @@ impl Secrets {
 }
 
 #[test]
-fn a_key_is_known_in_the_spellings_of_other_json_writers() {
+fn a_key_is_known_in_the_spellings_of_urls_and_of_other_json_writers() {
     let request = Request::get("/").header("x-shop-auth", "ab/cd+ef1").body(()).unwrap();
     let scrubbed = Secrets::of(&request).scrub_text(
-        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1",
+        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1 ab%2Fcd%2Bef1",
     );
-    assert_eq!(scrubbed, [REDACTED; 6].join(" "));
+    assert_eq!(scrubbed, [REDACTED; 7].join(" "));
 }
