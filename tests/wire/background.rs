@@ -2,7 +2,9 @@
 
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
+use tower::ServiceExt;
 use tower_belay::{Limit, Run};
+use tower_belay_http::{Api, RelayLayer};
 
 use crate::*;
 
@@ -134,4 +136,25 @@ async fn a_stream_that_is_declared_repeatable_is_still_held_and_retried() {
     let client = chain([model("gpt", &backend).effect(tower_belay::Effect::Repeatable)]);
     client.send(post("/v1/responses", STREAMED)).await.unwrap_err();
     assert_eq!(backend.calls(), 3);
+}
+
+#[tokio::test]
+async fn a_relay_passes_on_a_backends_own_failed_response_and_says_that_a_cut_one_is_in_doubt() {
+    let created = json!({ "type": "response.created", "response": response("queued") });
+    let mut failed = json!({ "type": "response.failed", "response": response("failed") });
+    failed["response"]["output"] = json!([{ "type": "mcp_call", "name": "pay" }]);
+    failed["response"]["error"] = json!({ "code": "server_error", "message": "It broke." });
+    let cut = events(&[&created]).pause(ms(20)).then_hang_up();
+    let backend = provider([events(&[&created, &failed]), cut]).await;
+    let relay = RelayLayer::new(Api::OpenAi).layer(chain([model("gpt", &backend)]));
+    let ask = async || {
+        let Ok(response) = relay.clone().oneshot(post("/v1/responses", STREAMED)).await;
+        text(response).await.unwrap()
+    };
+    assert_eq!(
+        ask().await,
+        format!("data: {created}\n\nevent: response.failed\ndata: {failed}\n\n")
+    );
+    let cut = ask().await;
+    assert!(cut.contains("check whether it took effect"), "{cut}");
 }

@@ -11,8 +11,8 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use http::{Request, Response};
 use http_body::{Frame, SizeHint};
-use tokio::sync::OwnedMutexGuard;
-use tokio::time::Instant;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 
@@ -24,15 +24,24 @@ use crate::wire::{Body, Replay, lock};
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
 const MOST_FOR_AN_OWNER: usize = 100_000;
 
-/// When a request came to be in doubt. It is locked while the request is being sent.
-type Doubt = tokio::sync::Mutex<Option<Instant>>;
+/// Equal requests that are meant to run side by side arrive within this time.
+const TOGETHER: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Doubt {
+    /// When the request came to be in doubt. It is locked while its record is read or written.
+    since: tokio::sync::Mutex<Option<Instant>>,
+    /// When each of the equal requests that are under way began.
+    under_way: watch::Sender<Vec<Instant>>,
+}
+
 type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
 ///
 /// A `Once` request that has the header `x-belay-run` is known by that, its [`Owner`], method, URL and
 /// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
-/// is refused as in doubt. While it is being sent, the same request waits to learn how it ends.
+/// is refused as in doubt. While it is being sent, the same request waits a second at most, and then runs beside it.
 #[derive(Clone, Default)]
 pub struct DoubtLayer {
     /// With the name that tells its requests from another layer's there.
@@ -101,7 +110,8 @@ impl std::fmt::Debug for DoubtLayer {
 
 /// Whether there is nothing to remember, and nobody but so many `holders` is using it.
 fn is_idle(doubt: &Arc<Doubt>, holders: usize) -> bool {
-    Arc::strong_count(doubt) == holders && doubt.try_lock().is_ok_and(|since| !is_recent(*since))
+    Arc::strong_count(doubt) == holders
+        && doubt.since.try_lock().is_ok_and(|since| !is_recent(*since))
 }
 
 fn is_recent(since: Option<Instant>) -> bool {
@@ -116,6 +126,39 @@ struct Entry {
 }
 
 impl Entry {
+    async fn begin(self) -> Result<Sending, Failure> {
+        let (doubt, record) = (self.doubt.clone(), self.record());
+        // A caller's retry can arrive before the news that it has hung up on its first try.
+        let age = doubt.under_way.borrow().first().map(Instant::elapsed).unwrap_or_default();
+        _ = timeout(age.min(TOGETHER), doubt.under_way.subscribe().wait_for(Vec::is_empty)).await;
+
+        let since = doubt.since.lock().await;
+        let anothers = record.as_ref().filter(|_| doubt.under_way.borrow().is_empty());
+        if is_recent(*since) || OptionFuture::from(anothers.map(Record::exists)).await == Some(true)
+        {
+            let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
+            return Err(Failure::new(Kind::Unknown)
+                .with_message(why)
+                .with_stop(Stop::OutcomeUnknown));
+        }
+        doubt.under_way.send_modify(|it| it.push(Instant::now()));
+        let attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        let sending = Sending { attempts, entry: Some(self), is_in_doubt: None };
+        OptionFuture::from(record.map(|it| it.keep_for(REMEMBERED_FOR))).await;
+        Ok(sending)
+    }
+
+    async fn end(self, is_in_doubt: bool) {
+        let mut since = self.doubt.since.lock().await;
+        self.doubt.under_way.send_modify(|it| _ = it.pop());
+        if is_in_doubt {
+            *since = Some(Instant::now());
+        }
+        let is_settled = !is_recent(*since) && self.doubt.under_way.borrow().is_empty();
+        let record = self.record().filter(|_| is_settled);
+        OptionFuture::from(record.map(|it| it.keep_for(Duration::ZERO))).await;
+    }
+
     fn record(&self) -> Option<Record> {
         let (records, name) = self.layer.records.clone()?;
         let line = format!("{name} {:?}\n", self.owner.as_ref().map(Owner::name));
@@ -158,26 +201,21 @@ impl Drop for Entry {
 /// A request that is being sent. If it is dropped so, its attempts say whether it may have run.
 struct Sending {
     attempts: Attempts,
-    since: Option<OwnedMutexGuard<Option<Instant>>>,
-    record: Option<Record>,
+    entry: Option<Entry>,
     is_in_doubt: Option<bool>,
 }
 
 impl Drop for Sending {
     fn drop(&mut self) {
-        let Some(mut since) = self.since.take() else { return };
-        *since = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat()).then(Instant::now);
-        if let Some(record) = self.record.take().filter(|_| since.is_none()) {
-            // The same request must go on waiting until then.
-            in_background(record.keep_for(Duration::ZERO).map(|()| drop(since)).boxed());
-        }
+        let is_in_doubt = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat());
+        self.entry.take().into_iter().for_each(|it| in_background(it.end(is_in_doubt).boxed()));
     }
 }
 
 /// A reply whose request is in doubt, unless it comes to its end.
 struct Streaming {
     body: Body,
-    until_its_end: Option<(Sending, Entry)>,
+    until_its_end: Option<Sending>,
 }
 
 impl http_body::Body for Streaming {
@@ -192,7 +230,7 @@ impl http_body::Body for Streaming {
         let is_cut = matches!(frame, Some(Err(_)));
         // A server stops reading a body once it has the length that was promised.
         let is_over = is_cut || self.body.size_hint().exact() == Some(0);
-        if let Some((sending, _)) = &mut self.until_its_end.take_if(|_| is_over) {
+        if let Some(sending) = &mut self.until_its_end.take_if(|_| is_over) {
             sending.is_in_doubt = Some(is_cut);
         }
         Poll::Ready(frame)
@@ -244,28 +282,16 @@ where
         let (entry, call) = (self.layer.entry(&request), self.inner.clone().oneshot(request));
         Box::pin(async move {
             let Some(entry) = entry? else { return call.await };
-            let since = entry.doubt.clone().lock_owned().await;
-            let record = entry.record();
-            if is_recent(*since)
-                || OptionFuture::from(record.as_ref().map(Record::exists)).await == Some(true)
-            {
-                let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
-                return Err(Failure::new(Kind::Unknown)
-                    .with_message(why)
-                    .with_stop(Stop::OutcomeUnknown));
-            }
-            let attempts = Attempts::new(Effect::Repeatable, &Events::new());
-            let mut sending = Sending { attempts, since: Some(since), record, is_in_doubt: None };
-            OptionFuture::from(sending.record.as_ref().map(|it| it.keep_for(REMEMBERED_FOR))).await;
+            let mut sending = entry.begin().await?;
             let result = sending.attempts.run(call).await;
             let is_streaming = result.as_ref().is_ok_and(|it| !it.body().is_whole());
             sending.is_in_doubt =
                 Some(is_streaming || result.as_ref().is_err_and(Failure::is_in_doubt));
-            if let Some(record) = sending.record.take_if(|_| sending.is_in_doubt == Some(false)) {
-                record.keep_for(Duration::ZERO).await;
+            if let Some(entry) = sending.entry.take_if(|_| sending.is_in_doubt == Some(false)) {
+                entry.end(false).await;
             }
             Ok(result?.map(|body| match is_streaming {
-                true => Body::new(Streaming { body, until_its_end: Some((sending, entry)) }),
+                true => Body::new(Streaming { body, until_its_end: Some(sending) }),
                 false => body,
             }))
         })

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use tower_belay::{Failure, Kind};
+use tower_belay::{Failure, Kind, Stop};
 
 use super::tally::Piece;
 use super::{Report, Tally};
@@ -120,7 +120,13 @@ impl Progress {
     }
 
     pub(crate) fn billed(&self, failure: Failure) -> Failure {
-        self.tally.billed(failure)
+        // Once the caller has the stream, no layer above is left to say so.
+        let is_in_doubt = self.tally.asked.has_effect && self.tally.recognised;
+        self.tally.billed(if is_in_doubt {
+            failure.with_stop(Stop::OutcomeUnknown)
+        } else {
+            failure
+        })
     }
 }
 

@@ -98,7 +98,7 @@ impl StreamEnd {
         });
     }
 
-    /// Events that make the official SDKs raise an error.
+    /// The backend's own `response.failed`, or else events that make the official SDKs raise an error.
     pub(super) fn last_events(&mut self, failure: &Failure) -> Option<String> {
         let mut data = self.error(failure);
         let event = |name: &str, data: &Value| format!("event: {name}\ndata: {data}\n\n");
@@ -107,6 +107,9 @@ impl StreamEnd {
             Api::Gemini => return Some(format!("data: {}\n\n", json!({ "error": data["error"] }))),
             Api::Anthropic => return Some(event("error", &data)),
             Api::OpenAi => {}
+        }
+        if let Some(theirs) = self.own_ending(failure) {
+            return Some(event("response.failed", &theirs));
         }
         // Chat completions nest the error, and Responses put it at the top.
         for key in ["code", "message", "param"] {
@@ -130,6 +133,13 @@ impl StreamEnd {
         data["sequence_number"] = next.into();
         let failed = json!({ "type": "response.failed", "sequence_number": next.saturating_add(1), "response": response });
         Some(event("error", &data) + &event("response.failed", &failed))
+    }
+
+    /// It has the output and the usage so far, which ours could not.
+    fn own_ending(&self, failure: &Failure) -> Option<Value> {
+        let theirs: Value = serde_json::from_slice(failure.find_source::<Reply>()?.body()).ok()?;
+        let id = self.response.as_ref()?.1.get("id")?;
+        (theirs["type"] == "response.failed" && theirs["response"]["id"] == *id).then_some(theirs)
     }
 
     /// The backend's own error with all its fields, if it wrote one in the caller's API.

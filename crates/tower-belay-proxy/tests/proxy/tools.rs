@@ -232,3 +232,19 @@ async fn a_tools_long_refusal_is_whole_up_to_its_limit_and_says_when_it_is_cut()
         assert_eq!(body(response).await.len(), 1 << 20);
     }
 }
+
+#[tokio::test]
+async fn a_runs_equal_posts_run_side_by_side_and_a_doubt_about_one_outlasts_the_others() {
+    let tool = provider([Reply::hang(), Reply::hang(), Reply::status(200)]).await;
+    let config = format!(
+        "budget.state_file = 'state'\nbackends.a.url = '{}'\ntools.t.backends = ['a']",
+        tool.url("/")
+    );
+    let server = Server::start(&config, &[]).await;
+    let _waiting = [(); 2].map(|()| tokio::spawn(pay(&server, "x-belay-run", "1").send()));
+    eventually(|| tool.calls() == 2).await;
+    assert_eq!(send(pay(&server, "x-belay-run", "1")).await.status(), 200);
+    let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
+    assert_eq!(send(pay(&server, "x-belay-run", "1")).await.headers()["x-belay-in-doubt"], "true");
+    assert_eq!(tool.calls(), 3);
+}
