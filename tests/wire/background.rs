@@ -158,3 +158,15 @@ async fn a_relay_passes_on_a_backends_own_failed_response_and_says_that_a_cut_on
     let cut = ask().await;
     assert!(cut.contains("check whether it took effect"), "{cut}");
 }
+
+#[tokio::test]
+async fn a_redirect_to_its_result_leaves_it_in_doubt_and_one_to_send_it_elsewhere_does_not() {
+    for (status, is_in_doubt) in [(302, true), (303, true), (307, false)] {
+        let first = provider([Reply::status(status).header("location", "/1")]).await;
+        let backup = provider([Reply::json(200, &response("queued"))]).await;
+        let client = chain([model("first", &first), model("backup", &backup)]);
+        let answer = client.send(post("/v1/responses", r#"{"background":true}"#)).await;
+        assert_eq!(answer.is_err_and(|it| it.is_in_doubt()), is_in_doubt);
+        assert_eq!((first.calls(), backup.calls()), (1, usize::from(!is_in_doubt)));
+    }
+}

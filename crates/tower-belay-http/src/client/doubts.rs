@@ -9,8 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body::{Frame, SizeHint};
+use memchr::memmem;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tower::{Layer, Service, ServiceExt};
@@ -19,10 +20,11 @@ use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Stop};
 use crate::dialect::Dialect;
 use crate::model::records::{self, Records, in_background};
 use crate::model::{self, Owner, run_of};
-use crate::wire::{Body, Replay, lock};
+use crate::wire::{Body, Replay, lock, media};
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
 const MOST_FOR_AN_OWNER: usize = 100_000;
+const MOST_PARTS: usize = 10_000;
 
 /// Equal requests that are meant to run side by side arrive within this time.
 const TOGETHER: Duration = Duration::from_secs(1);
@@ -39,7 +41,7 @@ type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
 ///
-/// A `Once` request that has the header `x-belay-run` is known by that, its [`Owner`], method, URL and
+/// A `Once` request that has the header `x-belay-run`, or else an `Idempotency-Key`, is known by that, its [`Owner`], method, URL and
 /// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
 /// is refused as in doubt. While it is being sent, the same request waits a second at most, and then runs beside it.
 #[derive(Clone, Default)]
@@ -81,10 +83,14 @@ impl DoubtLayer {
             (None, Some(dialect)) => model::effect(dialect, request),
             (None, None) => Dialect::http().effect(request),
         };
-        let run = run_of(request).filter(|_| effect() == Effect::Once);
+        let by_key = || request.headers().get("idempotency-key").filter(|it| !it.is_empty());
+        let run = run_of(request).map(|it| it.to_string());
+        let run =
+            run.or_else(|| Some(format!("{:?}", by_key()?))).filter(|_| effect() == Effect::Once);
         let Some((run, body)) = run.zip(request.body().bytes()) else { return Ok(None) };
         let line = format!("{run} {} {}\n", request.method(), request.uri());
-        let key = records::digest(&[line.as_bytes(), body]);
+        let key =
+            records::digest(&[&[line.as_bytes()], &*parts_of(request.headers(), body)].concat());
 
         let (owner, mut owners) =
             (request.extensions().get::<Owner>().cloned(), lock(&self.owners));
@@ -106,6 +112,14 @@ impl std::fmt::Debug for DoubtLayer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("DoubtLayer").field("effect", &self.effect).finish_non_exhaustive()
     }
+}
+
+/// The body without its multipart boundary, which a client draws afresh for each try.
+fn parts_of<'a>(headers: &HeaderMap, body: &'a [u8]) -> Vec<&'a [u8]> {
+    let Some(boundary) = media::boundary(headers) else { return vec![body] };
+    let mut start = 0;
+    let ends = memmem::find_iter(body, boundary).take(MOST_PARTS).chain([body.len()]);
+    ends.map(|end| &body[std::mem::replace(&mut start, end + boundary.len())..end]).collect()
 }
 
 /// Whether there is nothing to remember, and nobody but so many `holders` is using it.

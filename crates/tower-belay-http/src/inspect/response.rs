@@ -10,7 +10,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 use tower_belay::timeout::exempt;
-use tower_belay::{Failure, Kind};
+use tower_belay::{Delivery, Failure, Kind};
 
 use super::events::EventReader;
 use super::feed::{Feed, Held, Role};
@@ -148,7 +148,14 @@ impl Exchange {
             (Scope::Backend, None) if may_be_the_model && dialect.is_model() => Scope::Request,
             _ => scope,
         };
-        scope.mark(failure)
+        // These two are how a server that has acted points to the result.
+        let is_done = matches!(head.status, StatusCode::FOUND | StatusCode::SEE_OTHER)
+            && (self.asked.has_effect || self.asked.stores);
+        scope.mark(if is_done {
+            failure.with_delivery(Delivery::PossiblyExecuted)
+        } else {
+            failure
+        })
     }
 
     async fn read_json(&self, head: &Parts, body: Body) -> Result<(Body, Report), Failure> {

@@ -32,6 +32,14 @@ pub(crate) fn should_be_json(headers: &HeaderMap) -> bool {
     is_json(headers) || is(headers, "") || is(headers, "text/html")
 }
 
+/// What separates the parts of a multipart body.
+pub(crate) fn boundary(headers: &HeaderMap) -> Option<&str> {
+    let value = headers.get(CONTENT_TYPE).filter(|_| has(headers, "multipart/", ""))?;
+    let mut parameters = value.to_str().ok()?.split(';').filter_map(|it| it.split_once('='));
+    let (_, boundary) = parameters.find(|it| it.0.trim().eq_ignore_ascii_case("boundary"))?;
+    Some(boundary.trim().trim_matches('"')).filter(|it| !it.is_empty())
+}
+
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     is(headers, "application/grpc") || has(headers, "application/grpc+", "")
 }

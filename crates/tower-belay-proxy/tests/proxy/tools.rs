@@ -248,3 +248,19 @@ async fn a_runs_equal_posts_run_side_by_side_and_a_doubt_about_one_outlasts_the_
     assert_eq!(send(pay(&server, "x-belay-run", "1")).await.headers()["x-belay-in-doubt"], "true");
     assert_eq!(tool.calls(), 3);
 }
+
+#[tokio::test]
+async fn an_upload_in_doubt_is_known_by_its_parts_and_by_its_key_if_it_names_no_run() {
+    for header in ["x-belay-run", "idempotency-key"] {
+        let once = "tools.once = { backends = ['site'], effect = 'once' }";
+        let proxy = Proxy::with("", once, vec![Reply::hang_up()], vec![streamed()]).await;
+        for (boundary, file, calls) in [("a1", "one", 1), ("b22", "one", 1), ("c3", "two", 2)] {
+            let request = reqwest::Client::new()
+                .post(format!("http://{}/tools/once/files", proxy.address))
+                .header("content-type", format!("multipart/form-data; boundary=\"{boundary}\""))
+                .body(format!("--{boundary}\r\n\r\n{file}\r\n--{boundary}--\r\n"));
+            send(request.header(header, "1")).await;
+            assert_eq!(proxy.main.calls(), calls, "{header} {boundary}");
+        }
+    }
+}
