@@ -170,3 +170,23 @@ async fn a_redirect_to_its_result_leaves_it_in_doubt_and_one_to_send_it_elsewher
         assert_eq!((first.calls(), backup.calls()), (1, usize::from(!is_in_doubt)));
     }
 }
+
+#[tokio::test]
+async fn an_errors_words_do_not_get_a_request_with_an_effect_sent_again() {
+    let hosted = r#"{"tools":[{"type":"mcp","server_label":"shop"}]}"#;
+    for (request, status, code, is_in_doubt) in [
+        (hosted, 400, "context_length_exceeded", true),
+        (hosted, 500, "insufficient_quota", true),
+        (hosted, 504, "overloaded_error", true),
+        (hosted, 200, "rate_limit_exceeded", true),
+        (hosted, 429, "insufficient_quota", false),
+        ("{}", 500, "insufficient_quota", false),
+    ] {
+        let first = provider([Reply::chat_error(status, code, "No.")]).await;
+        let backup = provider([Reply::json(200, &response("queued"))]).await;
+        let client = chain([model("first", &first), model("backup", &backup)]);
+        let answer = client.send(post("/v1/responses", request)).await;
+        assert_eq!(answer.is_err_and(|it| it.is_in_doubt()), is_in_doubt, "{status} {code}");
+        assert_eq!((first.calls(), backup.calls()), (1, usize::from(!is_in_doubt)));
+    }
+}

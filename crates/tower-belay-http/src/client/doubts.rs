@@ -242,8 +242,10 @@ impl http_body::Body for Streaming {
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let is_cut = matches!(frame, Some(Err(_)));
-        // A server stops reading a body once it has the length that was promised.
-        let is_over = is_cut || self.body.size_hint().exact() == Some(0);
+        let data = frame.as_ref().and_then(|it| it.as_ref().ok()?.data_ref());
+        let is_done = data.is_some_and(|it| it.trim_ascii_end().ends_with(b"data: [DONE]"));
+        // Callers stop reading at that event, and servers at the length that was promised.
+        let is_over = is_cut || is_done || self.body.size_hint().exact() == Some(0);
         if let Some(sending) = &mut self.until_its_end.take_if(|_| is_over) {
             sending.is_in_doubt = Some(is_cut);
         }

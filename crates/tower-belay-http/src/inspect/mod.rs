@@ -116,6 +116,7 @@ struct Exchange {
     is_free: bool,
     is_optional: bool,
     names_stored_id: bool,
+    has_hosted_tools: bool,
     starts_background: bool,
     /// It asks about the stored response with this id.
     follows: Option<String>,
@@ -171,6 +172,7 @@ impl Exchange {
             is_free,
             is_optional: is_model && path::is_optional(request.uri().path()),
             names_stored_id: read.is_some_and(|it| it.references().all().next().is_some()),
+            has_hosted_tools: read.is_some_and(|it| it.has_hosted_tools),
             expects_body: request.method() != Method::HEAD,
             hides_usage: request.extensions().get().is_some_and(|it: &AskedForUsage| it.is_hidden),
             is_grpc: media::is_grpc(request.headers()),

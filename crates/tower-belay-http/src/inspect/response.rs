@@ -148,14 +148,26 @@ impl Exchange {
             (Scope::Backend, None) if may_be_the_model && dialect.is_model() => Scope::Request,
             _ => scope,
         };
-        // These two are how a server that has acted points to the result.
-        let is_done = matches!(head.status, StatusCode::FOUND | StatusCode::SEE_OTHER)
-            && (self.asked.has_effect || self.asked.stores);
-        scope.mark(if is_done {
-            failure.with_delivery(Delivery::PossiblyExecuted)
-        } else {
-            failure
-        })
+        scope.mark(self.doubting(head.status, failure))
+    }
+
+    /// For a request with an effect, an error's words cannot make a refusal of what its status leaves open.
+    fn doubting(&self, status: StatusCode, failure: Failure) -> Failure {
+        let may_have_acted = match status.as_u16() {
+            503 | 529 => false,
+            // Its count of tokens has shown whether it did any work.
+            200..300 => failure.usage().is_none(),
+            // A 302 or a 303 is how a server that has acted points to the result.
+            302 | 303 | 500.. => true,
+            // A hosted tool's own output can overflow the context, and a 424 is its failure.
+            status => {
+                self.has_hosted_tools && (status == 424 || failure.kind() == Kind::ContextOverflow)
+            }
+        };
+        match may_have_acted && (self.asked.has_effect || self.asked.stores) {
+            true => failure.with_delivery(Delivery::PossiblyExecuted),
+            false => failure,
+        }
     }
 
     async fn read_json(&self, head: &Parts, body: Body) -> Result<(Body, Report), Failure> {
@@ -173,6 +185,7 @@ impl Exchange {
         let (bytes, tally) =
             (feed.held.take(), Tally::new(settings.dialect.clone(), self.asked.clone()));
         let report = tally.read_body(head.status, &head.headers, &bytes);
+        let report = report.map_err(|failure| self.doubting(head.status, failure));
         match report.and_then(|report| report.rejecting(self.rejected)) {
             Ok(report) => {
                 if self.starts_background {

@@ -264,3 +264,15 @@ async fn an_upload_in_doubt_is_known_by_its_parts_and_by_its_key_if_it_names_no_
         }
     }
 }
+
+#[tokio::test]
+async fn a_post_whose_client_left_at_its_last_event_may_be_made_again() {
+    let events = Reply::status(200).header("content-type", "text/event-stream");
+    let proxy =
+        Proxy::start(vec![events.body("data: [DONE]\n\n").then_hang()], vec![streamed()]).await;
+    for _ in 0..2 {
+        let request = proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1");
+        assert_eq!(send(request).await.chunk().await.unwrap().unwrap(), "data: [DONE]\n\n");
+    }
+    assert_eq!(proxy.main.calls(), 2);
+}
