@@ -130,6 +130,14 @@ async fn a_stream_with_an_effect_is_not_held_so_its_id_arrives_however_it_goes_o
 }
 
 #[tokio::test]
+async fn a_ping_before_the_first_event_of_a_stream_with_an_effect_reaches_the_caller() {
+    let backend = provider([events(&[]).body(": ping\n\n").then_hang()]).await;
+    let answer = chain([model("gpt", &backend)]).send(post("/v1/responses", STREAMED)).await;
+    let first = answer.unwrap().frame().await.unwrap().unwrap().into_data().unwrap();
+    assert_eq!(first, ": ping\n\n");
+}
+
+#[tokio::test]
 async fn a_stream_that_is_declared_repeatable_is_still_held_and_retried() {
     let created = json!({ "type": "response.created", "response": response("queued") });
     let backend = provider([events(&[&created]).pause(ms(20)).then_hang_up()]).await;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use hashlink::LruCache;
 use http::{HeaderMap, Request, Response};
 use http_body::{Frame, SizeHint};
 use memchr::memmem;
@@ -37,6 +38,15 @@ struct Doubt {
     under_way: watch::Sender<Vec<Instant>>,
 }
 
+/// The requests whose latest try succeeded. A reply can still be lost on its way to the caller.
+struct Answered(Mutex<LruCache<(Option<Owner>, [u8; 16]), ()>>);
+
+impl Default for Answered {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::new(10_000)))
+    }
+}
+
 type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
@@ -44,6 +54,7 @@ type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 /// A `Once` request that has the header `x-belay-run`, or else an `Idempotency-Key`, is known by that, its [`Owner`], method, URL and
 /// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
 /// is refused as in doubt. While it is being sent, the same request waits a second at most, and then runs beside it.
+/// An official SDK's own retry of a request that succeeded is refused too.
 #[derive(Clone, Default)]
 pub struct DoubtLayer {
     /// With the name that tells its requests from another layer's there.
@@ -51,6 +62,7 @@ pub struct DoubtLayer {
     effect: Option<Effect>,
     model: Option<Dialect>,
     owners: Arc<Mutex<HashMap<Option<Owner>, Requests>>>,
+    answered: Arc<Answered>,
 }
 
 impl DoubtLayer {
@@ -104,7 +116,8 @@ impl DoubtLayer {
             return Err(full.with_delivery(Delivery::NotSent));
         }
         let doubt = requests.entry(key).or_default().clone();
-        Ok(Some(Entry { layer: self.clone(), owner, key, doubt }))
+        let is_retry = request.headers().get("x-stainless-retry-count").is_some_and(|it| it != "0");
+        Ok(Some(Entry { layer: self.clone(), owner, key, doubt, is_retry }))
     }
 }
 
@@ -137,6 +150,8 @@ struct Entry {
     owner: Option<Owner>,
     key: [u8; 16],
     doubt: Arc<Doubt>,
+    /// An official SDK says that it has had no answer to this request.
+    is_retry: bool,
 }
 
 impl Entry {
@@ -148,7 +163,9 @@ impl Entry {
 
         let since = doubt.since.lock().await;
         let anothers = record.as_ref().filter(|_| doubt.under_way.borrow().is_empty());
-        if is_recent(*since) || OptionFuture::from(anothers.map(Record::exists)).await == Some(true)
+        if is_recent(*since)
+            || self.repeats_a_success()
+            || OptionFuture::from(anothers.map(Record::exists)).await == Some(true)
         {
             let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
             return Err(Failure::new(Kind::Unknown)
@@ -160,6 +177,18 @@ impl Entry {
         let sending = Sending { attempts, entry: Some(self), is_in_doubt: None };
         OptionFuture::from(record.map(|it| it.keep_for(REMEMBERED_FOR))).await;
         Ok(sending)
+    }
+
+    fn repeats_a_success(&self) -> bool {
+        let (mut answered, key) = (lock(&self.layer.answered.0), (self.owner.clone(), self.key));
+        if !self.is_retry {
+            answered.remove(&key);
+        }
+        answered.contains_key(&key)
+    }
+
+    fn note_success(&self) {
+        lock(&self.layer.answered.0).insert((self.owner.clone(), self.key), ());
     }
 
     async fn end(self, is_in_doubt: bool) {
@@ -300,6 +329,7 @@ where
             let Some(entry) = entry? else { return call.await };
             let mut sending = entry.begin().await?;
             let result = sending.attempts.run(call).await;
+            sending.entry.iter().filter(|_| result.is_ok()).for_each(Entry::note_success);
             let is_streaming = result.as_ref().is_ok_and(|it| !it.body().is_whole());
             sending.is_in_doubt =
                 Some(is_streaming || result.as_ref().is_err_and(Failure::is_in_doubt));

@@ -158,7 +158,7 @@ impl Exchange {
             // Its count of tokens has shown whether it did any work.
             200..300 => failure.usage().is_none(),
             // A 302 or a 303 is how a server that has acted points to the result.
-            302 | 303 | 500.. => true,
+            302 | 303 | 499.. => true,
             // A hosted tool's own output can overflow the context, and a 424 is its failure.
             status => {
                 self.has_hosted_tools && (status == 424 || failure.kind() == Kind::ContextOverflow)

@@ -29,6 +29,8 @@ pub(crate) struct Progress {
     no_headers: HeaderMap,
     /// An event of no shape that we know has carried data, so we cannot wait for known content.
     foreign: bool,
+    /// Something other than an error has come, if only a keep-alive.
+    has_opened: bool,
     /// How many events have been more than keep-alives, and whether the latest was hidden reasoning.
     pub(crate) steps: u64,
     pub(crate) is_thinking: bool,
@@ -44,6 +46,7 @@ impl Progress {
             tally,
             no_headers,
             foreign: false,
+            has_opened: false,
             steps: 0,
             is_thinking: false,
             was_usage_only: false,
@@ -67,7 +70,7 @@ impl Progress {
             }
             Err(failure) => failure,
             Ok(piece) => {
-                self.was_usage_only = piece == Piece::UsageOnly;
+                (self.has_opened, self.was_usage_only) = (true, piece == Piece::UsageOnly);
                 if piece >= Piece::Foreign {
                     self.foreign |= piece == Piece::Foreign;
                     (self.steps, self.is_thinking) = (self.steps + 1, piece == Piece::Thinking);
@@ -98,7 +101,7 @@ impl Progress {
 
     /// It has no content yet, so the model may still be silent for long.
     pub(crate) fn is_committed_early(&self) -> bool {
-        self.tally.asked.has_effect && self.tally.recognised && !self.tally.begun
+        self.tally.asked.has_effect && self.has_opened && !self.tally.begun
     }
 
     /// The id of its response in the background, and whether the backend has said that it is over.
@@ -121,7 +124,7 @@ impl Progress {
 
     pub(crate) fn billed(&self, failure: Failure) -> Failure {
         // Once the caller has the stream, no layer above is left to say so.
-        let is_in_doubt = self.tally.asked.has_effect && self.tally.recognised;
+        let is_in_doubt = self.tally.asked.has_effect && self.has_opened;
         self.tally.billed(if is_in_doubt {
             failure.with_stop(Stop::OutcomeUnknown)
         } else {

@@ -276,3 +276,14 @@ async fn a_post_whose_client_left_at_its_last_event_may_be_made_again() {
     }
     assert_eq!(proxy.main.calls(), 2);
 }
+
+#[tokio::test]
+async fn an_sdks_retry_is_refused_after_a_success_that_it_missed_and_sent_after_a_refusal() {
+    let replies = vec![Reply::status(200), Reply::status(409), Reply::status(200)];
+    let proxy = Proxy::start(replies, vec![streamed()]).await;
+    for (retries, calls) in [(0, 1), (1, 1), (0, 2), (1, 3)] {
+        let request = proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1");
+        send(request.header("x-stainless-retry-count", retries)).await;
+        assert_eq!(proxy.main.calls(), calls);
+    }
+}
