@@ -1,5 +1,6 @@
 use std::collections::HashSet;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 #[cfg(any(feature = "axum", feature = "tonic"))]
 use std::time::Duration;
@@ -221,7 +222,7 @@ impl Upstream {
             .is_model()
             .then(|| Arc::new(Issued::new(self.ids, self.backend.name(), account)));
         let mut inspect = issued.iter().cloned().fold(self.inspect, InspectLayer::remembering);
-        inspect.effect = Some(self.effect);
+        inspect.effect = Some(Arc::new(AssertUnwindSafe(self.effect)));
         Member {
             stack: self.layer.get_or_init(|| stack.named(self.backend.name())).clone(),
             endpoint: self.endpoint,

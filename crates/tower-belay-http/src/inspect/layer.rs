@@ -1,3 +1,4 @@
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,8 +60,8 @@ pub struct InspectLayer {
     pub(super) ceilings: Arc<Ceilings>,
     pub(super) background: Arc<Background>,
     pub(super) issued: Option<Arc<Issued>>,
-    /// An upstream's, which overrules the dialect.
-    pub(crate) effect: Option<EffectOf<Request<Replay>>>,
+    /// An upstream's, which overrules the dialect. It only reads a request.
+    pub(crate) effect: Option<Arc<AssertUnwindSafe<EffectOf<Request<Replay>>>>>,
 }
 
 impl InspectLayer {
