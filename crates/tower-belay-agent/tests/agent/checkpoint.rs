@@ -12,6 +12,16 @@ pub(crate) async fn open(path: &Path, run: &Run) -> Result<Checkpoint, Checkpoin
 }
 
 #[tokio::test]
+async fn workers_that_start_together_can_all_open_a_new_file() {
+    let folder = tempfile::tempdir().unwrap();
+    for round in 0..100 {
+        let path = folder.path().join(format!("{round}.db"));
+        let opening = (0..4).map(|_| SqliteStore::open(&path));
+        futures_util::future::try_join_all(opening).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn sqlite_conforms() {
     let folder = tempfile::tempdir().unwrap();
     conformance(SqliteStore::open(folder.path().join("a.db")).await.unwrap()).await.unwrap();

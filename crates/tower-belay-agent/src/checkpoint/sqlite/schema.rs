@@ -1,6 +1,7 @@
 //! Opens a file, and changes nothing in it until it is known to be ours, whole and not too new.
 
 use std::path::Path;
+use std::thread::sleep;
 use std::time::Duration;
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
@@ -11,6 +12,7 @@ use crate::checkpoint::CheckpointError;
 /// "BLAY"
 const APPLICATION: i64 = 0x424c_4159;
 const VERSION: i64 = 1;
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 const CREATE: &str = "CREATE TABLE steps (
     run TEXT NOT NULL,
@@ -28,7 +30,7 @@ pub(super) fn open(path: &Path) -> Result<Connection, CheckpointError> {
         return damaged("file is not a database");
     }
     let mut connection = Connection::open(path).map_err(explain)?;
-    connection.busy_timeout(Duration::from_secs(10)).map_err(explain)?;
+    connection.busy_timeout(LONGEST_WAIT).map_err(explain)?;
     connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(explain)?;
 
     match identify(&mut connection).map_err(explain) {
@@ -46,8 +48,23 @@ pub(super) fn open(path: &Path) -> Result<Connection, CheckpointError> {
         return damaged(&verdict.replace('\n', " "));
     }
     connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map_err(explain)?;
-    connection.pragma_update(None, "journal_mode", "WAL").map_err(explain)?;
+    switch_to_wal(&connection)?;
     Ok(connection)
+}
+
+/// The switch reads before it writes, so SQLite fails at once if another opener holds the file:
+/// to wait with a read lock could deadlock.
+#[expect(clippy::disallowed_types, reason = "a blocked thread waits in real time")]
+fn switch_to_wal(connection: &Connection) -> Result<(), CheckpointError> {
+    let started = std::time::Instant::now();
+    loop {
+        match connection.pragma_update(None, "journal_mode", "WAL").map_err(explain) {
+            Err(CheckpointError::Unavailable(_)) if started.elapsed() < LONGEST_WAIT => {
+                sleep(Duration::from_millis(5));
+            }
+            result => return result,
+        }
+    }
 }
 
 /// The file's application and version. An empty file is made ours first.
