@@ -9,6 +9,7 @@ mod gemini;
 mod holder;
 mod json;
 mod key_home;
+pub(crate) mod known_keys;
 pub(crate) mod passed_headers;
 mod pieces;
 pub(crate) mod prepared;

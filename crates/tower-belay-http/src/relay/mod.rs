@@ -16,19 +16,18 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
 use http::{HeaderName, HeaderValue, Request, Response};
 use http_body::{Body as _, Frame};
-use memchr::memmem::Finder;
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Failure, Provenance};
 
 use self::errors::StreamEnd;
 use crate::client::Endpoint;
+use crate::client::known_keys::KnownKeys;
 use crate::client::passed_headers::Relayed;
 use crate::dialect::error::IN_DOUBT;
 use crate::dialect::{Api, Error, Reply};
 use crate::model::Report;
 use crate::wire::Body;
 use crate::wire::framing::Format;
-use crate::wire::redact::Redactor;
 
 /// Makes a protected [`Client`](crate::Client) fit to serve other programs' requests.
 ///
@@ -44,9 +43,7 @@ use crate::wire::redact::Redactor;
 #[derive(Clone)]
 pub struct RelayLayer {
     api: Api,
-    keys: Arc<[Finder<'static>]>,
-    /// Those whose keys change.
-    renewing: Arc<[Endpoint]>,
+    keys: KnownKeys,
     keep_alive: Option<Duration>,
     caller: Option<Arc<str>>,
     /// Set for one call, whose stream would be of the Responses API.
@@ -58,8 +55,7 @@ impl RelayLayer {
     pub fn new(api: Api) -> Self {
         Self {
             api,
-            keys: Arc::new([]),
-            renewing: Arc::new([]),
+            keys: KnownKeys::default(),
             keep_alive: None,
             caller: None,
             is_for_a_response: false,
@@ -85,13 +81,7 @@ impl RelayLayer {
     /// with no digits is taken for a placeholder, and left.
     #[must_use]
     pub fn redact(self, endpoint: &Endpoint) -> Self {
-        let renewing = endpoint.renews_key().then(|| endpoint.clone());
-        let renewing = self.renewing.iter().cloned().chain(renewing).collect();
-        Self { keys: with_keys_of(self.keys, endpoint), renewing, ..self }
-    }
-
-    fn keys(&self) -> Arc<[Finder<'static>]> {
-        self.renewing.iter().fold(self.keys.clone(), with_keys_of)
+        Self { keys: self.keys.with(endpoint), ..self }
     }
 
     fn reply(&self, result: Result<Response<Body>, Failure>) -> Response<Body> {
@@ -106,7 +96,7 @@ impl RelayLayer {
         // A backend's HTTP/1.0 would end the caller's keep-alive, and make a cut look like an end.
         head.version = http::Version::default();
         headers::coming_down(&mut head.headers);
-        let redactor = Redactor::new(self.keys());
+        let redactor = self.keys.redactor();
         redactor.scrub_headers(&mut head.headers);
         let body = compressed::unpacked_if_leaking(&mut head.headers, body, &redactor);
 
@@ -148,10 +138,10 @@ impl RelayLayer {
     }
 
     fn pass(&self, body: Body, api: Api) -> Body {
-        if self.keys.is_empty() && self.renewing.is_empty() && api == Api::Plain {
+        if self.keys.is_empty() && api == Api::Plain {
             return body;
         }
-        let (mut redactor, length) = (Redactor::new(self.keys()), body.size_hint().exact());
+        let (mut redactor, length) = (self.keys.redactor(), body.size_hint().exact());
         let mut body = match body.into_whole() {
             Ok(whole) => return redactor.blank(whole).into(),
             Err(body) => Some(body),
@@ -178,15 +168,6 @@ impl RelayLayer {
         // An error event makes a stream longer than it said.
         Body::from_frames(frames).with_length(length.filter(|_| api == Api::Plain))
     }
-}
-
-fn with_keys_of(keys: Arc<[Finder<'static>]>, endpoint: &Endpoint) -> Arc<[Finder<'static>]> {
-    endpoint.secrets().unmistakable().fold(keys, |keys, key| {
-        match keys.iter().any(|known| known.needle() == key.as_bytes()) {
-            true => keys,
-            false => keys.iter().cloned().chain([Finder::new(key).into_owned()]).collect(),
-        }
-    })
 }
 
 impl<S> Layer<S> for RelayLayer {

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, StatusCode};
-use memchr::memmem::Finder;
 use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::{Delivery, Effect, Failure, Kind};
@@ -22,8 +21,8 @@ use super::gather;
 use super::message::{CANCELLED, INITIALIZE, INITIALIZED, RpcMessage};
 use super::session::Opened;
 use crate::client::Endpoint;
+use crate::client::known_keys::KnownKeys;
 use crate::dialect::Reply;
-use crate::wire::redact::Redactor;
 use crate::wire::{Body, HttpService, Replay, lock};
 
 const TRIES_TO_RESUME: u32 = 3;
@@ -36,7 +35,8 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug)]
 pub struct RemoteServer {
     http: HttpService,
-    endpoint: Arc<Endpoint>,
+    /// A tool may echo its request's headers, and the model must not learn our key from that.
+    keys: KnownKeys,
 }
 
 impl RemoteServer {
@@ -48,13 +48,10 @@ impl RemoteServer {
         S::Future: Send,
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
-        Self { http: transport::over(endpoint.clone(), transport), endpoint: endpoint.into() }
-    }
-
-    /// A tool may echo its request's headers, and the model must not learn our key from that.
-    fn redactor(&self) -> Redactor {
-        let secrets = self.endpoint.secrets();
-        Redactor::new(secrets.unmistakable().map(|it| Finder::new(it).into_owned()).collect())
+        Self {
+            keys: KnownKeys::default().with(&endpoint),
+            http: transport::over(endpoint, transport),
+        }
     }
 
     async fn exchange(self, exchange: Exchange) -> Result<Response, Failure> {
@@ -164,12 +161,13 @@ impl RemoteServer {
                 Default::default()
             }
             Some(request) if request.is_request() => {
-                let read = read(exchange, &head.headers, body, self.redactor(), &mut place).await;
+                let read =
+                    read(exchange, &head.headers, body, self.keys.redactor(), &mut place).await;
                 self.finish(exchange, opened, read, place).await?
             }
             None if matches!(exchange.intent, Intent::Listen) => {
                 exchange.pass(Default::default()).await;
-                let read = read(exchange, &head.headers, body, self.redactor(), &mut place);
+                let read = read(exchange, &head.headers, body, self.keys.redactor(), &mut place);
                 let ending = opened.replaced.run_until_cancelled(read).await;
                 let last_event = &mut *lock(&opened.last_event);
                 *last_event = place.last_event.or(last_event.take());
@@ -218,7 +216,7 @@ impl RemoteServer {
             ending = match self.http.clone().oneshot(request).await.map(http::Response::into_parts)
             {
                 Ok((head, body)) => {
-                    read(exchange, &head.headers, body, self.redactor(), &mut place).await
+                    read(exchange, &head.headers, body, self.keys.redactor(), &mut place).await
                 }
                 Err(it) if it.kind() == Kind::Unreachable => Err(lost),
                 Err(_) => return Err(lost),

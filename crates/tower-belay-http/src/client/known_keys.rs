@@ -1,0 +1,46 @@
+//! The credentials that must not come back in a reply.
+
+use std::sync::Arc;
+
+use memchr::memmem::Finder;
+
+use super::Endpoint;
+use crate::wire::redact::Redactor;
+
+#[derive(Clone, Default)]
+pub(crate) struct KnownKeys {
+    keys: Arc<[Finder<'static>]>,
+    /// Those whose keys change.
+    renewing: Arc<[Endpoint]>,
+}
+
+impl KnownKeys {
+    pub(crate) fn with(self, endpoint: &Endpoint) -> Self {
+        let renewing = endpoint.renews_key().then(|| endpoint.clone());
+        let renewing = self.renewing.iter().cloned().chain(renewing).collect();
+        Self { keys: with_keys_of(self.keys, endpoint), renewing }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.renewing.is_empty()
+    }
+
+    pub(crate) fn redactor(&self) -> Redactor {
+        Redactor::new(self.renewing.iter().fold(self.keys.clone(), with_keys_of))
+    }
+}
+
+impl std::fmt::Debug for KnownKeys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KnownKeys").finish_non_exhaustive()
+    }
+}
+
+fn with_keys_of(keys: Arc<[Finder<'static>]>, endpoint: &Endpoint) -> Arc<[Finder<'static>]> {
+    endpoint.secrets().unmistakable().fold(keys, |keys, key| {
+        match keys.iter().any(|known| known.needle() == key.as_bytes()) {
+            true => keys,
+            false => keys.iter().cloned().chain([Finder::new(key).into_owned()]).collect(),
+        }
+    })
+}
