@@ -3,18 +3,18 @@
 
 use std::future::ready;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use futures_util::future::{Either, OptionFuture};
+use futures_util::future::Either;
 use http::{Request, Response};
-use tower::{ServiceExt, service_fn};
+use tower::{Service, ServiceExt, service_fn};
 use tower_belay::{Delivery, Effect, EffectOf, Failure, Kind, Stop};
 
 use super::Upstream;
 use super::holder::Holder;
 use super::prepared::Prepared;
+use crate::model::StoredIds;
+use crate::model::records::{self, Record};
 use crate::model::sent_keys::{KEY_LASTS, Key, Site};
-use crate::model::{StoredIds, records};
 use crate::wire::idempotency::carries_key;
 use crate::wire::{Body, HttpService, Replay, lock};
 
@@ -24,9 +24,7 @@ pub(super) struct KeyHomes {
     pub(super) scope: Arc<str>,
     effect: EffectOf<Request<Replay>>,
     ids: StoredIds,
-    /// These two have an entry for each member.
-    holders: Vec<Holder>,
-    sites: Vec<Arc<Site>>,
+    members: Vec<(Arc<Site>, Holder)>,
 }
 
 /// One call that has a key. It travels in the request's extensions.
@@ -43,30 +41,39 @@ impl KeyHomes {
             scope: primary.backend.name().into(),
             effect: primary.effect.clone(),
             ids: primary.ids.clone(),
-            holders: Vec::new(),
-            sites: Vec::new(),
+            members: Vec::new(),
         }
     }
 
     pub(super) fn with(mut self, backend: &Prepared) -> Self {
         for member in &backend.members {
             let endpoint = member.endpoint.as_ref();
-            self.holders.push(Holder::new(backend, member));
-            self.sites.push(Arc::new(Site {
+            let site = Site {
                 name: member.name.to_string(),
                 url: endpoint.map(|it| it.url_digest()),
                 account: endpoint.and_then(|it| it.account()),
-            }));
+            };
+            self.members.push((Arc::new(site), Holder::new(backend, member)));
         }
         self
     }
 
-    pub(super) fn around(&self, chain: HttpService) -> HttpService {
+    pub(super) fn around(
+        &self,
+        chain: HttpService,
+    ) -> impl Service<Request<Replay>, Response = Response<Body>, Error = Failure, Future: Send>
+    + Clone
+    + use<> {
         let homes = Arc::new(self.clone());
-        HttpService::new(service_fn(move |request| match homes.call_of(&request) {
+        service_fn(move |request| match homes.call_of(&request) {
             Some(call) => Either::Left(Box::pin(call.send(chain.clone(), request))),
             None => Either::Right(chain.clone().oneshot(request)),
-        }))
+        })
+    }
+
+    /// The member that knows `home`'s keys.
+    fn position_of(&self, home: &Site) -> Option<usize> {
+        home.among(self.members.iter().map(|(site, _)| &**site))
     }
 
     fn call_of(self: &Arc<Self>, request: &Request<Replay>) -> Option<Arc<KeyedCall>> {
@@ -92,8 +99,8 @@ impl KeyedCall {
     ) -> Result<Response<Body>, Failure> {
         let home = self.home().await;
         if let Some(home) = &home {
-            let at = home.among(&self.homes.sites).ok_or_else(|| out_of_reach(home))?;
-            request.extensions_mut().get_or_insert_with(|| self.homes.holders[at].clone());
+            let at = self.homes.position_of(home).ok_or_else(|| out_of_reach(home))?;
+            request.extensions_mut().get_or_insert_with(|| self.homes.members[at].1.clone());
         }
         request.extensions_mut().insert(self.clone());
         match chain.oneshot(request).await {
@@ -107,46 +114,43 @@ impl KeyedCall {
         }
     }
 
-    /// While the records cannot be reached, only memory knows.
     async fn home(&self) -> Option<Arc<Site>> {
         let ids = &self.homes.ids;
         if let Some(home) = ids.sent_keys.home(self.key) {
             return Some(home);
         }
-        let found = ids.records.as_ref()?.get(vec![records::key("key", self.key)]).await;
-        let home = Arc::new(Site::from_text(&found.ok()?.pop()??)?);
+        let home = Arc::new(Site::from_text(&self.record().read().await?)?);
         // This counts the other process's call, so that a refusal now does not erase it.
         ids.sent_keys.claim(self.key, &home, |it| *it == *home);
         Some(home)
     }
 
     async fn claim(&self, member: &str) -> Result<(), Failure> {
-        let KeyHomes { ids, sites, .. } = &*self.homes;
-        let at = sites.iter().position(|it| it.name == member);
+        let homes = &self.homes;
+        let at = homes.members.iter().position(|(site, _)| site.name == member);
         let Some(at) = at.filter(|at| *lock(&self.claimed) != Some(*at)) else { return Ok(()) };
         // The layers move a call on only if it has had no effect.
         self.withdraw().await;
-        if !ids.sent_keys.claim(self.key, &sites[at], |home| home.among(sites) == Some(at)) {
+        let (site, _) = &homes.members[at];
+        if !homes.ids.sent_keys.claim(self.key, site, |home| homes.position_of(home) == Some(at)) {
             let why = "a request with the same idempotency key has gone to another backend";
             let busy = Failure::new(Kind::Overloaded).with_message(why).only_this_request();
             return Err(busy.with_delivery(Delivery::NotSent));
         }
         *lock(&self.claimed) = Some(at);
-        self.record(sites[at].to_text(), KEY_LASTS).await;
+        self.record().write(site.to_text(), KEY_LASTS).await;
         Ok(())
     }
 
     async fn withdraw(&self) {
         let had_claim = lock(&self.claimed).take().is_some();
         if had_claim && self.homes.ids.sent_keys.withdraw(self.key) {
-            self.record(String::new(), Duration::ZERO).await;
+            self.record().erase().await;
         }
     }
 
-    async fn record(&self, text: String, lasts: Duration) {
-        let records = self.homes.ids.records.as_ref();
-        OptionFuture::from(records.map(|it| it.set(records::key("key", self.key), text, lasts)))
-            .await;
+    fn record(&self) -> Record {
+        Record::new(self.homes.ids.records.as_ref(), "key", self.key)
     }
 }
 

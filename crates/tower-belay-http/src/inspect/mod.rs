@@ -141,9 +141,8 @@ impl Exchange {
             Some(declared) => declared.get(request),
             None => model::effect(&settings.dialect, request),
         };
-        let may_act = read.is_some_and(|it| it.background || it.has_hosted_tools || it.is_appended);
         let asked = Asked {
-            has_effect: may_act && effect() != Effect::Repeatable,
+            has_effect: read.is_some_and(ModelRequest::may_act) && effect() != Effect::Repeatable,
             sent: Sent { secrets: Secrets::of(request), prompt },
             issued: settings.issued.clone(),
             owner: request.extensions().get().cloned(),

@@ -3,6 +3,8 @@
 mod apis;
 mod background;
 mod conversation;
+pub(crate) mod doubt;
+mod effect;
 mod estimate;
 mod findings;
 mod issued;
@@ -29,6 +31,7 @@ pub(crate) use self::background::Background;
 #[cfg(feature = "mcp")]
 pub(crate) use self::conversation::NamedRun;
 pub(crate) use self::conversation::{conversation_of, remember_run, run_of};
+pub(crate) use self::effect::effect;
 pub(crate) use self::issued::{Issued, StoredTokens};
 pub use self::issued::{Owner, StoredIds};
 pub(crate) use self::meter::Granted;
@@ -39,7 +42,7 @@ pub(crate) use self::references::Need;
 #[cfg(feature = "translate")]
 pub(crate) use self::report::Dropped;
 pub use self::report::Report;
-pub(crate) use self::request::{ModelRequest, asks_for_stream, effect};
+pub(crate) use self::request::{ModelRequest, asks_for_stream};
 pub(crate) use self::skim::Skim;
 pub(crate) use self::stream::{Progress, Stage, cut_short};
 pub(crate) use self::stream_asked::{StreamAsked, listen_for_stream, note_stream};

@@ -1,7 +1,8 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use tower::BoxError;
 
 /// Somewhere to keep short texts across restarts, or between processes, for [`StoredIds`](crate::StoredIds)
@@ -17,6 +18,30 @@ pub trait Records: Send + Sync + 'static {
         text: String,
         lasts: Duration,
     ) -> BoxFuture<'static, Result<(), BoxError>>;
+}
+
+/// One key's place in the records, for what memory also holds. While there are no records, or they
+/// cannot be reached, nothing is found there and nothing is written.
+pub(crate) struct Record(Option<(Arc<dyn Records>, String)>);
+
+impl Record {
+    pub(crate) fn new(records: Option<&Arc<dyn Records>>, family: &str, digest: [u8; 16]) -> Self {
+        Self(records.map(|it| (it.clone(), key(family, digest))))
+    }
+
+    pub(crate) async fn read(&self) -> Option<String> {
+        let (records, key) = self.0.as_ref()?;
+        records.get(vec![key.clone()]).await.ok()?.pop()?
+    }
+
+    pub(crate) fn write(&self, text: String, lasts: Duration) -> BoxFuture<'static, ()> {
+        let writing = self.0.as_ref().map(|(records, key)| records.set(key.clone(), text, lasts));
+        OptionFuture::from(writing).map(drop).boxed()
+    }
+
+    pub(crate) fn erase(&self) -> BoxFuture<'static, ()> {
+        self.write(String::new(), Duration::ZERO)
+    }
 }
 
 /// Does `work` now if it can be, and otherwise in a task of its own.

@@ -3,15 +3,13 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use http::{Method, Request};
-use tower_belay::{Delivery, Effect, Failure, Kind, Speed};
+use http::Request;
+use tower_belay::{Delivery, Failure, Kind, Speed};
 
 use super::output::{Home, Output};
-use super::path::{is_free, manages_state};
 use super::prompt::Prompt;
 use super::references::{Need, References};
 use super::usage::speed;
-use crate::dialect::Dialect;
 use crate::wire::Replay;
 use crate::wire::json::{Cursor, Invalid, Json};
 use crate::wire::splice::Edit;
@@ -252,48 +250,6 @@ impl Replay {
 pub(crate) fn asks_for_stream(request: &Request<Replay>) -> bool {
     request.uri().path().ends_with(":streamGenerateContent")
         || ModelRequest::of(request.body()).is_some_and(|it| it.stream)
-}
-
-impl Dialect {
-    /// What repeating `request` means.
-    ///
-    /// An [`Effect`] in the request's extensions decides. Otherwise reads are repeatable, and so
-    /// are a model's calls, except those that create jobs or files. Any other request with an
-    /// `Idempotency-Key` is keyed. Without one, `PUT` and `DELETE` are repeatable, and the rest are once.
-    ///
-    /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job. A
-    /// request is once if it adds to a stored conversation, calls hosted MCP tools, or names a container.
-    pub fn effect<B>(&self, request: &Request<B>) -> Effect {
-        effect_of_head(request, self.is_model() && !manages_state(request.uri().path()))
-    }
-}
-
-pub(crate) fn effect(dialect: &Dialect, request: &Request<Replay>) -> Effect {
-    match dialect.is_model().then(|| ModelRequest::of(request.body())).flatten() {
-        // Counting a prompt's tokens changes nothing.
-        Some(_) if is_free(request.uri().path()) => dialect.effect(request),
-        // No provider says that a key keeps these from happening twice.
-        Some(it) if it.has_hosted_tools || it.is_appended => {
-            request.extensions().get().cloned().unwrap_or(Effect::Once)
-        }
-        // A background job outlives its connection, so each sending may be billed.
-        Some(it) if it.background => effect_of_head(request, false),
-        _ => dialect.effect(request),
-    }
-}
-
-fn effect_of_head<B>(request: &Request<B>, asks_a_model: bool) -> Effect {
-    let key =
-        || request.headers().get("idempotency-key")?.to_str().ok().filter(|it| !it.is_empty());
-    match request.extensions().get::<Effect>() {
-        Some(declared) => declared.clone(),
-        None if asks_a_model || request.method().is_safe() => Effect::Repeatable,
-        None => match key() {
-            Some(key) => Effect::keyed(key),
-            None if Method::is_idempotent(request.method()) => Effect::Repeatable,
-            None => Effect::Once,
-        },
-    }
 }
 
 #[cfg(test)]

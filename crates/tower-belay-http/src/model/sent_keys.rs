@@ -1,5 +1,6 @@
 //! Remembers which backend may have acted on an idempotency key.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -26,10 +27,10 @@ pub(crate) struct Site {
 
 impl Site {
     /// The position of the one among `sites` that knows this one's keys.
-    pub(crate) fn among(&self, sites: &[Arc<Site>]) -> Option<usize> {
+    pub(crate) fn among<'a>(&self, sites: impl Iterator<Item = &'a Site>) -> Option<usize> {
         let likeness = |it: &Site| (it.account == self.account, it.name == self.name);
-        let alike = sites.iter().enumerate().filter(|(_, it)| it.url == self.url);
-        let (at, best) = alike.rev().max_by_key(|(_, it)| likeness(it))?;
+        let alike = sites.enumerate().filter(|(_, it)| it.url == self.url);
+        let (at, best) = alike.min_by_key(|(_, it)| Reverse(likeness(it)))?;
         (likeness(best) != (false, false)).then_some(at)
     }
 

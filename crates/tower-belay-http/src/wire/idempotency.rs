@@ -1,6 +1,11 @@
 //! The headers that carry an idempotency key.
 
-use http::HeaderName;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+/// The value of the standard's own header, unless it is empty.
+pub(crate) fn key(headers: &HeaderMap) -> Option<&HeaderValue> {
+    headers.get("idempotency-key").filter(|it| !it.is_empty())
+}
 
 /// Besides the standard's own: `X-Idempotency-Key`, `Idempotence-Key`, `X-Payout-Idempotency`, PayPal's and OData's.
 pub(crate) fn carries_key(name: &HeaderName) -> bool {

@@ -14,13 +14,10 @@ use tower_belay::{Delivery, Failure, Kind, Stop};
 
 use super::Settings;
 use crate::mcp::session::Flight;
-use crate::model::records::{self, digest, in_background};
+use crate::model::doubt::{MOST_DOUBTS, TOGETHER, patience, too_many};
+use crate::model::records::{Record, digest, in_background};
 use crate::wire::json::Json;
 use crate::wire::lock;
-
-const MOST_DOUBTS: usize = 100_000;
-/// Equal calls that a model makes in one turn arrive within this time.
-const TOGETHER: Duration = Duration::from_secs(1);
 
 pub(super) type Digest = [u8; 16];
 
@@ -52,37 +49,32 @@ impl Write {
 /// A write that is being sent. If it is dropped so, its flight says whether it may have run.
 pub(super) struct Sending<'a> {
     doubts: &'a Doubts,
-    settings: &'a Settings,
+    record: Record,
+    lasts: Duration,
     call: Digest,
     flight: Arc<Flight>,
     has_ended: bool,
 }
 
 impl Doubts {
-    pub(super) async fn begin<'a>(
-        &'a self,
+    pub(super) async fn begin(
+        &self,
         call: Digest,
         flight: Arc<Flight>,
         session: u64,
-        settings: &'a Settings,
-    ) -> Result<Sending<'a>, Failure> {
-        self.wait_for_equals(call, session, settings.doubt_lasts).await?;
+        settings: &Settings,
+    ) -> Result<Sending<'_>, Failure> {
+        let (record, lasts) =
+            (Record::new(settings.records.as_ref(), "mcp", call), settings.doubt_lasts);
+        self.wait_for_equals(call, session, lasts).await?;
         let is_ours = lock(&self.0).sending.contains_key(&call);
-        let is_recorded = match settings.records.as_ref().filter(|_| !is_ours) {
-            Some(records) => {
-                let found = records.get(vec![records::key("mcp", call)]).await;
-                found.is_ok_and(|it| it.iter().any(Option::is_some))
-            }
-            None => false,
-        };
-        lock(&self.0).admit(call, &flight, session, is_recorded, settings.doubt_lasts)?;
-        let sending = Sending { doubts: self, settings, call, flight, has_ended: false };
-        sending.record(settings.doubt_lasts).await;
+        let is_recorded = !is_ours && record.read().await.is_some();
+        lock(&self.0).admit(call, &flight, session, is_recorded, lasts)?;
+        let sending = Sending { doubts: self, record, lasts, call, flight, has_ended: false };
+        sending.record.write(String::new(), lasts).await;
         Ok(sending)
     }
 
-    /// A client's retry can arrive before the news that it has hung up on its first try. Each equal
-    /// write is waited for only briefly, and less if it has only just begun, so equal writes still overlap.
     async fn wait_for_equals(
         &self,
         call: Digest,
@@ -94,8 +86,8 @@ impl Doubts {
             if equal.is_given_up_by(session) {
                 return Err(refusal(lasts));
             }
-            let patience = equal.flight.age().min(TOGETHER);
-            waits.push(timeout(patience, equal.ended.clone().cancelled_owned()));
+            waits
+                .push(timeout(patience(equal.flight.age()), equal.ended.clone().cancelled_owned()));
         }
         join_all(waits).await;
         Ok(())
@@ -125,8 +117,7 @@ impl State {
             self.since.retain(|_, since| since.elapsed() < lasts);
         }
         if self.since.len() >= MOST_DOUBTS {
-            let full = Failure::new(Kind::Overloaded).with_message("too many calls are in doubt");
-            return Err(full.with_delivery(Delivery::NotSent));
+            return Err(too_many());
         }
         self.since.remove(&call);
         let equals = self.sending.entry(call).or_default();
@@ -155,17 +146,10 @@ impl Sending<'_> {
         let is_last = state.sending[&self.call].len() == 1 && !state.since.contains_key(&self.call);
         drop(state);
         match (is_in_doubt, is_last) {
-            (true, _) => self.record(self.settings.doubt_lasts),
-            (false, true) => self.record(Duration::ZERO),
+            (true, _) => self.record.write(String::new(), self.lasts),
+            (false, true) => self.record.erase(),
             (false, false) => std::future::ready(()).boxed(),
         }
-    }
-
-    /// While the records cannot be reached, only memory guards it.
-    fn record(&self, lasts: Duration) -> BoxFuture<'static, ()> {
-        let key = || records::key("mcp", self.call);
-        let writing = self.settings.records.as_ref().map(|it| it.set(key(), String::new(), lasts));
-        futures_util::future::OptionFuture::from(writing).map(drop).boxed()
     }
 }
 
