@@ -32,7 +32,7 @@ pub(crate) struct ModelRequest {
     pub(crate) is_in_thread: bool,
     /// It asks for its response not to be stored.
     pub(crate) is_unkept: bool,
-    /// The provider itself calls MCP servers for it, or runs code in a container that has been used before.
+    /// The provider itself may call MCP servers for it, or runs code in a container that has been used before.
     pub(crate) has_hosted_tools: bool,
     pub(crate) output: Output,
     pub(super) speed: Speed,
@@ -112,10 +112,12 @@ impl ModelRequest {
             b"messages" | b"contents" => self.turns = Some(value.range_in(text)),
             b"input" => {
                 self.turns = Some(value.range_in(text));
-                // The tool that it approves may be in a stored prompt. In a string, the quotes would be escaped.
+                // The tool that it approves may be in an earlier request. In a string, the quotes would be escaped.
                 self.has_hosted_tools |=
                     memchr::memmem::find(value.text(), br#""mcp_approval_response""#).is_some();
             }
+            // A stored prompt has tools of its own, which cannot be seen from here.
+            b"prompt" if value.find("id", Json::as_str).is_some() => self.has_hosted_tools = true,
             b"speed" | b"service_tier" => self.speed = speed(value).unwrap_or(self.speed),
             b"previous_response_id" | b"conversation" | b"cachedContent" => {
                 self.prompt.references.add(value, Need::Continues);
