@@ -32,8 +32,8 @@ pub(crate) struct Caller {
     /// `None` unless it is one of `[clients]`.
     pub(crate) name: Option<Arc<str>>,
     pub(crate) owner: Option<Owner>,
-    /// Tells the idempotency keys of one of `client_tokens_env` from the others'. The first has none, so
-    /// that its keys stay the same when a second is added.
+    /// Tells the idempotency keys of one of `client_tokens_env` from the others'. It is the variable's
+    /// name, so that the keys stay the same when the list or the token changes.
     pub(crate) alias: Option<Arc<str>>,
     routes: Option<Vec<String>>,
     /// Its share of the bytes that may be held, and the count of its requests in progress.
@@ -81,13 +81,9 @@ impl Guard {
                 Caller { name: Some(name.as_str().into()), owner, routes, ..unnamed(name) },
             )
         });
-        let others = config.client_tokens_env.iter().enumerate();
-        let others = others.map(|(at, token)| {
-            let party = format!("#{at}");
-            (
-                token.value.clone(),
-                Caller { alias: (at > 0).then(|| party.as_str().into()), ..unnamed(&party) },
-            )
+        let others = config.client_tokens_env.iter().map(|token| {
+            let party = format!("${}", token.variable);
+            (token.value.clone(), Caller { alias: Some(party.as_str().into()), ..unnamed(&party) })
         });
         let (tokens, anybody) = (named.chain(others).collect(), unnamed(""));
         Self { tokens, anybody, limits: config.limits, places }

@@ -22,7 +22,7 @@ pub(crate) use self::values::{Factor, Money, Secret, Span, Url};
 pub(crate) struct Config {
     #[serde(deserialize_with = "values::address")]
     listen: Option<SocketAddr>,
-    pub(crate) client_tokens_env: Vec<Secret>,
+    pub(crate) client_tokens_env: Vec<values::Token>,
     pub(crate) clients: BTreeMap<String, Client>,
     pub(crate) access_log: bool,
     pub(crate) limits: Limits,

@@ -66,6 +66,22 @@ impl TryFrom<String> for Secret {
     }
 }
 
+/// A client's token, which is known by the name of its variable.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Token {
+    pub(crate) variable: String,
+    pub(crate) value: String,
+}
+
+impl TryFrom<String> for Token {
+    type Error = String;
+
+    fn try_from(variable: String) -> Result<Self, String> {
+        Secret::try_from(variable.clone()).map(|Secret { value }| Self { variable, value })
+    }
+}
+
 /// An amount in your currency, kept in millionths.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "f64")]
