@@ -4,6 +4,7 @@ use crate::server::provider;
 use crate::*;
 
 const CLIENTS: &str = "clients.ann.token_env = 'TOKEN'\nclients.bot.token_env = 'SPARE_KEY'";
+const RETRIES: &str = "x-stainless-retry-count";
 
 #[tokio::test]
 async fn a_post_in_doubt_says_so_and_is_refused_when_its_run_sends_it_again() {
@@ -68,6 +69,19 @@ async fn two_clients_equal_keys_do_not_meet_at_the_backend() {
             assert!(keys[0] != keys[1] && keys[0] == keys[2], "{name}: {keys:?}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_tokens_keys_stay_the_same_when_other_tokens_come_and_go() {
+    let mut keys = Vec::new();
+    for tokens in ["['TOKEN']", "['TOKEN', 'SPARE_KEY']", "['SPARE_KEY', 'TOKEN']"] {
+        let clients = format!("client_tokens_env = {tokens}");
+        let proxy = Proxy::with(&clients, "", vec![Reply::status(200)], vec![streamed()]).await;
+        let request = proxy.post("/tools/site/pay", &json!({})).bearer_auth(TOKEN);
+        send(request.header("idempotency-key", "1")).await;
+        keys.push(proxy.main.requests()[0].headers()["idempotency-key"].clone());
+    }
+    assert!(keys[0] == keys[1] && keys[1] == keys[2], "{keys:?}");
 }
 
 #[tokio::test]
@@ -279,11 +293,39 @@ async fn a_post_whose_client_left_at_its_last_event_may_be_made_again() {
 
 #[tokio::test]
 async fn an_sdks_retry_is_refused_after_a_success_that_it_missed_and_sent_after_a_refusal() {
-    let replies = vec![Reply::status(200), Reply::status(409), Reply::status(200)];
+    for header in ["x-belay-run", "x-other"] {
+        let replies = vec![Reply::status(200), Reply::status(409), Reply::status(200)];
+        let proxy = Proxy::start(replies, vec![streamed()]).await;
+        for (retries, calls) in [(0, 1), (1, 1), (0, 2), (1, 3)] {
+            let request = proxy.post("/tools/site/pay", &json!({})).header(header, "1");
+            send(request.header(RETRIES, retries)).await;
+            assert_eq!(proxy.main.calls(), calls, "{header}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn with_no_run_a_doubt_refuses_only_the_sdks_retries_of_that_call() {
+    let replies = vec![Reply::hang_up(), Reply::status(409), Reply::status(200)];
     let proxy = Proxy::start(replies, vec![streamed()]).await;
-    for (retries, calls) in [(0, 1), (1, 1), (0, 2), (1, 3)] {
-        let request = proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1");
-        send(request.header("x-stainless-retry-count", retries)).await;
+    for (retries, calls) in [(0, 1), (1, 1), (2, 1), (0, 2), (1, 3)] {
+        send(proxy.post("/tools/site/pay", &json!({})).header(RETRIES, retries)).await;
         assert_eq!(proxy.main.calls(), calls);
     }
+}
+
+#[tokio::test]
+async fn an_sdks_retry_is_refused_while_its_first_try_is_under_way_and_after_a_crash() {
+    let tool = provider([Reply::hang(), Reply::status(200)]).await;
+    let config = format!(
+        "budget.state_file = 'state'\nbackends.a.url = '{}'\ntools.t.backends = ['a']",
+        tool.url("/")
+    );
+    let server = Server::start(&config, &[]).await;
+    let _waiting = tokio::spawn(pay(&server, RETRIES, "0").send());
+    eventually(|| tool.calls() == 1).await;
+    assert_eq!(send(pay(&server, RETRIES, "1")).await.headers()["x-belay-in-doubt"], "true");
+    let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
+    assert_eq!(send(pay(&server, RETRIES, "2")).await.headers()["x-belay-in-doubt"], "true");
+    assert_eq!((send(pay(&server, RETRIES, "0")).await.status().as_u16(), tool.calls()), (200, 2));
 }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tower_belay::{Attempts, Effect, Events, Failure, Kind, Stop};
 
-use super::identity::Identity;
+use super::identity::{Identity, Try};
 use crate::model::Owner;
 use crate::model::doubt::{MOST_DOUBTS, patience, too_many};
 use crate::model::records::{Record, in_background};
@@ -79,23 +79,24 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    /// `is_retry` if the caller says that it has had no answer to this request.
-    pub(super) async fn begin(self, is_retry: bool) -> Result<Sending, Failure> {
+    pub(super) async fn begin(self, this: Try) -> Result<Sending, Failure> {
         let doubt = self.doubt.clone();
-        let age = doubt.under_way.borrow().first().map(Instant::elapsed).unwrap_or_default();
-        _ = timeout(patience(age), doubt.under_way.subscribe().wait_for(Vec::is_empty)).await;
+        let age = doubt.under_way.borrow().first().map(Instant::elapsed);
+        if let Some(age) = age.filter(|_| this != Try::First) {
+            _ = timeout(patience(age), doubt.under_way.subscribe().wait_for(Vec::is_empty)).await;
+        }
 
-        let since = doubt.since.lock().await;
-        let is_ours = !doubt.under_way.borrow().is_empty();
-        if is_recent(*since)
-            || self.repeats_a_success(is_retry)
-            || (!is_ours && self.record.read().await.is_some())
-        {
-            let why = "this run has sent the same request before, and it may have had its effect, so it was not sent again";
+        let mut since = doubt.since.lock().await;
+        if this == Try::First {
+            // Its own retries must not be refused for an earlier call that only looked the same.
+            *since = None;
+        } else if is_recent(*since) || self.may_repeat_another(this).await {
+            let why = "this caller has sent the same request before, and it may have had its effect, so it was not sent again";
             return Err(Failure::new(Kind::Unknown)
                 .with_message(why)
                 .with_stop(Stop::OutcomeUnknown));
         }
+        lock(&self.ledger.answered).remove(&self.request);
         doubt.under_way.send_modify(|it| it.push(Instant::now()));
         let attempts = Attempts::new(Effect::Repeatable, &Events::new());
         let recording = self.record.write(String::new(), REMEMBERED_FOR);
@@ -104,12 +105,12 @@ impl Entry {
         Ok(sending)
     }
 
-    fn repeats_a_success(&self, is_retry: bool) -> bool {
-        let mut answered = lock(&self.ledger.answered);
-        if !is_retry {
-            answered.remove(&self.request);
-        }
-        answered.contains_key(&self.request)
+    /// Whether it may repeat a request that this process does not hold to be in doubt.
+    async fn may_repeat_another(&self, this: Try) -> bool {
+        let is_under_way = !self.doubt.under_way.borrow().is_empty();
+        let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
+        (this == Try::Again && (is_under_way || is_answered))
+            || (!is_under_way && self.record.read().await.is_some())
     }
 
     async fn end(self, is_in_doubt: bool) {

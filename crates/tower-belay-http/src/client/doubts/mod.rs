@@ -12,7 +12,7 @@ use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Effect, EffectOf, Failure};
 
-use self::identity::Identity;
+use self::identity::{Identity, Try};
 use self::ledger::{Entry, Ledger};
 use self::streaming::Streaming;
 use crate::dialect::Dialect;
@@ -25,7 +25,9 @@ use crate::wire::{Body, Replay};
 /// A `Once` request that has the header `x-belay-run`, or else an `Idempotency-Key`, is known by that, its [`Owner`], method, URL and
 /// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
 /// is refused as in doubt. While it is being sent, the same request waits a second at most, and then runs beside it.
-/// An official SDK's own retry of a request that succeeded is refused too.
+///
+/// A request that OpenAI's or Anthropic's SDK marks as its own retry needs neither header. It is also refused
+/// if the same request has succeeded, or is still under way.
 #[derive(Clone)]
 pub struct DoubtLayer {
     effect: EffectOf<Request<Replay>>,
@@ -64,7 +66,7 @@ impl DoubtLayer {
         Self { records: Some(records), name: name.into(), ..self }
     }
 
-    /// `None` if the request needs no guard, or cannot have one.
+    /// `None` if the request may be repeated, or if its body is not held.
     fn entry(&self, request: &Request<Replay>) -> Option<Result<Entry, Failure>> {
         let identity =
             (self.effect.get(request) == Effect::Once).then(|| Identity::of(request))??;
@@ -124,12 +126,11 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        // OpenAI's and Anthropic's SDKs number their tries.
-        let is_retry = request.headers().get("x-stainless-retry-count").is_some_and(|it| it != "0");
-        let (entry, call) = (self.layer.entry(&request), self.inner.clone().oneshot(request));
+        let entry = Try::of(&request).and_then(|this| Some((this, self.layer.entry(&request)?)));
+        let call = self.inner.clone().oneshot(request);
         Box::pin(async move {
-            let Some(entry) = entry else { return call.await };
-            let mut sending = entry?.begin(is_retry).await?;
+            let Some((this, entry)) = entry else { return call.await };
+            let mut sending = entry?.begin(this).await?;
             let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
             match result {
                 Ok(reply) if !reply.body().is_whole() => {
