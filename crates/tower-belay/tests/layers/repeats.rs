@@ -2,12 +2,14 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, service_fn};
 use tower_belay::{
     Attempt, Attempts, BalanceLayer, BreakerLayer, Classifier, Delivery, Effect, FallbackLayer,
-    Hedge, RepairLayer, RetryLayer, Run, Stack, TimeoutLayer,
+    Hedge, RepairLayer, RetryLayer, Run, Stack, TimeoutLayer, deduplicated,
 };
 
 use crate::admission::{limited, taking};
@@ -249,6 +251,29 @@ async fn an_attempt_that_another_author_cuts_off_may_have_run() {
         assert!(attempts.send(bank.clone(), 0).await.unwrap_err().is_in_doubt());
         assert_eq!(bank.calls(), sent);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_is_dropped_while_its_effect_only_waits_may_be_repeated() {
+    let pay = |bank: Numbers| {
+        let retried = RetryLayer::new(Effect::Once).layer(bank);
+        call(&FallbackLayer::new(Effect::Once, "bank").layer(retried))
+    };
+    let waits = || pay(failing(throttle(secs(9))));
+    let hangs = || pay(Script::new([Step::hang()]));
+    let may_repeat = async |work: BoxFuture<'_, Result<_, Failure>>| {
+        let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        timeout(secs(5), attempts.run(work)).await.unwrap_err();
+        attempts.may_repeat()
+    };
+    assert!(may_repeat(waits().boxed()).await);
+    assert!(!may_repeat(hangs().boxed()).await);
+    assert!(!may_repeat(async { tokio::join!(waits(), hangs()).0 }.boxed()).await);
+    assert!(!may_repeat(pay(healthy()).then(|_| waits()).boxed()).await);
+    assert!(!may_repeat(timeout(secs(1), hangs()).then(|_| waits()).boxed()).await);
+    let hidden = async { tokio::join!(deduplicated(waits()), deduplicated(waits())).0 };
+    let cut = timeout(secs(1), hangs()).then(|_| hidden);
+    assert!(!may_repeat(cut.boxed()).await);
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,7 +11,7 @@ use std::pin::pin;
 
 use super::frame::{Frame, Record, SharedRecord};
 use crate::call::Effect;
-use crate::call::context::ambient;
+use crate::call::context::{Dropping, ambient};
 use crate::failure::{Delivery, Failure, Kind, Stop};
 
 /// The keyed requests inside a call that may have run, each known by its key and its backends.
@@ -201,6 +201,8 @@ impl Claim<'_> {
 /// hides such requests from them, and keyed ones too. If `work` fails after one, its failure is
 /// [in doubt](Failure::is_in_doubt). A checkpoint does this for each step.
 pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    // It is declared first, so that it is dropped after `work`.
+    let _hidden = HiddenClaims;
     let (mut work, mut record) = (pin!(work), SharedRecord::default());
     let result = poll_fn(|cx| {
         let outer = ambient::frames(|frames| {
@@ -218,4 +220,13 @@ pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> 
         Some(_) => failure.after_effect(),
         None => failure,
     })
+}
+
+/// Claims that the attempts outside never saw must not be taken back from them.
+struct HiddenClaims;
+
+impl Drop for HiddenClaims {
+    fn drop(&mut self) {
+        Dropping::note(|it| it.unsent_claims = 0);
+    }
 }

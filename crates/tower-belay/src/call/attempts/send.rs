@@ -1,12 +1,13 @@
 //! How other authors' layers drive [`Attempts`]: one attempt after another, on one backend.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use tower::{BoxError, Service};
 
-use super::{Attempts, Turn};
+use super::{Attempts, Failed, Turn};
+use crate::call::context::Dropping;
 use crate::call::{Readiness, Terms};
 use crate::failure::{Failure, Stop};
 
@@ -39,7 +40,8 @@ impl Attempts {
         };
         let mut turn = pin!(Turn::new(service, request, Readiness::Unknown));
         turn.as_mut().plan(0, terms, None);
-        let result = poll_fn(|cx| turn.as_mut().poll(self, cx)).await;
+        let mut sent = Sent { attempts: self, turn };
+        let result = poll_fn(move |cx| sent.poll(cx)).await;
         result.map_err(|failed| self.conclude(failed.failure))
     }
 
@@ -74,6 +76,31 @@ impl Attempts {
         };
         self.past.get_or_insert_default().latest = Some(latest);
         failure
+    }
+}
+
+/// An attempt that its caller may drop, and then ask whether it may be repeated.
+struct Sent<'a, S, Req, F> {
+    attempts: &'a mut Attempts,
+    turn: Pin<&'a mut Turn<S, Req, F>>,
+}
+
+impl<S: Service<Req, Error: Into<BoxError>>, Req> Sent<'_, S, Req, S::Future> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Response, Failed>> {
+        self.turn.as_mut().poll(self.attempts, cx)
+    }
+}
+
+impl<S, Req, F> Drop for Sent<'_, S, Req, F> {
+    /// A request inside that was only waiting, as for a retry, cannot take back its own claim now.
+    fn drop(&mut self) {
+        let beside = Dropping::note(|it| std::mem::take(&mut it.unsent_claims));
+        self.turn.as_mut().cancel();
+        let unsent = Dropping::note(|it| it.unsent_claims);
+        Dropping::note(|it| it.unsent_claims = unsent.saturating_add(beside));
+        if !self.attempts.effect.has_effect() {
+            self.attempts.record.edit(|it| it.once = it.once.saturating_sub(unsent.into()));
+        }
     }
 }
 

@@ -111,6 +111,8 @@ impl Watched {
         };
         Dropping::note(|it| {
             it.had_effect |= self.is_once && exposure != Exposure::Unsent;
+            let is_unsent = self.is_once && exposure == Exposure::Unsent;
+            it.unsent_claims = it.unsent_claims.saturating_add(is_unsent.into());
             let says_nothing = exposure == Exposure::Unsent && !self.is_first_hand;
             it.exposure = if says_nothing { beside } else { beside.max(exposure) };
         });

@@ -15,6 +15,8 @@ pub(crate) struct Dropping {
     pub(crate) misordered: Option<&'static &'static str>,
     /// A `Once` request may have taken effect.
     pub(crate) had_effect: bool,
+    /// The claims of `Once` requests that had certainly not been sent. Too low a count is safe.
+    pub(in crate::call) unsent_claims: u8,
     pub(in crate::call) exposure: Exposure,
 }
 
@@ -36,6 +38,7 @@ impl Dropping {
         had_timeout: false,
         misordered: None,
         had_effect: false,
+        unsent_claims: 0,
         exposure: Exposure::Unknown,
     };
     pub(crate) const OUTRUN: Self = Self { outrun: true, ..Self::PLAIN };
