@@ -116,6 +116,11 @@ async fn a_post_whose_stream_is_cut_is_in_doubt_and_one_whose_stream_ends_is_not
     }
 }
 
+fn one_backend(tool: &Provider) -> String {
+    let url = tool.url("/");
+    format!("budget.state_file = 'state'\nbackends.a.url = '{url}'\ntools.t.backends = ['a']")
+}
+
 /// Two backends of one tool, as a primary and a backup or as a pool.
 async fn two_backends(first: &Provider, second: &Provider, is_pool: bool) -> Server {
     let chain = if is_pool { "['both']\npools.both.backends = ['a', 'b']" } else { "['a', 'b']" };
@@ -250,11 +255,7 @@ async fn a_tools_long_refusal_is_whole_up_to_its_limit_and_says_when_it_is_cut()
 #[tokio::test]
 async fn a_runs_equal_posts_run_side_by_side_and_a_doubt_about_one_outlasts_the_others() {
     let tool = provider([Reply::hang(), Reply::hang(), Reply::status(200)]).await;
-    let config = format!(
-        "budget.state_file = 'state'\nbackends.a.url = '{}'\ntools.t.backends = ['a']",
-        tool.url("/")
-    );
-    let server = Server::start(&config, &[]).await;
+    let server = Server::start(&one_backend(&tool), &[]).await;
     let _waiting = [(); 2].map(|()| tokio::spawn(pay(&server, "x-belay-run", "1").send()));
     eventually(|| tool.calls() == 2).await;
     assert_eq!(send(pay(&server, "x-belay-run", "1")).await.status(), 200);
@@ -305,10 +306,10 @@ async fn an_sdks_retry_is_refused_after_a_success_that_it_missed_and_sent_after_
 }
 
 #[tokio::test]
-async fn with_no_run_a_doubt_refuses_only_the_sdks_retries_of_that_call() {
+async fn with_no_run_a_doubt_refuses_only_an_sdks_retries_and_outlasts_an_equal_call() {
     let replies = vec![Reply::hang_up(), Reply::status(409), Reply::status(200)];
     let proxy = Proxy::start(replies, vec![streamed()]).await;
-    for (retries, calls) in [(0, 1), (1, 1), (2, 1), (0, 2), (1, 3)] {
+    for (retries, calls) in [(0, 1), (1, 1), (0, 2), (2, 2), (0, 3)] {
         send(proxy.post("/tools/site/pay", &json!({})).header(RETRIES, retries)).await;
         assert_eq!(proxy.main.calls(), calls);
     }
@@ -317,15 +318,46 @@ async fn with_no_run_a_doubt_refuses_only_the_sdks_retries_of_that_call() {
 #[tokio::test]
 async fn an_sdks_retry_is_refused_while_its_first_try_is_under_way_and_after_a_crash() {
     let tool = provider([Reply::hang(), Reply::status(200)]).await;
-    let config = format!(
-        "budget.state_file = 'state'\nbackends.a.url = '{}'\ntools.t.backends = ['a']",
-        tool.url("/")
-    );
-    let server = Server::start(&config, &[]).await;
+    let server = Server::start(&one_backend(&tool), &[]).await;
     let _waiting = tokio::spawn(pay(&server, RETRIES, "0").send());
     eventually(|| tool.calls() == 1).await;
     assert_eq!(send(pay(&server, RETRIES, "1")).await.headers()["x-belay-in-doubt"], "true");
     let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
     assert_eq!(send(pay(&server, RETRIES, "2")).await.headers()["x-belay-in-doubt"], "true");
     assert_eq!((send(pay(&server, RETRIES, "0")).await.status().as_u16(), tool.calls()), (200, 2));
+}
+
+#[tokio::test]
+async fn an_sdks_retry_of_a_success_is_refused_after_a_crash_and_a_new_call_is_sent() {
+    let tool = provider([Reply::status(200)]).await;
+    let mut server = Server::start(&one_backend(&tool), &[]).await;
+    for (retries, calls) in [("0", 1), ("1", 1), ("0", 2)] {
+        send(pay(&server, "x-belay-run", "1").header(RETRIES, retries)).await;
+        assert_eq!(tool.calls(), calls);
+        server = server.crash_and_restart().await.unwrap_or_else(|it| panic!("{}", it.0));
+    }
+}
+
+#[tokio::test]
+async fn a_post_whose_client_left_while_it_waited_for_a_retry_is_not_in_doubt() {
+    let tool = provider([Reply::status(429).header("retry-after", "15"), Reply::status(200)]).await;
+    let server = Server::start(&one_backend(&tool), &[]).await;
+    let metrics = async || body(send(server.request("GET", "/metrics")).await).await;
+    tokio::select! {
+        _ = pay(&server, "x-belay-run", "1").send() => panic!("it was answered"),
+        () = async { while !metrics().await.contains("rate_limited") {} } => {}
+    }
+    assert_eq!(send(pay(&server, "x-belay-run", "1")).await.status(), 200);
+    assert_eq!(tool.calls(), 2);
+}
+
+#[tokio::test]
+async fn a_tokens_doubt_outlasts_the_arrival_of_a_named_client() {
+    let tool = provider([Reply::hang_up(), Reply::status(200)]).await;
+    let config = format!("client_tokens_env = ['TOKEN']\n{}", one_backend(&tool));
+    let mut server = Server::start(&config, &[]).await;
+    send(pay(&server, "x-belay-run", "1").bearer_auth(TOKEN)).await;
+    server.reload(&format!("{config}\nclients.bot.token_env = 'SPARE_KEY'")).await;
+    let repeat = send(pay(&server, "x-belay-run", "1").bearer_auth(TOKEN)).await;
+    assert_eq!((repeat.headers().contains_key("x-belay-in-doubt"), tool.calls()), (true, 1));
 }

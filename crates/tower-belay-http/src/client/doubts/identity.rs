@@ -16,26 +16,26 @@ pub(super) struct Identity {
 }
 
 /// What a request's headers say of its past.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Try {
-    /// An SDK's first try, which has no run or key to tie it to an earlier request.
-    First,
+#[derive(Clone, Copy)]
+pub(super) struct Marks {
     /// It has a run or a key, so it may repeat an earlier request with the same.
-    Named,
-    /// An SDK has had no good answer to it, and is sending it again.
-    Again,
+    pub(super) is_named: bool,
+    /// It is from an SDK that numbers its tries, as OpenAI's and Anthropic's do.
+    pub(super) is_numbered: bool,
+    pub(super) is_retry: bool,
 }
 
-impl Try {
+impl Marks {
     /// `None` if nothing could tell a repeat from a new request.
     pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
         let is_named = run_of(request).is_some() || idempotency::key(request.headers()).is_some();
-        // OpenAI's and Anthropic's SDKs number their tries.
-        match request.headers().get("x-stainless-retry-count") {
-            Some(count) if count != "0" => Some(Self::Again),
-            _ if is_named => Some(Self::Named),
-            count => count.map(|_| Self::First),
-        }
+        let retries = request.headers().get("x-stainless-retry-count");
+        let (is_numbered, is_retry) = (retries.is_some(), retries.is_some_and(|it| it != "0"));
+        (is_named || is_numbered).then_some(Self { is_named, is_numbered, is_retry })
+    }
+
+    pub(super) fn may_be_a_repeat(self) -> bool {
+        self.is_named || self.is_retry
     }
 }
 
@@ -48,7 +48,9 @@ impl Identity {
         let line = format!("{run} {} {}\n", request.method(), request.uri());
         let parts = parts_of(request.headers(), request.body().bytes()?);
         let digest = digest(&[&[line.as_bytes()], &*parts].concat());
-        Some(Self { owner: request.extensions().get().cloned(), digest })
+        // A caller with no name is the same caller, whether or not others have names.
+        let owner = request.extensions().get::<Owner>().filter(|it| !it.name().is_empty());
+        Some(Self { owner: owner.cloned(), digest })
     }
 }
 

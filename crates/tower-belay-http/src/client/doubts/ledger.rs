@@ -10,14 +10,20 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tower_belay::{Attempts, Effect, Events, Failure, Kind, Stop};
 
-use super::identity::{Identity, Try};
+use super::identity::{Identity, Marks};
 use crate::model::Owner;
 use crate::model::doubt::{MOST_DOUBTS, patience, too_many};
 use crate::model::records::{Record, in_background};
 use crate::wire::lock;
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
+/// The official SDKs make three tries, and by default wait ten minutes for each.
+const SDK_RETRIES_END: Duration = Duration::from_hours(1);
 const MOST_ANSWERED: usize = 10_000;
+
+/// The record of a request that is under way or in doubt.
+const UNSETTLED: &str = "";
+const ANSWERED: &str = "answered";
 
 pub(super) struct Ledger {
     /// Each owner has a limit of its own, so that one cannot shut out the others.
@@ -30,8 +36,8 @@ type Requests = HashMap<[u8; 16], Arc<Doubt>>;
 
 #[derive(Default)]
 struct Doubt {
-    /// When the request came to be in doubt. It is locked while its record is read or written.
-    since: tokio::sync::Mutex<Option<Instant>>,
+    /// When its doubt is forgotten. It is locked while its record is read or written.
+    until: tokio::sync::Mutex<Option<Instant>>,
     /// When each of the equal requests that are under way began.
     under_way: watch::Sender<Vec<Instant>>,
 }
@@ -46,6 +52,7 @@ impl Ledger {
     pub(super) fn entry(
         self: &Arc<Self>,
         request: Identity,
+        marks: Marks,
         record: Record,
     ) -> Result<Entry, Failure> {
         let mut owners = lock(&self.owners);
@@ -57,72 +64,85 @@ impl Ledger {
             return Err(too_many());
         }
         let doubt = requests.entry(request.digest).or_default().clone();
-        Ok(Entry { ledger: self.clone(), request, record, doubt })
+        Ok(Entry { ledger: self.clone(), request, marks, record, doubt })
     }
 }
 
 /// Whether there is nothing to remember, and nobody but so many `holders` is using it.
 fn is_idle(doubt: &Arc<Doubt>, holders: usize) -> bool {
     Arc::strong_count(doubt) == holders
-        && doubt.since.try_lock().is_ok_and(|since| !is_recent(*since))
+        && doubt.until.try_lock().is_ok_and(|until| time_left(*until).is_none())
 }
 
-fn is_recent(since: Option<Instant>) -> bool {
-    since.is_some_and(|it| it.elapsed() < REMEMBERED_FOR)
+fn time_left(until: Option<Instant>) -> Option<Duration> {
+    until.map(|it| it - Instant::now()).filter(|left| !left.is_zero())
 }
 
 pub(super) struct Entry {
     ledger: Arc<Ledger>,
     request: Identity,
+    marks: Marks,
     record: Record,
     doubt: Arc<Doubt>,
 }
 
 impl Entry {
-    pub(super) async fn begin(self, this: Try) -> Result<Sending, Failure> {
-        let doubt = self.doubt.clone();
+    pub(super) async fn begin(self) -> Result<Sending, Failure> {
+        let (doubt, marks) = (self.doubt.clone(), self.marks);
         let age = doubt.under_way.borrow().first().map(Instant::elapsed);
-        if let Some(age) = age.filter(|_| this != Try::First) {
+        if let Some(age) = age.filter(|_| marks.may_be_a_repeat()) {
             _ = timeout(patience(age), doubt.under_way.subscribe().wait_for(Vec::is_empty)).await;
         }
 
-        let mut since = doubt.since.lock().await;
-        if this == Try::First {
-            // Its own retries must not be refused for an earlier call that only looked the same.
-            *since = None;
-        } else if is_recent(*since) || self.may_repeat_another(this).await {
+        let mut until = doubt.until.lock().await;
+        let is_under_way = !doubt.under_way.borrow().is_empty();
+        let recorded = if is_under_way { None } else { self.record.read().await };
+        let is_answered = recorded.as_deref() == Some(ANSWERED)
+            || lock(&self.ledger.answered).contains_key(&self.request);
+        let is_in_doubt = time_left(*until).is_some() || recorded.as_deref() == Some(UNSETTLED);
+        if (is_in_doubt && marks.may_be_a_repeat())
+            || (marks.is_retry && (is_under_way || is_answered))
+        {
             let why = "this caller has sent the same request before, and it may have had its effect, so it was not sent again";
             return Err(Failure::new(Kind::Unknown)
                 .with_message(why)
                 .with_stop(Stop::OutcomeUnknown));
         }
+        // A new call that only looks the same must not settle another process's doubt.
+        if is_in_doubt && time_left(*until).is_none() {
+            *until = Some(Instant::now() + self.lasts());
+        }
         lock(&self.ledger.answered).remove(&self.request);
         doubt.under_way.send_modify(|it| it.push(Instant::now()));
         let attempts = Attempts::new(Effect::Repeatable, &Events::new());
-        let recording = self.record.write(String::new(), REMEMBERED_FOR);
+        let recording = self.record.write(UNSETTLED.into(), self.lasts());
         let sending = Sending { attempts, entry: Some(self), is_in_doubt: None };
         recording.await;
         Ok(sending)
     }
 
-    /// Whether it may repeat a request that this process does not hold to be in doubt.
-    async fn may_repeat_another(&self, this: Try) -> bool {
-        let is_under_way = !self.doubt.under_way.borrow().is_empty();
-        let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
-        (this == Try::Again && (is_under_way || is_answered))
-            || (!is_under_way && self.record.read().await.is_some())
+    fn lasts(&self) -> Duration {
+        if self.marks.is_named { REMEMBERED_FOR } else { SDK_RETRIES_END }
     }
 
     async fn end(self, is_in_doubt: bool) {
-        let mut since = self.doubt.since.lock().await;
+        let mut until = self.doubt.until.lock().await;
         self.doubt.under_way.send_modify(|it| _ = it.pop());
         if is_in_doubt {
-            *since = Some(Instant::now());
+            *until = Some(Instant::now() + self.lasts());
         }
-        let is_settled = !is_recent(*since) && self.doubt.under_way.borrow().is_empty();
-        if is_settled {
-            self.record.erase().await;
+        if !self.doubt.under_way.borrow().is_empty() {
+            return;
         }
+        let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
+        match time_left(*until) {
+            Some(left) => self.record.write(UNSETTLED.into(), left),
+            None if is_answered && self.marks.is_numbered => {
+                self.record.write(ANSWERED.into(), SDK_RETRIES_END)
+            }
+            None => self.record.erase(),
+        }
+        .await;
     }
 }
 
@@ -150,7 +170,7 @@ impl Sending {
         }
     }
 
-    /// Its record is erased before the caller hears, or the caller's next request could find it.
+    /// Its record is settled before the caller hears, or the caller's next request could find it.
     pub(super) async fn settle(mut self) {
         if let Some(entry) = self.entry.take() {
             entry.end(false).await;

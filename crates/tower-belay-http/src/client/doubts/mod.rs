@@ -12,7 +12,7 @@ use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Effect, EffectOf, Failure};
 
-use self::identity::{Identity, Try};
+use self::identity::{Identity, Marks};
 use self::ledger::{Entry, Ledger};
 use self::streaming::Streaming;
 use crate::dialect::Dialect;
@@ -66,13 +66,13 @@ impl DoubtLayer {
         Self { records: Some(records), name: name.into(), ..self }
     }
 
-    /// `None` if the request may be repeated, or if its body is not held.
+    /// `None` if the request may be repeated, or if a repeat could not be recognised.
     fn entry(&self, request: &Request<Replay>) -> Option<Result<Entry, Failure>> {
-        let identity =
-            (self.effect.get(request) == Effect::Once).then(|| Identity::of(request))??;
+        let marks = Marks::of(request).filter(|_| self.effect.get(request) == Effect::Once)?;
+        let identity = Identity::of(request)?;
         let line = format!("{} {:?}\n", self.name, identity.owner.as_ref().map(Owner::name));
         let key = digest(&[line.as_bytes(), &identity.digest]);
-        Some(self.ledger.entry(identity, Record::new(self.records.as_ref(), "doubt", key)))
+        Some(self.ledger.entry(identity, marks, Record::new(self.records.as_ref(), "doubt", key)))
     }
 }
 
@@ -126,11 +126,10 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let entry = Try::of(&request).and_then(|this| Some((this, self.layer.entry(&request)?)));
-        let call = self.inner.clone().oneshot(request);
+        let (entry, call) = (self.layer.entry(&request), self.inner.clone().oneshot(request));
         Box::pin(async move {
-            let Some((this, entry)) = entry else { return call.await };
-            let mut sending = entry?.begin(this).await?;
+            let Some(entry) = entry else { return call.await };
+            let mut sending = entry?.begin().await?;
             let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
             match result {
                 Ok(reply) if !reply.body().is_whole() => {
