@@ -154,10 +154,9 @@ fn unsent(kind: Kind, why: &'static str) -> Failure {
 pub(super) fn skip(request: &Request<Replay>, backend: &Backend) -> Option<Failure> {
     let Holder { member, .. } =
         request.extensions().get::<Holder>().filter(|it| *it.backend != *backend.name())?;
-    Some(
-        Failure::new(Kind::InvalidRequest)
-            .with_message(format!("it needs what {member} has stored")),
-    )
+    Some(Failure::new(Kind::InvalidRequest).with_message(format!(
+        "it needs what {member} has stored, or its idempotency key has gone there"
+    )))
 }
 
 pub(super) fn can_serve(request: &Request<Replay>, member: &str) -> bool {

@@ -1,10 +1,12 @@
 //! Sends a request whose idempotency key one backend may have acted on to that backend only. Any
 //! other does not know the key, and would act again.
 
-use std::future::ready;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 
-use futures_util::future::Either;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either, OptionFuture};
 use http::{Request, Response};
 use tower::{Service, ServiceExt, service_fn};
 use tower_belay::{Delivery, Effect, EffectOf, Failure, Kind, Stop};
@@ -13,7 +15,7 @@ use super::Upstream;
 use super::holder::Holder;
 use super::prepared::Prepared;
 use crate::model::StoredIds;
-use crate::model::records::{self, Record};
+use crate::model::records::{self, Record, in_background};
 use crate::model::sent_keys::{KEY_LASTS, Key, Site};
 use crate::wire::idempotency::carries_key;
 use crate::wire::{Body, HttpService, Replay, lock};
@@ -33,6 +35,8 @@ struct KeyedCall {
     key: Key,
     /// The member that it was last sent to.
     claimed: Mutex<Option<usize>>,
+    /// It is above zero while an attempt is in flight, and once one may have run.
+    exposures: AtomicU32,
 }
 
 impl KeyHomes {
@@ -87,7 +91,12 @@ impl KeyHomes {
             }
         };
         let key = records::digest(&[&self.scope.len().to_be_bytes(), self.scope.as_bytes(), key]);
-        Some(Arc::new(KeyedCall { homes: self.clone(), key, claimed: Mutex::default() }))
+        Some(Arc::new(KeyedCall {
+            homes: self.clone(),
+            key,
+            claimed: Mutex::default(),
+            exposures: 0.into(),
+        }))
     }
 }
 
@@ -110,7 +119,10 @@ impl KeyedCall {
                 let is_unsettled = home.is_some() && failure.delivery() == Delivery::NotSent;
                 Err(if is_unsettled { failure.with_stop(Stop::OutcomeUnknown) } else { failure })
             }
-            result => result,
+            result => {
+                self.exposures.fetch_add(1, Relaxed);
+                result
+            }
         }
     }
 
@@ -142,15 +154,23 @@ impl KeyedCall {
         Ok(())
     }
 
-    async fn withdraw(&self) {
+    fn withdraw(&self) -> OptionFuture<BoxFuture<'static, ()>> {
         let had_claim = lock(&self.claimed).take().is_some();
-        if had_claim && self.homes.ids.sent_keys.withdraw(self.key) {
-            self.record().erase().await;
-        }
+        let was_last = had_claim && self.homes.ids.sent_keys.withdraw(self.key);
+        was_last.then(|| self.record().erase()).into()
     }
 
     fn record(&self) -> Record {
         Record::new(self.homes.ids.records.as_ref(), "key", self.key)
+    }
+}
+
+impl Drop for KeyedCall {
+    /// Its caller may leave between attempts, none of which has run.
+    fn drop(&mut self) {
+        if *self.exposures.get_mut() == 0 {
+            in_background(self.withdraw().boxed());
+        }
     }
 }
 
@@ -162,14 +182,40 @@ fn out_of_reach(home: &Site) -> Failure {
     Failure::new(Kind::Unreachable).with_message(why).with_stop(Stop::OutcomeUnknown)
 }
 
-/// Notes, before an attempt is sent, that `member` may come to have its key.
-pub(super) fn before_sending(
-    member: &Arc<str>,
-    mut request: Request<Replay>,
-) -> impl Future<Output = Result<Request<Replay>, Failure>> + Send + use<> {
-    let Some(call) = request.extensions_mut().remove::<Arc<KeyedCall>>() else {
-        return Either::Left(ready(Ok(request)));
-    };
-    let member = member.clone();
-    Either::Right(Box::pin(async move { call.claim(&member).await.map(|()| request) }))
+/// Notes, before each attempt is sent, that `member` may come to have its key.
+#[derive(Clone)]
+pub(super) struct Claiming<S> {
+    pub(super) inner: S,
+    pub(super) member: Arc<str>,
+}
+
+impl<S> Service<Request<Replay>> for Claiming<S>
+where
+    S: Service<Request<Replay>, Response = Response<Body>, Error = Failure, Future: Send>,
+    S: Clone + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Failure;
+    type Future = Either<S::Future, BoxFuture<'static, Result<Response<Body>, Failure>>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<Replay>) -> Self::Future {
+        let Some(call) = request.extensions_mut().remove::<Arc<KeyedCall>>() else {
+            return Either::Left(self.inner.call(request));
+        };
+        let clone = self.clone();
+        let mut ready = std::mem::replace(self, clone);
+        Either::Right(Box::pin(async move {
+            call.claim(&ready.member).await?;
+            call.exposures.fetch_add(1, Relaxed);
+            let result = ready.inner.call(request).await;
+            if result.as_ref().is_err_and(|it| it.delivery() != Delivery::PossiblyExecuted) {
+                call.exposures.fetch_sub(1, Relaxed);
+            }
+            result
+        }))
+    }
 }

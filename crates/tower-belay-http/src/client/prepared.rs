@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use http::{Request, Response};
 use tower::{BoxError, Layer, Service, ServiceExt};
-use tower_belay::Failure;
 use tower_belay::breaker::BreakerHandle;
 use tower_belay::stack::{PoolLayer, StackLayer};
 
 use super::Endpoint;
 use super::addressed::Addressed;
 use super::flaws::Flaws;
-use super::key_home::before_sending;
+use super::key_home::Claiming;
 use crate::inspect::InspectLayer;
 use crate::model::Issued;
 use crate::wire::{Body, HttpService, Replay};
@@ -61,12 +60,9 @@ impl Prepared {
                 Addressed::new(member.endpoint.clone(), member.inspect.layer(transport));
             #[cfg(feature = "translate")]
             let addressed = super::translating::Plainer::new(member.translate(), addressed);
-            let (backend, member) = (self.name.clone(), member.name.clone());
-            addressed
-                .filter_async(move |request| {
-                    before_sending(&member, Flaws::apply(&backend, request))
-                })
-                .map_err(Failure::from)
+            let backend = self.name.clone();
+            Claiming { inner: addressed, member: member.name.clone() }
+                .map_request(move |request| Flaws::apply(&backend, request))
         };
         let Some(pool) = &self.pool else {
             return HttpService::new(
