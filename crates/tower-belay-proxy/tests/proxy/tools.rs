@@ -338,17 +338,58 @@ async fn an_sdks_retry_of_a_success_is_refused_after_a_crash_and_a_new_call_is_s
     }
 }
 
+/// Hangs up while the proxy waits to retry `request`, and returns when the proxy has noticed.
+async fn leave_once_throttled(server: &mut Server, request: reqwest::RequestBuilder) {
+    let metrics = async || body(send(server.request("GET", "/metrics")).await).await;
+    tokio::select! {
+        _ = request.send() => panic!("it was answered"),
+        () = async { while !metrics().await.contains("rate_limited") {} } => {}
+    }
+    server.logged().await;
+}
+
 #[tokio::test]
 async fn a_post_whose_client_left_while_it_waited_for_a_retry_is_not_in_doubt() {
     let tool = provider([Reply::status(429).header("retry-after", "15"), Reply::status(200)]).await;
-    let server = Server::start(&one_backend(&tool), &[]).await;
-    let metrics = async || body(send(server.request("GET", "/metrics")).await).await;
-    tokio::select! {
-        _ = pay(&server, "x-belay-run", "1").send() => panic!("it was answered"),
-        () = async { while !metrics().await.contains("rate_limited") {} } => {}
-    }
+    let mut server =
+        Server::start(&format!("access_log = true\n{}", one_backend(&tool)), &[]).await;
+    let request = pay(&server, "x-belay-run", "1");
+    leave_once_throttled(&mut server, request).await;
     assert_eq!(send(pay(&server, "x-belay-run", "1")).await.status(), 200);
     assert_eq!(tool.calls(), 2);
+}
+
+#[tokio::test]
+async fn a_key_whose_client_left_between_attempts_stays_only_where_it_may_have_run() {
+    let throttled = || Reply::status(429).header("retry-after", "15");
+    for (first, backups_calls) in [(throttled(), 1), (Reply::hang_up(), 0)] {
+        let (a, b) = (provider([first, throttled()]).await, provider([Reply::status(200)]).await);
+        let config = format!(
+            "backends.a.url = '{}'\nbackends.b.url = '{}'\ntools.t.backends = ['a', 'b']",
+            a.url("/"),
+            b.url("/"),
+        );
+        let top = "access_log = true\ndefaults.max_wait_with_backup = '1m'";
+        let mut server = Server::start(&format!("{top}\n{config}"), &[]).await;
+        let request = pay(&server, "idempotency-key", "1");
+        leave_once_throttled(&mut server, request).await;
+        a.switch_to([Reply::status(404)]);
+        send(pay(&server, "idempotency-key", "1")).await;
+        assert_eq!(b.calls(), backups_calls);
+    }
+}
+
+#[tokio::test]
+async fn a_once_tools_key_is_refused_while_it_is_under_way_and_after_it_has_succeeded() {
+    let tool = provider([Reply::hang(), Reply::status(200)]).await;
+    let server =
+        Server::start(&format!("{}\ntools.t.effect = 'once'", one_backend(&tool)), &[]).await;
+    let _waiting = tokio::spawn(pay(&server, "idempotency-key", "1").send());
+    eventually(|| tool.calls() == 1).await;
+    for (key, status, calls) in [("1", 500, 1), ("2", 200, 2), ("2", 500, 2)] {
+        let response = send(pay(&server, "idempotency-key", key)).await;
+        assert_eq!((response.status().as_u16(), tool.calls()), (status, calls));
+    }
 }
 
 #[tokio::test]

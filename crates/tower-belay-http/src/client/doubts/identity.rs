@@ -20,18 +20,25 @@ pub(super) struct Identity {
 pub(super) struct Marks {
     /// It has a run or a key, so it may repeat an earlier request with the same.
     pub(super) is_named: bool,
-    /// It is from an SDK that numbers its tries, as OpenAI's and Anthropic's do.
-    pub(super) is_numbered: bool,
+    /// Its caller marks its retries, so a success must be remembered too.
+    pub(super) marks_retries: bool,
+    /// It repeats any equal request, even one that is under way or has succeeded.
     pub(super) is_retry: bool,
 }
 
 impl Marks {
     /// `None` if nothing could tell a repeat from a new request.
     pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
-        let is_named = run_of(request).is_some() || idempotency::key(request.headers()).is_some();
+        let has_run = run_of(request).is_some();
+        let is_known_by_key = !has_run && idempotency::key(request.headers()).is_some();
+        // OpenAI's and Anthropic's SDKs number their tries.
         let retries = request.headers().get("x-stainless-retry-count");
-        let (is_numbered, is_retry) = (retries.is_some(), retries.is_some_and(|it| it != "0"));
-        (is_named || is_numbered).then_some(Self { is_named, is_numbered, is_retry })
+        let marks = Self {
+            is_named: has_run || is_known_by_key,
+            marks_retries: is_known_by_key || retries.is_some(),
+            is_retry: is_known_by_key || retries.is_some_and(|it| it != "0"),
+        };
+        (marks.is_named || marks.marks_retries).then_some(marks)
     }
 
     pub(super) fn may_be_a_repeat(self) -> bool {

@@ -137,7 +137,7 @@ impl Entry {
         let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
         match time_left(*until) {
             Some(left) => self.record.write(UNSETTLED.into(), left),
-            None if is_answered && self.marks.is_numbered => {
+            None if is_answered && self.marks.marks_retries => {
                 self.record.write(ANSWERED.into(), SDK_RETRIES_END)
             }
             None => self.record.erase(),

@@ -22,12 +22,12 @@ use crate::wire::{Body, Replay};
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
 ///
-/// A `Once` request that has the header `x-belay-run`, or else an `Idempotency-Key`, is known by that, its [`Owner`], method, URL and
-/// body. For a day after it has ended in doubt, or its caller has left it under way, the same request
-/// is refused as in doubt. While it is being sent, the same request waits a second at most, and then runs beside it.
+/// A `Once` request is known by its [`Owner`], method, URL and body, and by its header `x-belay-run`
+/// or else its `Idempotency-Key`. For a day after it has ended in doubt, or its caller has left it in
+/// flight, the same request is refused as in doubt. A run may send equal requests side by side.
 ///
-/// A request that OpenAI's or Anthropic's SDK marks as its own retry needs neither header. It is also refused
-/// if the same request has succeeded, or is still under way.
+/// A request that is known by its key, or that OpenAI's or Anthropic's SDK marks as a retry, is also
+/// refused if the same one is under way or has succeeded. An SDK's retry needs neither header.
 #[derive(Clone)]
 pub struct DoubtLayer {
     effect: EffectOf<Request<Replay>>,
