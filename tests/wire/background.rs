@@ -198,3 +198,22 @@ async fn an_errors_words_do_not_get_a_request_with_an_effect_sent_again() {
         assert_eq!((first.calls(), backup.calls()), (1, usize::from(!is_in_doubt)));
     }
 }
+
+#[tokio::test]
+async fn a_response_that_was_created_is_not_asked_for_again_after_a_rate_limit() {
+    let limit = json!({ "type": "error", "code": "rate_limit_exceeded", "message": "Slow down." });
+    let created = json!({ "type": "response.created", "response": response("queued") });
+    let mut failed = response("failed");
+    failed["error"] = limit.clone();
+    for (reply, is_in_doubt) in [
+        (events(&[&created, &limit]), true),
+        (Reply::json(200, &failed), true),
+        (events(&[&limit]), false),
+    ] {
+        let main = provider([reply]).await;
+        let whole = model("main", &main).inspect(|it| it.hold(tower_belay_http::Hold::Whole));
+        let body = json!({ "conversation": "conv_1", "stream": true }).to_string();
+        let failure = chain([whole]).send(post("/v1/responses", body)).await.unwrap_err();
+        assert_eq!((failure.is_in_doubt(), main.calls() == 1), (is_in_doubt, is_in_doubt));
+    }
+}

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use tower_belay::{Failure, Kind, Stop};
+use tower_belay::{Delivery, Failure, Kind, Stop};
 
 use super::tally::Piece;
 use super::{Report, Tally};
@@ -81,7 +81,8 @@ impl Progress {
         self.tally.has_failed = true;
         let body = Bytes::copy_from_slice(&event.data[..event.data.len().min(LARGEST_ERROR)]);
         let secrets = &self.tally.asked.sent.secrets;
-        Err(failure.with_source(Reply::new(StatusCode::OK, HeaderMap::new(), body, secrets)))
+        let reply = Reply::new(StatusCode::OK, HeaderMap::new(), body, secrets);
+        Err(self.with_doubt(failure.with_source(reply)))
     }
 
     /// `at_end` says that the body has no more bytes.
@@ -123,13 +124,18 @@ impl Progress {
     }
 
     pub(crate) fn billed(&self, failure: Failure) -> Failure {
-        // Once the caller has the stream, no layer above is left to say so.
-        let is_in_doubt = self.tally.asked.has_effect && self.has_opened;
-        self.tally.billed(if is_in_doubt {
-            failure.with_stop(Stop::OutcomeUnknown)
-        } else {
-            failure
-        })
+        self.tally.billed(self.with_doubt(failure))
+    }
+
+    /// A request whose stream has opened has been taken on, whatever its error says. Once the caller
+    /// has the stream, no layer above is left to say so.
+    fn with_doubt(&self, failure: Failure) -> Failure {
+        match self.tally.asked.has_effect && self.has_opened {
+            true => {
+                failure.with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
+            }
+            false => failure,
+        }
     }
 }
 
