@@ -386,8 +386,17 @@ async fn a_once_tools_key_is_refused_while_it_is_under_way_and_after_it_has_succ
         Server::start(&format!("{}\ntools.t.effect = 'once'", one_backend(&tool)), &[]).await;
     let _waiting = tokio::spawn(pay(&server, "idempotency-key", "1").send());
     eventually(|| tool.calls() == 1).await;
-    for (key, status, calls) in [("1", 500, 1), ("2", 200, 2), ("2", 500, 2)] {
-        let response = send(pay(&server, "idempotency-key", key)).await;
+    for (key, run, status, calls) in [
+        ("1", None, 500, 1),
+        ("1", Some("a"), 500, 1),
+        ("2", Some("a"), 200, 2),
+        ("2", Some("a"), 500, 2),
+        ("2", None, 500, 2),
+        ("3", Some("a"), 200, 3),
+    ] {
+        let request = pay(&server, "idempotency-key", key);
+        let response =
+            send(run.into_iter().fold(request, |it, run| it.header("x-belay-run", run))).await;
         assert_eq!((response.status().as_u16(), tool.calls()), (status, calls));
     }
 }

@@ -15,44 +15,48 @@ pub(super) struct Identity {
     pub(super) digest: [u8; 16],
 }
 
-/// What a request's headers say of its past.
-#[derive(Clone, Copy)]
-pub(super) struct Marks {
-    /// It has a run or a key, so it may repeat an earlier request with the same.
-    pub(super) is_named: bool,
+/// One way in which a request's headers tie it to earlier requests.
+pub(super) struct Mark {
+    /// Its run or its key. It is empty if only an SDK's count of retries shows a repeat.
+    name: String,
     /// Its caller marks its retries, so a success must be remembered too.
     pub(super) marks_retries: bool,
     /// It repeats any equal request, even one that is under way or has succeeded.
     pub(super) is_retry: bool,
 }
 
-impl Marks {
-    /// `None` if nothing could tell a repeat from a new request.
-    pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
-        let has_run = run_of(request).is_some();
-        let is_known_by_key = !has_run && idempotency::key(request.headers()).is_some();
+impl Mark {
+    /// There is none if nothing could tell a repeat from a new request.
+    pub(super) fn all_of(request: &Request<Replay>) -> impl Iterator<Item = Self> + use<> {
+        let by_key = idempotency::key(request.headers()).map(|key| Self {
+            name: format!("\"{}\"", key.as_bytes().escape_ascii()),
+            marks_retries: true,
+            is_retry: true,
+        });
         // OpenAI's and Anthropic's SDKs number their tries.
         let retries = request.headers().get("x-stainless-retry-count");
-        let marks = Self {
-            is_named: has_run || is_known_by_key,
-            marks_retries: is_known_by_key || retries.is_some(),
-            is_retry: is_known_by_key || retries.is_some_and(|it| it != "0"),
-        };
-        (marks.is_named || marks.marks_retries).then_some(marks)
+        let unnamed = retries.filter(|_| by_key.is_none()).map(|_| String::new());
+        let by_run = run_of(request).map(|it| it.to_string()).or(unnamed).map(|name| Self {
+            name,
+            marks_retries: retries.is_some(),
+            is_retry: retries.is_some_and(|it| it != "0"),
+        });
+        by_run.into_iter().chain(by_key)
     }
 
-    pub(super) fn may_be_a_repeat(self) -> bool {
-        self.is_named || self.is_retry
+    pub(super) fn is_named(&self) -> bool {
+        !self.name.is_empty()
+    }
+
+    pub(super) fn may_be_a_repeat(&self) -> bool {
+        self.is_named() || self.is_retry
     }
 }
 
 impl Identity {
     /// `None` if its body is not held.
-    pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
-        let key = || idempotency::key(request.headers()).map(|it| it.as_bytes().escape_ascii());
-        let run = run_of(request).map(|it| it.to_string());
-        let run = run.or_else(|| Some(format!("\"{}\"", key()?))).unwrap_or_default();
-        let line = format!("{run} {} {}\n", request.method(), request.uri());
+    pub(super) fn of(request: &Request<Replay>, mark: &Mark) -> Option<Self> {
+        let line = format!("{} {} {}\n", mark.name, request.method(), request.uri());
         let parts = parts_of(request.headers(), request.body().bytes()?);
         let digest = digest(&[&[line.as_bytes()], &*parts].concat());
         // A caller with no name is the same caller, whether or not others have names.

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tower_belay::{Attempts, Effect, Events, Failure, Kind, Stop};
 
-use super::identity::{Identity, Marks};
+use super::identity::{Identity, Mark};
 use crate::model::Owner;
 use crate::model::doubt::{MOST_DOUBTS, patience, too_many};
 use crate::model::records::{Record, in_background};
@@ -52,7 +52,7 @@ impl Ledger {
     pub(super) fn entry(
         self: &Arc<Self>,
         request: Identity,
-        marks: Marks,
+        mark: Mark,
         record: Record,
     ) -> Result<Entry, Failure> {
         let mut owners = lock(&self.owners);
@@ -64,7 +64,7 @@ impl Ledger {
             return Err(too_many());
         }
         let doubt = requests.entry(request.digest).or_default().clone();
-        Ok(Entry { ledger: self.clone(), request, marks, record, doubt })
+        Ok(Entry { ledger: self.clone(), request, mark, record, doubt })
     }
 }
 
@@ -81,16 +81,16 @@ fn time_left(until: Option<Instant>) -> Option<Duration> {
 pub(super) struct Entry {
     ledger: Arc<Ledger>,
     request: Identity,
-    marks: Marks,
+    mark: Mark,
     record: Record,
     doubt: Arc<Doubt>,
 }
 
 impl Entry {
     pub(super) async fn begin(self) -> Result<Sending, Failure> {
-        let (doubt, marks) = (self.doubt.clone(), self.marks);
+        let (doubt, mark) = (self.doubt.clone(), &self.mark);
         let age = doubt.under_way.borrow().first().map(Instant::elapsed);
-        if let Some(age) = age.filter(|_| marks.may_be_a_repeat()) {
+        if let Some(age) = age.filter(|_| mark.may_be_a_repeat()) {
             _ = timeout(patience(age), doubt.under_way.subscribe().wait_for(Vec::is_empty)).await;
         }
 
@@ -100,8 +100,8 @@ impl Entry {
         let is_answered = recorded.as_deref() == Some(ANSWERED)
             || lock(&self.ledger.answered).contains_key(&self.request);
         let is_in_doubt = time_left(*until).is_some() || recorded.as_deref() == Some(UNSETTLED);
-        if (is_in_doubt && marks.may_be_a_repeat())
-            || (marks.is_retry && (is_under_way || is_answered))
+        if (is_in_doubt && mark.may_be_a_repeat())
+            || (mark.is_retry && (is_under_way || is_answered))
         {
             let why = "this caller has sent the same request before, and it may have had its effect, so it was not sent again";
             return Err(Failure::new(Kind::Unknown)
@@ -122,7 +122,7 @@ impl Entry {
     }
 
     fn lasts(&self) -> Duration {
-        if self.marks.is_named { REMEMBERED_FOR } else { SDK_RETRIES_END }
+        if self.mark.is_named() { REMEMBERED_FOR } else { SDK_RETRIES_END }
     }
 
     async fn end(self, is_in_doubt: bool) {
@@ -137,7 +137,7 @@ impl Entry {
         let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
         match time_left(*until) {
             Some(left) => self.record.write(UNSETTLED.into(), left),
-            None if is_answered && self.marks.marks_retries => {
+            None if is_answered && self.mark.marks_retries => {
                 self.record.write(ANSWERED.into(), SDK_RETRIES_END)
             }
             None => self.record.erase(),

@@ -7,12 +7,13 @@ mod streaming;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Effect, EffectOf, Failure};
 
-use self::identity::{Identity, Marks};
+use self::identity::{Identity, Mark};
 use self::ledger::{Entry, Ledger};
 use self::streaming::Streaming;
 use crate::dialect::Dialect;
@@ -23,10 +24,10 @@ use crate::wire::{Body, Replay};
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
 ///
 /// A `Once` request is known by its [`Owner`], method, URL and body, and by its header `x-belay-run`
-/// or else its `Idempotency-Key`. For a day after it has ended in doubt, or its caller has left it in
+/// or its `Idempotency-Key`. For a day after it has ended in doubt, or its caller has left it in
 /// flight, the same request is refused as in doubt. A run may send equal requests side by side.
 ///
-/// A request that is known by its key, or that OpenAI's or Anthropic's SDK marks as a retry, is also
+/// A request that has a key, or that OpenAI's or Anthropic's SDK marks as a retry, is also
 /// refused if the same one is under way or has succeeded. An SDK's retry needs neither header.
 #[derive(Clone)]
 pub struct DoubtLayer {
@@ -66,13 +67,11 @@ impl DoubtLayer {
         Self { records: Some(records), name: name.into(), ..self }
     }
 
-    /// `None` if the request may be repeated, or if a repeat could not be recognised.
-    fn entry(&self, request: &Request<Replay>) -> Option<Result<Entry, Failure>> {
-        let marks = Marks::of(request).filter(|_| self.effect.get(request) == Effect::Once)?;
-        let identity = Identity::of(request)?;
+    fn entry(&self, request: &Request<Replay>, mark: Mark) -> Option<Result<Entry, Failure>> {
+        let identity = Identity::of(request, &mark)?;
         let line = format!("{} {:?}\n", self.name, identity.owner.as_ref().map(Owner::name));
         let key = digest(&[line.as_bytes(), &identity.digest]);
-        Some(self.ledger.entry(identity, marks, Record::new(self.records.as_ref(), "doubt", key)))
+        Some(self.ledger.entry(identity, mark, Record::new(self.records.as_ref(), "doubt", key)))
     }
 }
 
@@ -126,19 +125,26 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let (entry, call) = (self.layer.entry(&request), self.inner.clone().oneshot(request));
-        Box::pin(async move {
-            let Some(entry) = entry else { return call.await };
-            let mut sending = entry?.begin().await?;
-            let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
-            match result {
-                Ok(reply) if !reply.body().is_whole() => {
-                    return Ok(reply.map(|body| Streaming::around(body, sending)));
-                }
-                Err(ref failure) if failure.is_in_doubt() => sending.is_in_doubt = Some(true),
-                _ => sending.settle().await,
-            }
-            result
-        })
+        let marks =
+            Mark::all_of(&request).filter(|_| self.layer.effect.get(&request) == Effect::Once);
+        let entries = Vec::from_iter(marks.filter_map(|mark| self.layer.entry(&request, mark)));
+        let call = self.inner.clone().oneshot(request).boxed();
+        entries.into_iter().fold(call, |call, entry| guarded(entry, call).boxed())
     }
+}
+
+async fn guarded(
+    entry: Result<Entry, Failure>,
+    call: BoxFuture<'static, Result<Response<Body>, Failure>>,
+) -> Result<Response<Body>, Failure> {
+    let mut sending = entry?.begin().await?;
+    let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
+    match result {
+        Ok(reply) if !reply.body().is_whole() => {
+            return Ok(reply.map(|body| Streaming::around(body, sending)));
+        }
+        Err(ref failure) if failure.is_in_doubt() => sending.is_in_doubt = Some(true),
+        _ => sending.settle().await,
+    }
+    result
 }
