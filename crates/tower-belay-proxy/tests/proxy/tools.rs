@@ -295,9 +295,9 @@ async fn a_post_whose_client_left_at_its_last_event_may_be_made_again() {
 #[tokio::test]
 async fn an_sdks_retry_is_refused_after_a_success_that_it_missed_and_sent_after_a_refusal() {
     for header in ["x-belay-run", "x-other"] {
-        let replies = vec![Reply::status(200), Reply::status(409), Reply::status(200)];
+        let replies = vec![Reply::status(409), Reply::status(200), Reply::status(400)];
         let proxy = Proxy::start(replies, vec![streamed()]).await;
-        for (retries, calls) in [(0, 1), (1, 1), (0, 2), (1, 3)] {
+        for (retries, calls) in [(0, 1), (1, 2), (2, 2), (0, 3), (2, 3)] {
             let request = proxy.post("/tools/site/pay", &json!({})).header(header, "1");
             send(request.header(RETRIES, retries)).await;
             assert_eq!(proxy.main.calls(), calls, "{header}");

@@ -28,8 +28,8 @@ const ANSWERED: &str = "answered";
 pub(super) struct Ledger {
     /// Each owner has a limit of its own, so that one cannot shut out the others.
     owners: Mutex<HashMap<Option<Owner>, Requests>>,
-    /// The requests whose latest try succeeded. A reply can still be lost on its way to the caller.
-    answered: Mutex<LruCache<Identity, ()>>,
+    /// When each success is forgotten. Its reply can still be lost on its way to the caller.
+    answered: Mutex<LruCache<Identity, Instant>>,
 }
 
 type Requests = HashMap<[u8; 16], Arc<Doubt>>;
@@ -97,11 +97,12 @@ impl Entry {
         let mut until = doubt.until.lock().await;
         let is_under_way = !doubt.under_way.borrow().is_empty();
         let recorded = if is_under_way { None } else { self.record.read().await };
-        let is_answered = recorded.as_deref() == Some(ANSWERED)
-            || lock(&self.ledger.answered).contains_key(&self.request);
+        if recorded.as_deref() == Some(ANSWERED) && self.answered_for().is_none() {
+            self.note_success();
+        }
         let is_in_doubt = time_left(*until).is_some() || recorded.as_deref() == Some(UNSETTLED);
         if (is_in_doubt && mark.may_be_a_repeat())
-            || (mark.is_retry && (is_under_way || is_answered))
+            || (mark.is_retry && (is_under_way || self.answered_for().is_some()))
         {
             let why = "this caller has sent the same request before, and it may have had its effect, so it was not sent again";
             return Err(Failure::new(Kind::Unknown)
@@ -112,13 +113,21 @@ impl Entry {
         if is_in_doubt && time_left(*until).is_none() {
             *until = Some(Instant::now() + self.lasts());
         }
-        lock(&self.ledger.answered).remove(&self.request);
         doubt.under_way.send_modify(|it| it.push(Instant::now()));
         let attempts = Attempts::new(Effect::Repeatable, &Events::new());
         let recording = self.record.write(UNSETTLED.into(), self.lasts());
         let sending = Sending { attempts, entry: Some(self), is_in_doubt: None };
         recording.await;
         Ok(sending)
+    }
+
+    fn note_success(&self) {
+        lock(&self.ledger.answered).insert(self.request.clone(), Instant::now() + SDK_RETRIES_END);
+    }
+
+    /// A later try that fails does not shorten this: its retry and that of the success look the same.
+    fn answered_for(&self) -> Option<Duration> {
+        time_left(lock(&self.ledger.answered).peek(&self.request).copied())
     }
 
     fn lasts(&self) -> Duration {
@@ -134,13 +143,10 @@ impl Entry {
         if !self.doubt.under_way.borrow().is_empty() {
             return;
         }
-        let is_answered = lock(&self.ledger.answered).contains_key(&self.request);
-        match time_left(*until) {
-            Some(left) => self.record.write(UNSETTLED.into(), left),
-            None if is_answered && self.mark.marks_retries => {
-                self.record.write(ANSWERED.into(), SDK_RETRIES_END)
-            }
-            None => self.record.erase(),
+        match (time_left(*until), self.answered_for().filter(|_| self.mark.marks_retries)) {
+            (Some(left), _) => self.record.write(UNSETTLED.into(), left),
+            (None, Some(left)) => self.record.write(ANSWERED.into(), left),
+            (None, None) => self.record.erase(),
         }
         .await;
     }
@@ -165,9 +171,7 @@ pub(super) struct Sending {
 
 impl Sending {
     pub(super) fn note_success(&self) {
-        if let Some(Entry { ledger, request, .. }) = &self.entry {
-            lock(&ledger.answered).insert(request.clone(), ());
-        }
+        self.entry.iter().for_each(Entry::note_success);
     }
 
     /// Its record is settled before the caller hears, or the caller's next request could find it.

@@ -28,7 +28,7 @@ use crate::wire::{Body, Replay};
 /// flight, the same request is refused as in doubt. A run may send equal requests side by side.
 ///
 /// A request that has a key, or that OpenAI's or Anthropic's SDK marks as a retry, is also
-/// refused if the same one is under way or has succeeded. An SDK's retry needs neither header.
+/// refused if the same one is under way or has succeeded in the last hour. An SDK's retry needs neither header.
 #[derive(Clone)]
 pub struct DoubtLayer {
     effect: EffectOf<Request<Replay>>,
