@@ -3,8 +3,8 @@
 use crate::server::provider;
 use crate::*;
 
-const CLIENTS: &str = "clients.ann.token_env = 'TOKEN'\nclients.bot.token_env = 'SPARE_KEY'";
-const RETRIES: &str = "x-stainless-retry-count";
+pub(crate) const CLIENTS: &str =
+    "clients.ann.token_env = 'TOKEN'\nclients.bot.token_env = 'SPARE_KEY'";
 
 #[tokio::test]
 async fn a_post_in_doubt_says_so_and_is_refused_when_its_run_sends_it_again() {
@@ -55,36 +55,6 @@ async fn a_post_whose_client_left_is_in_doubt_too() {
 }
 
 #[tokio::test]
-async fn two_clients_equal_keys_do_not_meet_at_the_backend() {
-    let headers = ["idempotency-key", "x-idempotency-key", "paypal-request-id"];
-    for clients in [CLIENTS, "client_tokens_env = ['TOKEN', 'SPARE_KEY']"] {
-        let proxy = Proxy::with(clients, "", vec![Reply::status(200)], vec![streamed()]).await;
-        for token in [TOKEN, SPARE_KEY, TOKEN] {
-            let request = proxy.post("/tools/site/pay", &json!({})).bearer_auth(token);
-            send(headers.iter().fold(request, |it, name| it.header(*name, "1"))).await;
-        }
-        for name in headers {
-            let keys =
-                Vec::from_iter(proxy.main.requests().iter().map(|it| it.headers()[name].clone()));
-            assert!(keys[0] != keys[1] && keys[0] == keys[2], "{name}: {keys:?}");
-        }
-    }
-}
-
-#[tokio::test]
-async fn a_tokens_keys_stay_the_same_when_other_tokens_come_and_go() {
-    let mut keys = Vec::new();
-    for tokens in ["['TOKEN']", "['TOKEN', 'SPARE_KEY']", "['SPARE_KEY', 'TOKEN']"] {
-        let clients = format!("client_tokens_env = {tokens}");
-        let proxy = Proxy::with(&clients, "", vec![Reply::status(200)], vec![streamed()]).await;
-        let request = proxy.post("/tools/site/pay", &json!({})).bearer_auth(TOKEN);
-        send(request.header("idempotency-key", "1")).await;
-        keys.push(proxy.main.requests()[0].headers()["idempotency-key"].clone());
-    }
-    assert!(keys[0] == keys[1] && keys[1] == keys[2], "{keys:?}");
-}
-
-#[tokio::test]
 async fn a_post_that_a_shutdown_cuts_off_is_in_doubt() {
     let tool = provider([Reply::hang()]).await;
     let config = format!(
@@ -116,95 +86,13 @@ async fn a_post_whose_stream_is_cut_is_in_doubt_and_one_whose_stream_ends_is_not
     }
 }
 
-fn one_backend(tool: &Provider) -> String {
+pub(crate) fn one_backend(tool: &Provider) -> String {
     let url = tool.url("/");
     format!("budget.state_file = 'state'\nbackends.a.url = '{url}'\ntools.t.backends = ['a']")
 }
 
-/// Two backends of one tool, as a primary and a backup or as a pool.
-async fn two_backends(first: &Provider, second: &Provider, is_pool: bool) -> Server {
-    let chain = if is_pool { "['both']\npools.both.backends = ['a', 'b']" } else { "['a', 'b']" };
-    let config = format!(
-        "budget.state_file = 'state'\ndefaults.attempts = 1
-        backends.a.url = '{}'\nbackends.b.url = '{}'\ntools.t.backends = {chain}",
-        first.url("/"),
-        second.url("/"),
-    );
-    Server::start(&config, &[]).await
-}
-
-fn pay(server: &Server, header: &str, key: &str) -> reqwest::RequestBuilder {
+pub(crate) fn pay(server: &Server, header: &str, key: &str) -> reqwest::RequestBuilder {
     server.request("POST", "/tools/t/pay").header(header, key)
-}
-
-#[tokio::test]
-async fn a_key_stays_with_the_backend_that_may_have_acted_on_it_even_after_a_crash() {
-    for (is_pool, header) in
-        [(false, "idempotency-key"), (true, "idempotency-key"), (false, "x-idempotency-key")]
-    {
-        let (a, b) = (provider([Reply::hang_up()]).await, provider([Reply::hang_up()]).await);
-        let mut server = two_backends(&a, &b, is_pool).await;
-        assert_eq!(send(pay(&server, header, "1")).await.headers()["x-belay-in-doubt"], "true");
-        let (home, other) = if a.calls() == 1 { (&a, &b) } else { (&b, &a) };
-        home.switch_to([Reply::status(429)]);
-        other.switch_to([Reply::status(200)]);
-        for _ in 0..2 {
-            assert_eq!(send(pay(&server, header, "1")).await.status(), 429);
-            server = server.crash_and_restart().await.unwrap_or_else(|it| panic!("{}", it.0));
-        }
-        home.switch_to([Reply::status(201)]);
-        assert_eq!(send(pay(&server, header, "1")).await.status(), 201);
-        assert_eq!((home.calls(), other.calls()), (4, 0));
-        assert_eq!(home.requests()[3].headers()[header], "1");
-    }
-}
-
-#[tokio::test]
-async fn a_key_stays_with_a_backup_that_answered_or_was_left_and_is_free_if_nobody_acted() {
-    let refusals = std::iter::repeat_n(Reply::status(401), 3);
-    let a = provider(refusals.chain([Reply::status(200)])).await;
-    let b =
-        provider([Reply::status(401), Reply::status(201), Reply::hang(), Reply::status(201)]).await;
-    let server = two_backends(&a, &b, false).await;
-    let pay = |key| pay(&server, "idempotency-key", key);
-    assert_eq!(send(pay("refused")).await.status(), 401);
-    assert_eq!(send(pay("answered")).await.status(), 201);
-    tokio::select! {
-        _ = pay("left").send() => panic!("it was answered"),
-        () = eventually(|| b.calls() == 3) => {}
-    }
-    for (key, status) in [("answered", 201), ("left", 201), ("refused", 200)] {
-        assert_eq!(send(pay(key)).await.status(), status, "{key}");
-    }
-}
-
-#[tokio::test]
-async fn a_key_follows_its_backend_through_a_reload_and_is_in_doubt_once_that_has_gone() {
-    let a = provider([Reply::hang_up(), Reply::status(201)]).await;
-    let b = provider([Reply::status(200)]).await;
-    let mut server = two_backends(&a, &b, false).await;
-    let delete = |server: &Server, tool: &str| {
-        send(server.request("DELETE", &format!("/tools/{tool}/1")).header("idempotency-key", "1"))
-    };
-    assert_eq!(delete(&server, "t").await.headers()["x-belay-in-doubt"], "true");
-    let rest = format!(
-        "budget.state_file = 'state'\nbackends.renamed.url = '{}'\nbackends.b.url = '{}'
-        tools.other.backends = ['b']",
-        a.url("/"),
-        b.url("/")
-    );
-    let with_both = format!("{rest}\ntools.t.backends = ['b', 'renamed']");
-    server.reload(&with_both).await;
-    assert_eq!(delete(&server, "t").await.status(), 201);
-    server.reload(&format!("{rest}\ntools.t.backends = ['b']")).await;
-    assert!(body(delete(&server, "t").await).await.contains("no longer a backend"));
-    a.kill().await;
-    server.reload(&with_both).await;
-    assert_eq!(
-        (delete(&server, "t").await.headers()["x-belay-in-doubt"].as_bytes(), b.calls()),
-        (&b"true"[..], 0)
-    );
-    assert_eq!(delete(&server, "other").await.status(), 200);
 }
 
 #[tokio::test]
@@ -292,54 +180,8 @@ async fn a_post_whose_client_left_at_its_last_event_may_be_made_again() {
     assert_eq!(proxy.main.calls(), 2);
 }
 
-#[tokio::test]
-async fn an_sdks_retry_is_refused_after_a_success_that_it_missed_and_sent_after_a_refusal() {
-    for header in ["x-belay-run", "x-other"] {
-        let replies = vec![Reply::status(409), Reply::status(200), Reply::status(400)];
-        let proxy = Proxy::start(replies, vec![streamed()]).await;
-        for (retries, calls) in [(0, 1), (1, 2), (2, 2), (0, 3), (2, 3)] {
-            let request = proxy.post("/tools/site/pay", &json!({})).header(header, "1");
-            send(request.header(RETRIES, retries)).await;
-            assert_eq!(proxy.main.calls(), calls, "{header}");
-        }
-    }
-}
-
-#[tokio::test]
-async fn with_no_run_a_doubt_refuses_only_an_sdks_retries_and_outlasts_an_equal_call() {
-    let replies = vec![Reply::hang_up(), Reply::status(409), Reply::status(200)];
-    let proxy = Proxy::start(replies, vec![streamed()]).await;
-    for (retries, calls) in [(0, 1), (1, 1), (0, 2), (2, 2), (0, 3)] {
-        send(proxy.post("/tools/site/pay", &json!({})).header(RETRIES, retries)).await;
-        assert_eq!(proxy.main.calls(), calls);
-    }
-}
-
-#[tokio::test]
-async fn an_sdks_retry_is_refused_while_its_first_try_is_under_way_and_after_a_crash() {
-    let tool = provider([Reply::hang(), Reply::status(200)]).await;
-    let server = Server::start(&one_backend(&tool), &[]).await;
-    let _waiting = tokio::spawn(pay(&server, RETRIES, "0").send());
-    eventually(|| tool.calls() == 1).await;
-    assert_eq!(send(pay(&server, RETRIES, "1")).await.headers()["x-belay-in-doubt"], "true");
-    let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
-    assert_eq!(send(pay(&server, RETRIES, "2")).await.headers()["x-belay-in-doubt"], "true");
-    assert_eq!((send(pay(&server, RETRIES, "0")).await.status().as_u16(), tool.calls()), (200, 2));
-}
-
-#[tokio::test]
-async fn an_sdks_retry_of_a_success_is_refused_after_a_crash_and_a_new_call_is_sent() {
-    let tool = provider([Reply::status(200)]).await;
-    let mut server = Server::start(&one_backend(&tool), &[]).await;
-    for (retries, calls) in [("0", 1), ("1", 1), ("0", 2)] {
-        send(pay(&server, "x-belay-run", "1").header(RETRIES, retries)).await;
-        assert_eq!(tool.calls(), calls);
-        server = server.crash_and_restart().await.unwrap_or_else(|it| panic!("{}", it.0));
-    }
-}
-
 /// Hangs up while the proxy waits to retry `request`, and returns when the proxy has noticed.
-async fn leave_once_throttled(server: &mut Server, request: reqwest::RequestBuilder) {
+pub(crate) async fn leave_once_throttled(server: &mut Server, request: reqwest::RequestBuilder) {
     let metrics = async || body(send(server.request("GET", "/metrics")).await).await;
     tokio::select! {
         _ = request.send() => panic!("it was answered"),
@@ -357,48 +199,6 @@ async fn a_post_whose_client_left_while_it_waited_for_a_retry_is_not_in_doubt() 
     leave_once_throttled(&mut server, request).await;
     assert_eq!(send(pay(&server, "x-belay-run", "1")).await.status(), 200);
     assert_eq!(tool.calls(), 2);
-}
-
-#[tokio::test]
-async fn a_key_whose_client_left_between_attempts_stays_only_where_it_may_have_run() {
-    let throttled = || Reply::status(429).header("retry-after", "15");
-    for (first, backups_calls) in [(throttled(), 1), (Reply::hang_up(), 0)] {
-        let (a, b) = (provider([first, throttled()]).await, provider([Reply::status(200)]).await);
-        let config = format!(
-            "backends.a.url = '{}'\nbackends.b.url = '{}'\ntools.t.backends = ['a', 'b']",
-            a.url("/"),
-            b.url("/"),
-        );
-        let top = "access_log = true\ndefaults.max_wait_with_backup = '1m'";
-        let mut server = Server::start(&format!("{top}\n{config}"), &[]).await;
-        let request = pay(&server, "idempotency-key", "1");
-        leave_once_throttled(&mut server, request).await;
-        a.switch_to([Reply::status(404)]);
-        send(pay(&server, "idempotency-key", "1")).await;
-        assert_eq!(b.calls(), backups_calls);
-    }
-}
-
-#[tokio::test]
-async fn a_once_tools_key_is_refused_while_it_is_under_way_and_after_it_has_succeeded() {
-    let tool = provider([Reply::hang(), Reply::status(200)]).await;
-    let server =
-        Server::start(&format!("{}\ntools.t.effect = 'once'", one_backend(&tool)), &[]).await;
-    let _waiting = tokio::spawn(pay(&server, "idempotency-key", "1").send());
-    eventually(|| tool.calls() == 1).await;
-    for (key, run, status, calls) in [
-        ("1", None, 500, 1),
-        ("1", Some("a"), 500, 1),
-        ("2", Some("a"), 200, 2),
-        ("2", Some("a"), 500, 2),
-        ("2", None, 500, 2),
-        ("3", Some("a"), 200, 3),
-    ] {
-        let request = pay(&server, "idempotency-key", key);
-        let response =
-            send(run.into_iter().fold(request, |it, run| it.header("x-belay-run", run))).await;
-        assert_eq!((response.status().as_u16(), tool.calls()), (status, calls));
-    }
 }
 
 #[tokio::test]
