@@ -147,7 +147,7 @@ async fn a_stream_that_is_declared_repeatable_is_still_held_and_retried() {
 }
 
 #[tokio::test]
-async fn a_relay_passes_on_a_backends_own_failed_response_and_says_that_a_cut_one_is_in_doubt() {
+async fn a_relay_says_that_a_backends_own_failed_response_or_a_cut_one_is_in_doubt() {
     let created = json!({ "type": "response.created", "response": response("queued") });
     let mut failed = json!({ "type": "response.failed", "response": response("failed") });
     failed["response"]["output"] = json!([{ "type": "mcp_call", "name": "pay" }]);
@@ -159,6 +159,8 @@ async fn a_relay_passes_on_a_backends_own_failed_response_and_says_that_a_cut_on
         let Ok(response) = relay.clone().oneshot(post("/v1/responses", STREAMED)).await;
         text(response).await.unwrap()
     };
+    failed["response"]["error"]["message"] =
+        "It broke. (outcome unknown: check whether it took effect before repeating it)".into();
     assert_eq!(
         ask().await,
         format!("data: {created}\n\nevent: response.failed\ndata: {failed}\n\n")

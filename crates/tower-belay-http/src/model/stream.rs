@@ -102,7 +102,12 @@ impl Progress {
 
     /// It has no content yet, so the model may still be silent for long.
     pub(crate) fn is_committed_early(&self) -> bool {
-        self.tally.asked.has_effect && self.has_opened && !self.tally.begun
+        self.is_taken_on() && !self.tally.begun
+    }
+
+    /// A request with an effect whose stream has opened may have run, whatever its error says.
+    fn is_taken_on(&self) -> bool {
+        self.tally.asked.has_effect && self.has_opened
     }
 
     /// The id of its response in the background, and whether the backend has said that it is over.
@@ -127,10 +132,9 @@ impl Progress {
         self.tally.billed(self.with_doubt(failure))
     }
 
-    /// A request whose stream has opened has been taken on, whatever its error says. Once the caller
-    /// has the stream, no layer above is left to say so.
+    /// Once the caller has the stream, no layer above is left to report the doubt.
     fn with_doubt(&self, failure: Failure) -> Failure {
-        match self.tally.asked.has_effect && self.has_opened {
+        match self.is_taken_on() {
             true => {
                 failure.with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
             }

@@ -53,11 +53,21 @@ fn skipped(failure: &Failure) -> String {
         .collect()
 }
 
-/// `body` must have an error with a message.
+/// Words to add to a backend's own error in a stream, where it is too late for a header.
+fn doubt(failure: &Failure) -> &'static str {
+    match failure.is_in_doubt() {
+        true => " (outcome unknown: check whether it took effect before repeating it)",
+        false => "",
+    }
+}
+
+/// Adds to the message of the error in `body`, in whichever of the APIs' places that is.
 fn with_note(body: &[u8], note: &str) -> Value {
     let mut body: Value = serde_json::from_slice(body).unwrap_or_default();
-    if let Some(Value::String(message)) = body.pointer_mut("/error/message") {
-        *message += note;
+    for place in ["/error/message", "/response/error/message", "/message"] {
+        if let Some(Value::String(message)) = body.pointer_mut(place) {
+            *message += note;
+        }
     }
     body
 }
@@ -137,7 +147,7 @@ impl StreamEnd {
 
     /// It has the output and the usage so far, which ours could not.
     fn own_ending(&self, failure: &Failure) -> Option<Value> {
-        let theirs: Value = serde_json::from_slice(failure.find_source::<Reply>()?.body()).ok()?;
+        let theirs = with_note(failure.find_source::<Reply>()?.body(), doubt(failure));
         let id = self.response.as_ref()?.1.get("id")?;
         (theirs["type"] == "response.failed" && theirs["response"]["id"] == *id).then_some(theirs)
     }
@@ -151,7 +161,7 @@ impl StreamEnd {
         else {
             return ours;
         };
-        let theirs = with_note(body, &note);
+        let theirs = with_note(body, &(note + doubt(failure)));
         if self.api.is_own(body) {
             return theirs;
         }
