@@ -210,12 +210,15 @@ async fn a_slow_upload_keeps_no_room_for_what_has_not_come() {
 async fn a_relay_blanks_a_key_in_a_reply_that_was_compressed_unasked_and_leaves_any_other_as_it_came()
  {
     let unreadable = Reply::json(200, &1.into()).header("content-encoding", "deflate");
-    let leaking = compressed(200, "application/json", "gzip", b"saw sk-12345678").await;
-    let tool = provider([unreadable, leaking]).await;
+    let download = Reply::status(200).header("content-encoding", "gzip").body("2");
+    let leaking = async |media| compressed(200, media, "gzip", b"saw sk-12345678").await;
+    let (held, live) = (leaking("application/json").await, leaking("text/html").await);
+    let tool = provider([unreadable, download, held, live]).await;
     let endpoint = endpoint(&tool).key("sk-12345678").unwrap();
     let relay = RelayLayer::new(Api::Plain).redact(&endpoint);
     let relay = relay.layer(chain([web().endpoint(endpoint)]));
-    for (is_packed, body) in [(true, "1"), (false, "saw ***********")] {
+    let blanked = (false, "saw ***********");
+    for (is_packed, body) in [(true, "1"), (true, "2"), blanked, blanked] {
         let Ok(response) = relay.clone().oneshot(get("/")).await;
         assert_eq!(response.headers().contains_key("content-encoding"), is_packed);
         assert_eq!(text(response).await.unwrap(), body);

@@ -3,28 +3,27 @@
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::HeaderMap;
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_RANGE};
 use http_body_util::BodyExt;
 
-use crate::wire::Body;
 use crate::wire::decode::decode;
 use crate::wire::redact::Redactor;
+use crate::wire::{Body, media};
 
 /// It is inflated on the caller's thread. An echo of a request's headers is far shorter.
 const MOST_SEARCHED: usize = 1 << 20;
 
-/// The plain body, if it is held and has a key in it. Any other is left as it came.
+/// The plain body, if it has a key in it, or is text that cannot be searched first. Any other is left as it came.
 pub(super) fn unpacked_if_leaking(headers: &mut HeaderMap, body: Body, keys: &Redactor) -> Body {
-    if !headers.contains_key(CONTENT_ENCODING) {
+    if keys.is_empty() || !headers.contains_key(CONTENT_ENCODING) {
         return body;
     }
-    match body.into_whole() {
-        Ok(packed) if keys.appear_in(&start_of(headers.clone(), packed.clone())) => {
-            decode(headers, packed.into()).unwrap_or_else(|unknown| unknown)
-        }
-        Ok(packed) => packed.into(),
-        Err(live) => live,
-    }
+    let may_leak = match body.is_whole() {
+        true => keys.appear_in(&start_of(headers.clone(), body.at_hand().clone())),
+        // A range of compressed bytes cannot be inflated on its own.
+        false => media::is_text(headers) && !headers.contains_key(CONTENT_RANGE),
+    };
+    if may_leak { decode(headers, body).unwrap_or_else(|unknown| unknown) } else { body }
 }
 
 fn start_of(mut headers: HeaderMap, packed: Bytes) -> Vec<u8> {

@@ -71,6 +71,16 @@ impl Body {
         self.rest.is_none() || self.rest_length == Some(0)
     }
 
+    /// The bytes at its start that need no waiting for.
+    pub(crate) fn at_hand(&self) -> &Bytes {
+        &self.first
+    }
+
+    /// Takes the bytes that are at hand, but for the last.
+    pub(crate) fn split_to_last_byte(&mut self) -> Bytes {
+        self.first.split_to(self.first.len().saturating_sub(1))
+    }
+
     /// The bytes, if they are all here.
     pub(crate) fn into_whole(self) -> Result<Bytes, Self> {
         if self.rest.is_none() { Ok(self.first) } else { Err(self) }

@@ -27,6 +27,10 @@ pub(crate) fn is_json(headers: &HeaderMap) -> bool {
     is(headers, "application/json") || has(headers, "", "+json")
 }
 
+pub(crate) fn is_text(headers: &HeaderMap) -> bool {
+    is_json(headers) || has(headers, "text/", "") || has(headers, "", "xml")
+}
+
 /// Whether a model's reply is wrong if it is not JSON. HTML comes from a proxy or a wrong URL.
 pub(crate) fn should_be_json(headers: &HeaderMap) -> bool {
     is_json(headers) || is(headers, "") || is(headers, "text/html")

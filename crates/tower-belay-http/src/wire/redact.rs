@@ -17,6 +17,10 @@ impl Redactor {
         Self { keys, held: Bytes::new() }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
     pub(crate) fn appear_in(&self, bytes: &[u8]) -> bool {
         self.keys.iter().any(|key| key.find(bytes).is_some())
     }
