@@ -17,7 +17,7 @@ use super::prepared::Prepared;
 use crate::model::StoredIds;
 use crate::model::records::{self, Record, in_background};
 use crate::model::sent_keys::{KEY_LASTS, Key, Site};
-use crate::wire::idempotency::carries_key;
+use crate::wire::idempotency::any_key;
 use crate::wire::{Body, HttpService, Replay, lock};
 
 #[derive(Clone, Debug)]
@@ -85,10 +85,7 @@ impl KeyHomes {
         let key = match &effect {
             Effect::Repeatable => return None,
             Effect::Keyed(key) => key.as_bytes(),
-            _ => {
-                let mut headers = request.headers().iter();
-                headers.find(|(name, key)| carries_key(name) && !key.is_empty())?.1.as_bytes()
-            }
+            _ => any_key(request.headers())?.as_bytes(),
         };
         let key = records::digest(&[&self.scope.len().to_be_bytes(), self.scope.as_bytes(), key]);
         Some(Arc::new(KeyedCall {

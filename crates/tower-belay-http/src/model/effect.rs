@@ -13,7 +13,8 @@ impl Dialect {
     ///
     /// An [`Effect`] in the request's extensions decides. Otherwise reads are repeatable, and so
     /// are a model's calls, except those that create jobs or files. Any other request with an
-    /// `Idempotency-Key` is keyed. Without one, `PUT` and `DELETE` are repeatable, and the rest are once.
+    /// `Idempotency-Key` is keyed, as is a `PUT` or `DELETE` with a key in a header such as
+    /// `X-Idempotency-Key`. Without a key, those two are repeatable, and the rest are once.
     ///
     /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job. A
     /// request is once if it adds to a stored conversation, may call hosted MCP tools, or names a container.
@@ -48,13 +49,16 @@ pub(crate) fn effect(dialect: &Dialect, request: &Request<Replay>) -> Effect {
 }
 
 fn effect_of_head<B>(request: &Request<B>, asks_a_model: bool) -> Effect {
-    let key = || idempotency::key(request.headers())?.to_str().ok();
+    let (headers, is_idempotent) = (request.headers(), Method::is_idempotent(request.method()));
+    // Another header is too weak a promise to retry a `POST` on, but shows that a backup would act again.
+    let other = || idempotency::any_key(headers).filter(|_| is_idempotent);
+    let key = || idempotency::key(headers).or_else(other)?.to_str().ok();
     match request.extensions().get::<Effect>() {
         Some(declared) => declared.clone(),
         None if asks_a_model || request.method().is_safe() => Effect::Repeatable,
         None => match key() {
             Some(key) => Effect::keyed(key),
-            None if Method::is_idempotent(request.method()) => Effect::Repeatable,
+            None if is_idempotent => Effect::Repeatable,
             None => Effect::Once,
         },
     }
