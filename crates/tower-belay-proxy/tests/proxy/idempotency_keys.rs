@@ -157,3 +157,27 @@ async fn a_once_tools_key_is_refused_while_it_is_under_way_and_after_it_has_succ
         assert_eq!((response.status().as_u16(), tool.calls()), (status, calls));
     }
 }
+
+#[tokio::test]
+async fn a_key_whose_request_was_refused_for_its_run_is_still_new() {
+    let tool = provider([Reply::hang_up(), Reply::status(200)]).await;
+    let server =
+        Server::start(&format!("{}\ntools.t.effect = 'once'", one_backend(&tool)), &[]).await;
+    for (key, run, calls) in [("1", "a", 1), ("2", "a", 1), ("1", "b", 1), ("2", "b", 2)] {
+        send(pay(&server, "idempotency-key", key).header("x-belay-run", run)).await;
+        assert_eq!(tool.calls(), calls, "{key} {run}");
+    }
+}
+
+#[tokio::test]
+async fn a_put_with_a_key_of_any_name_goes_to_no_backup_once_it_may_have_run() {
+    for (header, backups_calls) in [("x-idempotency-key", 0), ("paypal-request-id", 0), ("x-id", 2)]
+    {
+        let (a, b) = (provider([Reply::hang_up()]).await, provider([Reply::status(200)]).await);
+        let server = two_backends(&a, &b, false).await;
+        for _ in 0..2 {
+            send(server.request("PUT", "/tools/t/1").header(header, "1")).await;
+        }
+        assert_eq!(b.calls(), backups_calls, "{header}");
+    }
+}

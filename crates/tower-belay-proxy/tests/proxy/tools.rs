@@ -211,3 +211,41 @@ async fn a_tokens_doubt_outlasts_the_arrival_of_a_named_client() {
     let repeat = send(pay(&server, "x-belay-run", "1").bearer_auth(TOKEN)).await;
     assert_eq!((repeat.headers().contains_key("x-belay-in-doubt"), tool.calls()), (true, 1));
 }
+
+#[tokio::test]
+async fn a_post_whose_long_answer_could_not_be_written_is_in_doubt() {
+    let answer = json!("x".repeat(15 << 20));
+    let proxy = Proxy::start(vec![Reply::json(200, &answer)], vec![streamed()]).await;
+    let pay = || send(proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1"));
+    assert!(pay().await.json::<Value>().await.unwrap() == answer);
+    assert_eq!(pay().await.status(), 200);
+    assert_eq!(
+        (pay().await.headers().contains_key("x-belay-in-doubt"), proxy.main.calls()),
+        (true, 2)
+    );
+}
+
+#[tokio::test]
+async fn a_providers_own_error_in_a_stream_with_an_effect_says_that_it_is_in_doubt() {
+    let error = json!({ "code": "server_error", "message": "It broke." });
+    let created = json!({ "type": "response.created", "response": { "id": "resp_1" } });
+    let text = json!({ "type": "response.output_text.delta", "delta": "Os" });
+    for ending in [
+        json!({ "type": "response.failed", "response": { "id": "resp_1", "error": error } }),
+        json!({ "type": "error", "code": "server_error", "message": "It broke." }),
+        json!({ "type": "error", "error": error }),
+    ] {
+        let reply = Reply::status(200)
+            .header("content-type", "text/event-stream")
+            .body(format!("data: {created}\n\ndata: {text}\n\n"))
+            .pause(ms(20))
+            .body(format!("data: {ending}\n\n"));
+        let proxy = Proxy::start(vec![reply], vec![streamed()]).await;
+        for (field, is_in_doubt) in [("conversation", true), ("user", false)] {
+            let request = json!({ "model": "live", "input": "Go.", "stream": true, field: "c" });
+            let stream = body(send(proxy.post("/v1/responses", &request)).await).await;
+            assert!(stream.contains("It broke."), "{stream}");
+            assert_eq!(stream.contains("It broke. (outcome unknown"), is_in_doubt, "{stream}");
+        }
+    }
+}

@@ -55,13 +55,17 @@ impl Mark {
 
 impl Identity {
     /// `None` if its body is not held.
-    pub(super) fn of(request: &Request<Replay>, mark: &Mark) -> Option<Self> {
-        let line = format!("{} {} {}\n", mark.name, request.method(), request.uri());
+    pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
+        let line = format!("{} {}\n", request.method(), request.uri());
         let parts = parts_of(request.headers(), request.body().bytes()?);
         let digest = digest(&[&[line.as_bytes()], &*parts].concat());
         // A caller with no name is the same caller, whether or not others have names.
         let owner = request.extensions().get::<Owner>().filter(|it| !it.name().is_empty());
         Some(Self { owner: owner.cloned(), digest })
+    }
+
+    pub(super) fn with(&self, mark: &Mark) -> Self {
+        Self { owner: self.owner.clone(), digest: digest(&[&self.digest, mark.name.as_bytes()]) }
     }
 }
 

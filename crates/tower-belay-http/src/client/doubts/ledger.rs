@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 use hashlink::LruCache;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -19,7 +20,7 @@ use crate::wire::lock;
 const REMEMBERED_FOR: Duration = Duration::from_hours(24);
 /// The official SDKs make three tries, and by default wait ten minutes for each.
 const SDK_RETRIES_END: Duration = Duration::from_hours(1);
-const MOST_ANSWERED: usize = 10_000;
+const MOST_ANSWERED: usize = 100_000;
 
 /// The record of a request that is under way or in doubt.
 const UNSETTLED: &str = "";
@@ -87,7 +88,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) async fn begin(self) -> Result<Sending, Failure> {
+    /// Adds this to `begun` as it comes under way, so that it is ended even if its caller leaves now.
+    async fn begin(self, begun: &mut Vec<Self>) -> Result<(), Failure> {
         let (doubt, mark) = (self.doubt.clone(), &self.mark);
         let age = doubt.under_way.borrow().first().map(Instant::elapsed);
         if let Some(age) = age.filter(|_| mark.may_be_a_repeat()) {
@@ -114,15 +116,18 @@ impl Entry {
             *until = Some(Instant::now() + self.lasts());
         }
         doubt.under_way.send_modify(|it| it.push(Instant::now()));
-        let attempts = Attempts::new(Effect::Repeatable, &Events::new());
         let recording = self.record.write(UNSETTLED.into(), self.lasts());
-        let sending = Sending { attempts, entry: Some(self), is_in_doubt: None };
+        begun.push(self);
         recording.await;
-        Ok(sending)
+        Ok(())
     }
 
     fn note_success(&self) {
-        lock(&self.ledger.answered).insert(self.request.clone(), Instant::now() + SDK_RETRIES_END);
+        let (mut answered, now) = (lock(&self.ledger.answered), Instant::now());
+        while answered.iter().next().is_some_and(|(_, until)| *until <= now) {
+            answered.remove_lru();
+        }
+        answered.insert(self.request.clone(), now + SDK_RETRIES_END);
     }
 
     /// A later try that fails does not shorten this: its retry and that of the success look the same.
@@ -143,7 +148,7 @@ impl Entry {
         if !self.doubt.under_way.borrow().is_empty() {
             return;
         }
-        match (time_left(*until), self.answered_for().filter(|_| self.mark.marks_retries)) {
+        match (time_left(*until), self.answered_for()) {
             (Some(left), _) => self.record.write(UNSETTLED.into(), left),
             (None, Some(left)) => self.record.write(ANSWERED.into(), left),
             (None, None) => self.record.erase(),
@@ -165,26 +170,37 @@ impl Drop for Entry {
 /// A request that is being sent. If it is dropped so, its attempts say whether it may have run.
 pub(super) struct Sending {
     pub(super) attempts: Attempts,
-    entry: Option<Entry>,
+    entries: Vec<Entry>,
     pub(super) is_in_doubt: Option<bool>,
 }
 
 impl Sending {
+    /// If one entry refuses the request, nothing is sent, so it leaves no doubt in the others.
+    pub(super) async fn begin(entries: Vec<Entry>) -> Result<Self, Failure> {
+        let attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        let mut sending = Self { attempts, entries: Vec::new(), is_in_doubt: None };
+        for entry in entries {
+            if let Err(refusal) = entry.begin(&mut sending.entries).await {
+                sending.settle().await;
+                return Err(refusal);
+            }
+        }
+        Ok(sending)
+    }
+
     pub(super) fn note_success(&self) {
-        self.entry.iter().for_each(Entry::note_success);
+        self.entries.iter().filter(|it| it.mark.marks_retries).for_each(Entry::note_success);
     }
 
     /// Its record is settled before the caller hears, or the caller's next request could find it.
     pub(super) async fn settle(mut self) {
-        if let Some(entry) = self.entry.take() {
-            entry.end(false).await;
-        }
+        join_all(self.entries.drain(..).map(|it| it.end(false))).await;
     }
 }
 
 impl Drop for Sending {
     fn drop(&mut self) {
         let is_in_doubt = self.is_in_doubt.unwrap_or(!self.attempts.may_repeat());
-        self.entry.take().into_iter().for_each(|it| in_background(it.end(is_in_doubt).boxed()));
+        self.entries.drain(..).for_each(|it| in_background(it.end(is_in_doubt).boxed()));
     }
 }

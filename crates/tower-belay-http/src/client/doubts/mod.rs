@@ -1,4 +1,4 @@
-//! Refuses a request that its run has sent before, if that one may have had its effect.
+//! Refuses a request that its caller has sent before, if that one may have had its effect.
 
 mod identity;
 mod ledger;
@@ -14,7 +14,7 @@ use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Effect, EffectOf, Failure};
 
 use self::identity::{Identity, Mark};
-use self::ledger::{Entry, Ledger};
+use self::ledger::{Entry, Ledger, Sending};
 use self::streaming::Streaming;
 use crate::dialect::Dialect;
 use crate::model::records::{Record, Records, digest};
@@ -67,11 +67,20 @@ impl DoubtLayer {
         Self { records: Some(records), name: name.into(), ..self }
     }
 
-    fn entry(&self, request: &Request<Replay>, mark: Mark) -> Option<Result<Entry, Failure>> {
-        let identity = Identity::of(request, &mark)?;
-        let line = format!("{} {:?}\n", self.name, identity.owner.as_ref().map(Owner::name));
-        let key = digest(&[line.as_bytes(), &identity.digest]);
-        Some(self.ledger.entry(identity, mark, Record::new(self.records.as_ref(), "doubt", key)))
+    /// One for each of its marks, and none if it may be repeated.
+    fn entries(&self, request: &Request<Replay>) -> Result<Vec<Entry>, Failure> {
+        let mut marks = Mark::all_of(request).peekable();
+        let is_guarded = marks.peek().is_some() && self.effect.get(request) == Effect::Once;
+        let Some(unmarked) = is_guarded.then(|| Identity::of(request)).flatten() else {
+            return Ok(Vec::new());
+        };
+        let line = format!("{} {:?}\n", self.name, unmarked.owner.as_ref().map(Owner::name));
+        let entry = |mark| {
+            let identity = unmarked.with(&mark);
+            let key = digest(&[line.as_bytes(), &identity.digest]);
+            self.ledger.entry(identity, mark, Record::new(self.records.as_ref(), "doubt", key))
+        };
+        marks.map(entry).collect()
     }
 }
 
@@ -125,22 +134,24 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let marks =
-            Mark::all_of(&request).filter(|_| self.layer.effect.get(&request) == Effect::Once);
-        let entries = Vec::from_iter(marks.filter_map(|mark| self.layer.entry(&request, mark)));
+        let entries = self.layer.entries(&request);
         let call = self.inner.clone().oneshot(request).boxed();
-        entries.into_iter().fold(call, |call, entry| guarded(entry, call).boxed())
+        if entries.as_ref().is_ok_and(Vec::is_empty) {
+            call
+        } else {
+            guarded(entries, call).boxed()
+        }
     }
 }
 
 async fn guarded(
-    entry: Result<Entry, Failure>,
+    entries: Result<Vec<Entry>, Failure>,
     call: BoxFuture<'static, Result<Response<Body>, Failure>>,
 ) -> Result<Response<Body>, Failure> {
-    let mut sending = entry?.begin().await?;
+    let mut sending = Sending::begin(entries?).await?;
     let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
     match result {
-        Ok(reply) if !reply.body().is_whole() => {
+        Ok(reply) if Streaming::is_needed_for(reply.body()) => {
             return Ok(reply.map(|body| Streaming::around(body, sending)));
         }
         Err(ref failure) if failure.is_in_doubt() => sending.is_in_doubt = Some(true),

@@ -10,15 +10,24 @@ use tower_belay::Failure;
 use super::ledger::Sending;
 use crate::wire::Body;
 
+/// A server and its socket take about this much at once, whether or not the caller reads it.
+const WRITTEN_AT_ONCE: usize = 256 << 10;
+
 pub(super) struct Streaming {
     body: Body,
     until_its_end: Option<Sending>,
 }
 
 impl Streaming {
-    pub(super) fn around(body: Body, mut sending: Sending) -> Body {
+    pub(super) fn is_needed_for(body: &Body) -> bool {
+        !body.is_whole() || body.at_hand().len() > WRITTEN_AT_ONCE
+    }
+
+    pub(super) fn around(mut body: Body, mut sending: Sending) -> Body {
         sending.is_in_doubt = Some(true);
-        Body::new(Self { body, until_its_end: Some(sending) })
+        // A server asks for the last byte only when it has written most of the others.
+        let most = if body.is_whole() { body.split_to_last_byte() } else { Bytes::new() };
+        Body::new(Self { body, until_its_end: Some(sending) }).after(most)
     }
 }
 
