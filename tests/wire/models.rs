@@ -156,6 +156,21 @@ async fn a_request_that_changes_something_through_its_provider_is_sent_once() {
         (json!({ "mcp_servers": [], "tools": [{ "type": "function", "name": "mcp" }] }), false),
         (json!({ "input": [{ "type": "mcp_approval_response", "approve": true }] }), true),
         (json!({ "input": "What is an \"mcp_approval_response\"?" }), false),
+        (json!({ "input": [{ "type": "additional_tools", "tools": [{ "type": "mcp" }] }] }), true),
+        (json!({ "input": [{}, { "tools": [{}, { "container": "cntr_1" }] }] }), true),
+        (json!({ "input": [{ "type": "mcp_list_tools", "tools": [{ "name": "mcp" }] }] }), false),
+        (
+            json!({ "tools": [{ "container": { "network_policy": { "type": "allowlist" } } }] }),
+            true,
+        ),
+        (
+            json!({ "tools": [{ "environment": { "network_policy": { "type": "allowlist" } } }] }),
+            true,
+        ),
+        (
+            json!({ "tools": [{ "environment": { "network_policy": { "type": "disabled" } } }] }),
+            false,
+        ),
         (json!({ "prompt": { "id": "pmpt_1", "variables": {} } }), true),
         (json!({ "prompt": null }), false),
         (json!({ "prompt": "Once upon a time" }), false),

@@ -17,7 +17,8 @@ impl Dialect {
     /// `X-Idempotency-Key`. Without a key, those two are repeatable, and the rest are once.
     ///
     /// An [`Upstream`](crate::Upstream) also reads the body. It counts `"background": true` as a job. A
-    /// request is once if it adds to a stored conversation, may call hosted MCP tools, or names a container.
+    /// request is once if it adds to a stored conversation, may call hosted MCP tools, names a container,
+    /// or gives one a network.
     pub fn effect<B>(&self, request: &Request<B>) -> Effect {
         effect_of_head(request, self.is_model() && !manages_state(request.uri().path()))
     }

@@ -32,7 +32,7 @@ pub(crate) struct ModelRequest {
     pub(crate) is_in_thread: bool,
     /// It asks for its response not to be stored.
     pub(crate) is_unkept: bool,
-    /// The provider itself may call MCP servers for it, or runs code in a container that has been used before.
+    /// The provider itself may call MCP servers for it, or runs code that has a network or a container from before.
     pub(crate) has_hosted_tools: bool,
     pub(crate) output: Output,
     pub(super) speed: Speed,
@@ -96,10 +96,7 @@ impl ModelRequest {
                 if tool.first("type").word() == "function" {
                     return;
                 }
-                self.has_hosted_tools |=
-                    tool.find("type", Json::as_str).is_some_and(|it| it == "mcp");
-                tool.each("container", &mut |it| self.has_hosted_tools |= it.as_str().is_some());
-                tool.each("environment/container_id", &mut |_| self.has_hosted_tools = true);
+                self.has_hosted_tools |= may_act(tool);
                 for place in [
                     "container",
                     "vector_store_ids/*",
@@ -112,9 +109,14 @@ impl ModelRequest {
             b"messages" | b"contents" => self.turns = Some(value.range_in(text)),
             b"input" => {
                 self.turns = Some(value.range_in(text));
-                // The tool that it approves may be in an earlier request. In a string, the quotes would be escaped.
-                self.has_hosted_tools |=
-                    memchr::memmem::find(value.text(), br#""mcp_approval_response""#).is_some();
+                // In a string, the quotes would be escaped.
+                let has =
+                    |word: &str| memchr::memmem::find(value.text(), word.as_bytes()).is_some();
+                // The tool that it approves may be in an earlier request.
+                self.has_hosted_tools |= has(r#""mcp_approval_response""#);
+                if has(r#""tools""#) {
+                    value.each("*/tools/*", &mut |tool| self.has_hosted_tools |= may_act(tool));
+                }
             }
             // A stored prompt has tools of its own, which cannot be seen from here.
             b"prompt" if value.find("id", Json::as_str).is_some() => self.has_hosted_tools = true,
@@ -205,6 +207,16 @@ impl ModelRequest {
         let text = [b"\"", key.as_bytes(), b"\":", value, comma].concat();
         Edit { range: self.start..self.start, text: text.into() }
     }
+}
+
+/// Whether the provider itself runs `tool`, and that can change something that outlasts the request.
+fn may_act(tool: Json<'_>) -> bool {
+    let is = |place, word| tool.find(place, Json::as_str).is_some_and(|it| it == word);
+    is("type", "mcp")
+        || is("container/network_policy/type", "allowlist")
+        || is("environment/network_policy/type", "allowlist")
+        || tool.find("container", Json::as_str).is_some()
+        || tool.find("environment/container_id", Some).is_some()
 }
 
 pub(super) fn name(value: Json<'_>) -> Option<String> {
