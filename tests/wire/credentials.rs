@@ -140,3 +140,34 @@ async fn a_key_goes_in_the_header_that_its_provider_wants() {
         assert_eq!(Vec::from_iter(with_key.map(|(name, _)| name)), [header; 2]);
     }
 }
+
+#[tokio::test]
+async fn a_secret_in_the_url_is_in_no_failure_whose_server_echoes_it() {
+    for (base, echo, secret) in [
+        ("/bot12:AAHdqTcv-CH1vGWJxfSeof", "Cannot POST /bot12:AAHdqTcv-CH1vGWJxfSeof/7", "AAHdq"),
+        (
+            "/services/T0/B0/kQxWpLmZrTyUaBcD",
+            r"no \\/services\\/T0\\/B0\\/kQxWpLmZrTyUaBcD",
+            "kQxW",
+        ),
+        ("/h/1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "1b9d"),
+        ("/catch/123456/bq3x9z/", "Cannot POST /catch/123456/bq3x9z/7", "bq3x9z"),
+        ("/run?code=0123456789abcdef", "bad code 0123456789abcdef", "abcdef"),
+        ("/run?sig=ab%2Bcd%2Fef1", "bad signature ab+cd/ef1", "ef1"),
+    ] {
+        let host = provider([Reply::chat_error(401, "no", &format!("{echo} for {MARKER}"))]).await;
+        let client = chain([web().endpoint(Endpoint::new(&host.url(base)).unwrap())]);
+        let failure = client.send(get(&format!("/{MARKER}"))).await.unwrap_err();
+        let reply = tower_belay_http::Reply::of(&failure).unwrap().body();
+        let everything = format!("{failure:#} {failure:?} {reply:?}");
+        assert!(!everything.contains(secret), "{everything}");
+        assert!(format!("{reply:?}").contains(MARKER), "the caller's own id is no secret");
+    }
+}
+
+#[tokio::test]
+async fn a_token_in_a_requests_own_url_is_in_no_failure_either() {
+    let host = provider([Reply::chat_error(404, "no", &format!("Cannot GET /{MARKER}01/x"))]).await;
+    let failure = chain([web()]).send(get(&host.url(&format!("/{MARKER}01/x")))).await.unwrap_err();
+    assert!(failure.to_string().contains("Cannot GET [redacted]/x"), "{failure}");
+}

@@ -20,6 +20,7 @@ use crate::model::records::digest;
 use crate::model::{ModelRequest, path};
 use crate::wire::Replay;
 use crate::wire::secrets::{Secrets, is_credential_header};
+use crate::wire::url_secrets::UrlSecrets;
 
 /// They choose whose account a key is used for.
 const ACCOUNT_HEADERS: &[&str] = &[
@@ -45,7 +46,8 @@ const ACCOUNT_HEADERS: &[&str] = &[
 /// ```
 #[derive(Clone)]
 pub struct Endpoint {
-    base: Uri,
+    pub(super) base: Uri,
+    url_secrets: Arc<UrlSecrets>,
     /// The model's name, and the same as JSON.
     model: Option<(Arc<str>, Bytes)>,
     headers: HeaderMap,
@@ -80,6 +82,7 @@ impl Endpoint {
             InvalidSetting::new("url", "must look like http://host:port/path or https://host/path")
         })?;
         Ok(Self {
+            url_secrets: UrlSecrets::of(&base).into(),
             base,
             model: None,
             headers: HeaderMap::new(),
@@ -255,6 +258,7 @@ impl Endpoint {
             let failure = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
             failure.with_message("the path does not stay within the backend's base URL")
         })?;
+        head.extensions.insert(self.url_secrets.clone());
         // The version that a caller used to reach us says nothing about this backend.
         head.version = Version::default();
 

@@ -15,7 +15,8 @@ pub(crate) fn any_key(headers: &HeaderMap) -> Option<&HeaderValue> {
 /// Besides the standard's own: `X-Idempotency-Key`, `Idempotence-Key`, `X-Payout-Idempotency`, PayPal's and OData's.
 pub(crate) fn carries_key(name: &HeaderName) -> bool {
     let name = name.as_str();
-    let ends_as_a_key = || ["-key", "-token", "idempotency"].iter().any(|it| name.ends_with(it));
+    let ends_as_a_key =
+        || ["key", "token", "-id", "idempotency"].iter().any(|it| name.ends_with(it));
     matches!(name, "paypal-request-id" | "repeatability-request-id")
         || (name.contains("idempoten") && ends_as_a_key())
 }

@@ -18,6 +18,7 @@ pub(crate) mod redact;
 mod replay;
 pub(crate) mod secrets;
 pub(crate) mod splice;
+pub(crate) mod url_secrets;
 
 use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};

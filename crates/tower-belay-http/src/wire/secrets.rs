@@ -6,6 +6,9 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use memchr::memmem;
 
+use super::idempotency::carries_key;
+use super::url_secrets::{UrlSecrets, tokens};
+
 const REDACTED: &str = "[redacted]";
 
 /// Anything shorter is a placeholder, and would match ordinary words.
@@ -14,13 +17,17 @@ const SHORTEST: usize = 6;
 pub(crate) fn is_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
     const ENDINGS: &[&str] =
         &["authorization", "cookie", "api-key", "apikey", "subscription-key", "token", "secret"];
-    value.is_sensitive() || ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
+    let is_named = ENDINGS.iter().any(|ending| name.as_str().ends_with(ending));
+    value.is_sensitive() || (is_named && !carries_key(name))
 }
 
 /// Also takes names that a caller may have to send on, as to a gateway.
 fn may_be_credential_header(name: &HeaderName, value: &HeaderValue) -> bool {
     const ENDINGS: &[&str] = &["-auth", "password", "access-key", "secret-key", "auth-key"];
-    is_credential_header(name, value) || ENDINGS.iter().any(|it| name.as_str().ends_with(it))
+    let has_token = || value.to_str().is_ok_and(|it| tokens(it).next().is_some());
+    is_credential_header(name, value)
+        || ENDINGS.iter().any(|it| name.as_str().ends_with(it))
+        || (name.as_str().ends_with("key") && !carries_key(name) && has_token())
 }
 
 /// `pair` is one `name=value` of a query string.
@@ -46,8 +53,10 @@ fn spellings(secret: &str) -> impl Iterator<Item = String> {
         [('/', r"\/"), ('/', r"\\/"), ('/', r"\\\/"), ('+', r"\u002B"), ('+', r"\\u002B")];
     let escapes = escapes.into_iter().filter(|it| secret.contains(it.0));
     let in_url = secret.replace('/', "%2F").replace('+', "%2B").replace('=', "%3D");
+    let decoded = secret.replace("%2F", "/").replace("%2B", "+").replace("%3D", "=");
     let others = escapes.map(|(plain, it)| secret.replace(plain, it));
-    std::iter::once(secret.to_owned()).chain(others).chain((in_url != secret).then_some(in_url))
+    let recoded = [in_url, decoded].into_iter().filter(move |it| it != secret);
+    std::iter::once(secret.to_owned()).chain(others).chain(recoded)
 }
 
 /// What a server must not be able to echo back into an error.
@@ -56,10 +65,23 @@ pub(crate) struct Secrets(Arc<[String]>);
 
 impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        Self::in_parts(request.headers(), request.uri())
+        let (headers, uri) = (request.headers(), request.uri());
+        match request.extensions().get::<Arc<UrlSecrets>>() {
+            Some(base) => Self::new(headers, uri, base.echoes.iter().chain(&base.in_errors)),
+            // With no endpoint, nothing tells the backend's part of the URL from the caller's.
+            None => Self::in_parts(headers, uri),
+        }
     }
 
     pub(crate) fn in_parts(headers: &HeaderMap, uri: &Uri) -> Self {
+        Self::new(headers, uri, &UrlSecrets::of(uri).echoes)
+    }
+
+    fn new<'a>(
+        headers: &'a HeaderMap,
+        uri: &'a Uri,
+        unnamed: impl IntoIterator<Item = &'a String>,
+    ) -> Self {
         let in_headers = (headers.iter())
             .filter(|(name, value)| may_be_credential_header(name, value))
             // The last word, because of schemes such as `Bearer`.
@@ -70,7 +92,8 @@ impl Secrets {
         let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
         let password = user.and_then(|(user, _)| user.rsplit(':').next());
 
-        let secrets = in_headers.chain(in_query).chain(password);
+        let secrets =
+            in_headers.chain(in_query).chain(password).chain(unnamed.into_iter().map(|it| &**it));
         Self(secrets.filter(|secret| secret.len() >= SHORTEST).flat_map(spellings).collect())
     }
 

@@ -199,3 +199,19 @@ async fn calls_that_a_breaker_refuses_do_not_use_up_max_calls() {
         assert_eq!(send(proxy.chat("live", false)).await.status(), expected);
     }
 }
+
+#[tokio::test]
+async fn an_answer_loses_an_echo_of_a_secret_url_or_header_and_keeps_its_accounts_id() {
+    let answer =
+        "AC0123456789ab at /accounts/AC0123456789ab/1?code=ba9876543210 with key0123456789";
+    let tool = server::provider([Reply::status(200).body(answer)]).await;
+    let config = format!(
+        "backends.a = {{ url = '{}', headers.x-key = 'key0123456789' }}\ntools.t.backends = ['a']",
+        tool.url("/accounts/AC0123456789ab?code=ba9876543210")
+    );
+    let server = Server::start(&config, &[]).await;
+    assert_eq!(
+        body(send(server.request("GET", "/tools/t/1")).await).await,
+        "AC0123456789ab at ************************/1?***************** with *************"
+    );
+}

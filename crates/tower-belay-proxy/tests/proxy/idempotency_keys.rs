@@ -6,7 +6,13 @@ use crate::*;
 
 #[tokio::test]
 async fn two_clients_equal_keys_do_not_meet_at_the_backend() {
-    let headers = ["idempotency-key", "x-idempotency-key", "paypal-request-id"];
+    let headers = [
+        "idempotency-key",
+        "x-idempotency-key",
+        "paypal-request-id",
+        "idempotencykey",
+        "idempotency-token",
+    ];
     for clients in [CLIENTS, "client_tokens_env = ['TOKEN', 'SPARE_KEY']"] {
         let proxy = Proxy::with(clients, "", vec![Reply::status(200)], vec![streamed()]).await;
         for token in [TOKEN, SPARE_KEY, TOKEN] {
