@@ -70,6 +70,7 @@ impl App {
             Ok(Route {
                 name: name.as_str().into(),
                 chain: chains.route(name, route)?,
+                prefix: None,
                 keep_alive: route.keep_alive.map(|it| it.0),
                 stores_responses: first.speaks.contains(&ModelApi::Responses)
                     || (is_openai && first.speaks.is_empty()),
@@ -80,6 +81,7 @@ impl App {
             Ok(Route {
                 name: name.as_str().into(),
                 chain: chains.tool(name, tool)?,
+                prefix: Some(format!("/tools/{name}")),
                 keep_alive: None,
                 stores_responses: false,
             })
@@ -247,6 +249,7 @@ impl App {
             self.relays.iter().find(|(speaks, _)| *speaks == api).expect("each API has a relay");
         let relay = route.keep_alive.into_iter().fold(relay.clone(), RelayLayer::keep_alive);
         let relay = caller.alias.clone().into_iter().fold(relay, RelayLayer::caller);
+        let relay = route.prefix.iter().fold(relay, |relay, path| relay.prefix(path));
         let (chain, cutoff) = (route.chain.clone(), self.state.cutoff.clone());
         let watched = service_fn(move |request| chain.clone().send(request, cutoff.clone()));
         let Ok(response) = run.scope(relay.layer(watched).oneshot(request)).await;

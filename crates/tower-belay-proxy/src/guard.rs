@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::{AUTHORIZATION, HOST};
+use http::header::{AUTHORIZATION, HOST, REFERER};
 use http::uri::Authority;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use subtle::ConstantTimeEq;
 use tower_belay::Kind;
 use tower_belay_http::{BufferLimit, Owner, Replay};
@@ -133,8 +133,7 @@ impl Guard {
         headers: &HeaderMap,
         body: axum::body::Body,
     ) -> Result<(Replay, Place), Refusal> {
-        // Browsers add at least one of these to whatever a page makes them send, and SDKs add none.
-        if ["origin", "referer", "sec-fetch-site"].iter().any(|name| headers.contains_key(*name)) {
+        if is_from_a_page(headers) {
             return Err((
                 StatusCode::FORBIDDEN,
                 "browser_request",
@@ -191,4 +190,18 @@ fn offers(headers: &HeaderMap) -> impl Iterator<Item = Vec<u8>> {
     let plain =
         ["x-api-key", "api-key", "x-goog-api-key"].into_iter().filter_map(|name| headers.get(name));
     authorization.into_iter().chain(plain.map(|value| value.as_bytes().into()))
+}
+
+/// Browsers add at least one of these headers to whatever a page makes them send. Go's client and
+/// reqwest add a `Referer` too, but only when they follow a tool's redirect.
+fn is_from_a_page(headers: &HeaderMap) -> bool {
+    let is_a_tool = |referer: &HeaderValue| {
+        Uri::try_from(referer.as_bytes()).is_ok_and(|url| {
+            let host = url.authority().map(|it| it.as_str().as_bytes());
+            url.path().starts_with("/tools/")
+                && host.is_some_and(|it| headers.get(HOST).is_some_and(|own| own == it))
+        })
+    };
+    ["origin", "sec-fetch-site"].iter().any(|name| headers.contains_key(*name))
+        || !headers.get_all(REFERER).iter().all(is_a_tool)
 }

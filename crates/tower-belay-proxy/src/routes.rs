@@ -15,6 +15,8 @@ use crate::guard::{Caller, Refusal};
 pub(crate) struct Route {
     pub(crate) name: Arc<str>,
     pub(crate) chain: Chain,
+    /// The path that a tool is served under.
+    pub(crate) prefix: Option<String>,
     /// How often to show life while it holds a stream.
     pub(crate) keep_alive: Option<Duration>,
     /// Its first backend is known to speak the Responses API.

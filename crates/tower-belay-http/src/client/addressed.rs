@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures_util::TryFutureExt;
 use futures_util::future::{self, BoxFuture};
 use http::{Request, Response};
 use tower::{Service, ServiceExt};
 use tower_belay::{Delivery, Failure, Kind};
 
 use super::Endpoint;
+use super::location::Prefix;
 use crate::dialect::Reply;
 use crate::inspect::AskedForUsage;
 use crate::model::asks_for_stream;
@@ -79,7 +81,12 @@ where
             Err(failure) => return Box::pin(future::err(failure)),
         };
         let original = original.filter(|_| request.extensions().get::<AskedForUsage>().is_some());
-        let answer = self.inner.call(request);
+        let prefix = request.extensions().get::<Prefix>().cloned();
+        let mut answer = self.inner.call(request);
+        if let Some(prefix) = prefix {
+            let endpoint = endpoint.clone();
+            answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &endpoint.base)));
+        }
         let Some(original) = original else { return answer };
 
         let (endpoint, inner) = (endpoint.clone(), self.inner.clone());

@@ -10,6 +10,7 @@ mod holder;
 mod json;
 mod key_home;
 pub(crate) mod known_keys;
+pub(crate) mod location;
 pub(crate) mod passed_headers;
 mod pieces;
 pub(crate) mod prepared;

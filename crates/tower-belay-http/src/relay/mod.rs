@@ -22,6 +22,7 @@ use tower_belay::{Failure, Provenance};
 use self::errors::StreamEnd;
 use crate::client::Endpoint;
 use crate::client::known_keys::KnownKeys;
+use crate::client::location::Prefix;
 use crate::client::passed_headers::Relayed;
 use crate::dialect::error::IN_DOUBT;
 use crate::dialect::{Api, Error, Reply};
@@ -46,6 +47,7 @@ pub struct RelayLayer {
     keys: KnownKeys,
     keep_alive: Option<Duration>,
     caller: Option<Arc<str>>,
+    prefix: Option<Prefix>,
     /// Set for one call, whose stream would be of the Responses API.
     is_for_a_response: bool,
 }
@@ -58,6 +60,7 @@ impl RelayLayer {
             keys: KnownKeys::default(),
             keep_alive: None,
             caller: None,
+            prefix: None,
             is_for_a_response: false,
         }
     }
@@ -75,6 +78,13 @@ impl RelayLayer {
     #[must_use]
     pub fn caller(self, name: impl Into<Arc<str>>) -> Self {
         Self { caller: Some(name.into()), ..self }
+    }
+
+    /// Says under which path, such as `/tools/shop`, callers reach the backends' base URLs. A
+    /// `Location` within a base URL then leads back through the relay.
+    #[must_use]
+    pub fn prefix(self, path: &str) -> Self {
+        Self { prefix: Some(Prefix(path.trim_end_matches('/').into())), ..self }
     }
 
     /// Blanks `endpoint`'s credentials in every reply, in case a backend echoes them. A short word
@@ -206,6 +216,7 @@ where
         keys::keep_apart(&mut request, self.layer.caller.as_deref());
         headers::going_up(request.headers_mut());
         request.extensions_mut().insert(Relayed);
+        self.layer.prefix.clone().map(|it| request.extensions_mut().insert(it));
         let is_for_a_response = request.uri().path().contains("/responses");
         let layer = RelayLayer { is_for_a_response, ..self.layer.clone() };
         if let Some(interval) = layer.keep_alive.filter(|_| layer.api != Api::Plain) {

@@ -41,6 +41,7 @@ async fn a_web_page_cannot_spend() {
         ("origin", "null"),
         ("sec-fetch-site", "cross-site"),
         ("referer", "http://a.example/"),
+        ("referer", "http://a.example/tools/site"),
         ("host", "rebound.example"),
     ] {
         for request in [proxy.chat("live", false), proxy.get("/tools/site")] {

@@ -249,3 +249,12 @@ async fn a_providers_own_error_in_a_stream_with_an_effect_says_that_it_is_in_dou
         }
     }
 }
+
+#[tokio::test]
+async fn a_post_that_redirects_to_its_result_is_followed_through_the_proxy() {
+    let created = Reply::status(303).header("location", "/api/orders/1");
+    let proxy = Proxy::start(vec![created, Reply::status(200)], vec![streamed()]).await;
+    let response = send(proxy.post("/tools/site/orders", &json!({}))).await;
+    assert_eq!((response.status().as_u16(), response.url().path()), (200, "/tools/site/orders/1"));
+    assert_eq!(proxy.main.requests()[1].uri(), "/api/orders/1");
+}
