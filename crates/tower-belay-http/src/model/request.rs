@@ -212,7 +212,9 @@ impl ModelRequest {
 /// Whether the provider itself runs `tool`, and that can change something that outlasts the request.
 fn may_act(tool: Json<'_>) -> bool {
     let is = |place, word| tool.find(place, Json::as_str).is_some_and(|it| it == word);
-    is("type", "mcp")
+    // Gemini's two APIs say `mcpServers` and `mcp_server`, and Mistral says `connector`.
+    ["mcp", "mcp_server", "connector"].into_iter().any(|word| is("type", word))
+        || ["mcpServers/*", "mcp_servers/*"].iter().any(|it| tool.find(it, Some).is_some())
         || is("container/network_policy/type", "allowlist")
         || is("environment/network_policy/type", "allowlist")
         || tool.find("container", Json::as_str).is_some()
