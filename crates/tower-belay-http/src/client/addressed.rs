@@ -85,7 +85,7 @@ where
         let mut answer = self.inner.call(request);
         if let Some(prefix) = prefix {
             let endpoint = endpoint.clone();
-            answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &endpoint.base)));
+            answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &endpoint)));
         }
         let Some(original) = original else { return answer };
 

@@ -354,7 +354,7 @@ impl Endpoint {
     pub(crate) fn secrets(&self) -> Secrets {
         let mut headers = self.headers.clone();
         self.fetched_key().map(|(name, value)| headers.append(name, value));
-        Secrets::in_parts(&headers, &self.base)
+        Secrets::of_backend(&headers, &self.base, &self.url_secrets)
     }
 
     fn fetched_key(&self) -> Option<(&HeaderName, HeaderValue)> {

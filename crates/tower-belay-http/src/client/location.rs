@@ -1,64 +1,103 @@
-//! Makes a backend's `Location` lead somewhere for a relay's caller.
+//! Makes a backend's `Location` and `Link` lead somewhere for a relay's caller.
 
 use std::sync::Arc;
 
-use http::header::LOCATION;
-use http::{HeaderValue, Response, Uri};
+use http::header::{HOST, LINK, LOCATION};
+use http::{HeaderMap, HeaderValue, Response, Uri};
 
-/// In a request's extensions, the path under which its caller reaches the backend's base URL.
+use super::Endpoint;
+
+/// In a request's extensions, it says where its caller reaches the backend's base URL.
 #[derive(Clone)]
-pub(crate) struct Prefix(pub(crate) Arc<str>);
+pub(crate) struct Prefix {
+    path: Arc<str>,
+    host: Option<HeaderValue>,
+    is_secure: bool,
+}
 
 impl Prefix {
-    /// A caller that was redirected to a page that the relay lacks would take its success for a 404.
-    pub(super) fn relocate<B>(&self, mut response: Response<B>, base: &Uri) -> Response<B> {
-        let is_redirect = response.status().is_redirection();
-        if let Some(location) = response.headers_mut().get_mut(LOCATION)
-            && let Some(moved) =
-                location.to_str().ok().and_then(|it| self.of(it, base, is_redirect))
-            && let Ok(moved) = HeaderValue::try_from(moved)
-        {
-            *location = moved;
-        }
-        response
+    pub(crate) fn new(path: Arc<str>, asked: &HeaderMap) -> Self {
+        let is_secure = asked.get("x-forwarded-proto").is_some_and(|it| it == "https");
+        Self { path, host: asked.get(HOST).cloned(), is_secure }
     }
 
-    fn of(&self, location: &str, base: &Uri, is_redirect: bool) -> Option<String> {
-        let host = base.authority()?.as_str().rsplit('@').next()?;
-        let origin = format!("{}://{host}", base.scheme()?);
-        // Code that reads the whole URL of what it has created may not expect a bare path.
-        let target = location.strip_prefix(&origin).filter(|_| is_redirect).unwrap_or(location);
-        if !target.starts_with('/') || target.starts_with("//") {
-            return None;
+    /// A caller that was redirected to a page that the relay lacks would take its success for a 404.
+    pub(super) fn relocate<B>(&self, mut reply: Response<B>, endpoint: &Endpoint) -> Response<B> {
+        let is_redirect = reply.status().is_redirection();
+        let headers = reply.headers_mut().iter_mut();
+        for (name, value) in headers.filter(|(name, _)| *name == LOCATION || *name == LINK) {
+            let Ok(text) = value.to_str() else { continue };
+            let moved = |url: &str| self.moved(url, endpoint, is_redirect).unwrap_or(url.into());
+            let link = |piece: &str| match piece.split_once('>') {
+                Some((url, rest)) => format!("{}>{rest}", moved(url)),
+                None => piece.into(),
+            };
+            let text = match name == LINK {
+                true => Vec::from_iter(text.split('<').map(link)).join("<"),
+                false => moved(text),
+            };
+            _ = HeaderValue::try_from(text).map(|it| *value = it);
         }
+        reply
+    }
+
+    fn moved(&self, url: &str, endpoint: &Endpoint, is_redirect: bool) -> Option<String> {
+        let base = &endpoint.base;
+        let origin =
+            format!("{}://{}", base.scheme()?, base.authority()?.as_str().rsplit('@').next()?);
+        match url.strip_prefix(&origin) {
+            Some(target) if is_redirect => self.path_to(target, base),
+            // It works as it is, unless the relay has to blank it. Its reader expects a whole URL.
+            Some(target) if endpoint.secrets().unmistakable().any(|it| url.contains(it)) => {
+                let (scheme, host) =
+                    (if self.is_secure { "https" } else { "http" }, self.host.as_ref()?);
+                Some(format!("{scheme}://{}{}", host.to_str().ok()?, self.path_to(target, base)?))
+            }
+            None if url.starts_with('/') && !url.starts_with("//") => {
+                self.path_to(url, base).or_else(|| Some(origin + url))
+            }
+            _ => None,
+        }
+    }
+
+    /// `None` if the relay does not serve `target`, a path at the backend.
+    fn path_to(&self, target: &str, base: &Uri) -> Option<String> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let below = path.strip_prefix(base.path().trim_end_matches('/'));
         let below = below.filter(|it| it.starts_with('/') && *it != "/");
-        let Some(rest) = below.or((path == base.path()).then_some("/")) else {
-            return Some(format!("{origin}{target}"));
-        };
+        let rest = below.or((path == base.path()).then_some("/"))?;
         // The base's parameters may be secret, and are added to the next request anyway.
         let is_own = |pair| base.query().is_some_and(|own| own.split('&').any(|it| it == pair));
         let query = Vec::from_iter(query.split('&').filter(|it| !is_own(*it))).join("&");
         let separator = if query.is_empty() { "" } else { "?" };
-        Some(format!("{}{rest}{separator}{query}", self.0))
+        Some(format!("{}{rest}{separator}{query}", self.path))
     }
 }
 
 #[test]
-fn a_location_leads_through_the_relay_if_it_can_and_otherwise_to_the_backend() {
-    let (prefix, base) = (Prefix("/t".into()), Uri::from_static("http://u:p@h:1/api?code=1"));
-    for (location, is_redirect, moved) in [
-        ("/api/orders/1?a=2&code=1", false, Some("/t/orders/1?a=2")),
-        ("http://h:1/api/orders/1", true, Some("/t/orders/1")),
-        ("/api?code=1", true, Some("/t/")),
-        ("/api/", true, Some("http://h:1/api/")),
-        ("/apiary?a=2", true, Some("http://h:1/apiary?a=2")),
-        ("http://h:1/api/orders/1", false, None),
-        ("http://h:12/api/orders/1", true, None),
-        ("//other/api/orders/1", true, None),
-        ("orders/1", true, None),
+fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
+    let asked = HeaderMap::from_iter([(HOST, HeaderValue::from_static("relay"))]);
+    let prefix = Prefix::new("/t".into(), &asked);
+    let endpoint = Endpoint::new("http://u:p@h:1/api?key=secret1").unwrap();
+    for (status, name, sent, passed) in [
+        (201, LOCATION, "/api/orders/1?a=2&key=secret1", "/t/orders/1?a=2"),
+        (201, LOCATION, "http://h:1/api/orders/1", "http://h:1/api/orders/1"),
+        (201, LOCATION, "http://h:1/api/1?key=secret1", "http://relay/t/1"),
+        (303, LOCATION, "http://h:1/api/orders/1", "/t/orders/1"),
+        (303, LOCATION, "/api?key=secret1", "/t/"),
+        (301, LOCATION, "/api/", "http://h:1/api/"),
+        (303, LOCATION, "/apiary?a=2", "http://h:1/apiary?a=2"),
+        (303, LOCATION, "http://h:12/api/orders/1", "http://h:12/api/orders/1"),
+        (303, LOCATION, "//other/api/orders/1", "//other/api/orders/1"),
+        (303, LOCATION, "orders/1", "orders/1"),
+        (
+            200,
+            LINK,
+            "<http://h:1/api/2?key=secret1>; rel=next, </api/9>",
+            "<http://relay/t/2>; rel=next, </t/9>",
+        ),
     ] {
-        assert_eq!(prefix.of(location, &base, is_redirect).as_deref(), moved, "{location}");
+        let reply = Response::builder().status(status).header(&name, sent).body(()).unwrap();
+        assert_eq!(prefix.relocate(reply, &endpoint).headers()[name], passed);
     }
 }

@@ -47,7 +47,7 @@ pub struct RelayLayer {
     keys: KnownKeys,
     keep_alive: Option<Duration>,
     caller: Option<Arc<str>>,
-    prefix: Option<Prefix>,
+    prefix: Option<Arc<str>>,
     /// Set for one call, whose stream would be of the Responses API.
     is_for_a_response: bool,
 }
@@ -81,10 +81,10 @@ impl RelayLayer {
     }
 
     /// Says under which path, such as `/tools/shop`, callers reach the backends' base URLs. A
-    /// `Location` within a base URL then leads back through the relay.
+    /// `Location` or `Link` within a base URL then leads back through the relay.
     #[must_use]
     pub fn prefix(self, path: &str) -> Self {
-        Self { prefix: Some(Prefix(path.trim_end_matches('/').into())), ..self }
+        Self { prefix: Some(path.trim_end_matches('/').into()), ..self }
     }
 
     /// Blanks `endpoint`'s credentials in every reply, in case a backend echoes them. A short word
@@ -216,7 +216,8 @@ where
         keys::keep_apart(&mut request, self.layer.caller.as_deref());
         headers::going_up(request.headers_mut());
         request.extensions_mut().insert(Relayed);
-        self.layer.prefix.clone().map(|it| request.extensions_mut().insert(it));
+        let prefix = self.layer.prefix.clone().map(|path| Prefix::new(path, request.headers()));
+        prefix.map(|it| request.extensions_mut().insert(it));
         let is_for_a_response = request.uri().path().contains("/responses");
         let layer = RelayLayer { is_for_a_response, ..self.layer.clone() };
         if let Some(interval) = layer.keep_alive.filter(|_| layer.api != Api::Plain) {

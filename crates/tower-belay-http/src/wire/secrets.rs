@@ -47,7 +47,7 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
 }
 
 /// A key in base64 has characters that PHP and .NET escape in JSON. A tool's result that is
-/// JSON text has them escaped twice, and a URL has them percent-encoded.
+/// JSON text has them escaped twice, a URL has them percent-encoded, and a page has entities.
 fn spellings(secret: &str) -> impl Iterator<Item = String> {
     let escapes =
         [('/', r"\/"), ('/', r"\\/"), ('/', r"\\\/"), ('+', r"\u002B"), ('+', r"\\u002B")];
@@ -55,7 +55,9 @@ fn spellings(secret: &str) -> impl Iterator<Item = String> {
     let in_url = secret.replace('/', "%2F").replace('+', "%2B").replace('=', "%3D");
     let decoded = secret.replace("%2F", "/").replace("%2B", "+").replace("%3D", "=");
     let others = escapes.map(|(plain, it)| secret.replace(plain, it));
-    let recoded = [in_url, decoded].into_iter().filter(move |it| it != secret);
+    let in_page = secret.replace('/', "&#x2F;");
+    let in_pages = [in_page.replace('=', "&#x3D;"), in_page, secret.replace('+', "&#43;")];
+    let recoded = [in_url, decoded].into_iter().chain(in_pages).filter(move |it| it != secret);
     std::iter::once(secret.to_owned()).chain(others).chain(recoded)
 }
 
@@ -69,12 +71,15 @@ impl Secrets {
         match request.extensions().get::<Arc<UrlSecrets>>() {
             Some(base) => Self::new(headers, uri, base.echoes.iter().chain(&base.in_errors)),
             // With no endpoint, nothing tells the backend's part of the URL from the caller's.
-            None => Self::in_parts(headers, uri),
+            None => Self::of_backend(headers, uri, &UrlSecrets::of(uri)),
         }
     }
 
-    pub(crate) fn in_parts(headers: &HeaderMap, uri: &Uri) -> Self {
-        Self::new(headers, uri, &UrlSecrets::of(uri).echoes)
+    /// Beside a key, a token in the URL is taken for an account's id, which answers link to.
+    pub(crate) fn of_backend(headers: &HeaderMap, uri: &Uri, in_url: &UrlSecrets) -> Self {
+        let named = Self::new(headers, uri, []);
+        let is_keyless = !in_url.echoes.is_empty() && named.0.is_empty();
+        if is_keyless { Self::new(headers, uri, &in_url.echoes) } else { named }
     }
 
     fn new<'a>(
@@ -130,7 +135,7 @@ impl Secrets {
 fn a_key_is_known_in_the_spellings_of_urls_and_of_other_json_writers() {
     let request = Request::get("/").header("x-shop-auth", "ab/cd+ef1").body(()).unwrap();
     let scrubbed = Secrets::of(&request).scrub_text(
-        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1 ab%2Fcd%2Bef1",
+        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1 ab%2Fcd%2Bef1 ab&#x2F;cd+ef1 ab/cd&#43;ef1",
     );
-    assert_eq!(scrubbed, [REDACTED; 7].join(" "));
+    assert_eq!(scrubbed, [REDACTED; 9].join(" "));
 }

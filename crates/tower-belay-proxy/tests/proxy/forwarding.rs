@@ -201,17 +201,18 @@ async fn calls_that_a_breaker_refuses_do_not_use_up_max_calls() {
 }
 
 #[tokio::test]
-async fn an_answer_loses_an_echo_of_a_secret_url_or_header_and_keeps_its_accounts_id() {
-    let answer =
-        "AC0123456789ab at /accounts/AC0123456789ab/1?code=ba9876543210 with key0123456789";
+async fn an_answer_loses_an_echo_of_its_backends_url_only_if_that_is_its_only_secret() {
+    let answer = "AC0123456789ab at /AC0123456789ab/1?code=ba9876543210 with key0123456789";
     let tool = server::provider([Reply::status(200).body(answer)]).await;
-    let config = format!(
-        "backends.a = {{ url = '{}', headers.x-key = 'key0123456789' }}\ntools.t.backends = ['a']",
-        tool.url("/accounts/AC0123456789ab?code=ba9876543210")
-    );
-    let server = Server::start(&config, &[]).await;
-    assert_eq!(
-        body(send(server.request("GET", "/tools/t/1")).await).await,
-        "AC0123456789ab at ************************/1?***************** with *************"
-    );
+    for (header, passed) in [
+        ("x-shop", "AC0123456789ab at ***************/1?***************** with key0123456789"),
+        ("x-key", "AC0123456789ab at /AC0123456789ab/1?code=ba9876543210 with *************"),
+    ] {
+        let config = format!(
+            "backends.a = {{ url = '{}', headers.{header} = 'key0123456789' }}\ntools.t.backends = ['a']",
+            tool.url("/AC0123456789ab?code=ba9876543210")
+        );
+        let server = Server::start(&config, &[]).await;
+        assert_eq!(body(send(server.request("GET", "/tools/t/1")).await).await, passed);
+    }
 }
