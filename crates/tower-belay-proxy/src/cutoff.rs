@@ -43,9 +43,10 @@ impl Cutoff {
             true => cut.with_retry_after(Duration::from_secs(1)),
             false => cut.with_stop(Stop::OutcomeUnknown),
         })??;
+        let has_effect = !attempts.may_repeat();
         Ok(response.map(|body| match body.size_hint().exact() {
             Some(_) => body,
-            None => Body::new(Watched { body, cutoff: self }),
+            None => Body::new(Watched { body, cutoff: self, has_effect }),
         }))
     }
 }
@@ -53,6 +54,7 @@ impl Cutoff {
 struct Watched {
     body: Body,
     cutoff: Cutoff,
+    has_effect: bool,
 }
 
 impl http_body::Body for Watched {
@@ -63,7 +65,10 @@ impl http_body::Body for Watched {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        self.cutoff.check()?;
+        self.cutoff.check().map_err(|cut| match self.has_effect {
+            true => cut.with_stop(Stop::OutcomeUnknown),
+            false => cut,
+        })?;
         Pin::new(&mut self.body).poll_frame(cx)
     }
 }

@@ -258,3 +258,35 @@ async fn a_post_that_redirects_to_its_result_is_followed_through_the_proxy() {
     assert_eq!((response.status().as_u16(), response.url().path()), (200, "/tools/site/orders/1"));
     assert_eq!(proxy.main.requests()[1].uri(), "/api/orders/1");
 }
+
+#[tokio::test]
+async fn a_post_is_in_doubt_if_the_result_that_it_redirects_to_cannot_be_fetched() {
+    for location in ["/api/orders/1?new", "../site/orders/1"] {
+        let created = || Reply::status(303).header("location", location);
+        let replies = vec![created(), Reply::status(200), created(), Reply::status(400)];
+        let proxy = Proxy::start(replies, vec![streamed()]).await;
+        for (is_in_doubt, calls) in [(false, 2), (true, 4), (true, 4)] {
+            let request = proxy.post("/tools/site/orders", &json!({})).header("x-belay-run", "1");
+            let has_header = send(request).await.headers().contains_key("x-belay-in-doubt");
+            assert_eq!((has_header, proxy.main.calls()), (is_in_doubt, calls), "{location}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stream_with_an_effect_that_a_shutdown_cuts_off_says_that_it_is_in_doubt() {
+    for (field, is_in_doubt) in [("conversation", true), ("user", false)] {
+        let model = provider([Reply::chat_stream().text("Os").then_hang()]).await;
+        let config = format!(
+            "limits.drain_timeout = '50ms'\nbackends.a.url = '{}'\nroutes.m.backends = ['a']",
+            model.url("/v1")
+        );
+        let server = Server::start(&config, &[]).await;
+        let request = json!({ "model": "m", "stream": true, field: "c" });
+        let response = send(server.request("POST", "/v1/chat/completions").json(&request)).await;
+        server.signal("TERM").await;
+        let stream = body(response).await;
+        assert!(stream.contains("shutting down"), "{stream}");
+        assert_eq!(stream.contains("outcome unknown"), is_in_doubt, "{stream}");
+    }
+}

@@ -44,6 +44,11 @@ impl Mark {
         by_run.into_iter().chain(by_key)
     }
 
+    /// A run's name, with no other mark.
+    pub(super) fn run(run: u64) -> Self {
+        Self { name: run.to_string(), marks_retries: false, is_retry: false }
+    }
+
     pub(super) fn is_named(&self) -> bool {
         !self.name.is_empty()
     }
@@ -58,10 +63,12 @@ impl Identity {
     pub(super) fn of(request: &Request<Replay>) -> Option<Self> {
         let line = format!("{} {}\n", request.method(), request.uri());
         let parts = parts_of(request.headers(), request.body().bytes()?);
-        let digest = digest(&[&[line.as_bytes()], &*parts].concat());
+        Some(Self::new(request.extensions().get(), &[&[line.as_bytes()], &*parts].concat()))
+    }
+
+    pub(super) fn new(owner: Option<&Owner>, parts: &[&[u8]]) -> Self {
         // A caller with no name is the same caller, whether or not others have names.
-        let owner = request.extensions().get::<Owner>().filter(|it| !it.name().is_empty());
-        Some(Self { owner: owner.cloned(), digest })
+        Self { owner: owner.filter(|it| !it.name().is_empty()).cloned(), digest: digest(parts) }
     }
 
     pub(super) fn with(&self, mark: &Mark) -> Self {

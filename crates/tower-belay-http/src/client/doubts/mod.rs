@@ -2,6 +2,7 @@
 
 mod identity;
 mod ledger;
+mod redirected;
 mod streaming;
 
 use std::sync::Arc;
@@ -11,14 +12,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt};
-use tower_belay::{Effect, EffectOf, Failure};
+use tower_belay::{Effect, EffectOf, Failure, Stop};
 
 use self::identity::{Identity, Mark};
-use self::ledger::{Entry, Ledger, Sending};
+use self::ledger::{Ledger, Sending};
+use self::redirected::Redirected;
 use self::streaming::Streaming;
 use crate::dialect::Dialect;
 use crate::model::records::{Record, Records, digest};
-use crate::model::{self, Owner};
+use crate::model::{self, Owner, run_of};
 use crate::wire::{Body, Replay};
 
 /// Keeps a relay's callers from repeating a side effect that is in doubt. Clones share what they know.
@@ -26,6 +28,7 @@ use crate::wire::{Body, Replay};
 /// A `Once` request is known by its [`Owner`], method, URL and body, and by its header `x-belay-run`
 /// or its `Idempotency-Key`. For a day after it has ended in doubt, or its caller has left it in
 /// flight, the same request is refused as in doubt. A run may send equal requests side by side.
+/// A request is also in doubt if its run follows its redirect, and that fails.
 ///
 /// A request that has a key, or that OpenAI's or Anthropic's SDK marks as a retry, is also
 /// refused if the same one is under way or has succeeded in the last hour. An SDK's retry needs neither header.
@@ -36,6 +39,7 @@ pub struct DoubtLayer {
     /// Tells its requests from another layer's in the records.
     name: Arc<str>,
     ledger: Arc<Ledger>,
+    redirected: Arc<Redirected>,
 }
 
 impl DoubtLayer {
@@ -51,7 +55,13 @@ impl DoubtLayer {
 
     fn for_dialect(dialect: Dialect) -> Self {
         let effect = move |request: &Request<Replay>| model::effect(&dialect, request);
-        Self { effect: effect.into(), records: None, name: Arc::default(), ledger: Arc::default() }
+        Self {
+            effect: effect.into(),
+            records: None,
+            name: Arc::default(),
+            ledger: Arc::default(),
+            redirected: Arc::default(),
+        }
     }
 
     /// Says what every request's effect is, as [`Upstream::effect`](crate::Upstream::effect) does.
@@ -67,21 +77,66 @@ impl DoubtLayer {
         Self { records: Some(records), name: name.into(), ..self }
     }
 
-    /// One for each of its marks, and none if it may be repeated.
-    fn entries(&self, request: &Request<Replay>) -> Result<Vec<Entry>, Failure> {
-        let mut marks = Mark::all_of(request).peekable();
-        let is_guarded = marks.peek().is_some() && self.effect.get(request) == Effect::Once;
-        let Some(unmarked) = is_guarded.then(|| Identity::of(request)).flatten() else {
-            return Ok(Vec::new());
-        };
-        let line = format!("{} {:?}\n", self.name, unmarked.owner.as_ref().map(Owner::name));
+    /// `None` if `request` may be repeated, or nothing would show that it is.
+    fn watch(&self, request: &Request<Replay>) -> Option<Watched> {
+        let run = run_of(request);
+        if let Some(earlier) = self.redirected.take(request) {
+            let marks = vec![Mark::run(run?)];
+            return Some(Watched { request: earlier, marks, run, has_run: true });
+        }
+        let marks = Vec::from_iter(Mark::all_of(request));
+        (!marks.is_empty() && self.effect.get(request) == Effect::Once).then_some(())?;
+        Some(Watched { request: Identity::of(request)?, marks, run, has_run: false })
+    }
+
+    async fn begin(&self, request: &Identity, marks: Vec<Mark>) -> Result<Sending, Failure> {
+        let line = format!("{} {:?}\n", self.name, request.owner.as_ref().map(Owner::name));
         let entry = |mark| {
-            let identity = unmarked.with(&mark);
+            let identity = request.with(&mark);
             let key = digest(&[line.as_bytes(), &identity.digest]);
             self.ledger.entry(identity, mark, Record::new(self.records.as_ref(), "doubt", key))
         };
-        marks.map(entry).collect()
+        Sending::begin(marks.into_iter().map(entry).collect::<Result<_, _>>()?).await
     }
+
+    async fn guard(self, watched: Watched, call: Answer) -> Result<Response<Body>, Failure> {
+        let Watched { request, marks, run, has_run } = watched;
+        let mut sending = match self.begin(&request, marks).await {
+            Err(_) if has_run => return call.await,
+            begun => begun?,
+        };
+        sending.is_in_doubt = has_run.then_some(true);
+        let reply = match sending.attempts.run(call).await {
+            Ok(reply) => reply,
+            Err(failure) if has_run || failure.is_in_doubt() => {
+                sending.is_in_doubt = Some(true);
+                return Err(failure.with_stop(Stop::OutcomeUnknown));
+            }
+            Err(failure) => {
+                sending.settle().await;
+                return Err(failure);
+            }
+        };
+        sending.note_success();
+        if let Some(run) = run {
+            self.redirected.note(request, run, &reply);
+        }
+        if Streaming::is_needed_for(reply.body()) {
+            return Ok(reply.map(|body| Streaming::around(body, sending)));
+        }
+        sending.settle().await;
+        Ok(reply)
+    }
+}
+
+type Answer = BoxFuture<'static, Result<Response<Body>, Failure>>;
+
+struct Watched {
+    request: Identity,
+    marks: Vec<Mark>,
+    run: Option<u64>,
+    /// The call only follows that request's redirect, but its caller will take any failure for that request's.
+    has_run: bool,
 }
 
 impl Default for DoubtLayer {
@@ -134,28 +189,11 @@ where
     }
 
     fn call(&mut self, request: Request<Replay>) -> Self::Future {
-        let entries = self.layer.entries(&request);
+        let watched = self.layer.watch(&request);
         let call = self.inner.clone().oneshot(request).boxed();
-        if entries.as_ref().is_ok_and(Vec::is_empty) {
-            call
-        } else {
-            guarded(entries, call).boxed()
+        match watched {
+            Some(watched) => self.layer.clone().guard(watched, call).boxed(),
+            None => call,
         }
     }
-}
-
-async fn guarded(
-    entries: Result<Vec<Entry>, Failure>,
-    call: BoxFuture<'static, Result<Response<Body>, Failure>>,
-) -> Result<Response<Body>, Failure> {
-    let mut sending = Sending::begin(entries?).await?;
-    let result = sending.attempts.run(call).await.inspect(|_| sending.note_success());
-    match result {
-        Ok(reply) if Streaming::is_needed_for(reply.body()) => {
-            return Ok(reply.map(|body| Streaming::around(body, sending)));
-        }
-        Err(ref failure) if failure.is_in_doubt() => sending.is_in_doubt = Some(true),
-        _ => sending.settle().await,
-    }
-    result
 }
