@@ -3,22 +3,36 @@
 use std::sync::Arc;
 
 use http::header::{HOST, LINK, LOCATION};
-use http::{HeaderMap, HeaderValue, Response, Uri};
+use http::{HeaderValue, Request, Response, Uri};
 
 use super::Endpoint;
+use crate::model::records::digest;
 
 /// In a request's extensions, it says where its caller reaches the backend's base URL.
 #[derive(Clone)]
 pub(crate) struct Prefix {
     path: Arc<str>,
+    /// The request's own, below the prefix.
+    asked: Uri,
     host: Option<HeaderValue>,
     is_secure: bool,
 }
 
+/// In a reply's extensions, it stands for the request that a caller makes to follow its `Location`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct LeadsTo(pub(super) [u8; 16]);
+
+impl LeadsTo {
+    pub(super) fn of(uri: &Uri) -> Self {
+        Self(digest(&[uri.path_and_query().map_or("", |it| it.as_str()).as_bytes()]))
+    }
+}
+
 impl Prefix {
-    pub(crate) fn new(path: Arc<str>, asked: &HeaderMap) -> Self {
-        let is_secure = asked.get("x-forwarded-proto").is_some_and(|it| it == "https");
-        Self { path, host: asked.get(HOST).cloned(), is_secure }
+    pub(crate) fn new<B>(path: Arc<str>, request: &Request<B>) -> Self {
+        let (asked, headers) = (request.uri().clone(), request.headers());
+        let is_secure = headers.get("x-forwarded-proto").is_some_and(|it| it == "https");
+        Self { path, asked, host: headers.get(HOST).cloned(), is_secure }
     }
 
     /// A caller that was redirected to a page that the relay lacks would take its success for a 404.
@@ -38,7 +52,28 @@ impl Prefix {
             };
             _ = HeaderValue::try_from(text).map(|it| *value = it);
         }
+        let next = reply.headers().get(LOCATION).and_then(|it| self.resolved(it.to_str().ok()?));
+        next.map(|it| reply.extensions_mut().insert(LeadsTo::of(&it)));
         reply
+    }
+
+    /// What a caller that follows `url` will ask for, if that is below the prefix.
+    fn resolved(&self, url: &str) -> Option<Uri> {
+        let own = format!("{}{}", self.path, self.asked.path());
+        let whole = match url.split_once("://") {
+            Some((scheme, rest)) if !scheme.contains(['/', '?']) => {
+                rest.strip_prefix(self.host.as_ref()?.to_str().ok()?)?.into()
+            }
+            _ if url.starts_with('/') => url.into(),
+            _ if url.starts_with('?') => own + url,
+            _ => {
+                let steps = url.trim_start_matches("./");
+                let rest = steps.trim_start_matches("../");
+                let climbed = 1 + (steps.len() - rest.len()) / "../".len();
+                format!("{}/{rest}", own.rsplitn(climbed + 1, '/').last()?)
+            }
+        };
+        whole.strip_prefix(&*self.path).filter(|it| it.starts_with('/'))?.parse().ok()
     }
 
     fn moved(&self, url: &str, endpoint: &Endpoint, is_redirect: bool) -> Option<String> {
@@ -76,7 +111,7 @@ impl Prefix {
 
 #[test]
 fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
-    let asked = HeaderMap::from_iter([(HOST, HeaderValue::from_static("relay"))]);
+    let asked = Request::get("/").header(HOST, "relay").body(()).unwrap();
     let prefix = Prefix::new("/t".into(), &asked);
     let endpoint = Endpoint::new("http://u:p@h:1/api?key=secret1").unwrap();
     for (status, name, sent, passed) in [
@@ -99,5 +134,23 @@ fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
     ] {
         let reply = Response::builder().status(status).header(&name, sent).body(()).unwrap();
         assert_eq!(prefix.relocate(reply, &endpoint).headers()[name], passed);
+    }
+}
+
+#[test]
+fn a_location_is_resolved_as_its_caller_would() {
+    let asked = Request::get("/a/b?q").header(HOST, "relay").body(()).unwrap();
+    let prefix = Prefix::new("/t".into(), &asked);
+    for (url, next) in [
+        ("/t/c?u=http://h#top", Some("/c?u=http://h")),
+        ("http://relay/t/c", Some("/c")),
+        ("?done", Some("/a/b?done")),
+        ("./c/d", Some("/a/c/d")),
+        ("../c", Some("/c")),
+        ("../../c", None),
+        ("/two/c", None),
+        ("http://other/t/c", None),
+    ] {
+        assert_eq!(prefix.resolved(url).map(|it| it.to_string()).as_deref(), next, "{url}");
     }
 }

@@ -20,6 +20,7 @@ mod recall;
 pub(crate) mod reqwest;
 #[cfg(feature = "repair")]
 mod rescue;
+mod result_home;
 #[cfg(feature = "translate")]
 mod resuming;
 #[cfg(feature = "translate")]
@@ -50,6 +51,7 @@ pub use self::pieces::{Piece, Pieces};
 use self::prepared::{Prepared, ServedBy};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::Reqwest;
+use self::result_home::Backups;
 #[cfg(feature = "translate")]
 pub use self::translating::{Translate, TranslateLayer};
 pub use self::upstream::{HttpStack, Upstream};
@@ -86,6 +88,7 @@ pub struct ClientLayer {
     breakers: Vec<BreakerHandle>,
     holders: Holders,
     key_homes: KeyHomes,
+    backups: Backups,
     flaws: Flaws,
     buffer_limit: Option<BufferLimit>,
     is_for_model: bool,
@@ -121,6 +124,7 @@ impl ClientLayer {
             breakers: primary.breakers().collect(),
             holders: Holders::default().with(&primary),
             key_homes: key_homes.with(&primary),
+            backups: Backups::default(),
             flaws: Flaws::none(primary.name.clone()),
             buffer_limit: None,
             primary,
@@ -142,6 +146,9 @@ impl ClientLayer {
         self.breakers.extend(backup.breakers());
         self.holders = self.holders.with(&backup);
         self.key_homes = self.key_homes.with(&backup);
+        if !self.is_for_model {
+            self.backups = self.backups.with(&backup);
+        }
         #[cfg(feature = "translate")]
         {
             self.across = self.across.with(&backup);
@@ -265,7 +272,8 @@ where
                 holders.clone().locate(request)
             }
         };
-        let chain = self.key_homes.around(HttpService::new(chain.map_response(labelled)));
+        let chain = self.backups.around(HttpService::new(chain.map_response(labelled)));
+        let chain = self.key_homes.around(chain);
         let chain = HttpService::new(chain.filter_async(locate).map_err(Failure::from));
         #[cfg(feature = "translate")]
         let chain = self.across.resuming(chain);

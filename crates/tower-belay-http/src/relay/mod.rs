@@ -216,7 +216,7 @@ where
         keys::keep_apart(&mut request, self.layer.caller.as_deref());
         headers::going_up(request.headers_mut());
         request.extensions_mut().insert(Relayed);
-        let prefix = self.layer.prefix.clone().map(|path| Prefix::new(path, request.headers()));
+        let prefix = self.layer.prefix.clone().map(|path| Prefix::new(path, &request));
         prefix.map(|it| request.extensions_mut().insert(it));
         let is_for_a_response = request.uri().path().contains("/responses");
         let layer = RelayLayer { is_for_a_response, ..self.layer.clone() };

@@ -17,6 +17,7 @@ mod mcp_over_stdio;
 mod operating;
 mod ownership;
 mod paths;
+mod redirects;
 mod reloading;
 mod rescue;
 mod sdk_retries;

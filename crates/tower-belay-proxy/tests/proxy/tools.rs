@@ -251,29 +251,6 @@ async fn a_providers_own_error_in_a_stream_with_an_effect_says_that_it_is_in_dou
 }
 
 #[tokio::test]
-async fn a_post_that_redirects_to_its_result_is_followed_through_the_proxy() {
-    let created = Reply::status(303).header("location", "/api/orders/1");
-    let proxy = Proxy::start(vec![created, Reply::status(200)], vec![streamed()]).await;
-    let response = send(proxy.post("/tools/site/orders", &json!({}))).await;
-    assert_eq!((response.status().as_u16(), response.url().path()), (200, "/tools/site/orders/1"));
-    assert_eq!(proxy.main.requests()[1].uri(), "/api/orders/1");
-}
-
-#[tokio::test]
-async fn a_post_is_in_doubt_if_the_result_that_it_redirects_to_cannot_be_fetched() {
-    for location in ["/api/orders/1?new", "../site/orders/1"] {
-        let created = || Reply::status(303).header("location", location);
-        let replies = vec![created(), Reply::status(200), created(), Reply::status(400)];
-        let proxy = Proxy::start(replies, vec![streamed()]).await;
-        for (is_in_doubt, calls) in [(false, 2), (true, 4), (true, 4)] {
-            let request = proxy.post("/tools/site/orders", &json!({})).header("x-belay-run", "1");
-            let has_header = send(request).await.headers().contains_key("x-belay-in-doubt");
-            assert_eq!((has_header, proxy.main.calls()), (is_in_doubt, calls), "{location}");
-        }
-    }
-}
-
-#[tokio::test]
 async fn a_stream_with_an_effect_that_a_shutdown_cuts_off_says_that_it_is_in_doubt() {
     for (field, is_in_doubt) in [("conversation", true), ("user", false)] {
         let model = provider([Reply::chat_stream().text("Os").then_hang()]).await;
@@ -288,5 +265,15 @@ async fn a_stream_with_an_effect_that_a_shutdown_cuts_off_says_that_it_is_in_dou
         let stream = body(response).await;
         assert!(stream.contains("shutting down"), "{stream}");
         assert_eq!(stream.contains("outcome unknown"), is_in_doubt, "{stream}");
+    }
+}
+
+#[tokio::test]
+async fn a_post_whose_client_reads_only_the_status_of_a_short_reply_may_be_made_again() {
+    let reply = Reply::status(200).header("content-length", "2").body("o").pause(ms(50)).body("k");
+    let proxy = Proxy::start(vec![reply], vec![streamed()]).await;
+    for _ in 0..2 {
+        let request = proxy.post("/tools/site/pay", &json!({})).header("x-belay-run", "1");
+        assert_eq!(send(request).await.status(), 200);
     }
 }

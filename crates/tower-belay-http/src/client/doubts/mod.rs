@@ -8,8 +8,8 @@ mod streaming;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt};
 use tower_belay::{Effect, EffectOf, Failure, Stop};
@@ -17,7 +17,7 @@ use tower_belay::{Effect, EffectOf, Failure, Stop};
 use self::identity::{Identity, Mark};
 use self::ledger::{Ledger, Sending};
 use self::redirected::Redirected;
-use self::streaming::Streaming;
+use self::streaming::{Streaming, whole_if_short};
 use crate::dialect::Dialect;
 use crate::model::records::{Record, Records, digest};
 use crate::model::{self, Owner, run_of};
@@ -106,7 +106,7 @@ impl DoubtLayer {
             begun => begun?,
         };
         sending.is_in_doubt = has_run.then_some(true);
-        let reply = match sending.attempts.run(call).await {
+        let reply = match sending.attempts.run(call.and_then(whole_if_short)).await {
             Ok(reply) => reply,
             Err(failure) if has_run || failure.is_in_doubt() => {
                 sending.is_in_doubt = Some(true);

@@ -4,11 +4,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use hashlink::LruCache;
-use http::header::LOCATION;
 use http::{Method, Request, Response};
 use tokio::time::Instant;
 
 use super::identity::{Identity, Mark};
+use crate::client::location::LeadsTo;
 use crate::model::{Owner, run_of};
 use crate::wire::{Replay, lock};
 
@@ -27,8 +27,7 @@ impl Default for Redirected {
 
 impl Redirected {
     pub(super) fn note<B>(&self, request: Identity, run: u64, reply: &Response<B>) {
-        let location = reply.headers().get(LOCATION).and_then(|it| it.to_str().ok());
-        if let Some(url) = location.filter(|_| matches!(reply.status().as_u16(), 301..=303)) {
+        if let Some(url) = reply.extensions().get().filter(|_| reply.status().is_redirection()) {
             let next = fetch(request.owner.as_ref(), run, url);
             lock(&self.0).insert(next, (Instant::now(), request));
         }
@@ -37,14 +36,12 @@ impl Redirected {
     /// The request whose result `request` fetches, if there is one.
     pub(super) fn take(&self, request: &Request<Replay>) -> Option<Identity> {
         let run = run_of(request).filter(|_| request.method() == Method::GET)?;
-        let fetch = fetch(request.extensions().get(), run, request.uri().path());
+        let fetch = fetch(request.extensions().get(), run, &LeadsTo::of(request.uri()));
         let (since, earlier) = lock(&self.0).remove(&fetch)?;
         (since.elapsed() < FOLLOWED_WITHIN).then_some(earlier)
     }
 }
 
-/// A path's last segment is the same however a relative `url` is resolved.
-fn fetch(owner: Option<&Owner>, run: u64, url: &str) -> Identity {
-    let segment = url.split(['?', '#']).next().and_then(|path| path.rsplit('/').next());
-    Identity::new(owner, &[segment.unwrap_or_default().as_bytes()]).with(&Mark::run(run))
+fn fetch(owner: Option<&Owner>, run: u64, url: &LeadsTo) -> Identity {
+    Identity::new(owner, &[&url.0]).with(&Mark::run(run))
 }

@@ -4,14 +4,26 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http_body::{Frame, SizeHint};
-use tower_belay::Failure;
+use http::Response;
+use http_body::{Body as _, Frame, SizeHint};
+use tower_belay::{Failure, Stop};
 
 use super::ledger::Sending;
 use crate::wire::Body;
 
 /// A server and its socket take about this much at once, whether or not the caller reads it.
 const WRITTEN_AT_ONCE: usize = 256 << 10;
+
+const SHORT: u64 = 64 << 10;
+
+/// A caller that wants only the status would otherwise leave before the reply's end.
+pub(super) async fn whole_if_short(reply: Response<Body>) -> Result<Response<Body>, Failure> {
+    let (head, mut body) = reply.into_parts();
+    if !body.is_whole() && body.size_hint().exact().is_some_and(|it| it <= SHORT) {
+        body = body.bytes().await.map_err(|cut| cut.with_stop(Stop::OutcomeUnknown))?.into();
+    }
+    Ok(Response::from_parts(head, body))
+}
 
 pub(super) struct Streaming {
     body: Body,
