@@ -151,6 +151,8 @@ async fn a_secret_in_the_url_is_in_no_failure_whose_server_echoes_it() {
             "kQxW",
         ),
         ("/h/1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "1b9d"),
+        ("/hook/a_wVUONdsS_SNenpiKMZyg", "no hook a_wVUONdsS_SNenpiKMZyg", "SNenp"),
+        ("/bot123456789:ab-cd", "Cannot POST /bot123456789:ab-cd/7", "ab-cd"),
         ("/catch/123456/bq3x9z/", "Cannot POST /catch/123456/bq3x9z/7", "bq3x9z"),
         ("/run?code=0123456789abcdef", "bad code 0123456789abcdef", "abcdef"),
         ("/run?sig=ab%2Bcd%2Fef1", "bad signature ab+cd/ef1", "ef1"),

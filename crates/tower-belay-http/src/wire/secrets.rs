@@ -69,7 +69,7 @@ impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
         let (headers, uri) = (request.headers(), request.uri());
         match request.extensions().get::<Arc<UrlSecrets>>() {
-            Some(base) => Self::new(headers, uri, base.echoes.iter().chain(&base.in_errors)),
+            Some(base) => Self::new(headers, uri, &base.in_errors),
             // With no endpoint, nothing tells the backend's part of the URL from the caller's.
             None => Self::of_backend(headers, uri, &UrlSecrets::of(uri)),
         }
