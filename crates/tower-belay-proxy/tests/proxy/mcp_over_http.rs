@@ -193,6 +193,38 @@ async fn a_stream_that_the_server_ends_on_purpose_is_the_clients_to_resume_and_i
 }
 
 #[tokio::test]
+async fn a_client_that_repeats_a_write_in_place_of_resuming_its_stream_is_refused() {
+    let backend = provider([events("id: 7\nretry: 60000\ndata:\n\n")]).await;
+    let server = serve("", &[&backend]).await;
+    call(&server, "pay").await;
+    assert!(call(&server, "pay").await.contains("was not run"));
+    // Nor has the proxy resumed the stream, as the server asked for a wait.
+    assert_eq!(Vec::from_iter(backend.requests().iter().map(|it| it.method().as_str())), ["POST"]);
+}
+
+#[tokio::test]
+async fn a_write_that_is_accepted_and_not_answered_is_in_doubt() {
+    let backend = provider([Reply::status(202)]).await;
+    let server = serve("", &[&backend]).await;
+    let said = body(send(post(&server, "tools/call", "pay")).await).await;
+    assert!(said.contains("outcome of this call is unknown"), "{said}");
+    assert!(call(&server, "pay").await.contains("was not run"));
+    assert!(call(&server, "ship").await.contains("outcome of this call is unknown"));
+    assert_eq!(backend.calls(), 2);
+}
+
+#[tokio::test]
+async fn the_deprecated_transport_keeps_its_202_because_its_answers_come_on_another_stream() {
+    let backend = provider([Reply::status(202)]).await;
+    let server = serve("", &[&backend]).await;
+    let pay =
+        json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "pay" } });
+    for path in ["/tools/shop/messages/1", "/tools/shop?sessionId=1"] {
+        assert_eq!(send(server.request("POST", path).json(&pay)).await.status(), 202);
+    }
+}
+
+#[tokio::test]
 async fn every_failure_is_json_rpc_and_the_protocols_own_refusals_keep_their_status() {
     let wrong = json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32022, "message": "", "data": [1] } });
     let page = Reply::status(200).header("content-type", "text/html").body("<p>");

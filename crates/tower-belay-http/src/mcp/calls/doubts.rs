@@ -40,9 +40,10 @@ struct Write {
 }
 
 impl Write {
-    /// Some clients time out and call again without cancelling, and this is all that shows of it.
+    /// Some clients call again without cancelling, when they time out or a stream ends.
     fn is_given_up_by(&self, session: u64) -> bool {
-        self.is_alone && session != 0 && self.session == session && self.flight.age() >= TOGETHER
+        let is_overdue = self.is_alone && self.flight.age() >= TOGETHER;
+        session != 0 && self.session == session && (is_overdue || self.flight.is_interrupted())
     }
 }
 

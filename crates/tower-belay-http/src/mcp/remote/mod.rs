@@ -156,8 +156,7 @@ impl RemoteServer {
         let (head, body) = self.http.clone().oneshot(request).await?.into_parts();
         let mut place = Place::default();
         let frame = match exchange.message() {
-            // The deprecated transport answers on its standing stream.
-            Some(_) if head.status == StatusCode::ACCEPTED && exchange.caller.head.is_some() => {
+            Some(_) if head.status == StatusCode::ACCEPTED && is_answered_elsewhere(exchange) => {
                 Default::default()
             }
             Some(request) if request.is_request() => {
@@ -208,7 +207,10 @@ impl RemoteServer {
             match place.last_event.clone().zip(place.retry).filter(|_| is_orderly && can_poll) {
                 // The server wants no connection held open, so the client does the waiting.
                 Some(pause) if !exchange.message().is_some_and(|it| it.is(INITIALIZE)) => {
+                    exchange.flight.iter().for_each(|it| it.note_interrupted());
                     exchange.pass(Frame { pause: Some(pause), ..Frame::default() }).await;
+                    // Once that frame has been taken, this call is not polled until the client is back.
+                    _ = exchange.caller.sink.reserve().await;
                 }
                 _ => sleep(place.retry.unwrap_or_default().max(SHORTEST_WAIT)).await,
             }
@@ -242,6 +244,16 @@ impl Service<Exchange> for RemoteServer {
 
 fn adopted(exchange: &Exchange) -> Arc<Opened> {
     Arc::new(Opened { id: exchange.caller.session.adopted.clone(), ..Opened::default() })
+}
+
+/// The deprecated transport answers on its standing stream, and names its session in the URL.
+/// In any other, a bare 202 to a request is an answer that never comes.
+fn is_answered_elsewhere(exchange: &Exchange) -> bool {
+    let is_modern = exchange.message().is_some_and(|it| it.modern_version().is_some());
+    let head = exchange.caller.head.as_ref().filter(|_| !is_modern);
+    head.is_some_and(|it| {
+        !it.headers.contains_key(SESSION) && (it.uri.path() != "/" || it.uri.query().is_some())
+    })
 }
 
 fn cut() -> Failure {

@@ -31,6 +31,8 @@ struct Signs {
     latest: Option<Instant>,
     highest_progress: Option<f64>,
     is_acknowledged: bool,
+    /// Its client has seen its stream end with no answer, and is meant to resume it.
+    is_interrupted: bool,
     /// How many questions are open, and since when there have been any.
     asking: Option<(u32, Instant)>,
     paused: Duration,
@@ -97,6 +99,14 @@ impl Flight {
 
     pub(in crate::mcp) fn is_acknowledged(&self) -> bool {
         lock(&self.signs).is_acknowledged
+    }
+
+    pub(in crate::mcp) fn note_interrupted(&self) {
+        lock(&self.signs).is_interrupted = true;
+    }
+
+    pub(in crate::mcp) fn is_interrupted(&self) -> bool {
+        lock(&self.signs).is_interrupted
     }
 
     pub(super) fn stop_clock(&self) {
