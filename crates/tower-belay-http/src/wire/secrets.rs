@@ -49,16 +49,23 @@ fn is_named(pair: &str, names: &[&str]) -> bool {
 /// A key in base64 has characters that PHP and .NET escape in JSON. A tool's result that is
 /// JSON text has them escaped twice, a URL has them percent-encoded, and a page has entities.
 fn spellings(secret: &str) -> impl Iterator<Item = String> {
-    let escapes =
-        [('/', r"\/"), ('/', r"\\/"), ('/', r"\\\/"), ('+', r"\u002B"), ('+', r"\\u002B")];
-    let escapes = escapes.into_iter().filter(|it| secret.contains(it.0));
-    let in_url = secret.replace('/', "%2F").replace('+', "%2B").replace('=', "%3D");
-    let decoded = secret.replace("%2F", "/").replace("%2B", "+").replace("%3D", "=");
-    let others = escapes.map(|(plain, it)| secret.replace(plain, it));
-    let in_page = secret.replace('/', "&#x2F;");
-    let in_pages = [in_page.replace('=', "&#x3D;"), in_page, secret.replace('+', "&#43;")];
-    let recoded = [in_url, decoded].into_iter().chain(in_pages).filter(move |it| it != secret);
-    std::iter::once(secret.to_owned()).chain(others).chain(recoded)
+    const RECODINGS: &[&[(&str, &str)]] = &[
+        &[("/", r"\/")],
+        &[("/", r"\\/")],
+        &[("/", r"\\\/")],
+        &[("+", r"\u002B")],
+        &[("+", r"\\u002B")],
+        &[("/", "%2F"), ("+", "%2B"), ("=", "%3D")],
+        &[("%2F", "/"), ("%2B", "+"), ("%3D", "=")],
+        &[("/", "&#x2F;"), ("=", "&#x3D;")],
+        &[("/", "&#x2F;")],
+        &[("+", "&#43;")],
+    ];
+    let recodings = if secret.contains(['/', '+', '=', '%']) { RECODINGS } else { &[] };
+    let recoded = recodings.iter().map(|changes| {
+        changes.iter().fold(secret.to_owned(), |text, (from, to)| text.replace(from, to))
+    });
+    std::iter::once(secret.to_owned()).chain(recoded.filter(move |it| it != secret))
 }
 
 /// What a server must not be able to echo back into an error.
@@ -71,7 +78,7 @@ impl Secrets {
         match request.extensions().get::<Arc<UrlSecrets>>() {
             Some(base) => Self::new(headers, uri, &base.in_errors),
             // With no endpoint, nothing tells the backend's part of the URL from the caller's.
-            None => Self::of_backend(headers, uri, &UrlSecrets::of(uri)),
+            None => Self::new(headers, uri, &UrlSecrets::of(uri).echoes),
         }
     }
 
@@ -138,4 +145,12 @@ fn a_key_is_known_in_the_spellings_of_urls_and_of_other_json_writers() {
         r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1 ab%2Fcd%2Bef1 ab&#x2F;cd+ef1 ab/cd&#43;ef1",
     );
     assert_eq!(scrubbed, [REDACTED; 9].join(" "));
+}
+
+#[test]
+fn a_token_in_the_path_is_known_with_no_endpoint_although_the_request_has_a_key() {
+    let request = Request::get("/hooks/Zq81xT0pLm42aB/send").header("x-api-key", "key-123456");
+    let secrets = Secrets::of(&request.body(()).unwrap());
+    let scrubbed = secrets.scrub_text("key-123456 cannot GET /hooks/Zq81xT0pLm42aB/send");
+    assert_eq!(scrubbed, "[redacted] cannot GET [redacted]/send");
 }
