@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use http::header::{HOST, LINK, LOCATION};
 use http::{HeaderValue, Request, Response, Uri};
+use url::{Position, Url};
 
 use super::Endpoint;
 use crate::model::records::digest;
@@ -59,21 +60,17 @@ impl Prefix {
 
     /// What a caller that follows `url` will ask for, if that is below the prefix.
     fn resolved(&self, url: &str) -> Option<Uri> {
-        let own = format!("{}{}", self.path, self.asked.path());
-        let whole = match url.split_once("://") {
-            Some((scheme, rest)) if !scheme.contains(['/', '?']) => {
-                rest.strip_prefix(self.host.as_ref()?.to_str().ok()?)?.into()
-            }
-            _ if url.starts_with('/') => url.into(),
-            _ if url.starts_with('?') => own + url,
-            _ => {
-                let steps = url.trim_start_matches("./");
-                let rest = steps.trim_start_matches("../");
-                let climbed = 1 + (steps.len() - rest.len()) / "../".len();
-                format!("{}/{rest}", own.rsplitn(climbed + 1, '/').last()?)
-            }
-        };
-        whole.strip_prefix(&*self.path).filter(|it| it.starts_with('/'))?.parse().ok()
+        let origin = self.origin().unwrap_or("http://relay.invalid".into());
+        let own = Url::parse(&format!("{origin}{}{}", self.path, self.asked.path())).ok()?;
+        let next = own.join(url).ok().filter(|it| it.authority() == own.authority())?;
+        let below = next[Position::BeforePath..Position::AfterQuery].strip_prefix(&*self.path);
+        below.filter(|it| it.starts_with('/'))?.parse().ok()
+    }
+
+    /// The relay's own, as its caller knows it.
+    fn origin(&self) -> Option<String> {
+        let scheme = if self.is_secure { "https" } else { "http" };
+        Some(format!("{scheme}://{}", self.host.as_ref()?.to_str().ok()?))
     }
 
     fn moved(&self, url: &str, endpoint: &Endpoint, is_redirect: bool) -> Option<String> {
@@ -84,9 +81,7 @@ impl Prefix {
             Some(target) if is_redirect => self.path_to(target, base),
             // It works as it is, unless the relay has to blank it. Its reader expects a whole URL.
             Some(target) if endpoint.secrets().unmistakable().any(|it| url.contains(it)) => {
-                let (scheme, host) =
-                    (if self.is_secure { "https" } else { "http" }, self.host.as_ref()?);
-                Some(format!("{scheme}://{}{}", host.to_str().ok()?, self.path_to(target, base)?))
+                Some(self.origin()? + &self.path_to(target, base)?)
             }
             None if url.starts_with('/') && !url.starts_with("//") => {
                 self.path_to(url, base).or_else(|| Some(origin + url))
@@ -147,6 +142,9 @@ fn a_location_is_resolved_as_its_caller_would() {
         ("?done", Some("/a/b?done")),
         ("./c/d", Some("/a/c/d")),
         ("../c", Some("/c")),
+        ("c/../d", Some("/a/d")),
+        ("//relay/t/c", Some("/c")),
+        ("/t/../two/c", None),
         ("../../c", None),
         ("/two/c", None),
         ("http://other/t/c", None),
