@@ -39,11 +39,11 @@ impl Cutoff {
             let mut call = pin!(attempts.run(call));
             poll_fn(|cx| self.check().map(|()| call.as_mut().poll(cx).map(Ok::<_, Failure>))?).await
         };
-        let response = ending.map_err(|cut| match attempts.may_repeat() {
-            true => cut.with_retry_after(Duration::from_secs(1)),
-            false => cut.with_stop(Stop::OutcomeUnknown),
-        })??;
         let has_effect = !attempts.may_repeat();
+        let response = ending.map_err(|cut| match has_effect {
+            true => cut.with_stop(Stop::OutcomeUnknown),
+            false => cut.with_retry_after(Duration::from_secs(1)),
+        })??;
         Ok(response.map(|body| match body.size_hint().exact() {
             Some(_) => body,
             None => Body::new(Watched { body, cutoff: self, has_effect }),

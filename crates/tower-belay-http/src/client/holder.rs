@@ -21,7 +21,7 @@ pub(super) struct Holders(Vec<(Holder, Arc<Issued>)>);
 pub(super) struct Holder {
     backend: Arc<str>,
     /// The same, unless the backend is a pool.
-    member: Arc<str>,
+    pub(super) member: Arc<str>,
 }
 
 impl Holder {

@@ -21,7 +21,7 @@ const MOST_RESULTS: usize = 10_000;
 
 /// The members of a chain's backups.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Backups(Vec<(Arc<str>, Holder)>);
+pub(super) struct Backups(Vec<Holder>);
 
 struct ResultHomes {
     backups: Backups,
@@ -30,7 +30,7 @@ struct ResultHomes {
 
 impl Backups {
     pub(super) fn with(mut self, backup: &Prepared) -> Self {
-        self.0.extend(backup.members.iter().map(|it| (it.name.clone(), Holder::new(backup, it))));
+        self.0.extend(backup.members.iter().map(|it| Holder::new(backup, it)));
         self
     }
 
@@ -64,9 +64,9 @@ impl ResultHomes {
     fn note(&self, reply: &Response<Body>) {
         let Some(result) = reply.extensions().get::<LeadsTo>() else { return };
         let source = reply.extensions().get().map(Provenance::source);
-        let backup = self.backups.0.iter().find(|(member, _)| Some(&**member) == source);
+        let backup = self.backups.0.iter().find(|it| Some(&*it.member) == source);
         match backup {
-            Some((_, home)) => {
+            Some(home) => {
                 lock(&self.results).insert(result.clone(), (Instant::now(), home.clone()))
             }
             None => lock(&self.results).remove(result),

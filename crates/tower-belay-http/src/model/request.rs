@@ -213,7 +213,7 @@ impl ModelRequest {
 fn may_act(tool: Json<'_>) -> bool {
     let is = |place, word| tool.find(place, Json::as_str).is_some_and(|it| it == word);
     // Gemini's two APIs say `mcpServers` and `mcp_server`, and Mistral says `connector`.
-    ["mcp", "mcp_server", "connector"].into_iter().any(|word| is("type", word))
+    matches!(tool.find("type", Json::as_str).as_deref(), Some("mcp" | "mcp_server" | "connector"))
         || ["mcpServers/*", "mcp_servers/*"].iter().any(|it| tool.find(it, Some).is_some())
         || is("container/network_policy/type", "allowlist")
         || is("environment/network_policy/type", "allowlist")

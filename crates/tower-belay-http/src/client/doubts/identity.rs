@@ -3,8 +3,8 @@
 use http::{HeaderMap, Request};
 use memchr::memmem;
 
+use crate::model::Owner;
 use crate::model::records::digest;
-use crate::model::{Owner, run_of};
 use crate::wire::{Replay, idempotency, media};
 
 const MOST_PARTS: usize = 10_000;
@@ -16,6 +16,7 @@ pub(super) struct Identity {
 }
 
 /// One way in which a request's headers tie it to earlier requests.
+#[derive(Default)]
 pub(super) struct Mark {
     /// Its run or its key. It is empty if only an SDK's count of retries shows a repeat.
     name: String,
@@ -27,7 +28,10 @@ pub(super) struct Mark {
 
 impl Mark {
     /// There is none if nothing could tell a repeat from a new request.
-    pub(super) fn all_of(request: &Request<Replay>) -> impl Iterator<Item = Self> + use<> {
+    pub(super) fn all_of(
+        request: &Request<Replay>,
+        run: Option<u64>,
+    ) -> impl Iterator<Item = Self> + use<> {
         let by_key = idempotency::key(request.headers()).map(|key| Self {
             name: format!("\"{}\"", key.as_bytes().escape_ascii()),
             marks_retries: true,
@@ -35,18 +39,18 @@ impl Mark {
         });
         // OpenAI's and Anthropic's SDKs number their tries.
         let retries = request.headers().get("x-stainless-retry-count");
-        let unnamed = retries.filter(|_| by_key.is_none()).map(|_| String::new());
-        let by_run = run_of(request).map(|it| it.to_string()).or(unnamed).map(|name| Self {
-            name,
+        let unnamed = retries.filter(|_| by_key.is_none()).map(|_| Self::default());
+        let by_run = run.map(Self::run).or(unnamed).map(|mark| Self {
             marks_retries: retries.is_some(),
             is_retry: retries.is_some_and(|it| it != "0"),
+            ..mark
         });
         by_run.into_iter().chain(by_key)
     }
 
     /// A run's name, with no other mark.
     pub(super) fn run(run: u64) -> Self {
-        Self { name: run.to_string(), marks_retries: false, is_retry: false }
+        Self { name: run.to_string(), ..Self::default() }
     }
 
     pub(super) fn is_named(&self) -> bool {

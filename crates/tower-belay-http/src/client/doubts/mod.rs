@@ -80,11 +80,11 @@ impl DoubtLayer {
     /// `None` if `request` may be repeated, or nothing would show that it is.
     fn watch(&self, request: &Request<Replay>) -> Option<Watched> {
         let run = run_of(request);
-        if let Some(earlier) = self.redirected.take(request) {
+        if let Some(earlier) = run.and_then(|run| self.redirected.take(request, run)) {
             let marks = vec![Mark::run(run?)];
             return Some(Watched { request: earlier, marks, run, has_run: true });
         }
-        let marks = Vec::from_iter(Mark::all_of(request));
+        let marks = Vec::from_iter(Mark::all_of(request, run));
         (!marks.is_empty() && self.effect.get(request) == Effect::Once).then_some(())?;
         Some(Watched { request: Identity::of(request)?, marks, run, has_run: false })
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::identity::{Identity, Mark};
 use crate::client::location::LeadsTo;
-use crate::model::{Owner, run_of};
+use crate::model::Owner;
 use crate::wire::{Replay, lock};
 
 /// Clients follow a redirect at once.
@@ -34,8 +34,8 @@ impl Redirected {
     }
 
     /// The request whose result `request` fetches, if there is one.
-    pub(super) fn take(&self, request: &Request<Replay>) -> Option<Identity> {
-        let run = run_of(request).filter(|_| request.method() == Method::GET)?;
+    pub(super) fn take(&self, request: &Request<Replay>, run: u64) -> Option<Identity> {
+        (request.method() == Method::GET).then_some(())?;
         let fetch = fetch(request.extensions().get(), run, &LeadsTo::of(request.uri()));
         let (since, earlier) = lock(&self.0).remove(&fetch)?;
         (since.elapsed() < FOLLOWED_WITHIN).then_some(earlier)
