@@ -17,6 +17,7 @@ pub(crate) mod media;
 pub(crate) mod redact;
 mod replay;
 pub(crate) mod secrets;
+mod spellings;
 pub(crate) mod splice;
 pub(crate) mod url_secrets;
 

@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use memchr::memmem;
 
 use super::idempotency::carries_key;
+use super::spellings::spellings;
 use super::url_secrets::{UrlSecrets, tokens};
 
 const REDACTED: &str = "[redacted]";
@@ -44,28 +45,6 @@ pub(crate) fn may_be_credential_parameter(pair: &str) -> bool {
 fn is_named(pair: &str, names: &[&str]) -> bool {
     let name = pair.split('=').next().unwrap_or_default();
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
-}
-
-/// A key in base64 has characters that PHP and .NET escape in JSON. A tool's result that is
-/// JSON text has them escaped twice, a URL has them percent-encoded, and a page has entities.
-fn spellings(secret: &str) -> impl Iterator<Item = String> {
-    const RECODINGS: &[&[(&str, &str)]] = &[
-        &[("/", r"\/")],
-        &[("/", r"\\/")],
-        &[("/", r"\\\/")],
-        &[("+", r"\u002B")],
-        &[("+", r"\\u002B")],
-        &[("/", "%2F"), ("+", "%2B"), ("=", "%3D")],
-        &[("%2F", "/"), ("%2B", "+"), ("%3D", "=")],
-        &[("/", "&#x2F;"), ("=", "&#x3D;")],
-        &[("/", "&#x2F;")],
-        &[("+", "&#43;")],
-    ];
-    let recodings = if secret.contains(['/', '+', '=', '%']) { RECODINGS } else { &[] };
-    let recoded = recodings.iter().map(|changes| {
-        changes.iter().fold(secret.to_owned(), |text, (from, to)| text.replace(from, to))
-    });
-    std::iter::once(secret.to_owned()).chain(recoded.filter(move |it| it != secret))
 }
 
 /// What a server must not be able to echo back into an error.
@@ -136,15 +115,6 @@ impl Secrets {
     fn appear_in(&self, bytes: &[u8]) -> bool {
         self.0.iter().any(|secret| memmem::find(bytes, secret.as_bytes()).is_some())
     }
-}
-
-#[test]
-fn a_key_is_known_in_the_spellings_of_urls_and_of_other_json_writers() {
-    let request = Request::get("/").header("x-shop-auth", "ab/cd+ef1").body(()).unwrap();
-    let scrubbed = Secrets::of(&request).scrub_text(
-        r"ab/cd+ef1 ab\/cd+ef1 ab/cd\u002Bef1 ab\\/cd+ef1 ab\\\/cd+ef1 ab/cd\\u002Bef1 ab%2Fcd%2Bef1 ab&#x2F;cd+ef1 ab/cd&#43;ef1",
-    );
-    assert_eq!(scrubbed, [REDACTED; 9].join(" "));
 }
 
 #[test]
