@@ -81,11 +81,12 @@ where
             Err(failure) => return Box::pin(future::err(failure)),
         };
         let original = original.filter(|_| request.extensions().get::<AskedForUsage>().is_some());
-        let prefix = request.extensions().get::<Prefix>().cloned();
+        let prefix =
+            request.extensions().get::<Prefix>().map(|it| (it.clone(), request.uri().clone()));
         let mut answer = self.inner.call(request);
-        if let Some(prefix) = prefix {
+        if let Some((prefix, sent_to)) = prefix {
             let endpoint = endpoint.clone();
-            answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &endpoint)));
+            answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &sent_to, &endpoint)));
         }
         let Some(original) = original else { return answer };
 

@@ -1,9 +1,11 @@
 //! Makes a backend's `Location` and `Link` lead somewhere for a relay's caller.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::header::{HOST, LINK, LOCATION};
 use http::{HeaderValue, Request, Response, Uri};
+use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
 use super::Endpoint;
@@ -24,8 +26,10 @@ pub(crate) struct Prefix {
 pub(super) struct LeadsTo(pub(super) [u8; 16]);
 
 impl LeadsTo {
+    /// Clients differ in what they percent-encode.
     pub(super) fn of(uri: &Uri) -> Self {
-        Self(digest(&[uri.path_and_query().map_or("", |it| it.as_str()).as_bytes()]))
+        let plain = |text| Cow::from(percent_decode_str(text));
+        Self(digest(&[&plain(uri.path()), b"?", &plain(uri.query().unwrap_or_default())]))
     }
 }
 
@@ -37,12 +41,21 @@ impl Prefix {
     }
 
     /// A caller that was redirected to a page that the relay lacks would take its success for a 404.
-    pub(super) fn relocate<B>(&self, mut reply: Response<B>, endpoint: &Endpoint) -> Response<B> {
+    pub(super) fn relocate<B>(
+        &self,
+        mut reply: Response<B>,
+        sent_to: &Uri,
+        endpoint: &Endpoint,
+    ) -> Response<B> {
         let is_redirect = reply.status().is_redirection();
         let headers = reply.headers_mut().iter_mut();
         for (name, value) in headers.filter(|(name, _)| *name == LOCATION || *name == LINK) {
             let Ok(text) = value.to_str() else { continue };
-            let moved = |url: &str| self.moved(url, endpoint, is_redirect).unwrap_or(url.into());
+            let moved = |url: &str| {
+                let rooted = rooted(url, sent_to);
+                self.moved(rooted.as_deref().unwrap_or(url), endpoint, is_redirect)
+                    .unwrap_or(url.into())
+            };
             let link = |piece: &str| match piece.split_once('>') {
                 Some((url, rest)) => format!("{}>{rest}", moved(url)),
                 None => piece.into(),
@@ -104,6 +117,16 @@ impl Prefix {
     }
 }
 
+/// The path that a relative `url` has at the backend. The caller's URL has another shape, and would give another.
+fn rooted(url: &str, sent_to: &Uri) -> Option<String> {
+    let is_path = url.starts_with('/') && !url.starts_with("//");
+    let keeps_path = url.is_empty() || url.starts_with(['?', '#']);
+    (!is_path && !keeps_path && Url::parse(url).is_err()).then_some(())?;
+    let sent_to = Url::parse(&sent_to.to_string()).ok()?;
+    let whole = sent_to.join(url).ok().filter(|it| it.origin() == sent_to.origin())?;
+    Some(whole[Position::BeforePath..].into())
+}
+
 #[test]
 fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
     let asked = Request::get("/").header(HOST, "relay").body(()).unwrap();
@@ -119,7 +142,10 @@ fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
         (303, LOCATION, "/apiary?a=2", "http://h:1/apiary?a=2"),
         (303, LOCATION, "http://h:12/api/orders/1", "http://h:12/api/orders/1"),
         (303, LOCATION, "//other/api/orders/1", "//other/api/orders/1"),
-        (303, LOCATION, "orders/1", "orders/1"),
+        (303, LOCATION, "//h:1/api/orders/1", "/t/orders/1"),
+        (303, LOCATION, "api/orders/1", "/t/orders/1"),
+        (303, LOCATION, "orders/1", "http://h:1/orders/1"),
+        (303, LOCATION, "?done", "?done"),
         (
             200,
             LINK,
@@ -128,7 +154,7 @@ fn a_url_leads_through_the_relay_if_it_must_and_otherwise_to_the_backend() {
         ),
     ] {
         let reply = Response::builder().status(status).header(&name, sent).body(()).unwrap();
-        assert_eq!(prefix.relocate(reply, &endpoint).headers()[name], passed);
+        assert_eq!(prefix.relocate(reply, &endpoint.base, &endpoint).headers()[name], passed);
     }
 }
 
@@ -151,4 +177,12 @@ fn a_location_is_resolved_as_its_caller_would() {
     ] {
         assert_eq!(prefix.resolved(url).map(|it| it.to_string()).as_deref(), next, "{url}");
     }
+}
+
+#[test]
+fn a_request_follows_a_location_however_its_client_encodes_it() {
+    let of = |url: &'static str| LeadsTo::of(&Uri::from_static(url));
+    assert_eq!(of("/%7Eb?ids[]=O'B&n=caf%c3%a9"), of("/~b?ids%5B%5D=O%27B&n=caf%C3%A9"));
+    assert_eq!(of("/b?"), of("/b"));
+    assert_ne!(of("/b?1"), of("/b?2"));
 }

@@ -18,7 +18,7 @@ async fn a_post_that_redirects_to_its_result_is_followed_through_the_proxy() {
 
 #[tokio::test]
 async fn a_post_is_in_doubt_if_the_result_that_it_redirects_to_cannot_be_fetched() {
-    for location in ["/api/orders/1?new", "orders/1", "?done"] {
+    for location in ["/api/orders/1?new", "orders/1", "../api/1", "?done", "/api/1?by=O'Brien"] {
         let ending_in =
             |last| [pointing(303, location), pointing(308, "/api/1/"), Reply::status(last)];
         let proxy = Proxy::start([200, 400].map(ending_in).concat(), vec![streamed()]).await;
