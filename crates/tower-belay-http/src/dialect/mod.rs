@@ -27,6 +27,7 @@ pub use self::error::Error;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 pub(crate) use self::error::SERVER_QUOTES;
 pub(crate) use self::limits::rate_limits;
+pub(crate) use self::providers::may_follow_an_effect;
 pub use self::reply::Reply;
 pub use self::rule::Rule;
 pub(crate) use self::scope::Scope;

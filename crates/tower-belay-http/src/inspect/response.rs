@@ -17,7 +17,7 @@ use super::feed::{Feed, Held, Role};
 use super::patience::Patience;
 use super::reader::{Opaque, Reader, too_large};
 use super::{Exchange, Hold};
-use crate::dialect::{Found, Reply, Scope};
+use crate::dialect::{Found, Reply, Scope, may_follow_an_effect};
 use crate::model::{Asked, Report, Skim, Stage, Tally};
 use crate::wire::decode::decode;
 use crate::wire::framing::Format;
@@ -154,11 +154,10 @@ impl Exchange {
     /// For a request with an effect, an error's words cannot make a refusal of what its status leaves open.
     fn doubting(&self, status: StatusCode, failure: Failure) -> Failure {
         let may_have_acted = match status.as_u16() {
-            503 | 529 => false,
             // Its count of tokens has shown whether it did any work.
             200..300 => failure.usage().is_none(),
-            // A 302 or a 303 is how a server that has acted points to the result.
-            302 | 303 | 499.. => true,
+            status if may_follow_an_effect(status) => true,
+            500.. => false,
             // A hosted tool's own output can overflow the context, and a 424 is its failure.
             status => {
                 self.has_hosted_tools && (status == 424 || failure.kind() == Kind::ContextOverflow)

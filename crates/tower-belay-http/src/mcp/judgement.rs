@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use http::Response;
 use http::header::RETRY_AFTER;
-use tower_belay::{Effect, Failure, Kind};
+use tower_belay::{Delivery, Effect, Failure, Kind};
 
-use crate::dialect::{Dialect, shorten};
+use crate::dialect::{Dialect, may_follow_an_effect, shorten};
 
 /// Which of a server's hints about its tools to believe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,7 +51,15 @@ pub fn failure_of_status(status: u16, retry_after: Option<&str>) -> Failure {
     let response =
         retry_after.iter().fold(Response::builder(), |it, wait| it.header(RETRY_AFTER, *wait));
     let response = response.status(status).body(Bytes::new()).ok();
-    response.and_then(|it| Dialect::http().read(&it).err()).unwrap_or(Kind::Unknown.into())
+    let failure = response.and_then(|it| Dialect::http().read(&it).err());
+    doubting(status, failure.unwrap_or(Kind::Unknown.into()))
+}
+
+pub(super) fn doubting(status: u16, failure: Failure) -> Failure {
+    match may_follow_an_effect(status) {
+        true => failure.with_delivery(Delivery::PossiblyExecuted),
+        false => failure,
+    }
 }
 
 /// For any method but a tool's call. One that we do not know may do anything.
@@ -77,4 +85,10 @@ pub(super) fn effect_of(method: &str) -> Effect {
     ];
     let is_harmless = HARMLESS.contains(&method) || method.starts_with("notifications/");
     if is_harmless { Effect::Repeatable } else { Effect::Once }
+}
+
+#[test]
+fn only_a_status_that_turns_a_request_down_shows_that_it_did_not_run() {
+    let may_have_run = |it| failure_of_status(it, None).delivery() == Delivery::PossiblyExecuted;
+    assert_eq!([400, 429, 499, 501].map(may_have_run), [false, false, true, true]);
 }

@@ -21,7 +21,7 @@ use crate::dialect::shorten;
 use crate::model::records::in_background;
 
 /// For a server that turns a request down. Many clients give up after a minute, and would not learn why.
-const MOST_WAITED: Duration = Duration::from_secs(20);
+pub(super) const MOST_WAITED: Duration = Duration::from_secs(20);
 
 /// The standard stack, as it is typed for an MCP server.
 pub type McpStack = Stack<Exchange, Response>;

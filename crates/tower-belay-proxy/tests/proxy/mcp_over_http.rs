@@ -203,14 +203,28 @@ async fn a_client_that_repeats_a_write_in_place_of_resuming_its_stream_is_refuse
 }
 
 #[tokio::test]
-async fn a_write_that_is_accepted_and_not_answered_is_in_doubt() {
-    let backend = provider([Reply::status(202)]).await;
-    let server = serve("", &[&backend]).await;
-    let said = body(send(post(&server, "tools/call", "pay")).await).await;
-    assert!(said.contains("outcome of this call is unknown"), "{said}");
-    assert!(call(&server, "pay").await.contains("was not run"));
-    assert!(call(&server, "ship").await.contains("outcome of this call is unknown"));
-    assert_eq!(backend.calls(), 2);
+async fn a_write_that_is_only_accepted_or_is_cancelled_upstream_is_in_doubt() {
+    let cancelled =
+        json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32800, "message": "" } });
+    for reply in [Reply::status(202), Reply::status(499), Reply::json(499, &cancelled)] {
+        let backend = provider([reply]).await;
+        let server = serve("", &[&backend]).await;
+        let said = body(send(post(&server, "tools/call", "pay")).await).await;
+        assert!(said.contains("outcome of this call is unknown"), "{said}");
+        assert!(call(&server, "pay").await.contains("was not run"));
+        assert!(call(&server, "ship").await.contains("outcome of this call is unknown"));
+        assert_eq!(backend.calls(), 2);
+    }
+}
+
+#[tokio::test]
+async fn a_writes_stream_is_resumed_although_a_gateway_fails_the_first_try() {
+    for status in [429, 502] {
+        let paid = events("data: {\"jsonrpc\":\"2.0\",\"id\":1,\"result\":\"paid\"}\n\n");
+        let backend = provider([events("id: 7\ndata:\n\n"), Reply::status(status), paid]).await;
+        let server = serve("", &[&backend]).await;
+        assert!(call(&server, "pay").await.contains("paid"), "{status}");
+    }
 }
 
 #[tokio::test]

@@ -21,6 +21,12 @@ pub(super) const STATUSES: &[Rule] = &[
     Rule::new(Overloaded).status(&[503, 529]),
 ];
 
+/// Whether a server that fails with `status` may have acted first, whatever its error's words say.
+pub(crate) fn may_follow_an_effect(status: u16) -> bool {
+    // A 302 or a 303 is how a server that has acted points to the result, and a 499 is a cancellation.
+    matches!(status, 302 | 303 | 499..) && !matches!(status, 503 | 529)
+}
+
 /// Gives each provider a constructor and a name, from one list.
 macro_rules! dialects {
     ($($(#[$doc:meta])* $name:ident $(| $alias:literal)* => $build:expr;)*) => {

@@ -12,13 +12,14 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, StatusCode};
 use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
-use tower_belay::{Delivery, Effect, Failure, Kind};
+use tower_belay::{Category, Delivery, Effect, Failure, Kind};
 
 pub(super) use self::headers::SESSION;
 use self::reading::{Place, read};
 use super::exchange::{Caller, Exchange, Frame, Intent, Response};
 use super::gather;
 use super::message::{CANCELLED, INITIALIZE, INITIALIZED, RpcMessage};
+use super::replica::MOST_WAITED;
 use super::session::Opened;
 use crate::client::Endpoint;
 use crate::client::known_keys::KnownKeys;
@@ -26,6 +27,8 @@ use crate::dialect::Reply;
 use crate::wire::{Body, HttpService, Replay, lock};
 
 const TRIES_TO_RESUME: u32 = 3;
+/// Added to the wait for each try that has failed, so that a gateway has time to recover.
+const BACKOFF: Duration = Duration::from_secs(1);
 const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 
 /// An MCP server at a URL. Each legacy client gets a session of its own there.
@@ -186,7 +189,7 @@ impl RemoteServer {
         mut ending: reading::Ending,
         mut place: Place,
     ) -> Result<Frame, Failure> {
-        let mut tries = 0;
+        let (mut tries, mut hint) = (0, None);
         loop {
             let is_orderly = ending.is_ok();
             let lost = match ending {
@@ -212,7 +215,10 @@ impl RemoteServer {
                     // Once that frame has been taken, this call is not polled until the client is back.
                     _ = exchange.caller.sink.reserve().await;
                 }
-                _ => sleep(place.retry.unwrap_or_default().max(SHORTEST_WAIT)).await,
+                _ => {
+                    let asked_for = place.retry.max(hint.take()).unwrap_or_default();
+                    sleep(asked_for.max(SHORTEST_WAIT + BACKOFF * tries)).await;
+                }
             }
             let request = headers::request(exchange, opened, Method::GET, place.last_event.clone());
             ending = match self.http.clone().oneshot(request).await.map(http::Response::into_parts)
@@ -220,7 +226,10 @@ impl RemoteServer {
                 Ok((head, body)) => {
                     read(exchange, &head.headers, body, self.keys.redactor(), &mut place).await
                 }
-                Err(it) if it.kind() == Kind::Unreachable => Err(lost),
+                Err(it) if it.category() == Category::Transient => {
+                    hint = it.retry_after().map(|it| it.min(MOST_WAITED));
+                    Err(lost)
+                }
                 Err(_) => return Err(lost),
             };
             tries = if ending.is_ok() { 0 } else { tries + 1 };
@@ -273,7 +282,10 @@ fn is_expired(failure: &Failure) -> bool {
 
 /// A refusal that belongs to the protocol is the server's answer, and is for the client to act on.
 fn pass_on(exchange: &Exchange, failure: Failure) -> Result<Response, Failure> {
-    let is_refusal = matches!(failure.kind(), Kind::InvalidRequest | Kind::NotFound);
+    let is_in_doubt =
+        exchange.effect != Effect::Repeatable && failure.delivery() == Delivery::PossiblyExecuted;
+    let is_refusal =
+        matches!(failure.kind(), Kind::InvalidRequest | Kind::NotFound) && !is_in_doubt;
     let Some(reply) = failure.find_source::<Reply>().filter(|_| is_refusal) else {
         return Err(failure);
     };

@@ -13,6 +13,7 @@ use super::Received;
 use crate::client::Endpoint;
 use crate::client::addressed::Addressed;
 use crate::dialect::{Dialect, Found, LARGEST_ERROR, Reply, Sent};
+use crate::mcp::judgement::doubting;
 use crate::wire::secrets::Secrets;
 use crate::wire::{Body, HttpService, Replay, errors};
 
@@ -55,7 +56,7 @@ async fn send(transport: HttpService, mut request: Request<Replay>) -> Received 
         true => Failure::new(Kind::NotFound)
             .with_message("the server redirects to another URL, which is not followed")
             .with_delivery(tower_belay::Delivery::PossiblyExecuted),
-        false => scope.mark(failure),
+        false => scope.mark(doubting(head.status.as_u16(), failure)),
     };
     Err(failure.with_source(Reply::new(head.status, head.headers, text.into(), &sent.secrets)))
 }
