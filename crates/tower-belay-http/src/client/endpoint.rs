@@ -357,6 +357,11 @@ impl Endpoint {
         Secrets::of_backend(&headers, &self.base, &self.url_secrets)
     }
 
+    #[cfg(feature = "mcp")]
+    pub(crate) fn secrets_in_errors(&self) -> Secrets {
+        Secrets::new(&self.headers, &self.base, &self.url_secrets.in_errors)
+    }
+
     fn fetched_key(&self) -> Option<(&HeaderName, HeaderValue)> {
         let credential = self.credential.as_ref()?;
         Some((&credential.header, credential.latest()?.value().ok()?.clone()))

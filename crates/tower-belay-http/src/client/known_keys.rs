@@ -6,6 +6,7 @@ use memchr::memmem::Finder;
 
 use super::Endpoint;
 use crate::wire::redact::Redactor;
+use crate::wire::secrets::Secrets;
 
 #[derive(Clone, Default)]
 pub(crate) struct KnownKeys {
@@ -19,6 +20,15 @@ impl KnownKeys {
         let renewing = endpoint.renews_key().then(|| endpoint.clone());
         let renewing = self.renewing.iter().cloned().chain(renewing).collect();
         Self { keys: with_keys_of(self.keys, endpoint), renewing }
+    }
+
+    /// An error also loses a token in the URL that an answer may keep.
+    #[cfg(feature = "mcp")]
+    pub(crate) fn in_errors_of(endpoint: &Endpoint) -> Self {
+        Self {
+            keys: with_secrets(Arc::default(), &endpoint.secrets_in_errors()),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -37,7 +47,11 @@ impl std::fmt::Debug for KnownKeys {
 }
 
 fn with_keys_of(keys: Arc<[Finder<'static>]>, endpoint: &Endpoint) -> Arc<[Finder<'static>]> {
-    endpoint.secrets().unmistakable().fold(keys, |keys, key| {
+    with_secrets(keys, &endpoint.secrets())
+}
+
+fn with_secrets(keys: Arc<[Finder<'static>]>, secrets: &Secrets) -> Arc<[Finder<'static>]> {
+    secrets.unmistakable().fold(keys, |keys, key| {
         match keys.iter().any(|known| known.needle() == key.as_bytes()) {
             true => keys,
             false => keys.iter().cloned().chain([Finder::new(key).into_owned()]).collect(),

@@ -68,7 +68,7 @@ impl Secrets {
         if is_keyless { Self::new(headers, uri, &in_url.echoes) } else { named }
     }
 
-    fn new<'a>(
+    pub(crate) fn new<'a>(
         headers: &'a HeaderMap,
         uri: &'a Uri,
         unnamed: impl IntoIterator<Item = &'a String>,

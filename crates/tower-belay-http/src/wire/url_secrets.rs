@@ -13,7 +13,7 @@ pub(crate) struct UrlSecrets {
     /// The path as far as its last segment with a token, and each parameter that holds one.
     pub(super) echoes: Vec<String>,
     /// Also each token, and a path with a code that is too short to be sure of. A whole precedes its parts.
-    pub(super) in_errors: Vec<String>,
+    pub(crate) in_errors: Vec<String>,
 }
 
 impl UrlSecrets {

@@ -307,3 +307,38 @@ async fn a_sessions_write_that_ends_during_a_shutdown_is_not_repeated_as_no_canc
     let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
     assert!(call(&server, "pay").await.contains("was not run"));
 }
+
+#[tokio::test]
+async fn a_resumed_stream_names_its_protocol_version_once() {
+    let paid = events("data: {\"jsonrpc\":\"2.0\",\"id\":1,\"result\":\"paid\"}\n\n");
+    let backend =
+        provider(session("one").into_iter().chain([events("id: 7\ndata:\n\n"), paid])).await;
+    let server = serve("", &[&backend]).await;
+    begin(&server).await;
+    let pay = post(&server, "tools/call", "pay").header("mcp-session-id", "one");
+    assert!(
+        body(send(pay.header("mcp-protocol-version", "2025-11-25")).await).await.contains("paid")
+    );
+    let resumed = &backend.requests()[3];
+    assert_eq!(Vec::from_iter(resumed.headers().get_all("mcp-protocol-version")), ["2025-11-25"]);
+}
+
+#[tokio::test]
+async fn an_error_loses_the_token_in_the_url_although_the_server_has_a_key() {
+    const ID: &str = "pQ7x9Lm2Zk4Vb8Nc3Rt";
+    let error = json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32602, "message": ID } });
+    for (reply, is_kept) in [
+        (Reply::json(200, &error), false),
+        (events(&format!("data: {error}\n\n")), false),
+        (result(&json!({ "isError": true, "content": [ID] })), false),
+        (result(&json!({ "content": [ID] })), true),
+    ] {
+        let backend = provider([reply]).await;
+        let config = format!(
+            "backends.b = {{ url = '{}', dialect = 'mcp', api_key_env = 'MAIN_KEY' }}\ntools.shop.backends = ['b']",
+            backend.url(&format!("/{ID}/mcp"))
+        );
+        let said = call(&Server::start(&config, &[]).await, "pay").await;
+        assert_eq!((said.contains(ID), said.contains("***")), (is_kept, !is_kept), "{said}");
+    }
+}

@@ -30,7 +30,7 @@ pub(super) fn request(
         let stale = Vec::from_iter(headers.keys().filter(is_stale).cloned());
         stale.into_iter().for_each(|name| _ = headers.remove(name));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
-        headers.extend(opened.version.clone().map(|it| (HeaderName::from_static(VERSION), it)));
+        opened.version.clone().map(|it| headers.insert(VERSION, it));
         if let Some(message) = message {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             mirror(exchange, message, headers);
@@ -57,7 +57,9 @@ pub(super) fn where_to_listen_from(exchange: &Exchange, opened: &Opened) -> Opti
 fn mirror(exchange: &Exchange, message: &RpcMessage, headers: &mut HeaderMap) {
     let Some(version) = message.modern_version() else { return };
     let mut set = |name: &str, text: &str| {
-        headers.extend(HeaderName::try_from(name).ok().zip(encode(text)));
+        if let (Ok(name), Some(value)) = (HeaderName::try_from(name), encode(text)) {
+            headers.insert(name, value);
+        }
     };
     let method = message.method().unwrap_or_default();
     set(VERSION, &version);

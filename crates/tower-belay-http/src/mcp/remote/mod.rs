@@ -1,5 +1,6 @@
 //! A server that is reached over streamable HTTP, whose session is opened again when it expires.
 
+mod blanking;
 mod headers;
 mod reading;
 mod transport;
@@ -14,6 +15,7 @@ use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::{Category, Delivery, Effect, Failure, Kind};
 
+use self::blanking::Blanking;
 pub(super) use self::headers::SESSION;
 use self::reading::{Place, read};
 use super::exchange::{Caller, Exchange, Frame, Intent, Response};
@@ -22,7 +24,6 @@ use super::message::{CANCELLED, INITIALIZE, INITIALIZED, RpcMessage};
 use super::replica::MOST_WAITED;
 use super::session::Opened;
 use crate::client::Endpoint;
-use crate::client::known_keys::KnownKeys;
 use crate::dialect::Reply;
 use crate::wire::{Body, HttpService, Replay, lock};
 
@@ -38,8 +39,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug)]
 pub struct RemoteServer {
     http: HttpService,
-    /// A tool may echo its request's headers, and the model must not learn our key from that.
-    keys: KnownKeys,
+    blanking: Blanking,
 }
 
 impl RemoteServer {
@@ -51,10 +51,7 @@ impl RemoteServer {
         S::Future: Send,
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
-        Self {
-            keys: KnownKeys::default().with(&endpoint),
-            http: transport::over(endpoint, transport),
-        }
+        Self { blanking: Blanking::new(&endpoint), http: transport::over(endpoint, transport) }
     }
 
     async fn exchange(self, exchange: Exchange) -> Result<Response, Failure> {
@@ -163,13 +160,12 @@ impl RemoteServer {
                 Default::default()
             }
             Some(request) if request.is_request() => {
-                let read =
-                    read(exchange, &head.headers, body, self.keys.redactor(), &mut place).await;
+                let read = read(exchange, &head.headers, body, &self.blanking, &mut place).await;
                 self.finish(exchange, opened, read, place).await?
             }
             None if matches!(exchange.intent, Intent::Listen) => {
                 exchange.pass(Default::default()).await;
-                let read = read(exchange, &head.headers, body, self.keys.redactor(), &mut place);
+                let read = read(exchange, &head.headers, body, &self.blanking, &mut place);
                 let ending = opened.replaced.run_until_cancelled(read).await;
                 let last_event = &mut *lock(&opened.last_event);
                 *last_event = place.last_event.or(last_event.take());
@@ -224,7 +220,7 @@ impl RemoteServer {
             ending = match self.http.clone().oneshot(request).await.map(http::Response::into_parts)
             {
                 Ok((head, body)) => {
-                    read(exchange, &head.headers, body, self.keys.redactor(), &mut place).await
+                    read(exchange, &head.headers, body, &self.blanking, &mut place).await
                 }
                 Err(it) if it.category() == Category::Transient => {
                     hint = it.retry_after().map(|it| it.min(MOST_WAITED));

@@ -8,13 +8,13 @@ use http::{HeaderMap, HeaderValue};
 use http_body_util::BodyExt;
 use tower_belay::Failure;
 
+use super::blanking::Blanking;
 use crate::mcp::exchange::{Exchange, Frame};
 use crate::mcp::gather::{self, Gather, Gathered};
 use crate::mcp::message::{LISTEN, RpcMessage};
 use crate::model::records::in_background;
 use crate::wire::Body;
 use crate::wire::framing::{Event, Format, Framer};
-use crate::wire::redact::Redactor;
 
 /// A connection can be used again only if its body has been read to the end.
 const TIME_TO_END: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub(super) async fn read(
     exchange: &Exchange,
     headers: &HeaderMap,
     body: Body,
-    redactor: Redactor,
+    blanking: &Blanking,
     place: &mut Place,
 ) -> Ending {
     let (request, limit) = (exchange.message(), exchange.caller.session.max_message);
@@ -47,7 +47,7 @@ pub(super) async fn read(
     };
     while let Some((piece, is_whole)) = pieces.next().await? {
         let piece = match piece {
-            Gathered::Whole(raw) => Gathered::Whole(redactor.blank(raw)),
+            Gathered::Whole(raw) => Gathered::Whole(blanking.apply(raw, format)),
             too_long => too_long,
         };
         let frame = match (piece, format) {
