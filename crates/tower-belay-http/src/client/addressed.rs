@@ -11,6 +11,7 @@ use tower_belay::{Delivery, Failure, Kind};
 
 use super::Endpoint;
 use super::location::Prefix;
+use super::slash::with_other_slash;
 use crate::dialect::Reply;
 use crate::inspect::AskedForUsage;
 use crate::model::asks_for_stream;
@@ -76,6 +77,7 @@ where
         let Some(endpoint) = &self.endpoint else { return self.inner.call(request) };
         let original = (endpoint.asks_for_usage(&request) && asks_for_stream(&request))
             .then(|| request.clone());
+        let is_for_base = request.uri().path() == "/";
         let request = match endpoint.address(request) {
             Ok(request) => request,
             Err(failure) => return Box::pin(future::err(failure)),
@@ -83,7 +85,10 @@ where
         let original = original.filter(|_| request.extensions().get::<AskedForUsage>().is_some());
         let prefix =
             request.extensions().get::<Prefix>().map(|it| (it.clone(), request.uri().clone()));
-        let mut answer = self.inner.call(request);
+        let mut answer = match prefix.is_some() && is_for_base {
+            true => Self::send_to_base(&mut self.inner, request),
+            false => self.inner.call(request),
+        };
         if let Some((prefix, sent_to)) = prefix {
             let endpoint = endpoint.clone();
             answer = Box::pin(answer.map_ok(move |it| prefix.relocate(it, &sent_to, &endpoint)));
@@ -100,6 +105,20 @@ where
                 }
                 answer => answer,
             }
+        })
+    }
+
+    /// A relay's caller cannot choose the base URL's last slash, so it cannot follow that redirect.
+    fn send_to_base(inner: &mut S, mut request: Request<Replay>) -> Answer {
+        let (answer, inner) = (inner.call(request.clone()), inner.clone());
+        Box::pin(async move {
+            let answer = answer.await?;
+            let is_held = request.body().original().is_some();
+            let Some(moved) = with_other_slash(&request, &answer).filter(|_| is_held) else {
+                return Ok(answer);
+            };
+            *request.uri_mut() = moved;
+            inner.oneshot(request).await
         })
     }
 }

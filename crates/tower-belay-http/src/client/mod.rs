@@ -25,6 +25,7 @@ mod result_home;
 mod resuming;
 #[cfg(feature = "translate")]
 mod roster;
+pub(crate) mod slash;
 #[cfg(feature = "translate")]
 mod translating;
 #[cfg(feature = "translate")]

@@ -52,3 +52,20 @@ async fn a_result_is_fetched_from_the_backend_that_last_created_one_at_its_path(
         assert_eq!(body(response).await, answer, "{method} {path}");
     }
 }
+
+#[tokio::test]
+async fn a_redirect_that_only_adds_a_slash_to_a_tools_url_is_followed_by_the_proxy() {
+    for (method, status) in [("POST", 307), ("GET", 301)] {
+        let backend = provider([pointing(status, "/items/"), Reply::status(200)]).await;
+        let config =
+            format!("backends.a.url = '{}'\ntools.t.backends = ['a']", backend.url("/items"));
+        let server = Server::start(&config, &[]).await;
+        let response = send(server.request(method, "/tools/t/?q=1").body("order")).await;
+        assert_eq!((response.status().as_u16(), response.url().path()), (200, "/tools/t/"));
+        let sent = &backend.requests()[1];
+        assert_eq!(
+            (sent.uri().to_string(), &sent.body()[..]),
+            ("/items/?q=1".into(), &b"order"[..])
+        );
+    }
+}

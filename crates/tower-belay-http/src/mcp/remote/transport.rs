@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use http::header::LOCATION;
-use http::{Request, Response, StatusCode, Uri};
+use http::{Request, Response};
 use http_body_util::BodyExt;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 use tower_belay::{Failure, Kind};
@@ -12,6 +11,7 @@ use tower_belay::{Failure, Kind};
 use super::Received;
 use crate::client::Endpoint;
 use crate::client::addressed::Addressed;
+use crate::client::slash::with_other_slash;
 use crate::dialect::{Dialect, Found, LARGEST_ERROR, Reply, Sent};
 use crate::mcp::judgement::doubting;
 use crate::wire::secrets::Secrets;
@@ -33,7 +33,8 @@ where
 
 async fn send(transport: HttpService, mut request: Request<Replay>) -> Received {
     let mut response = transport.clone().oneshot(request.clone()).await?;
-    if let Some(moved) = with_other_slash(request.uri(), &response) {
+    // No other redirect is followed.
+    if let Some(moved) = with_other_slash(&request, &response) {
         *request.uri_mut() = moved;
         response = transport.oneshot(request.clone()).await?;
     }
@@ -59,17 +60,4 @@ async fn send(transport: HttpService, mut request: Request<Replay>) -> Received 
         false => scope.mark(doubting(head.status.as_u16(), failure)),
     };
     Err(failure.with_source(Reply::new(head.status, head.headers, text.into(), &sent.secrets)))
-}
-
-/// Python's servers redirect `/mcp` to `/mcp/`, or back. No other redirect is followed.
-fn with_other_slash(asked: &Uri, response: &Response<Body>) -> Option<Uri> {
-    let is_kept_as_it_is = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT];
-    let location =
-        response.headers().get(LOCATION).filter(|_| is_kept_as_it_is.contains(&response.status()));
-    let location = Uri::try_from(location?.as_bytes()).ok()?;
-    let [old, new] = [asked, &location].map(|it| it.path().trim_end_matches('/'));
-    let query = asked.query().map(|it| format!("?{it}")).unwrap_or_default();
-    let mut parts = asked.clone().into_parts();
-    parts.path_and_query = format!("{}{query}", location.path()).parse().ok();
-    Uri::from_parts(parts).ok().filter(|_| old == new)
 }
