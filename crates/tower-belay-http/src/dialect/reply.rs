@@ -66,7 +66,22 @@ impl Reply {
         failure.find_source().filter(|_| !(ran_before && reads_as_rejected))
     }
 
-    /// The same, unless it came under a 200: such an error needs a status of its own.
+    /// A tool's own answer, such as a 404, is not displaced by the failure of the backup that was asked next.
+    pub(crate) fn to_pass_on_from_tool(failure: &Failure) -> Option<&Reply> {
+        let is_settled = !failure.is_in_doubt() && failure.limit().is_none();
+        let answer = Self::first_answer(failure).filter(|_| is_settled);
+        answer.or_else(|| Self::to_pass_on(failure))
+    }
+
+    fn first_answer(failure: &Failure) -> Option<&Reply> {
+        let is_answer = |it: &&Reply| {
+            it.status.is_client_error() && !matches!(it.status.as_u16(), 401 | 408 | 429)
+        };
+        let earlier = failure.earlier().iter().find_map(Self::first_answer);
+        earlier.or_else(|| failure.find_source().filter(is_answer))
+    }
+
+    /// What [`to_pass_on`](Self::to_pass_on) gives, unless it came under a 200: such an error needs a status of its own.
     pub(crate) fn error_to_pass_on(failure: &Failure) -> Option<&Reply> {
         Self::to_pass_on(failure).filter(|reply| !reply.status().is_success())
     }

@@ -13,9 +13,24 @@ use crate::wire::json::Json;
 /// Of a response's settings, which its last event repeats.
 const LONGEST_KEPT: usize = 256;
 
+/// Cloudflare's status for a backend that ends the connection. `curl --retry` and service meshes
+/// repeat a `POST` after a 502 or a 503, but not after this, or after the lost connection itself.
+const ANSWER_LOST: StatusCode = match StatusCode::from_u16(520) {
+    Ok(status) => status,
+    Err(_) => unreachable!(),
+};
+
+/// The backend's reply that the caller is shown.
+pub(super) fn telling_reply(api: Api, failure: &Failure) -> Option<&Reply> {
+    match api {
+        Api::Plain => Reply::to_pass_on_from_tool(failure),
+        _ => Reply::to_pass_on(failure),
+    }
+}
+
 /// The most telling reply as the backend wrote it, or else in `api`'s envelope.
 pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
-    let (error, reply) = (Error::from(failure.clone()), Reply::to_pass_on(failure));
+    let (error, reply) = (Error::from(failure.clone()), telling_reply(api, failure));
     let telling = reply.and_then(|reply| Reply::failure_with(failure, reply)).unwrap_or(failure);
     // An error that came under a 200 needs a status of its own.
     let status = reply.map(Reply::status).filter(|status| status.as_u16() >= 400);
@@ -30,7 +45,7 @@ pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
             let is_unknown = telling.kind() == Kind::NotFound
                 && (telling.backend().is_none() || telling.attempts() == 0);
             let status = status.or(is_unknown.then_some(StatusCode::NOT_FOUND));
-            let status = status.unwrap_or_else(|| Error::from(telling.clone()).status());
+            let status = status.unwrap_or_else(|| own_status(api, telling));
             api.error(status, telling.kind().as_str(), &format!("{telling}{skipped}"))
         }
     };
@@ -41,6 +56,13 @@ pub(super) fn explain(api: Api, failure: &Failure) -> Response<Body> {
     }
     error.hint(response.headers_mut());
     response
+}
+
+fn own_status(api: Api, failure: &Failure) -> StatusCode {
+    let status = Error::from(failure.clone()).status();
+    let is_lost =
+        api == Api::Plain && failure.is_in_doubt() && matches!(status.as_u16(), 502 | 503);
+    if is_lost { ANSWER_LOST } else { status }
 }
 
 /// Words to add to a message, about each backend that could not be sent the request.

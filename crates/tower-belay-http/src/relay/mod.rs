@@ -25,7 +25,7 @@ use crate::client::known_keys::KnownKeys;
 use crate::client::location::Prefix;
 use crate::client::passed_headers::Relayed;
 use crate::dialect::error::IN_DOUBT;
-use crate::dialect::{Api, Error, Reply};
+use crate::dialect::{Api, Error};
 use crate::model::Report;
 use crate::wire::Body;
 use crate::wire::framing::Format;
@@ -136,7 +136,7 @@ impl RelayLayer {
             if Error::from(failure.clone()).is_final_for_relay() {
                 label("x-should-retry", "false");
             }
-            if Reply::to_pass_on(failure).is_some_and(|it| it.is_cut) {
+            if errors::telling_reply(self.api, failure).is_some_and(|it| it.is_cut) {
                 label("x-belay-cut-by", "proxy");
             }
             if failure.is_in_doubt() {

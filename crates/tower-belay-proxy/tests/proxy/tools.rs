@@ -277,3 +277,31 @@ async fn a_post_whose_client_reads_only_the_status_of_a_short_reply_may_be_made_
         assert_eq!(send(request).await.status(), 200);
     }
 }
+
+#[tokio::test]
+async fn a_lost_answer_to_a_post_has_a_status_that_curl_does_not_retry() {
+    let proxy = Proxy::start(vec![Reply::hang_up()], vec![streamed()]).await;
+    assert_eq!(send(proxy.post("/tools/site/pay", &json!({}))).await.status(), 520);
+}
+
+#[tokio::test]
+async fn a_tools_own_answer_is_not_displaced_by_its_backups_failure() {
+    for (method, first, second, shown) in [
+        ("GET", 404, 500, 404),
+        ("GET", 404, 401, 404),
+        ("POST", 402, 401, 402),
+        ("GET", 401, 404, 404),
+        ("POST", 404, 500, 500),
+    ] {
+        let (a, b) =
+            (provider([Reply::status(first)]).await, provider([Reply::status(second)]).await);
+        let config = format!(
+            "backends.a.url = '{}'\nbackends.b.url = '{}'\ntools.t.backends = ['a', 'b']",
+            a.url("/"),
+            b.url("/")
+        );
+        let server = Server::start(&config, &[]).await;
+        let status = send(server.request(method, "/tools/t/1")).await.status();
+        assert_eq!(status, shown, "{method} {first} {second}");
+    }
+}
