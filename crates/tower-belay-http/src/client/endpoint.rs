@@ -228,6 +228,8 @@ impl Endpoint {
         let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
         let name = HeaderName::try_from(name).map_err(|_| invalid())?;
         value.set_sensitive(is_secret);
+        // Its name may not show that it holds a credential, and a server may echo only a part of it.
+        Arc::make_mut(&mut self.url_secrets).add_to_errors(value.to_str().unwrap_or_default());
         self.headers.insert(name, value);
         Ok(self)
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::header::COOKIE;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use memchr::memmem;
 
@@ -77,14 +78,18 @@ impl Secrets {
             .filter(|(name, value)| may_be_credential_header(name, value))
             // The last word, because of schemes such as `Bearer`.
             .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
+        let cookies = headers.get_all(COOKIE).iter().filter_map(|it| it.to_str().ok());
+        let in_cookies = (cookies.flat_map(|it| it.split(';')))
+            .filter_map(|cookie| Some(cookie.split_once('=')?.1))
+            .filter(|value| tokens(value).next().is_some());
         let in_query = (uri.query().unwrap_or_default().split('&'))
             .filter(|pair| may_be_credential_parameter(pair))
             .filter_map(|pair| Some(pair.split_once('=')?.1));
         let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
         let password = user.and_then(|(user, _)| user.rsplit(':').next());
 
-        let secrets =
-            in_headers.chain(in_query).chain(password).chain(unnamed.into_iter().map(|it| &**it));
+        let secrets = in_headers.chain(in_cookies).chain(in_query).chain(password);
+        let secrets = secrets.chain(unnamed.into_iter().map(|it| &**it));
         Self(secrets.filter(|secret| secret.len() >= SHORTEST).flat_map(spellings).collect())
     }
 

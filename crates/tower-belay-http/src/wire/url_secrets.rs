@@ -9,6 +9,7 @@ const SHORTEST_BASE64: usize = 16;
 
 /// A token in a URL may as well be an account's id, which good answers are full of. So an answer
 /// loses only an echo of the URL, and an error loses the token wherever it stands.
+#[derive(Clone)]
 pub(crate) struct UrlSecrets {
     /// The path as far as its last segment with a token, and each parameter that holds one.
     pub(super) echoes: Vec<String>,
@@ -30,6 +31,11 @@ impl UrlSecrets {
             echoes: echoes.map(Into::into).collect(),
             in_errors: in_errors.map(Into::into).collect(),
         }
+    }
+
+    /// For the value of a header that goes to this backend with every request.
+    pub(crate) fn add_to_errors(&mut self, value: &str) {
+        self.in_errors.extend(tokens(value).map(Into::into));
     }
 }
 

@@ -305,3 +305,22 @@ async fn a_tools_own_answer_is_not_displaced_by_its_backups_failure() {
         assert_eq!(status, shown, "{method} {first} {second}");
     }
 }
+
+#[tokio::test]
+async fn a_token_in_any_of_a_backends_headers_is_blanked_in_an_error_and_a_cookies_anywhere() {
+    const SECRET: &str = "Zk81QpXw7Lm3Vt9RbN2c";
+    for (header, status) in [
+        (format!("X-GitHub-PAT = '{SECRET}'"), 403),
+        (format!("Cookie = 'session={SECRET}; theme=dark'"), 403),
+        (format!("Cookie = 'session={SECRET}; theme=dark'"), 200),
+    ] {
+        let backend = provider([Reply::status(status).body(format!("dark {SECRET}"))]).await;
+        let config = format!(
+            "backends.a = {{ url = '{}', headers = {{ {header} }} }}\ntools.t.backends = ['a']",
+            backend.url("/")
+        );
+        let server = Server::start(&config, &[]).await;
+        let said = body(send(server.request("GET", "/tools/t/1")).await).await;
+        assert!(said.starts_with("dark ") && !said.contains(SECRET), "{header} {said}");
+    }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tower_belay::event::{Event, What};
-use tower_belay::{Effect, Events, Failure};
+use tower_belay::{Delivery, Effect, Events, Failure, Stop};
 
 use super::Calls;
 use super::doubts::{Digest, identify};
@@ -42,9 +42,9 @@ impl Calls {
         let call = || identify(whose, &name, request.get("arguments"));
         let session = exchange.caller.session.number;
         let conversation = digest(&[&whose, &session.to_be_bytes()]);
-        let is_resumed =
-            request.body().pick(["requestState", "inputResponses"]).map(|it| !it.is_null());
-        let watched = settings.max_repeats.filter(|_| !is_resumed.contains(&true));
+        let is_later_round =
+            request.body().pick(["requestState", "inputResponses"]).iter().any(|it| !it.is_null());
+        let watched = settings.max_repeats.filter(|_| !is_later_round);
         let watched = watched.map(|most| (call(), most));
         let guards = async {
             watched
@@ -57,7 +57,17 @@ impl Calls {
         };
         let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
 
-        let result = self.send_with_headers(exchange, request, &events).await;
+        let result = match self.send_with_headers(exchange, request, &events).await {
+            // The model sees all the rounds as one call, and the tool may have acted before it asked.
+            Err(failure) if is_later_round && !is_read && !failure.is_in_doubt() => {
+                let failure = failure
+                    .with_delivery(Delivery::PossiblyExecuted)
+                    .with_stop(Stop::OutcomeUnknown);
+                report(&events, What::InDoubt, Some(&failure));
+                Err(failure)
+            }
+            result => result,
+        };
         if let Some(sending) = sending {
             // A session cancels in a request of its own, which a server that is draining no longer takes.
             let may_be_unheard = session != 0 && self.memory.draining.is_cancelled();

@@ -39,7 +39,7 @@ pub(super) fn explain(
             "in_doubt",
             format!(
                 "The outcome of this call is unknown: it may or may not have taken effect. Do not \
-                 repeat it. {WHAT_TO_DO} The same call is refused for the next {}. Cause: {cause}",
+                 repeat it. {WHAT_TO_DO} The same call is refused for up to {}. Cause: {cause}",
                 whole_seconds(doubt_lasts)
             ),
         ),
