@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 use tower::BoxError;
 use tower_belay::{Delivery, Failure, InvalidSetting, Kind};
 use wildmatch::WildMatch;
@@ -256,15 +256,25 @@ impl Endpoint {
     ) -> Result<Request<Replay>, Failure> {
         let (mut head, mut body) = request.into_parts();
         let name = self.model.as_ref().map(|it| &*it.0);
+        let is_relayed = head.extensions.get::<Relayed>().is_some();
+        let invalid = || Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
+        // The parameter may say what to change, so that without it the request would change everything.
+        if is_relayed
+            && !self.is_model
+            && matches!(head.method, Method::DELETE | Method::PUT | Method::PATCH)
+            && let Some(parameter) = url::removed_credential(&self.base, &head.uri)
+        {
+            let why =
+                format!("a credential is never passed on, so send this without `{parameter}`");
+            return Err(invalid().with_message(why));
+        }
         head.uri = url::join(&self.base, &head.uri, self.is_model, name).ok_or_else(|| {
-            let failure = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
-            failure.with_message("the path does not stay within the backend's base URL")
+            invalid().with_message("the path does not stay within the backend's base URL")
         })?;
         head.extensions.insert(self.url_secrets.clone());
         // The version that a caller used to reach us says nothing about this backend.
         head.version = Version::default();
 
-        let is_relayed = head.extensions.get::<Relayed>().is_some();
         let theirs = |(name, value): (&HeaderName, _)| {
             let stays = is_relayed && !passes(name.as_str(), self.is_model, &self.passed_headers);
             let is_own = name == HOST || ACCOUNT_HEADERS.contains(&name.as_str());

@@ -31,18 +31,29 @@ pub(super) fn join(own: &Uri, uri: &Uri, is_model: bool, model: Option<&str>) ->
 
     let asked = uri.query().into_iter().flat_map(|query| query.split('&'));
     // To a tool, `key` may be an ordinary parameter, unless it is where its own key goes.
-    let name = |pair: &str| pair.split('=').next().map(str::to_ascii_lowercase);
-    let is_set = |pair: &str| {
-        own.query().is_some_and(|query| query.split('&').any(|it| name(it) == name(pair)))
-    };
     let is_credential =
         if is_model { may_be_credential_parameter } else { is_credential_parameter };
-    let is_ours = |pair: &str| is_set(pair) || is_credential(pair);
+    let is_ours = |pair: &str| is_set(own, pair) || is_credential(pair);
     let query: Vec<_> = own.query().into_iter().chain(asked.filter(|it| !is_ours(it))).collect();
     let separator = if query.is_empty() { "" } else { "?" };
     let mut parts = own.clone().into_parts();
     parts.path_and_query = Some(format!("{path}{separator}{}", query.join("&")).parse().ok()?);
     Uri::from_parts(parts).ok()
+}
+
+/// The name of a parameter that `join` removes as the caller's credential, and does not replace.
+pub(super) fn removed_credential<'a>(own: &Uri, uri: &'a Uri) -> Option<&'a str> {
+    let mut pairs = uri.query()?.split('&');
+    pairs.find(|it| is_credential_parameter(it) && !is_set(own, it)).map(name_of)
+}
+
+fn is_set(own: &Uri, pair: &str) -> bool {
+    let mut pairs = own.query().into_iter().flat_map(|it| it.split('&'));
+    pairs.any(|it| name_of(it).eq_ignore_ascii_case(name_of(pair)))
+}
+
+fn name_of(pair: &str) -> &str {
+    pair.split('=').next().unwrap_or_default()
 }
 
 /// Whether a base has a path, and that does not end in a version such as `v1` or `v1beta`.

@@ -324,3 +324,13 @@ async fn a_token_in_any_of_a_backends_headers_is_blanked_in_an_error_and_a_cooki
         assert!(said.starts_with("dark ") && !said.contains(SECRET), "{header} {said}");
     }
 }
+
+#[tokio::test]
+async fn a_delete_is_refused_and_not_widened_if_a_parameter_of_it_cannot_be_passed_on() {
+    let backend = provider([Reply::status(200)]).await;
+    let config = format!("backends.a.url = '{}'\ntools.t.backends = ['a']", backend.url("/"));
+    let server = Server::start(&config, &[]).await;
+    let response = send(server.request("DELETE", "/tools/t/sessions?access_token=abc")).await;
+    assert_eq!((response.status().as_u16(), backend.calls()), (400, 0));
+    assert!(body(response).await.contains("without `access_token`"));
+}
