@@ -16,6 +16,8 @@ pub(super) struct Listed {
     pub(super) mirrored: Arc<[Mirrored]>,
     /// How many changes the server had announced when it was listed.
     changes: u64,
+    /// It has a hint from a server that has been replaced since, perhaps by another version.
+    is_outdated: bool,
 }
 
 /// An argument that the modern era repeats in a header.
@@ -41,6 +43,12 @@ impl Tools {
         lock(&self.state).1 += 1;
     }
 
+    pub(super) fn note_restart(&self) {
+        for tool in lock(&self.state).0.values_mut() {
+            tool.is_outdated = tool.is_read_only || tool.is_idempotent;
+        }
+    }
+
     /// `page` was asked for after so many `changes`.
     pub(super) fn learn(&self, page: Json<'_>, changes: u64) {
         let tools = &mut lock(&self.state).0;
@@ -52,9 +60,9 @@ impl Tools {
                     hints.pick(["readOnlyHint", "idempotentHint"]).map(Json::is_true);
                 let mut mirrored = Vec::new();
                 find_mirrored(schema, &[], &mut mirrored);
-                let mirrored = mirrored.into();
-                tools
-                    .insert(name.into(), Listed { is_read_only, is_idempotent, mirrored, changes });
+                let (mirrored, is_outdated) = (mirrored.into(), false);
+                let listed = Listed { is_read_only, is_idempotent, mirrored, changes, is_outdated };
+                tools.insert(name.into(), listed);
             }
         });
     }
@@ -64,10 +72,10 @@ impl Tools {
         lock(&self.state).0.retain(|_, it| it.changes >= changes);
     }
 
-    /// Also says whether the list has changed since.
+    /// Also says whether the list may have changed since.
     pub(super) fn get(&self, name: &str) -> Option<(Listed, bool)> {
         let (tools, changes) = &*lock(&self.state);
-        tools.get(name).map(|it| (it.clone(), it.changes != *changes))
+        tools.get(name).map(|it| (it.clone(), it.is_outdated || it.changes != *changes))
     }
 }
 

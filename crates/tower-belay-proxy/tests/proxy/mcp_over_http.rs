@@ -345,12 +345,19 @@ async fn an_error_loses_the_token_in_the_url_although_the_server_has_a_key() {
 
 #[tokio::test]
 async fn a_write_whose_later_round_is_not_run_is_in_doubt() {
-    let backend = provider([Reply::status(403)]).await;
-    let server = serve("", &[&backend]).await;
-    let params = json!({ "name": "pay", "requestState": "charged" });
-    let round = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
-    let said = body(send(server.request("POST", "/tools/shop").json(&round)).await).await;
-    assert!(said.contains("outcome of this call is unknown"), "{said}");
-    assert!(call(&server, "pay").await.contains("was made before"));
-    assert_eq!(backend.calls(), 1);
+    let expired =
+        json!({ "jsonrpc": "2.0", "id": 1, "error": { "code": -32602, "message": "expired" } });
+    for (reply, words) in [
+        (Reply::status(403), "outcome of this call is unknown"),
+        (Reply::json(200, &expired), "expired"),
+    ] {
+        let backend = provider([reply]).await;
+        let server = serve("", &[&backend]).await;
+        let params = json!({ "name": "pay", "requestState": "charged" });
+        let round = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+        let said = body(send(server.request("POST", "/tools/shop").json(&round)).await).await;
+        assert!(said.contains(words), "{said}");
+        assert!(call(&server, "pay").await.contains("was made before"));
+        assert_eq!(backend.calls(), 1);
+    }
 }

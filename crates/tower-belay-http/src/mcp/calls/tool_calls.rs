@@ -71,9 +71,10 @@ impl Calls {
         if let Some(sending) = sending {
             // A session cancels in a request of its own, which a server that is draining no longer takes.
             let may_be_unheard = session != 0 && self.memory.draining.is_cancelled();
-            sending
-                .end(result.as_ref().map_or_else(Failure::is_in_doubt, |_| may_be_unheard))
-                .await;
+            let is_left_open = |it: &Response| {
+                may_be_unheard || (is_later_round && it.message().is_some_and(RpcMessage::is_error))
+            };
+            sending.end(result.as_ref().map_or_else(Failure::is_in_doubt, is_left_open)).await;
         }
         let response = result?;
         if let Some(message) = response.message() {

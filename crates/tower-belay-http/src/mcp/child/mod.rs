@@ -136,6 +136,7 @@ impl Supervisor {
                 (backoff, last_well) = (Duration::ZERO, Instant::now());
             }
             tracing::warn!("the MCP server {trouble}; it will be started again");
+            self.client.get().inspect(|it| it.caller.session.tools.note_restart());
             let is_waited_for = last_well.elapsed() < waited_for;
             let stopping = self.stopping.clone();
             let wait = self.wait(backoff, (!is_waited_for).then_some(&trouble));

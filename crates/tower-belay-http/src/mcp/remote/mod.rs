@@ -109,6 +109,7 @@ impl RemoteServer {
                 exchange.server
             );
             old.replaced.cancel();
+            exchange.caller.session.tools.note_restart();
             exchange.abandon_questions().await;
         }
         if let Some(opened) = link {

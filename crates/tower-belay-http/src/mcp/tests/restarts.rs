@@ -99,6 +99,7 @@ async fn a_list_may_be_slow_if_its_server_answers_pings() {
 async fn a_read_that_crashes_the_server_is_sent_twice_at_most_and_never_beside_a_write() {
     let mut rig = Rig::new(|it| it).await;
     for id in 0..10 {
+        rig.ask("tools/list", json!({}), tools()).await;
         rig.client.call(id, "look", json!({})).await;
         rig.server.read().await;
         rig.crash().await;
@@ -159,4 +160,19 @@ async fn a_reply_whose_id_has_become_a_string_is_not_lost() {
     let id = rig.server.read().await["id"].to_string();
     rig.server.send(json!({ "id": id, "result": "paid" })).await;
     assert_eq!(rig.client.read().await["result"], "paid");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tool_that_a_restarted_server_no_longer_calls_a_read_is_not_sent_again() {
+    for (list, is_sent_again) in
+        [(tools(), true), (json!({ "tools": [{ "name": "look" }] }), false)]
+    {
+        let mut rig = Rig::new(|it| it).await;
+        rig.crash().await;
+        rig.client.call(1, "look", json!({})).await;
+        assert_eq!(rig.server.answer(list).await["method"], "tools/list");
+        rig.server.read().await;
+        rig.crash().await;
+        assert_eq!(!rig.server.is_silent_for(secs(30)).await, is_sent_again);
+    }
 }
