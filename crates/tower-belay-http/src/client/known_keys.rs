@@ -54,7 +54,20 @@ fn with_secrets(keys: Arc<[Finder<'static>]>, secrets: &Secrets) -> Arc<[Finder<
     secrets.unmistakable().fold(keys, |keys, key| {
         match keys.iter().any(|known| known.needle() == key.as_bytes()) {
             true => keys,
-            false => keys.iter().cloned().chain([Finder::new(key).into_owned()]).collect(),
+            false => {
+                // A key that is part of a longer one must not be blanked first.
+                let (mut keys, new) = (keys.to_vec(), Finder::new(key).into_owned());
+                keys.insert(keys.partition_point(|it| it.needle().len() >= key.len()), new);
+                keys.into()
+            }
         }
     })
+}
+
+#[test]
+fn a_key_is_blanked_whole_beside_another_that_it_begins_with() {
+    let short = Endpoint::new("http://a/?apikey=Zx9Qw7Lk").unwrap();
+    let long = Endpoint::new("http://b/?token=Zx9Qw7Lk2Mn8Pv4R").unwrap();
+    let keys = KnownKeys::default().with(&short).with(&long);
+    assert_eq!(keys.redactor().blank("Zx9Qw7Lk2Mn8Pv4R".into()), "*".repeat(16));
 }

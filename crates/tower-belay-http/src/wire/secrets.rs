@@ -64,9 +64,10 @@ impl Secrets {
 
     /// Beside a key, a token in the URL is taken for an account's id, which answers link to.
     pub(crate) fn of_backend(headers: &HeaderMap, uri: &Uri, in_url: &UrlSecrets) -> Self {
-        let named = Self::new(headers, uri, []);
-        let is_keyless = !in_url.echoes.is_empty() && named.0.is_empty();
-        if is_keyless { Self::new(headers, uri, &in_url.echoes) } else { named }
+        let is_keyless = Self::new(headers, uri, []).0.is_empty();
+        // Azure Functions calls its key `code`, and OpenWeather `appid`.
+        let is_secret = |it: &&String| is_keyless || is_named(it, &["code", "appid", "auth"]);
+        Self::new(headers, uri, in_url.echoes.iter().filter(is_secret))
     }
 
     pub(crate) fn new<'a>(

@@ -201,12 +201,12 @@ async fn calls_that_a_breaker_refuses_do_not_use_up_max_calls() {
 }
 
 #[tokio::test]
-async fn an_answer_loses_an_echo_of_its_backends_url_only_if_that_is_its_only_secret() {
+async fn an_answer_loses_an_echo_of_its_backends_path_only_if_that_is_its_only_secret() {
     let answer = "AC0123456789ab at /AC0123456789ab/1?code=ba9876543210 with key0123456789";
     let tool = server::provider([Reply::status(200).body(answer)]).await;
     for (header, passed) in [
         ("x-shop", "AC0123456789ab at ***************/1?***************** with key0123456789"),
-        ("x-key", "AC0123456789ab at /AC0123456789ab/1?code=ba9876543210 with *************"),
+        ("x-key", "AC0123456789ab at /AC0123456789ab/1?***************** with *************"),
     ] {
         let config = format!(
             "backends.a = {{ url = '{}', headers.{header} = 'key0123456789' }}\ntools.t.backends = ['a']",
