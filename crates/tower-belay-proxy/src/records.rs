@@ -1,5 +1,6 @@
-//! Keeps the owners of stored ids, and the requests in doubt, wherever spending is kept.
+//! Keeps the owners of stored ids, and the requests in doubt, wherever spending is kept, or else beside the configuration.
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -9,16 +10,29 @@ use futures_util::future::BoxFuture;
 use tower::BoxError;
 use tower_belay_fleet::Notes;
 
-/// It has no notes while spending is only in memory.
 #[derive(Default)]
-pub(crate) struct Records(pub(crate) OnceLock<Notes>);
+pub(crate) struct Records {
+    /// Unset while everything is only in memory.
+    pub(crate) notes: OnceLock<Notes>,
+    lock: OnceLock<File>,
+}
 
 impl Records {
     /// The state file's lock covers this one too.
     pub(crate) fn keep_beside(&self, state_file: &Path) -> anyhow::Result<()> {
-        if self.0.get().is_none() {
+        if self.notes.get().is_none() {
             let file = std::fs::canonicalize(state_file)?.with_added_extension("notes");
-            _ = self.0.set(Notes::open(&file).with_context(|| file.display().to_string())?);
+            _ = self.notes.set(Notes::open(&file).with_context(|| file.display().to_string())?);
+        }
+        Ok(())
+    }
+
+    /// With no state file. Proxies that share a configuration cannot share this file.
+    pub(crate) fn keep_alone(&self, file: &Path) -> anyhow::Result<()> {
+        if self.notes.get().is_none() {
+            let lock = File::create(file.with_added_extension("lock"))?;
+            lock.try_lock().context("another process is using it")?;
+            _ = (self.notes.set(Notes::open(file)?), self.lock.set(lock));
         }
         Ok(())
     }
@@ -26,7 +40,7 @@ impl Records {
 
 impl tower_belay_http::Records for Records {
     fn get(&self, keys: Vec<String>) -> BoxFuture<'static, Result<Vec<Option<String>>, BoxError>> {
-        let notes = self.0.get().cloned();
+        let notes = self.notes.get().cloned();
         Box::pin(async move {
             let Some(notes) = notes else { return Ok(Vec::new()) };
             Ok(notes.get(&keys).await?)
@@ -39,7 +53,7 @@ impl tower_belay_http::Records for Records {
         text: String,
         lasts: Duration,
     ) -> BoxFuture<'static, Result<(), BoxError>> {
-        let notes = self.0.get().cloned();
+        let notes = self.notes.get().cloned();
         Box::pin(async move {
             let Some(notes) = notes else { return Ok(()) };
             Ok(notes.set(&key, &text, lasts).await?)

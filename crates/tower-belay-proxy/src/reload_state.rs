@@ -55,7 +55,7 @@ impl ReloadState {
         if let Some(redis) = &config.redis {
             let builder = Fleet::builder(&redis.url_env.value).prefix(&redis.prefix);
             let watched = fleet.insert(builder.connect().await.context("redis.url_env")?).clone();
-            _ = records.0.set(watched.notes());
+            _ = records.notes.set(watched.notes());
             let effect = match redis.fail_open {
                 true => "This proxy acts alone, and its budgets can be overspent.",
                 false => {
@@ -85,7 +85,16 @@ impl ReloadState {
 
     /// A reload can give it its first file.
     pub(crate) fn open_files(&self, config: &Config) -> anyhow::Result<()> {
-        let config::Budget { state_file, default_state_file, .. } = &config.budget;
+        let config::Budget { state_file, default_state_file, notes_file, .. } = &config.budget;
+        // A read-only folder must not stop a proxy that has asked for no file.
+        if let Some(file) = notes_file
+            && let Err(why) = self.records.keep_alone(file)
+        {
+            tracing::warn!(
+                "a restart will forget which requests are in doubt, because {} cannot keep them: {why:#}; set budget.state_file or [redis]",
+                file.display()
+            );
+        }
         let Some(file) = state_file.as_ref().or(default_state_file.as_ref()) else { return Ok(()) };
         let opened = self
             .budgets

@@ -9,12 +9,15 @@ use super::{Config, Secret};
 impl Config {
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
         let mut config = Self::parse(&read_text(path)?, path.parent().unwrap_or(path))?;
-        let (file, has_a_home) = (
-            path.with_extension("state.json"),
-            config.redis.is_some() || config.budget.state_file.is_some(),
-        );
-        config.budget.default_state_file =
-            Some(file).filter(|it| !has_a_home && (config.has_long_limit() || it.exists()));
+        if config.redis.is_some() || config.budget.state_file.is_some() {
+            return Ok(config);
+        }
+        let file = path.with_extension("state.json");
+        if config.has_long_limit() || file.exists() {
+            config.budget.default_state_file = Some(file);
+        } else if !config.tools.is_empty() && path.is_file() {
+            config.budget.notes_file = Some(file.with_added_extension("notes"));
+        }
         Ok(config)
     }
 

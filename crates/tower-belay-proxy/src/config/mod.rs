@@ -386,6 +386,9 @@ pub(crate) struct Budget {
     /// For a limit that has to outlast a restart, and has been given nowhere to do so.
     #[serde(skip)]
     pub(crate) default_state_file: Option<PathBuf>,
+    /// For tools' requests in doubt, while there is no state file for them to be kept beside.
+    #[serde(skip)]
+    pub(crate) notes_file: Option<PathBuf>,
     pub(crate) run: Option<RunBudget>,
 }
 

@@ -334,3 +334,19 @@ async fn a_delete_is_refused_and_not_widened_if_a_parameter_of_it_cannot_be_pass
     assert_eq!((response.status().as_u16(), backend.calls()), (400, 0));
     assert!(body(response).await.contains("without `access_token`"));
 }
+
+#[tokio::test]
+async fn a_doubt_outlasts_a_restart_on_default_settings_unless_its_file_cannot_be_used() {
+    let damaged = [("belay.state.json.notes", "not notes\n")];
+    for (files, calls) in [(&[][..], 1), (&damaged, 2)] {
+        let tool = provider([Reply::hang_up()]).await;
+        let config = format!("backends.a.url = '{}'\ntools.t.backends = ['a']", tool.url("/"));
+        let pay =
+            |server: &Server| server.request("POST", "/tools/t/pay").header("x-belay-run", "1");
+        let server = Server::start(&config, files).await;
+        send(pay(&server)).await;
+        let Ok(server) = server.crash_and_restart().await else { panic!("it did not start") };
+        assert_eq!(send(pay(&server)).await.headers()["x-belay-in-doubt"], "true");
+        assert_eq!(tool.calls(), calls);
+    }
+}
