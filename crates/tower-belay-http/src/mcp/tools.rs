@@ -20,6 +20,12 @@ pub(super) struct Listed {
     is_outdated: bool,
 }
 
+impl Listed {
+    pub(super) fn is_hinted(&self) -> bool {
+        self.is_read_only || self.is_idempotent
+    }
+}
+
 /// An argument that the modern era repeats in a header.
 #[derive(Clone)]
 pub(super) struct Mirrored {
@@ -45,7 +51,7 @@ impl Tools {
 
     pub(super) fn note_restart(&self) {
         for tool in lock(&self.state).0.values_mut() {
-            tool.is_outdated = tool.is_read_only || tool.is_idempotent;
+            tool.is_outdated = tool.is_hinted();
         }
     }
 

@@ -361,3 +361,18 @@ async fn a_write_whose_later_round_is_not_run_is_in_doubt() {
         assert_eq!(backend.calls(), 1);
     }
 }
+
+#[tokio::test]
+async fn a_read_whose_session_has_expired_is_not_sent_if_it_has_become_a_write() {
+    let write = result(&json!({ "tools": [{ "name": "look" }] }));
+    for (list, words, calls) in [(tools(), "seen", 8), (write, "the tool has changed", 7)] {
+        let (before, after) = ([tools(), Reply::status(404)], [list, result(&json!("seen"))]);
+        let backend = provider([session("one"), before, session("two"), after].concat()).await;
+        let server = serve("", &[&backend]).await;
+        begin(&server).await;
+        body(send(post(&server, "tools/list", "").header("mcp-session-id", "one")).await).await;
+        let said = call(&server, "look").await;
+        assert!(said.contains(words), "{said}");
+        assert_eq!(backend.calls(), calls);
+    }
+}

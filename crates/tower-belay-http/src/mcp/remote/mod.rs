@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, StatusCode};
+use serde_json::json;
 use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::{Category, Delivery, Effect, Failure, Kind};
@@ -82,9 +83,12 @@ impl RemoteServer {
             exchange.set_may_have_run(false);
             let mut held = link.lock().await;
             let opened = self.open(&exchange, &mut held, expired.as_ref()).await?;
-            exchange.set_may_have_run(true);
             // No request may overtake the end of the handshake.
             let _held = message.is_some_and(|it| it.is(INITIALIZED)).then_some(held);
+            if expired.is_some() {
+                self.check_hint(&exchange, &opened).await?;
+            }
+            exchange.set_may_have_run(true);
             match self.send(&exchange, &opened).await {
                 Err(it) if has_handshake && opened.id.is_some() && is_expired(&it) => {
                     if expired.replace(opened).is_some() {
@@ -94,6 +98,23 @@ impl RemoteServer {
                 result => return result.or_else(|it| pass_on(&exchange, it)),
             }
         }
+    }
+
+    /// A session may have expired because another version took over, in which a read has become a write.
+    async fn check_hint(&self, exchange: &Exchange, opened: &Opened) -> Result<(), Failure> {
+        let tools = &exchange.caller.session.tools;
+        let name = exchange.message().and_then(RpcMessage::tool).unwrap_or_default();
+        let is_hinted = || tools.get(&name).is_some_and(|(it, _)| it.is_hinted());
+        if exchange.effect != Effect::Repeatable || !is_hinted() {
+            return Ok(());
+        }
+        let (list, changes) = (RpcMessage::request("tools/list", &json!({})), tools.changes());
+        let listed = self.send(&exchange.beside(list), opened).await.ok();
+        listed.as_ref().and_then(Response::message).inspect(|it| tools.learn(it.body(), changes));
+        let changed = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
+        let why =
+            "the tool has changed and may have an effect now; call it again if you still want it";
+        if is_hinted() { Ok(()) } else { Err(changed.with_message(why)) }
     }
 
     /// The client's session on this server, in place of one that has `expired`.
