@@ -158,6 +158,11 @@ impl Args {
     }
 
     fn child(&self) -> anyhow::Result<ChildServer> {
+        // The URL is not repeated, as it may hold a key.
+        anyhow::ensure!(
+            !self.command[0].to_string_lossy().contains("://"),
+            "give a server's URL after --url"
+        );
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         ChildServer::start(command).with_context(|| format!("cannot start {:?}", self.name()))

@@ -2,7 +2,7 @@
 
 use percent_encoding::percent_decode_str;
 
-/// PHP and .NET escape some of base64's characters in JSON. A tool's result that is JSON text has
+/// PHP, .NET and Gson escape some of base64's characters in JSON. A tool's result that is JSON text has
 /// them escaped twice, and a page has entities.
 const ESCAPES: &[&[(char, &str)]] = &[
     &[('/', r"\/")],
@@ -10,6 +10,8 @@ const ESCAPES: &[&[(char, &str)]] = &[
     &[('/', r"\\\/")],
     &[('+', r"\u002B")],
     &[('+', r"\\u002B")],
+    &[('=', r"\u003d")],
+    &[('=', r"\\u003d")],
     &[('/', "&#x2F;"), ('=', "&#x3D;")],
     &[('/', "&#x2F;")],
     &[('+', "&#43;")],
@@ -63,6 +65,7 @@ fn a_secret_is_known_in_the_spellings_of_urls_pages_and_other_json_writers() {
     for (secret, echoes) in [
         ("a/b+c", r"a/b+c a\/b+c a/b\u002Bc a\\/b+c a\\\/b+c a/b\\u002Bc a&#x2F;b+c a/b&#43;c"),
         ("a/b+c==", "a%2Fb%2Bc%3D%3D a/b%2Bc%3D%3D a%2Fb+c== a%2fb%2bc%3d%3d a%2Fb%2Bc=="),
+        ("a/b=", r"a/b\u003d a/b\\u003d"),
         ("/bot1:a", "%2Fbot1%3Aa /bot1%3Aa %2Fbot1:a"),
         ("a%2Fb%3D", "a/b= a/b%3D a%2fb%3d a%252Fb%253D"),
         ("a!$&@~", "a%21%24%26%40%7E"),
