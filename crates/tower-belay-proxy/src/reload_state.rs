@@ -18,6 +18,9 @@ use crate::output::Output;
 use crate::records::Records;
 use crate::transport::Transport;
 
+/// For the last alerts, after the drain.
+const TIME_TO_STOP: Duration = Duration::from_secs(5);
+
 pub(crate) struct ReloadState {
     pub(crate) monitor: Monitor,
     pub(crate) fleet: Option<Fleet>,
@@ -55,7 +58,7 @@ impl ReloadState {
         if let Some(redis) = &config.redis {
             let builder = Fleet::builder(&redis.url_env.value).prefix(&redis.prefix);
             let watched = fleet.insert(builder.connect().await.context("redis.url_env")?).clone();
-            _ = records.notes.set(watched.notes());
+            _ = records.with_spending.set(watched.notes());
             let effect = match redis.fail_open {
                 true => "This proxy acts alone, and its budgets can be overspent.",
                 false => {
@@ -86,13 +89,10 @@ impl ReloadState {
     /// A reload can give it its first file.
     pub(crate) fn open_files(&self, config: &Config) -> anyhow::Result<()> {
         let config::Budget { state_file, default_state_file, notes_file, .. } = &config.budget;
-        // A read-only folder must not stop a proxy that has asked for no file.
-        if let Some(file) = notes_file
-            && let Err(why) = self.records.keep_alone(file)
-        {
-            tracing::warn!(
-                "a restart will forget which requests are in doubt, because {} cannot keep them: {why:#}; set budget.state_file or [redis]",
-                file.display()
+        if let Some(file) = notes_file {
+            self.records.keep_alone(
+                file.clone(),
+                config.limits.drain_timeout.0.saturating_add(TIME_TO_STOP * 2),
             );
         }
         let Some(file) = state_file.as_ref().or(default_state_file.as_ref()) else { return Ok(()) };
@@ -110,7 +110,7 @@ impl ReloadState {
     pub(crate) async fn stop(&self) -> anyhow::Result<()> {
         self.access_log.finish().await;
         let saved = self.budgets.save();
-        self.monitor.shutdown(Duration::from_secs(5)).await;
+        self.monitor.shutdown(TIME_TO_STOP).await;
         if let Some(fleet) = &self.fleet {
             fleet.shutdown().await;
         }

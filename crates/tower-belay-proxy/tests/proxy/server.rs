@@ -66,6 +66,12 @@ impl Server {
         Self::run(self.command, self.folder).await
     }
 
+    /// Starts another with the same files, and gives back the process of this one.
+    pub(crate) async fn start_beside(self) -> (Self, Child) {
+        let new = Self::run(self.command, self.folder).await;
+        (new.unwrap_or_else(|(said, _)| panic!("{said}")), self.child)
+    }
+
     pub(crate) async fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id().expect("it is running"));
         assert!(Command::new("sh").args(["-c", &kill]).status().await.expect("a shell").success());

@@ -350,3 +350,18 @@ async fn a_doubt_outlasts_a_restart_on_default_settings_unless_its_file_cannot_b
         assert_eq!(tool.calls(), calls);
     }
 }
+
+#[tokio::test]
+async fn a_proxy_that_starts_before_the_last_has_stopped_still_learns_of_its_doubts() {
+    let tool = provider([Reply::hang_up()]).await;
+    let config = format!("backends.a.url = '{}'\ntools.t.backends = ['a']", tool.url("/"));
+    let pay = |server: &Server| server.request("POST", "/tools/t/pay").header("x-belay-run", "1");
+    let server = Server::start(&config, &[]).await;
+    send(pay(&server)).await;
+    let (server, mut old) = server.start_beside().await;
+    let repeat = tokio::spawn(send(pay(&server)));
+    send(server.request("GET", "/tools/none")).await;
+    old.kill().await.unwrap();
+    assert_eq!(repeat.await.unwrap().headers()["x-belay-in-doubt"], "true");
+    assert_eq!(tool.calls(), 1);
+}
