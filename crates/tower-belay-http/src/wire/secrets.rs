@@ -1,5 +1,6 @@
 //! A request's credentials, so that they can be kept from other backends and out of reports.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -91,7 +92,10 @@ impl Secrets {
 
         let secrets = in_headers.chain(in_cookies).chain(in_query).chain(password);
         let secrets = secrets.chain(unnamed.into_iter().map(|it| &**it));
-        Self(secrets.filter(|secret| secret.len() >= SHORTEST).flat_map(spellings).collect())
+        let mut all = Vec::from_iter(secrets.filter(|it| it.len() >= SHORTEST).flat_map(spellings));
+        // A shorter one can be part of a longer, and would leave the rest of it or half an escape.
+        all.sort_by_key(|it| Reverse(it.len()));
+        Self(all.into())
     }
 
     /// Leaves out placeholders such as `ollama`, which a good answer may well contain.
@@ -129,4 +133,10 @@ fn a_token_in_the_path_is_known_with_no_endpoint_although_the_request_has_a_key(
     let secrets = Secrets::of(&request.body(()).unwrap());
     let scrubbed = secrets.scrub_text("key-123456 cannot GET /hooks/Zq81xT0pLm42aB/send");
     assert_eq!(scrubbed, "[redacted] cannot GET [redacted]/send");
+}
+
+#[test]
+fn an_error_that_escapes_its_slashes_is_still_json_once_it_is_scrubbed() {
+    let secrets = Secrets::of(&Request::get("/bot1:Zq81xT0pLm42aB/send").body(()).unwrap());
+    assert_eq!(secrets.scrub_text(r#""h\/bot1:Zq81xT0pLm42aB\/send""#), r#""h[redacted]\/send""#);
 }

@@ -13,7 +13,7 @@ const SHORTEST_BASE64: usize = 16;
 pub(crate) struct UrlSecrets {
     /// The path as far as its last segment with a token, and each parameter that holds one.
     pub(super) echoes: Vec<String>,
-    /// Also each token, and a path with a code that is too short to be sure of. A whole precedes its parts.
+    /// Also each token, and a path with a code that is too short to be sure of.
     pub(crate) in_errors: Vec<String>,
 }
 
