@@ -18,6 +18,8 @@ pub(super) fn reply(job: &Job, conversation: &Conversation, process: u32) -> Vec
             job.seed << 16 | turn << 8 | if varies { process.into() } else { 0 },
         )
     };
+    // A call can be taken for a rewording of each other effect in turn, and is held back each time.
+    let most_repeats = job.intents.len().max(3);
     let mut due = Vec::new();
     for (number, intent) in job.intents.iter().enumerate() {
         let own = Vec::from_iter(
@@ -27,7 +29,7 @@ pub(super) fn reply(job: &Job, conversation: &Conversation, process: u32) -> Vec
             .iter()
             .any(|(_, it)| it.message().is_some_and(|it| it.contains(&label(number))));
         let arguments = match own.last() {
-            _ if was_done || own.len() > 3 => continue,
+            _ if was_done || own.len() > most_repeats => continue,
             Some((call, result)) if was_not_run(result) => call.arguments().clone(),
             Some((call, result)) if habits.repeats && own.len() == 1 && !is_answer(result) => {
                 call.arguments().clone()
