@@ -338,8 +338,9 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     fn record(&mut self, position: usize, failed: Failed, attempts: &mut Attempts) {
         let (failure, was_asked_again) =
             (failed.failure.clone(), self.asked_again.contains(&position));
-        let goes_on =
-            failed.remark.gave_way && (!was_asked_again || !failed.remark.holds.is_empty());
+        // With nothing to wait for, it would be asked again at once, and so without end.
+        let has_a_wait = failed.remark.holds.iter().any(|it| it.reason != Reason::Diverted);
+        let goes_on = failed.remark.gave_way && (!was_asked_again || has_a_wait);
         if goes_on {
             self.gave_way.insert(
                 self.gave_way.partition_point(|(it, _)| *it < position),

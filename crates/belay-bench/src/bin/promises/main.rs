@@ -101,3 +101,8 @@ fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
 fn rivals_that_are_refused_at_once_do_not_spin() {
     assert_eq!(check_layers(610_375, false), Ok(()));
 }
+
+#[test]
+fn a_pool_that_gives_way_each_time_that_it_is_asked_again_does_not_spin() {
+    assert_eq!(check_layers(9_996_309, false), Ok(()));
+}
