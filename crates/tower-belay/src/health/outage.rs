@@ -105,6 +105,12 @@ impl Outage {
         !matches!(self.cause, Cause::Slow | Cause::Unreliable) && self.answers == 0
     }
 
+    /// A backup may get no requests but rivals, so one of them probes if no other call has.
+    pub(super) fn takes_rivals(&self, now: Instant, policy: &BreakerPolicy) -> bool {
+        let is_due = self.probed.is_none_or(|at| now - at >= policy.longest_cooldown());
+        self.cause == Cause::Mending || (is_due && self.running.is_none())
+    }
+
     /// While a probe shows that the backend is back, the calls that cannot wait for it are lost. So
     /// where that takes long, they are not refused until the outage is much longer.
     pub(super) fn grace_for(failure: Duration, answer: Duration, patience: Duration) -> Duration {

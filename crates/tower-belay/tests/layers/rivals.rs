@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, service_fn};
-use tower_belay::{Attempt, BalanceLayer, FallbackLayer, Limit, Meter, Outcome, Run, Usage};
+use tower_belay::{Attempt, BalanceLayer, FallbackLayer, Hedge, Limit, Meter, Outcome, Run, Usage};
 
 use crate::*;
 
@@ -237,6 +237,20 @@ async fn a_primary_keeps_its_calls_when_they_grow_longer_and_the_backup_does_no_
         assert!(results.iter().all(|(it, took)| it.is_ok() && *took <= secs(41)));
         assert_eq!((primary.calls(), backup.calls()), (1_500, 7));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_is_asked_only_as_a_rival_is_used_again_once_its_key_is_good() {
+    let backend: Numbers = Script::new([Step::fail(Kind::Auth), Step::ok(2)]);
+    let backup = llm().dedicated().named("backup").layer(backend.clone());
+    call(&backup).await.unwrap_err();
+    let chain = FallbackLayer::new(Effect::Repeatable, "primary").then("backup", backup);
+    let chain = chain.hedge(Hedge::After(secs(1))).layer(Script::new([Step::ok(1).after(secs(9))]));
+    let mut answers = Vec::new();
+    for _ in 0..4 {
+        answers.push(call(&chain).await.unwrap().value);
+    }
+    assert_eq!(answers, [1, 1, 2, 2]);
 }
 
 #[tokio::test(start_paused = true)]

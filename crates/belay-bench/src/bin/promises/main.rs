@@ -103,6 +103,11 @@ fn rivals_that_are_refused_at_once_do_not_spin() {
 }
 
 #[test]
+fn a_breaker_that_sees_only_rivals_lets_one_in_after_its_outage() {
+    assert_eq!(check_layers(10_219_578, false), Ok(()));
+}
+
+#[test]
 fn a_pool_that_gives_way_each_time_that_it_is_asked_again_does_not_spin() {
     assert_eq!(check_layers(9_996_309, false), Ok(()));
 }

@@ -159,7 +159,7 @@ impl Record {
         let open = match &self.outage {
             _ if self.is_forced => return Some(Obstacle::Forced),
             // A backend in trouble has no use for a second request of the same call.
-            Some(it) if caller.is_rival && it.cause != Cause::Mending => {
+            Some(it) if caller.is_rival && !it.takes_rivals(now, policy) => {
                 Some(Obstacle::Diverted(now))
             }
             Some(outage) => outage.obstacle(caller, waits_until, now, policy),

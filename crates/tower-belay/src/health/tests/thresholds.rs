@@ -44,6 +44,16 @@ fn probes_grow_rarer_with_an_outages_age_unless_many_calls_are_being_refused() {
 }
 
 #[test]
+fn a_rival_is_the_probe_once_no_other_call_has_been_for_a_cooldown() {
+    let (policy, rival) = (BreakerPolicy::adaptive(), Caller { is_rival: true, ..ANYONE });
+    let (mut record, began) = (Record::default(), Instant::now());
+    record.open_for(secs(1.0), began, &policy);
+    let mut admit_at = |age| admit(&mut record, rival, began + secs(age), &policy).is_some();
+    // The last finds that probe still running.
+    assert_eq!([14.9, 15.0, 45.0].map(&mut admit_at), [false, true, false]);
+}
+
+#[test]
 fn a_probe_shows_life_a_little_after_twice_the_time_of_a_failure() {
     assert_eq!(proof(secs(1.0)), Duration::from_millis(2_200));
 }
