@@ -9,6 +9,7 @@ use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 use tower_belay::Effect;
 
+use super::Trust;
 use super::message::RpcMessage;
 use super::session::{Flight, Session};
 use super::tools::Mirrored;
@@ -25,6 +26,8 @@ pub struct Exchange {
     pub(super) server: Arc<str>,
     pub(super) flight: Option<Arc<Flight>>,
     pub(super) effect: Effect,
+    /// How far hints are trusted, if the call is repeatable only because of its tool's hint.
+    pub(super) rests_on_hint: Option<Trust>,
     /// The tool's own, if it has one.
     pub(super) timeout: Option<Duration>,
     pub(super) max_time: Duration,
@@ -75,6 +78,7 @@ impl Exchange {
             server: Arc::default(),
             flight: None,
             effect: Effect::Repeatable,
+            rests_on_hint: None,
             timeout: None,
             max_time: Duration::MAX,
             patience: None,

@@ -3,10 +3,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use serde_json::{Value, json};
+use tower_belay::Failure;
+
+use super::exchange::Response;
+use super::message::RpcMessage;
 use crate::wire::json::Json;
 use crate::wire::lock;
 
 const MOST_TOOLS: usize = 100_000;
+const MOST_PAGES: usize = 100;
 const DEEPEST_PARAMETER: usize = 16;
 
 #[derive(Clone, Default)]
@@ -17,13 +23,7 @@ pub(super) struct Listed {
     /// How many changes the server had announced when it was listed.
     changes: u64,
     /// It has a hint from a server that has been replaced since, perhaps by another version.
-    is_outdated: bool,
-}
-
-impl Listed {
-    pub(super) fn is_hinted(&self) -> bool {
-        self.is_read_only || self.is_idempotent
-    }
+    pub(super) is_outdated: bool,
 }
 
 /// An argument that the modern era repeats in a header.
@@ -51,7 +51,7 @@ impl Tools {
 
     pub(super) fn note_restart(&self) {
         for tool in lock(&self.state).0.values_mut() {
-            tool.is_outdated = tool.is_hinted();
+            tool.is_outdated = tool.is_read_only || tool.is_idempotent;
         }
     }
 
@@ -73,9 +73,30 @@ impl Tools {
         });
     }
 
-    /// After a whole list, forgets the tools that were not in it.
-    pub(super) fn keep_those_from(&self, changes: u64) {
-        lock(&self.state).0.retain(|_, it| it.changes >= changes);
+    /// Asks for every page, in the protocol version of `call`, and says whether the list was whole.
+    pub(super) async fn list<F: Future<Output = Result<Response, Failure>>>(
+        &self,
+        call: &RpcMessage,
+        ask: impl Fn(RpcMessage) -> F,
+    ) -> Result<bool, Failure> {
+        let (changes, mut params) = (self.changes(), json!({}));
+        if call.modern_version().is_some()
+            && let Ok(Value::Object(mut meta)) = serde_json::from_slice(call.get("_meta").text())
+        {
+            meta.remove("progressToken");
+            params["_meta"] = meta.into();
+        }
+        for _ in 0..MOST_PAGES {
+            let response = ask(RpcMessage::request("tools/list", &params)).await?;
+            let Some(page) = response.message().filter(|it| !it.is_error()) else { break };
+            self.learn(page.body(), changes);
+            let Some(cursor) = page.get("nextCursor").as_str().filter(|it| !it.is_empty()) else {
+                lock(&self.state).0.retain(|_, it| it.changes >= changes);
+                return Ok(true);
+            };
+            params["cursor"] = Value::from(cursor);
+        }
+        Ok(false)
     }
 
     /// Also says whether the list may have changed since.

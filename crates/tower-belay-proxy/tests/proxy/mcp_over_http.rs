@@ -365,9 +365,16 @@ async fn a_write_whose_later_round_is_not_run_is_in_doubt() {
 #[tokio::test]
 async fn a_read_whose_session_has_expired_is_not_sent_if_it_has_become_a_write() {
     let write = result(&json!({ "tools": [{ "name": "look" }] }));
-    for (list, words, calls) in [(tools(), "seen", 8), (write, "the tool has changed", 7)] {
-        let (before, after) = ([tools(), Reply::status(404)], [list, result(&json!("seen"))]);
-        let backend = provider([session("one"), before, session("two"), after].concat()).await;
+    let first_page = result(&json!({ "tools": [], "nextCursor": "2" }));
+    for (pages, words, calls) in [
+        (vec![tools()], "seen", 8),
+        (vec![first_page.clone(), tools()], "seen", 9),
+        (vec![write.clone()], "no longer listed as a read", 7),
+        (vec![first_page, write], "no longer listed as a read", 8),
+        (vec![result(&json!({ "tools": [] }))], "no longer listed as a read", 7),
+    ] {
+        let before = [session("one"), [tools(), Reply::status(404)], session("two")].concat();
+        let backend = provider([before, pages, vec![result(&json!("seen"))]].concat()).await;
         let server = serve("", &[&backend]).await;
         begin(&server).await;
         body(send(post(&server, "tools/list", "").header("mcp-session-id", "one")).await).await;

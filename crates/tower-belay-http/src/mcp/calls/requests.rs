@@ -67,10 +67,11 @@ impl Calls {
         let (session, changes) = (exchange.caller.session.clone(), self.memory.tools.changes());
         let is_quick = request.method().is_some_and(|it| it == "ping" || it.ends_with("/list"));
         exchange.patience = is_quick.then_some(PATIENCE_FOR_A_READ);
+        let is_clients_list = request.is("tools/list") && !exchange.is_own;
         let response = self.send(exchange, request, self.settings.events.clone(), false).await?;
         if let Some(result) = response.message().filter(|it| !it.is_error()) {
             session.remember(request);
-            if request.is("tools/list") {
+            if is_clients_list {
                 self.memory.tools.learn(result.body(), changes);
             }
         }

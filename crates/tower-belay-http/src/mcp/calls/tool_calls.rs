@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use tokio::time::timeout;
 use tower_belay::event::{Event, What};
 use tower_belay::{Delivery, Effect, Events, Failure, Stop};
@@ -16,7 +15,6 @@ use crate::model::records::digest;
 use crate::model::{NamedRun, Owner};
 
 const TIME_TO_LIST: Duration = Duration::from_secs(15);
-const MOST_PAGES: usize = 100;
 const HEADERS_DIFFER: f64 = -32020.0;
 
 impl Calls {
@@ -33,8 +31,10 @@ impl Calls {
             None => settings.events.clone(),
         };
         let Listed { is_read_only, is_idempotent, mirrored, .. } = listed.unwrap_or_default();
-        let hinted = || settings.trust.effect(is_read_only, is_idempotent);
-        let is_read = settings.effects.get(&name).unwrap_or_else(hinted) == Effect::Repeatable;
+        let (declared, hinted) =
+            (settings.effects.get(&name), settings.trust.effect(is_read_only, is_idempotent));
+        let is_read = *declared.as_ref().unwrap_or(&hinted) == Effect::Repeatable;
+        exchange.rests_on_hint = (is_read && declared.is_none()).then_some(settings.trust);
         exchange.effect = if is_read { Effect::Repeatable } else { Effect::Once };
         (exchange.timeout, exchange.mirrored) = (settings.timeouts.get(&name), mirrored);
 
@@ -142,27 +142,15 @@ impl Calls {
     }
 
     async fn list(&self, exchange: &Exchange, call: &RpcMessage) -> Option<()> {
-        let (changes, mut params) = (self.memory.tools.changes(), json!({}));
-        if call.modern_version().is_some() {
-            params["_meta"] = serde_json::from_slice(call.get("_meta").text()).ok()?;
-            params["_meta"].as_object_mut()?.remove("progressToken");
-        }
-        for _ in 0..MOST_PAGES {
-            let request = RpcMessage::request("tools/list", &params);
+        let ask = |request: RpcMessage| async move {
             let registered = exchange.caller.session.register(&request);
             let own = Exchange {
                 flight: Some(registered.flight.clone()),
                 ..exchange.beside(request.clone())
             };
-            let page =
-                self.ask(own, &request).await.ok()?.frame.message.filter(|it| !it.is_error())?;
-            let Some(cursor) = page.get("nextCursor").as_str().filter(|it| !it.is_empty()) else {
-                self.memory.tools.keep_those_from(changes);
-                return Some(());
-            };
-            params["cursor"] = Value::from(cursor);
-        }
-        None
+            self.ask(own, &request).await
+        };
+        self.memory.tools.list(call, ask).await.ok()?.then_some(())
     }
 
     /// A doubt outlasts a session, since a client that reconnects may well call again.

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, StatusCode};
-use serde_json::json;
 use tokio::time::sleep;
 use tower::{BoxError, Service, ServiceExt};
 use tower_belay::{Category, Delivery, Effect, Failure, Kind};
@@ -85,11 +84,12 @@ impl RemoteServer {
             let opened = self.open(&exchange, &mut held, expired.as_ref()).await?;
             // No request may overtake the end of the handshake.
             let _held = message.is_some_and(|it| it.is(INITIALIZED)).then_some(held);
-            if expired.is_some() {
+            let send = async {
                 self.check_hint(&exchange, &opened).await?;
-            }
-            exchange.set_may_have_run(true);
-            match self.send(&exchange, &opened).await {
+                exchange.set_may_have_run(true);
+                self.send(&exchange, &opened).await
+            };
+            match send.await {
                 Err(it) if has_handshake && opened.id.is_some() && is_expired(&it) => {
                     if expired.replace(opened).is_some() {
                         return pass_on(&exchange, it);
@@ -102,19 +102,27 @@ impl RemoteServer {
 
     /// A session may have expired because another version took over, in which a read has become a write.
     async fn check_hint(&self, exchange: &Exchange, opened: &Opened) -> Result<(), Failure> {
-        let tools = &exchange.caller.session.tools;
-        let name = exchange.message().and_then(RpcMessage::tool).unwrap_or_default();
-        let is_hinted = || tools.get(&name).is_some_and(|(it, _)| it.is_hinted());
-        if exchange.effect != Effect::Repeatable || !is_hinted() {
+        let Some((trust, call)) = exchange.rests_on_hint.zip(exchange.message()) else {
+            return Ok(());
+        };
+        let (tools, name) = (&exchange.caller.session.tools, call.tool().unwrap_or_default());
+        let current = || tools.get(&name).map(|(it, _)| it).filter(|it| !it.is_outdated);
+        if current().is_none() {
+            let ask = |list| async {
+                let own = exchange.beside(list);
+                match self.send(&own, opened).await {
+                    Err(it) if !is_expired(&it) => pass_on(&own, it),
+                    result => result,
+                }
+            };
+            tools.list(call, ask).await?;
+        }
+        let effect = current().map(|it| trust.effect(it.is_read_only, it.is_idempotent));
+        if effect == Some(Effect::Repeatable) {
             return Ok(());
         }
-        let (list, changes) = (RpcMessage::request("tools/list", &json!({})), tools.changes());
-        let listed = self.send(&exchange.beside(list), opened).await.ok();
-        listed.as_ref().and_then(Response::message).inspect(|it| tools.learn(it.body(), changes));
-        let changed = Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent);
-        let why =
-            "the tool has changed and may have an effect now; call it again if you still want it";
-        if is_hinted() { Ok(()) } else { Err(changed.with_message(why)) }
+        let why = "the tool is no longer listed as a read; call it again if you still want it";
+        Err(Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent).with_message(why))
     }
 
     /// The client's session on this server, in place of one that has `expired`.
