@@ -82,6 +82,7 @@ async fn a_mistake_on_the_command_line_is_named_and_no_key_is_repeated() {
     for (arguments, words) in [
         (&["--", "no-such-program"][..], "cannot start \"no-such-program\""),
         (&[], "--url"),
+        (&["--", &format!("http://127.0.0.1:1/{MAIN_KEY}")], "after --url"),
         (&["--timeout", "5", "--", "cat"], "with its unit"),
         (&["--url", "example.org"], "--url: "),
         (&["--url", "http://127.0.0.1:1", "--api-key-env", MAIN_KEY], "not the secret"),
