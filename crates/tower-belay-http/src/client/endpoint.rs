@@ -20,7 +20,7 @@ use crate::model::records::digest;
 use crate::model::{ModelRequest, path};
 use crate::wire::Replay;
 use crate::wire::secrets::{Secrets, is_credential_header};
-use crate::wire::url_secrets::UrlSecrets;
+use crate::wire::unnamed_secrets::UnnamedSecrets;
 
 /// They choose whose account a key is used for.
 const ACCOUNT_HEADERS: &[&str] = &[
@@ -47,7 +47,7 @@ const ACCOUNT_HEADERS: &[&str] = &[
 #[derive(Clone)]
 pub struct Endpoint {
     pub(super) base: Uri,
-    url_secrets: Arc<UrlSecrets>,
+    unnamed_secrets: Arc<UnnamedSecrets>,
     /// The model's name, and the same as JSON.
     model: Option<(Arc<str>, Bytes)>,
     headers: HeaderMap,
@@ -82,7 +82,7 @@ impl Endpoint {
             InvalidSetting::new("url", "must look like http://host:port/path or https://host/path")
         })?;
         Ok(Self {
-            url_secrets: UrlSecrets::of(&base).into(),
+            unnamed_secrets: UnnamedSecrets::of(&base).into(),
             base,
             model: None,
             headers: HeaderMap::new(),
@@ -229,7 +229,7 @@ impl Endpoint {
         let name = HeaderName::try_from(name).map_err(|_| invalid())?;
         value.set_sensitive(is_secret);
         // Its name may not show that it holds a credential, and a server may echo only a part of it.
-        Arc::make_mut(&mut self.url_secrets).add_to_errors(value.to_str().unwrap_or_default());
+        Arc::make_mut(&mut self.unnamed_secrets).add_to_errors(value.to_str().unwrap_or_default());
         self.headers.insert(name, value);
         Ok(self)
     }
@@ -271,7 +271,7 @@ impl Endpoint {
         head.uri = url::join(&self.base, &head.uri, self.is_model, name).ok_or_else(|| {
             invalid().with_message("the path does not stay within the backend's base URL")
         })?;
-        head.extensions.insert(self.url_secrets.clone());
+        head.extensions.insert(self.unnamed_secrets.clone());
         // The version that a caller used to reach us says nothing about this backend.
         head.version = Version::default();
 
@@ -366,12 +366,12 @@ impl Endpoint {
     pub(crate) fn secrets(&self) -> Secrets {
         let mut headers = self.headers.clone();
         self.fetched_key().map(|(name, value)| headers.append(name, value));
-        Secrets::of_backend(&headers, &self.base, &self.url_secrets)
+        Secrets::of_backend(&headers, &self.base, &self.unnamed_secrets)
     }
 
     #[cfg(feature = "mcp")]
     pub(crate) fn secrets_in_errors(&self) -> Secrets {
-        Secrets::new(&self.headers, &self.base, &self.url_secrets.in_errors)
+        Secrets::new(&self.headers, &self.base, &self.unnamed_secrets.in_errors)
     }
 
     fn fetched_key(&self) -> Option<(&HeaderName, HeaderValue)> {

@@ -19,7 +19,7 @@ mod replay;
 pub(crate) mod secrets;
 mod spellings;
 pub(crate) mod splice;
-pub(crate) mod url_secrets;
+pub(crate) mod unnamed_secrets;
 
 use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -10,7 +10,7 @@ use memchr::memmem;
 
 use super::idempotency::carries_key;
 use super::spellings::spellings;
-use super::url_secrets::{UrlSecrets, tokens};
+use super::unnamed_secrets::{UnnamedSecrets, tokens};
 
 const REDACTED: &str = "[redacted]";
 
@@ -56,19 +56,19 @@ pub(crate) struct Secrets(Arc<[String]>);
 impl Secrets {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
         let (headers, uri) = (request.headers(), request.uri());
-        match request.extensions().get::<Arc<UrlSecrets>>() {
+        match request.extensions().get::<Arc<UnnamedSecrets>>() {
             Some(base) => Self::new(headers, uri, &base.in_errors),
             // With no endpoint, nothing tells the backend's part of the URL from the caller's.
-            None => Self::new(headers, uri, &UrlSecrets::of(uri).echoes),
+            None => Self::new(headers, uri, &UnnamedSecrets::of(uri).echoes),
         }
     }
 
     /// Beside a key, a token in the URL is taken for an account's id, which answers link to.
-    pub(crate) fn of_backend(headers: &HeaderMap, uri: &Uri, in_url: &UrlSecrets) -> Self {
-        let is_keyless = Self::new(headers, uri, []).0.is_empty();
+    pub(crate) fn of_backend(headers: &HeaderMap, uri: &Uri, unnamed: &UnnamedSecrets) -> Self {
+        let is_keyless = named(headers, uri).all(|it| it.len() < SHORTEST);
         // Azure Functions calls its key `code`, and OpenWeather `appid`.
         let is_secret = |it: &&String| is_keyless || is_named(it, &["code", "appid", "auth"]);
-        Self::new(headers, uri, in_url.echoes.iter().filter(is_secret))
+        Self::new(headers, uri, unnamed.echoes.iter().filter(is_secret))
     }
 
     pub(crate) fn new<'a>(
@@ -76,22 +76,7 @@ impl Secrets {
         uri: &'a Uri,
         unnamed: impl IntoIterator<Item = &'a String>,
     ) -> Self {
-        let in_headers = (headers.iter())
-            .filter(|(name, value)| may_be_credential_header(name, value))
-            // The last word, because of schemes such as `Bearer`.
-            .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
-        let cookies = headers.get_all(COOKIE).iter().filter_map(|it| it.to_str().ok());
-        let in_cookies = (cookies.flat_map(|it| it.split(';')))
-            .filter_map(|cookie| Some(cookie.split_once('=')?.1))
-            .filter(|value| tokens(value).next().is_some());
-        let in_query = (uri.query().unwrap_or_default().split('&'))
-            .filter(|pair| may_be_credential_parameter(pair))
-            .filter_map(|pair| Some(pair.split_once('=')?.1));
-        let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
-        let password = user.and_then(|(user, _)| user.rsplit(':').next());
-
-        let secrets = in_headers.chain(in_cookies).chain(in_query).chain(password);
-        let secrets = secrets.chain(unnamed.into_iter().map(|it| &**it));
+        let secrets = named(headers, uri).chain(unnamed.into_iter().map(|it| &**it));
         let mut all = Vec::from_iter(secrets.filter(|it| it.len() >= SHORTEST).flat_map(spellings));
         // A shorter one can be part of a longer, and would leave the rest of it or half an escape.
         all.sort_by_key(|it| Reverse(it.len()));
@@ -125,6 +110,25 @@ impl Secrets {
     fn appear_in(&self, bytes: &[u8]) -> bool {
         self.0.iter().any(|secret| memmem::find(bytes, secret.as_bytes()).is_some())
     }
+}
+
+/// The secrets that are known by their names or their places.
+fn named<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl Iterator<Item = &'a str> {
+    let in_headers = (headers.iter())
+        .filter(|(name, value)| may_be_credential_header(name, value))
+        // The last word, because of schemes such as `Bearer`.
+        .filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
+    let cookies = headers.get_all(COOKIE).iter().filter_map(|it| it.to_str().ok());
+    let in_cookies = (cookies.flat_map(|it| it.split(';')))
+        .filter_map(|cookie| Some(cookie.split_once('=')?.1))
+        .filter(|value| tokens(value).next().is_some());
+    let in_query = (uri.query().unwrap_or_default().split('&'))
+        .filter(|pair| may_be_credential_parameter(pair))
+        .filter_map(|pair| Some(pair.split_once('=')?.1));
+    let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@'));
+    let password = user.and_then(|(user, _)| user.rsplit(':').next());
+
+    in_headers.chain(in_cookies).chain(in_query).chain(password)
 }
 
 #[test]

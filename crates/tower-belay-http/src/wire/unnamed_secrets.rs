@@ -1,4 +1,4 @@
-//! The secrets in a backend's own URL, which have no name to know them by.
+//! The secrets in a backend's own URL and headers that have no name to know them by.
 
 use http::Uri;
 
@@ -10,14 +10,14 @@ const SHORTEST_BASE64: usize = 16;
 /// A token in a URL may as well be an account's id, which good answers are full of. So an answer
 /// loses only an echo of the URL, and an error loses the token wherever it stands.
 #[derive(Clone)]
-pub(crate) struct UrlSecrets {
+pub(crate) struct UnnamedSecrets {
     /// The path as far as its last segment with a token, and each parameter that holds one.
     pub(super) echoes: Vec<String>,
     /// Also each token, and a path with a code that is too short to be sure of.
     pub(crate) in_errors: Vec<String>,
 }
 
-impl UrlSecrets {
+impl UnnamedSecrets {
     pub(crate) fn of(url: &Uri) -> Self {
         let (path, query) = (url.path(), url.query().unwrap_or_default());
         let last = path.rsplit('/').find(|it| tokens(it).next().is_some());
@@ -77,7 +77,7 @@ mod tests {
 
         #[test]
         fn a_random_token_is_known(token in "[A-Za-z0-9_-]{32}|[0-9a-f]{32}|[A-Za-z0-9]{24}") {
-            let secrets = UrlSecrets::of(&format!("/bot1:{token}/send").parse().unwrap());
+            let secrets = UnnamedSecrets::of(&format!("/bot1:{token}/send").parse().unwrap());
             prop_assert_eq!(secrets.echoes, [format!("/bot1:{token}")]);
         }
     }
