@@ -9,7 +9,7 @@ use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 use tower_belay::Effect;
 
-use super::Trust;
+use super::hint::Hint;
 use super::message::RpcMessage;
 use super::session::{Flight, Session};
 use super::tools::Mirrored;
@@ -26,8 +26,7 @@ pub struct Exchange {
     pub(super) server: Arc<str>,
     pub(super) flight: Option<Arc<Flight>>,
     pub(super) effect: Effect,
-    /// How far hints are trusted, if the call is repeatable only because of its tool's hint.
-    pub(super) rests_on_hint: Option<Trust>,
+    pub(super) hint: Option<Arc<Hint>>,
     /// The tool's own, if it has one.
     pub(super) timeout: Option<Duration>,
     pub(super) max_time: Duration,
@@ -78,7 +77,7 @@ impl Exchange {
             server: Arc::default(),
             flight: None,
             effect: Effect::Repeatable,
-            rests_on_hint: None,
+            hint: None,
             timeout: None,
             max_time: Duration::MAX,
             patience: None,

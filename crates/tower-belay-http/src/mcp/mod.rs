@@ -36,6 +36,7 @@ mod session;
 mod exchange;
 
 mod child;
+mod hint;
 mod remote;
 mod replica;
 

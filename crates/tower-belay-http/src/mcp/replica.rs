@@ -161,6 +161,10 @@ async fn attempt(
     if flight.cancelled.is_cancelled() {
         return Err(Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent));
     }
+    let hint = exchange.hint.clone();
+    if let Some(hint) = &hint {
+        hint.check(&server, &exchange, &request).await?;
+    }
     let (is_first, timeout) = (flight.begin_attempt(), exchange.timeout.unwrap_or(timeout));
     // Whatever a server still says of an earlier attempt must not be taken for this one's answer.
     if !is_first || flight.shares_id {
@@ -192,6 +196,7 @@ async fn attempt(
     let is_turned_down = |it: &Failure| it.delivery() != Delivery::PossiblyExecuted;
     flight.set_may_have_run(!result.as_ref().is_err_and(is_turned_down));
     let result = result.map_err(|failure| {
+        hint.iter().for_each(|it| it.note(&failure));
         let waited = flight.age().saturating_add(failure.retry_after().unwrap_or_default());
         let is_too_late =
             is_turned_down(&failure) && failure.stop().is_none() && waited > MOST_WAITED;

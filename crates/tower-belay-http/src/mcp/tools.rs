@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use serde_json::{Value, json};
-use tower_belay::Failure;
+use tokio::time::timeout;
+use tower_belay::{Failure, Kind};
 
 use super::exchange::Response;
 use super::message::RpcMessage;
@@ -13,6 +15,9 @@ use crate::wire::lock;
 
 const MOST_TOOLS: usize = 100_000;
 const MOST_PAGES: usize = 100;
+/// A server that has just started may announce changes while it is being listed.
+const MOST_LISTS: usize = 3;
+pub(super) const TIME_TO_LIST: Duration = Duration::from_secs(15);
 const DEEPEST_PARAMETER: usize = 16;
 
 #[derive(Clone, Default)]
@@ -20,10 +25,8 @@ pub(super) struct Listed {
     pub(super) is_read_only: bool,
     pub(super) is_idempotent: bool,
     pub(super) mirrored: Arc<[Mirrored]>,
-    /// How many changes the server had announced when it was listed.
+    /// How many changes there had been when its list was asked for.
     changes: u64,
-    /// It has a hint from a server that has been replaced since, perhaps by another version.
-    pub(super) is_outdated: bool,
 }
 
 /// An argument that the modern era repeats in a header.
@@ -35,50 +38,82 @@ pub(super) struct Mirrored {
 
 #[derive(Default)]
 pub(super) struct Tools {
-    state: Mutex<(HashMap<String, Listed>, u64)>,
+    state: Mutex<State>,
     /// Held while we ask for the list ourselves.
-    pub(super) listing: tokio::sync::Mutex<()>,
+    listing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    tools: HashMap<String, Listed>,
+    /// Counts the changes that the server has announced, and its restarts, as those may bring another version.
+    changes: u64,
+    /// That count after the latest announcement.
+    announced: u64,
 }
 
 impl Tools {
     pub(super) fn changes(&self) -> u64 {
-        lock(&self.state).1
+        lock(&self.state).changes
     }
 
     pub(super) fn note_change(&self) {
-        lock(&self.state).1 += 1;
+        let state = &mut *lock(&self.state);
+        state.changes += 1;
+        state.announced = state.changes;
     }
 
     pub(super) fn note_restart(&self) {
-        for tool in lock(&self.state).0.values_mut() {
-            tool.is_outdated = tool.is_read_only || tool.is_idempotent;
-        }
+        lock(&self.state).changes += 1;
     }
 
     /// `page` was asked for after so many `changes`.
     pub(super) fn learn(&self, page: Json<'_>, changes: u64) {
-        let tools = &mut lock(&self.state).0;
+        let tools = &mut lock(&self.state).tools;
         page.get("tools").elements(|tool| {
             let [name, hints, schema] = tool.pick(["name", "annotations", "inputSchema"]);
             let Some(name) = name.as_str() else { return };
-            if tools.len() < MOST_TOOLS || tools.contains_key(&*name) {
+            if tools.get(&*name).map_or(tools.len() < MOST_TOOLS, |it| it.changes <= changes) {
                 let [is_read_only, is_idempotent] =
                     hints.pick(["readOnlyHint", "idempotentHint"]).map(Json::is_true);
                 let mut mirrored = Vec::new();
                 find_mirrored(schema, &[], &mut mirrored);
-                let (mirrored, is_outdated) = (mirrored.into(), false);
-                let listed = Listed { is_read_only, is_idempotent, mirrored, changes, is_outdated };
+                let mirrored = mirrored.into();
+                let listed = Listed { is_read_only, is_idempotent, mirrored, changes };
                 tools.insert(name.into(), listed);
             }
         });
     }
 
-    /// Asks for every page, in the protocol version of `call`, and says whether the list was whole.
+    /// Lists the tools until what is known of the one called `name` is current.
+    pub(super) async fn refresh<F: Future<Output = Result<Response, Failure>>>(
+        &self,
+        name: &str,
+        call: &RpcMessage,
+        ask: impl Fn(RpcMessage) -> F,
+    ) -> Result<(), Failure> {
+        let is_stale = || self.get(name).is_some_and(|(_, is_stale)| is_stale);
+        if !is_stale() {
+            return Ok(());
+        }
+        let lists = async {
+            let _listing = self.listing.lock().await;
+            for _ in 0..MOST_LISTS {
+                if is_stale() {
+                    self.list(call, &ask).await?;
+                }
+            }
+            if is_stale() { Err(unusable("the list keeps changing")) } else { Ok(()) }
+        };
+        timeout(TIME_TO_LIST, lists).await.unwrap_or_else(|_| Err(Kind::Timeout.into()))
+    }
+
+    /// Asks for every page, in the protocol version of `call`.
     pub(super) async fn list<F: Future<Output = Result<Response, Failure>>>(
         &self,
         call: &RpcMessage,
         ask: impl Fn(RpcMessage) -> F,
-    ) -> Result<bool, Failure> {
+    ) -> Result<(), Failure> {
         let (changes, mut params) = (self.changes(), json!({}));
         if call.modern_version().is_some()
             && let Ok(Value::Object(mut meta)) = serde_json::from_slice(call.get("_meta").text())
@@ -88,22 +123,29 @@ impl Tools {
         }
         for _ in 0..MOST_PAGES {
             let response = ask(RpcMessage::request("tools/list", &params)).await?;
-            let Some(page) = response.message().filter(|it| !it.is_error()) else { break };
+            let page = response.message().filter(|it| !it.is_error());
+            let page = page.ok_or_else(|| unusable("the server answered with an error"))?;
             self.learn(page.body(), changes);
             let Some(cursor) = page.get("nextCursor").as_str().filter(|it| !it.is_empty()) else {
-                lock(&self.state).0.retain(|_, it| it.changes >= changes);
-                return Ok(true);
+                lock(&self.state).tools.retain(|_, it| it.changes >= changes);
+                return Ok(());
             };
             params["cursor"] = Value::from(cursor);
         }
-        Ok(false)
+        Err(unusable("the list has no end"))
     }
 
-    /// Also says whether the list may have changed since.
+    /// Also says whether it may have changed since. After a restart, only a hint is in question.
     pub(super) fn get(&self, name: &str) -> Option<(Listed, bool)> {
-        let (tools, changes) = &*lock(&self.state);
-        tools.get(name).map(|it| (it.clone(), it.is_outdated || it.changes != *changes))
+        let State { tools, changes, announced } = &*lock(&self.state);
+        let tool = tools.get(name)?;
+        let latest = if tool.is_read_only || tool.is_idempotent { changes } else { announced };
+        Some((tool.clone(), tool.changes < *latest))
     }
+}
+
+fn unusable(why: &str) -> Failure {
+    Failure::new(Kind::ServerError).with_message(why.to_owned())
 }
 
 fn find_mirrored(schema: Json<'_>, path: &[String], found: &mut Vec<Mirrored>) {
@@ -115,4 +157,18 @@ fn find_mirrored(schema: Json<'_>, path: &[String], found: &mut Vec<Mirrored>) {
             find_mirrored(property, &path, found);
         });
     }
+}
+
+#[test]
+fn a_list_from_before_a_restart_does_not_bring_a_hint_back() {
+    let read = br#"{"tools":[{"name":"x","annotations":{"readOnlyHint":true}}]}"#;
+    let (read, write) = (Json::trusted(read), Json::trusted(br#"{"tools":[{"name":"x"}]}"#));
+    let tools = Tools::default();
+    let known = || tools.get("x").map(|(it, is_stale)| (it.is_read_only, is_stale));
+    tools.note_restart();
+    tools.learn(read, 0);
+    assert_eq!(known(), Some((true, true)));
+    tools.learn(write, 1);
+    tools.learn(read, 0);
+    assert_eq!(known(), Some((false, false)));
 }

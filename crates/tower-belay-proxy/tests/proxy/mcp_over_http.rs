@@ -363,23 +363,43 @@ async fn a_write_whose_later_round_is_not_run_is_in_doubt() {
 }
 
 #[tokio::test]
-async fn a_read_whose_session_has_expired_is_not_sent_if_it_has_become_a_write() {
+async fn a_lost_read_is_sent_again_only_if_the_new_session_lists_it_as_a_read() {
     let write = result(&json!({ "tools": [{ "name": "look" }] }));
     let first_page = result(&json!({ "tools": [], "nextCursor": "2" }));
-    for (pages, words, calls) in [
-        (vec![tools()], "seen", 8),
-        (vec![first_page.clone(), tools()], "seen", 9),
-        (vec![write.clone()], "no longer listed as a read", 7),
-        (vec![first_page, write], "no longer listed as a read", 8),
-        (vec![result(&json!({ "tools": [] }))], "no longer listed as a read", 7),
+    let (doubt, refusal) = ("outcome of this call is unknown", "was made before");
+    for (pages, words, sent) in [
+        (vec![tools()], ["seen", "seen"], 4),
+        (vec![first_page.clone(), tools()], ["seen", "seen"], 4),
+        (vec![Reply::status(503), tools()], ["seen", "seen"], 4),
+        (vec![write.clone()], [doubt, refusal], 2),
+        (vec![first_page, write], [doubt, refusal], 2),
+        (vec![result(&json!({ "tools": [] }))], [doubt, refusal], 2),
     ] {
         let before = [session("one"), [tools(), Reply::status(404)], session("two")].concat();
-        let backend = provider([before, pages, vec![result(&json!("seen"))]].concat()).await;
+        let after = [vec![Reply::hang_up()], pages, vec![result(&json!("seen"))]].concat();
+        let backend = provider([before, after].concat()).await;
         let server = serve("", &[&backend]).await;
         begin(&server).await;
         body(send(post(&server, "tools/list", "").header("mcp-session-id", "one")).await).await;
-        let said = call(&server, "look").await;
-        assert!(said.contains(words), "{said}");
-        assert_eq!(backend.calls(), calls);
+        for words in words {
+            let said = call(&server, "look").await;
+            assert!(said.contains(words), "{said}");
+        }
+        let is_call = |body: &[u8]| String::from_utf8_lossy(body).contains("tools/call");
+        assert_eq!(backend.requests().iter().filter(|it| is_call(it.body())).count(), sent);
+    }
+}
+
+#[tokio::test]
+async fn a_read_that_is_lost_as_its_tool_becomes_a_write_is_in_doubt_on_any_attempt() {
+    let changed = json!({ "jsonrpc": "2.0", "method": "notifications/tools/list_changed" });
+    for earlier in [0, 2] {
+        let lost = [vec![Reply::hang_up(); earlier], vec![events(&format!("data: {changed}\n\n"))]];
+        let write = result(&json!({ "tools": [{ "name": "look" }] }));
+        let backend = provider([vec![tools()], lost.concat(), vec![write]].concat()).await;
+        let server = serve("", &[&backend]).await;
+        body(send(post(&server, "tools/list", "")).await).await;
+        assert!(call(&server, "look").await.contains("outcome of this call is unknown"));
+        assert_eq!(backend.calls(), earlier + 3);
     }
 }

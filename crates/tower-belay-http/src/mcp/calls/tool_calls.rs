@@ -1,6 +1,6 @@
 //! A call to a tool: its effect, and the guards around it.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use tokio::time::timeout;
 use tower_belay::event::{Event, What};
@@ -9,12 +9,12 @@ use tower_belay::{Delivery, Effect, Events, Failure, Stop};
 use super::Calls;
 use super::doubts::{Digest, identify};
 use crate::mcp::exchange::{Caller, Exchange, Response};
+use crate::mcp::hint::Hint;
 use crate::mcp::message::RpcMessage;
-use crate::mcp::tools::Listed;
+use crate::mcp::tools::{Listed, TIME_TO_LIST};
 use crate::model::records::digest;
 use crate::model::{NamedRun, Owner};
 
-const TIME_TO_LIST: Duration = Duration::from_secs(15);
 const HEADERS_DIFFER: f64 = -32020.0;
 
 impl Calls {
@@ -34,7 +34,8 @@ impl Calls {
         let (declared, hinted) =
             (settings.effects.get(&name), settings.trust.effect(is_read_only, is_idempotent));
         let is_read = *declared.as_ref().unwrap_or(&hinted) == Effect::Repeatable;
-        exchange.rests_on_hint = (is_read && declared.is_none()).then_some(settings.trust);
+        exchange.hint =
+            (is_read && declared.is_none()).then(|| Arc::new(Hint::new(settings.trust)));
         exchange.effect = if is_read { Effect::Repeatable } else { Effect::Once };
         (exchange.timeout, exchange.mirrored) = (settings.timeouts.get(&name), mirrored);
 
@@ -55,11 +56,21 @@ impl Calls {
             };
             self.memory.doubts.begin(call(), flight, session, settings).await.map(Some)
         };
-        let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
+        let mut sending =
+            guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
 
-        let result = match self.send_with_headers(exchange, request, &events).await {
-            // The model sees all the rounds as one call, and the tool may have acted before it asked.
-            Err(failure) if is_later_round && !is_read && !failure.is_in_doubt() => {
+        let result = self.send_with_headers(exchange, request, &events).await;
+        let has_become_write = match &result {
+            Err(failure) => self.has_become_write(exchange, request, &name, failure).await,
+            Ok(_) => false,
+        };
+        if let Some(flight) = exchange.flight.clone().filter(|_| has_become_write) {
+            sending = self.memory.doubts.begin(call(), flight, session, settings).await.ok();
+        }
+        // The model sees all the rounds as one call, and the tool may have acted before it asked.
+        let may_have_acted = has_become_write || (is_later_round && !is_read);
+        let result = match result {
+            Err(failure) if may_have_acted && !failure.is_in_doubt() => {
                 let failure = failure
                     .with_delivery(Delivery::PossiblyExecuted)
                     .with_stop(Stop::OutcomeUnknown);
@@ -108,7 +119,8 @@ impl Calls {
             return Ok(response);
         }
         exchange.set_may_have_run(false);
-        _ = timeout(TIME_TO_LIST, self.list(exchange, request)).await;
+        let list = self.memory.tools.list(request, |list| self.ask_beside(exchange, list));
+        _ = timeout(TIME_TO_LIST, list).await;
         let Some((tool, _)) = request.tool().and_then(|it| self.memory.tools.get(&it)) else {
             return Ok(response);
         };
@@ -124,33 +136,34 @@ impl Calls {
         name: &str,
     ) -> Option<Listed> {
         let tools = &self.memory.tools;
-        if let (listed, false) = tools.get(name)? {
-            return Some(listed);
-        }
-        let list = async {
-            let _listing = tools.listing.lock().await;
-            match tools.get(name)? {
-                (_, true) => self.list(exchange, request).await,
-                (_, false) => Some(()),
-            }
-        };
-        let is_current = matches!(timeout(TIME_TO_LIST, list).await, Ok(Some(())));
+        let ask = |list| self.ask_beside(exchange, list);
+        let is_current = tools.refresh(name, request, ask).await.is_ok();
         let (mut listed, _) = tools.get(name)?;
         (listed.is_read_only, listed.is_idempotent) =
             (listed.is_read_only && is_current, listed.is_idempotent && is_current);
         Some(listed)
     }
 
-    async fn list(&self, exchange: &Exchange, call: &RpcMessage) -> Option<()> {
-        let ask = |request: RpcMessage| async move {
-            let registered = exchange.caller.session.register(&request);
-            let own = Exchange {
-                flight: Some(registered.flight.clone()),
-                ..exchange.beside(request.clone())
-            };
-            self.ask(own, &request).await
-        };
-        self.memory.tools.list(call, ask).await.ok()?.then_some(())
+    /// Whether a call that was sent as a read may have reached a version of its tool that has an effect.
+    async fn has_become_write(
+        &self,
+        exchange: &Exchange,
+        request: &RpcMessage,
+        name: &str,
+        failure: &Failure,
+    ) -> bool {
+        let Some(hint) = &exchange.hint else { return false };
+        if failure.delivery() == Delivery::PossiblyExecuted {
+            self.look_up(exchange, request, name).await;
+        }
+        hint.may_have_written(&self.memory.tools, name)
+    }
+
+    async fn ask_beside(&self, call: &Exchange, request: RpcMessage) -> Result<Response, Failure> {
+        let registered = call.caller.session.register(&request);
+        let own =
+            Exchange { flight: Some(registered.flight.clone()), ..call.beside(request.clone()) };
+        self.ask(own, &request).await
     }
 
     /// A doubt outlasts a session, since a client that reconnects may well call again.

@@ -84,12 +84,8 @@ impl RemoteServer {
             let opened = self.open(&exchange, &mut held, expired.as_ref()).await?;
             // No request may overtake the end of the handshake.
             let _held = message.is_some_and(|it| it.is(INITIALIZED)).then_some(held);
-            let send = async {
-                self.check_hint(&exchange, &opened).await?;
-                exchange.set_may_have_run(true);
-                self.send(&exchange, &opened).await
-            };
-            match send.await {
+            exchange.set_may_have_run(true);
+            match self.send(&exchange, &opened).await {
                 Err(it) if has_handshake && opened.id.is_some() && is_expired(&it) => {
                     if expired.replace(opened).is_some() {
                         return pass_on(&exchange, it);
@@ -98,31 +94,6 @@ impl RemoteServer {
                 result => return result.or_else(|it| pass_on(&exchange, it)),
             }
         }
-    }
-
-    /// A session may have expired because another version took over, in which a read has become a write.
-    async fn check_hint(&self, exchange: &Exchange, opened: &Opened) -> Result<(), Failure> {
-        let Some((trust, call)) = exchange.rests_on_hint.zip(exchange.message()) else {
-            return Ok(());
-        };
-        let (tools, name) = (&exchange.caller.session.tools, call.tool().unwrap_or_default());
-        let current = || tools.get(&name).map(|(it, _)| it).filter(|it| !it.is_outdated);
-        if current().is_none() {
-            let ask = |list| async {
-                let own = exchange.beside(list);
-                match self.send(&own, opened).await {
-                    Err(it) if !is_expired(&it) => pass_on(&own, it),
-                    result => result,
-                }
-            };
-            tools.list(call, ask).await?;
-        }
-        let effect = current().map(|it| trust.effect(it.is_read_only, it.is_idempotent));
-        if effect == Some(Effect::Repeatable) {
-            return Ok(());
-        }
-        let why = "the tool is no longer listed as a read; call it again if you still want it";
-        Err(Failure::new(Kind::InvalidRequest).with_delivery(Delivery::NotSent).with_message(why))
     }
 
     /// The client's session on this server, in place of one that has `expired`.

@@ -16,6 +16,7 @@ async fn after_a_crash_a_read_is_sent_again_to_a_server_that_is_set_up_as_before
     rig.crash().await;
     assert_eq!(rig.server.answer(json!({})).await["params"]["level"], "debug");
     assert_eq!(rig.server.answer(json!({})).await["params"]["uri"], "b");
+    assert_eq!(rig.server.answer(tools()).await["method"], "tools/list");
     let retry = rig.server.read().await;
     for value in 1..=3 {
         rig.server.send(progress(value)).await;
@@ -103,13 +104,15 @@ async fn a_read_that_crashes_the_server_is_sent_twice_at_most_and_never_beside_a
         rig.client.call(id, "look", json!({})).await;
         rig.server.read().await;
         rig.crash().await;
+        rig.server.answer(tools()).await;
         rig.server.read().await;
         rig.client.call(99, "pay", json!({})).await;
         assert!(rig.server.is_silent_for(secs(1)).await);
         rig.crash().await;
-        assert!(rig.client.error_text().await.starts_with("The tool failed"));
         assert_eq!(rig.server.answer(json!("paid")).await["params"]["name"], "pay");
         assert_eq!(rig.client.read().await["result"], "paid");
+        assert_eq!(rig.server.answer(tools()).await["method"], "tools/list");
+        assert!(rig.client.error_text().await.starts_with("The tool failed"));
     }
 }
 
