@@ -206,6 +206,8 @@ where
             let last_chance = self.last_chance_for_backup();
             let too_slow = self.stopwatch.as_mut().and_then(|it| it.started(reached, last_chance));
             let silent = self.patience_with_backup().map(|it| after(Instant::now(), it));
+            // The last backup has nobody to be hedged by, so its alarm is for going back to the primary.
+            let too_slow = too_slow.filter(|_| silent.is_none() || self.has_backup());
             match earliest(earliest(too_slow, last_chance), silent) {
                 Some(at) => self.alarm.set(Some(sleep_until(at))),
                 None => self.alarm.set(None),
@@ -248,10 +250,7 @@ where
         };
         if overdue.is_none() {
             self.alarm.set(None);
-            if self.patience_with_backup().is_some()
-                && !self.has_backup()
-                && self.stopwatch.is_none()
-            {
+            if self.patience_with_backup().is_some() && !self.has_backup() {
                 let call =
                     Call { chain: self.chain, request: self.request, attempts: self.attempts };
                 let step = self.walk.as_mut().and_then(|walk| walk.return_to_primary(&call));

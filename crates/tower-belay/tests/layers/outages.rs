@@ -185,6 +185,21 @@ async fn a_backup_that_fails_refuses_or_hangs_does_not_make_a_short_outage_fatal
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hedged_call_also_leaves_a_silent_backup_for_the_primary() {
+    for hedge in [tower_belay::Hedge::Auto, tower_belay::Hedge::After(secs(10))] {
+        let (model, backend) = taught(&llm(), 1).await;
+        backend.switch_to([down()]);
+        let backup = llm().named("backup").layer(Numbers::new([Step::hang()]));
+        let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup);
+        let chain = chain.hedge(hedge).layer(model);
+        let back = async { (sleep(secs(6)).await, backend.switch_to([usual()])) };
+        let ((took, outcome), _) = tokio::join!(timed(call(&chain)), back);
+        assert_eq!(outcome.unwrap().provenance.source(), "model");
+        assert!((34.0..38.0).contains(&took), "{took} with {hedge:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_crowd_of_requests_that_always_fail_does_not_keep_a_good_one_waiting() {
     let backend = Script::from_fn(|number: &u32| if *number == 0 { usual() } else { down() });
     let model = llm().named("model").layer(backend);
