@@ -18,14 +18,27 @@ const TRIES_IN_A_RANGE: u32 = 16;
 
 pub(crate) struct Queue(Journal);
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Place {
     pub(crate) job: String,
     /// The steps that need a person. With none, the job is at work, or its worker has died.
     pub(crate) waits_for: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pick_ups: Option<PickUps>,
+}
+
+/// How many workers in a row have found a job with so many `entries` in its conversation.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PickUps {
+    pub(crate) entries: usize,
+    pub(crate) count: u32,
 }
 
 impl Place {
+    pub(crate) fn new(job: &str) -> Self {
+        Self { job: job.into(), waits_for: Vec::new(), pick_ups: None }
+    }
+
     /// What the job has stopped for, as long as none of that has been settled.
     pub(crate) async fn stopped_for(
         &self,
@@ -69,10 +82,7 @@ impl Queue {
         let (mut name, mut tries) = (preferred.map_or_else(|| draw(0), Into::into), 0);
         loop {
             let (mut version, holder) = self.get(&name).await?;
-            let is_there = holder
-                .as_ref()
-                .is_some_and(|it| it.job == place.job && it.waits_for == place.waits_for);
-            if is_there
+            if holder.as_ref() == Some(&place)
                 || (holder.is_none_or(|it| it.job == place.job)
                     && self.0.put(&name, &mut version, &place, NO_LEASE_AND_DURABLE).await?)
             {
@@ -105,7 +115,7 @@ mod tests {
         let queue = Queue::of(Arc::new(MemoryStore::new()), "agent");
         let (mut open, mut used) = (VecDeque::new(), HashSet::new());
         for job in (0..3_000).map(|it| it.to_string()) {
-            let place = Place { job: job.clone(), waits_for: Vec::new() };
+            let place = Place::new(&job);
             let name = queue.put(None, place).await.unwrap();
             used.insert(name.clone());
             open.push_back((name, job));

@@ -142,8 +142,7 @@ impl Agent {
             };
 
             // A job that is in the queue and has no message is dropped from it. The other way round, it would be lost.
-            let (earlier, place) =
-                (log.posts().next_back(), Place { job: job.into(), waits_for: Vec::new() });
+            let (earlier, place) = (log.posts().next_back(), Place::new(job));
             let place =
                 self.queue().put(earlier.map(|it| &*it.place), place).await.map_err(trouble)?;
             let post = Post {

@@ -5,18 +5,21 @@ mod asking;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tower_belay::{Effect, Failure, Outcome, Run};
+use tower_belay::{Effect, Failure, Kind, Outcome, Run};
 
 use super::log::{Entry, Link, Log, Next, step_name};
 use super::room::Room;
 use super::updates::Feed;
 use super::{Agent, JobEnd, JobStatus, Update, refusal, trouble};
-use crate::checkpoint::queue::Place;
+use crate::checkpoint::queue::{PickUps, Place};
 use crate::checkpoint::waits::Waits;
 use crate::checkpoint::{Checkpoint, CheckpointError, StepError, TURN, WHILE_TAKEN};
 use crate::toolbox::Conversation;
 use crate::util::lock;
 use crate::{Status, ToolContext, ToolResult, Turn};
+
+/// A job may be what kills its process, as by using up its memory.
+const MOST_PICK_UPS: u32 = 10;
 
 pub(super) struct Work {
     agent: Agent,
@@ -116,16 +119,23 @@ impl Work {
             steps if steps.is_empty() => {
                 self.agent.queue().free(&self.place, self.checkpoint.name()).await?
             }
-            steps => self.wait_for(steps).await?,
+            waits_for => {
+                self.take(Place { waits_for, ..Place::new(self.checkpoint.name()) }).await?
+            }
         }
         Ok(waits)
     }
 
     /// What the job waits for, unless it has ended.
     async fn go(&mut self) -> Result<Option<Waits>, CheckpointError> {
+        // This also takes a step that is being done again off the list of those in doubt.
+        if !matches!(self.log.next(), Next::Nothing) && self.note_start().await? > MOST_PICK_UPS {
+            let why = format!(
+                "{MOST_PICK_UPS} workers in a row have stopped at this point, so the job may be what ends its process"
+            );
+            self.save(Entry::Failed(Failure::new(Kind::Unknown).with_message(why))).await?;
+        }
         if let Next::Call(at) = self.log.next() {
-            // A step that is being done again must not be listed as in doubt.
-            self.wait_for(Vec::new()).await?;
             self.replay(at).await?;
         }
         loop {
@@ -217,8 +227,21 @@ impl Work {
         Waits::of(store, job).await
     }
 
-    async fn wait_for(&mut self, steps: Vec<String>) -> Result<(), CheckpointError> {
-        let place = Place { job: self.checkpoint.name().into(), waits_for: steps };
+    /// Marks the job as at work, and says how many workers in a row have picked it up at this point.
+    async fn note_start(&mut self) -> Result<u32, CheckpointError> {
+        let (job, entries) = (self.checkpoint.name(), self.log.0.len());
+        if !self.is_picked_up && !matches!(self.log.next(), Next::Call(_)) {
+            return Ok(0);
+        }
+        let (_, place) = self.agent.queue().get(&self.place).await?;
+        let earlier = place.filter(|it| it.job == job).and_then(|it| it.pick_ups);
+        let earlier = earlier.filter(|it| it.entries == entries).map_or(0, |it| it.count);
+        let count = earlier + u32::from(self.is_picked_up);
+        self.take(Place { pick_ups: Some(PickUps { entries, count }), ..Place::new(job) }).await?;
+        Ok(count)
+    }
+
+    async fn take(&mut self, place: Place) -> Result<(), CheckpointError> {
         self.place = self.agent.queue().put(Some(&self.place), place).await?;
         Ok(())
     }

@@ -283,3 +283,33 @@ async fn a_store_that_is_emptied_under_a_job_does_not_end_its_followers_updates(
     let (end, ()) = tokio::join!(agent.follow("job").await.unwrap().end(), lose);
     assert!(end.text().is_some() && bank.calls() == 1, "{:?}", end.status);
 }
+
+#[test]
+fn a_job_that_ten_workers_have_died_on_fails_until_it_is_posted_again() {
+    let (store, backend) = (MemoryStore::new(), Script::<Refund, &str>::new([Step::hang()]));
+    // Each process ends while the tool is at work.
+    let process = |is_posted: bool| {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
+            let backend = backend.clone();
+            let read = move |refund: Refund| backend.clone().oneshot(refund);
+            let toolbox =
+                Toolbox::builder().tool(Tool::from_fn("refund", "", Effect::Repeatable, read));
+            let agent = Agent::new(model(clerk).0, toolbox.build().unwrap()).store(store.clone());
+            agent.recover().await.unwrap();
+            if is_posted {
+                drop(agent.start("job", "A", &unlimited()).await.unwrap());
+            }
+            let end = agent.follow("job").await.unwrap().end();
+            tokio::time::timeout(secs(5), end).await.ok().map(|it| it.status)
+        })
+    };
+    assert!((0..11).all(|number| process(number == 0).is_none()));
+    for _ in 0..2 {
+        let Some(JobStatus::Failed(failure)) = process(false) else { panic!("it has not failed") };
+        assert!(format!("{failure:#}").contains("10 workers in a row"), "{failure:#}");
+    }
+    assert_eq!(backend.calls(), 11);
+    assert!(process(true).is_none() && process(false).is_none());
+    assert_eq!(backend.calls(), 13);
+}
