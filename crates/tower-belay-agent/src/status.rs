@@ -10,7 +10,7 @@ use tower_belay::{Category, Failure, Kind, Limit, Outcome, Quality, Role};
 pub enum Status {
     /// The primary answered.
     Succeeded,
-    /// A backup or a cache answered.
+    /// A backup or a cache answered, or a budget cut the answer short.
     Degraded,
     /// Nobody answered. There may be a default.
     Failed,

@@ -3,14 +3,15 @@ use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use http::header::CONTENT_TYPE;
-use http::{Request, Response};
+use http::{Extensions, Request, Response};
 use serde::Serialize;
 use serde_json::Value;
 use tower::{BoxError, Service};
-use tower_belay::{Delivery, Failure, Kind, Outcome};
+use tower_belay::{Delivery, Failure, Kind, Outcome, Provenance};
 
 use super::Client;
 use super::pieces::{self, Pieces};
+use crate::Report;
 use crate::wire::Body;
 
 /// Posts JSON to one address, and answers with JSON. [`Client::json`] makes one.
@@ -39,10 +40,7 @@ impl JsonClient {
                     .with_message("the response is not JSON")
                     .with_source(error)
             })?;
-            Ok(match head.extensions.remove() {
-                Some(provenance) => Outcome::new(value, provenance),
-                None => value.into(),
-            })
+            Ok(Outcome::new(value, take_label(&mut head.extensions)))
         })
     }
 
@@ -55,10 +53,8 @@ impl JsonClient {
         let response = self.send(serde_json::to_vec(body));
         Box::pin(async move {
             let mut response = response.await?;
-            Ok(match response.extensions_mut().remove() {
-                Some(provenance) => Outcome::new(pieces::of(response), provenance),
-                None => pieces::of(response).into(),
-            })
+            let label = take_label(response.extensions_mut());
+            Ok(Outcome::new(pieces::of(response), label))
         })
     }
 
@@ -74,6 +70,13 @@ impl JsonClient {
             client.send(request.map_err(|error| unsendable.with_source(error))?).await
         }
     }
+}
+
+/// The caller sees no [`Report`], and has not asked for the limit that a budget sets.
+fn take_label(extensions: &mut Extensions) -> Provenance {
+    let label = extensions.remove().unwrap_or_else(|| Outcome::from(()).provenance);
+    let cut = extensions.get().copied().and_then(Report::cut_by_budget);
+    cut.into_iter().fold(label, Provenance::with_flaw)
 }
 
 impl Service<Value> for JsonClient {

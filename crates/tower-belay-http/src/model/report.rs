@@ -97,6 +97,13 @@ impl Report {
         self.flaw == Some(Kind::Truncated) && self.output_limit.is_some_and(has_reached)
     }
 
+    /// The same, in words.
+    pub(crate) fn cut_by_budget(self) -> Option<Failure> {
+        let limit = self.output_limit.filter(|_| self.is_cut_by_budget())?;
+        let why = format!("the budget had room for only {limit} tokens of output");
+        Some(Failure::new(Kind::Truncated).with_message(why))
+    }
+
     /// How many requests the call had sent by now, to all backends.
     pub fn attempts(self) -> u32 {
         self.attempts
@@ -126,13 +133,8 @@ impl Report {
     pub(crate) fn rejecting(self, kinds: tower_belay::Kinds) -> Result<Self, Failure> {
         match self.flaw.filter(|flaw| kinds.contains(*flaw)) {
             Some(flaw) => {
-                let failure = self.usage.into_iter().fold(flaw.into(), Failure::with_usage);
-                Err(match self.output_limit.filter(|_| self.is_cut_by_budget()) {
-                    Some(limit) => failure.with_message(format!(
-                        "the budget had room for only {limit} tokens of output"
-                    )),
-                    None => failure,
-                })
+                let failure = self.cut_by_budget().unwrap_or_else(|| flaw.into());
+                Err(self.usage.into_iter().fold(failure, Failure::with_usage))
             }
             None => Ok(self),
         }

@@ -39,12 +39,22 @@ impl Provenance {
         Self { source: source.into(), ..self }
     }
 
+    /// Marks the answer as degraded at best, and adds `flaw` to [`passed_over`](Self::passed_over) as the reason.
+    #[must_use]
+    pub fn with_flaw(mut self, flaw: Failure) -> Self {
+        if self.quality == Quality::Full {
+            self.quality = Quality::Degraded;
+        }
+        self.passed_over.push(flaw.at(&self.source));
+        self
+    }
+
     /// Whether that was the primary, a backup or the default.
     pub fn role(&self) -> Role {
         self.role
     }
 
-    /// The quality declared for that backend.
+    /// The quality declared for that backend, or less if the answer has a [flaw](Self::with_flaw).
     pub fn quality(&self) -> Quality {
         self.quality
     }
