@@ -97,6 +97,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             running.extend(job.map(|job| job.pass(&work, checkpoint.as_ref(), &abandon)));
         }
 
+        for job in self.waiting.take_aside() {
+            self.end(Status::Failed, job, false);
+        }
         while let Some(job) = self.waiting.pop() {
             self.leave(job).await;
         }
@@ -142,15 +145,21 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             }
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
-        let mut status = Status::of(ending);
+        let (mut status, setback) = (Status::of(ending), setback(ending));
         if status.is_answered() {
-            self.waiting.answered();
+            self.waiting.answered(now);
             self.refusals = 0;
         } else if let Some(due) =
-            setback(ending).and_then(|it| self.waiting.judge(&mut job.history, it, now))
+            setback.and_then(|it| self.waiting.judge(&mut job.history, it, now))
         {
             self.waiting.park(job, due);
             return self.tell(None);
+        } else if setback.is_some()
+            && status == Status::Failed
+            && self.waiting.may_set_aside(job.history)
+        {
+            job.history = Default::default();
+            return self.waiting.set_aside(job);
         } else if limit_behind(ending).is_some_and(|it| !self.stopping && !concerns_the_batch(it)) {
             status = if status == Status::Skipped { Status::Failed } else { status };
         } else if let Some(limit) = limit_behind(ending) {

@@ -25,6 +25,7 @@ pub(super) struct History {
     passes: u32,
     setbacks: usize,
     first_failed: Option<Instant>,
+    was_sent: bool,
 }
 
 /// A pass that met a fault which may pass.
@@ -40,6 +41,8 @@ pub(super) struct Setback {
 pub(super) struct Waiting<T> {
     /// By when each is due, and then by arrival.
     items: BTreeMap<(Instant, u64), T>,
+    /// Items whose patience ran out before they were ever sent. An answer gives them another chance.
+    aside: Vec<T>,
     arrivals: u64,
     further_passes: u32,
     patience: Duration,
@@ -55,6 +58,7 @@ impl<T> Waiting<T> {
         let items = BTreeMap::new();
         Self {
             items,
+            aside: Vec::new(),
             arrivals: 0,
             further_passes,
             patience,
@@ -73,8 +77,22 @@ impl<T> Waiting<T> {
         self.items.len() >= CAPACITY
     }
 
-    pub(super) fn answered(&mut self) {
+    pub(super) fn answered(&mut self, now: Instant) {
         (self.proven, self.streak, self.next_scout) = (true, None, None);
+        self.take_aside().into_iter().for_each(|item| self.park(item, now));
+    }
+
+    /// For an item that [`judge`](Self::judge) has given up on. The outage may be only a run of bad items.
+    pub(super) fn may_set_aside(&self, history: History) -> bool {
+        !history.was_sent && self.further_passes > 0 && self.aside.len() < CAPACITY
+    }
+
+    pub(super) fn set_aside(&mut self, item: T) {
+        self.aside.push(item);
+    }
+
+    pub(super) fn take_aside(&mut self) -> Vec<T> {
+        std::mem::take(&mut self.aside)
     }
 
     /// When the item should go again, if it should.
@@ -86,6 +104,7 @@ impl<T> Waiting<T> {
     ) -> Option<Instant> {
         let (count, since) = self.streak.get_or_insert((0, now));
         (*count, history.setbacks) = (*count + 1, history.setbacks + 1);
+        history.was_sent |= setback.sent;
         let others_fail_too = *count > history.setbacks;
         let (in_outage, since) = (*count >= OUTAGE && self.items.len() + 1 >= OUTAGE, *since);
         let first_failed = *history.first_failed.get_or_insert(now);

@@ -105,6 +105,18 @@ async fn a_small_batch_waits_out_a_short_outage() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_of_bad_items_does_not_cost_the_good_ones_behind_it_their_turn() {
+    let stack = Stack::new(Effect::Repeatable).named("backend");
+    let backend = async |number| {
+        sleep(secs(1) / 5).await;
+        if number < 150 { Err(Failure::new(Kind::ServerError)) } else { Ok(number) }
+    };
+    let work = async |number| stack.call(|| backend(number)).await.map(Outcome::from);
+    let report = Batch::new(Effect::Repeatable).run(numbers(400), work).await.unwrap();
+    assert_eq!((report.counts.succeeded, report.counts.failed), (250, 150));
+}
+
+#[tokio::test(start_paused = true)]
 async fn waiting_is_bounded() {
     let one_bad_item =
         Script::from_fn(
@@ -238,5 +250,29 @@ async fn an_item_is_not_tried_again_after_an_effect_inside_it() {
             .await
             .unwrap();
         assert_eq!((bank.calls(), report.counts.in_doubt), (1, 1));
+    }
+}
+
+#[tokio::test]
+async fn an_answer_that_the_budget_has_cut_short_is_degraded_and_says_why() {
+    use tower_belay_http::{ClientLayer, Dialect, Endpoint, Reqwest, Upstream};
+    use tower_belay_test::{Provider, Reply};
+
+    let choice = json!({ "message": { "content": "Once upon" }, "finish_reason": "length" });
+    let usage = json!({ "prompt_tokens": 10, "completion_tokens": 1_000 });
+    let provider =
+        Provider::new([Reply::json(200, &json!({ "choices": [choice], "usage": usage }))]);
+    let provider = provider.await.unwrap();
+    let upstream = Upstream::new("model", Dialect::compatible())
+        .endpoint(Endpoint::new(&provider.url("/v1")).unwrap());
+    let model = ClientLayer::new(upstream).layer(Reqwest::new().unwrap()).json("/chat/completions");
+    let request =
+        json!({ "messages": [{ "role": "user", "content": "A story." }], "max_tokens": 1_000 });
+    for (budget, status) in [(100_000, Status::Succeeded), (800, Status::Degraded)] {
+        let run = Run::builder().max_tokens(budget).build().unwrap();
+        let batch = Batch::new(Effect::Repeatable).run(numbers(1), |_| model.post(&request));
+        let item = run.scope(batch).await.unwrap().items.remove(0);
+        let says_why = item.to_string().contains("the budget had room for only");
+        assert_eq!((item.status(), says_why), (status, status == Status::Degraded), "{item}");
     }
 }
