@@ -1,7 +1,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, Sleep, sleep_until};
@@ -14,7 +13,7 @@ use super::walk::{Call, Step, Walk, terms};
 use crate::call::event::What;
 use crate::call::{Attempts, Cutoff, Effect, Ended, Overdue, Readiness, Terms, Turn, Watch};
 use crate::failure::{Failure, Kind};
-use crate::util::{after, earliest};
+use crate::util::earliest;
 
 pin_project! {
     /// The future of [`Fallback`](super::Fallback).
@@ -179,6 +178,10 @@ where
         }
         let step =
             self.walk.get_or_insert_with(Walk::new).failed(backend, is_twin, failed, &mut call);
+        // A primary that was raced can fail long after its backup has started.
+        if let (None, Some(at)) = (self.alarm.as_ref().as_pin_ref(), self.too_silent_at()) {
+            self.alarm.set(Some(sleep_until(at)));
+        }
         self.take(step)
     }
 
@@ -205,9 +208,7 @@ where
             *self.is_watched = false;
             let last_chance = self.last_chance_for_backup();
             let too_slow = self.stopwatch.as_mut().and_then(|it| it.started(reached, last_chance));
-            let silent = self.patience_with_backup().map(|it| after(Instant::now(), it));
-            // The last backup has nobody to be hedged by, so its alarm is for going back to the primary.
-            let too_slow = too_slow.filter(|_| silent.is_none() || self.has_backup());
+            let silent = self.too_silent_at();
             match earliest(earliest(too_slow, last_chance), silent) {
                 Some(at) => self.alarm.set(Some(sleep_until(at))),
                 None => self.alarm.set(None),
@@ -223,8 +224,8 @@ where
     }
 
     #[inline]
-    fn patience_with_backup(&self) -> Option<Duration> {
-        self.walk.as_ref()?.patience_with_backup().filter(|_| !self.attempts.effect().has_effect())
+    fn too_silent_at(&self) -> Option<Instant> {
+        self.walk.as_ref()?.too_silent_at()
     }
 
     #[inline]
@@ -240,6 +241,22 @@ where
         Some(end - (end - Instant::now()) / 2)
     }
 
+    /// The last backup is silent, and stays at work.
+    #[cold]
+    fn return_to_primary(&mut self) {
+        let Some(walk) = self.walk.as_mut() else { return };
+        walk.extend_silence();
+        self.alarm.set(walk.too_silent_at().map(sleep_until));
+        let call = Call { chain: self.chain, request: self.request, attempts: self.attempts };
+        if walk.has_left_outage() {
+            let primary = self.primary.service().clone();
+            let twin = Turn::new(primary, self.request.clone(), Readiness::Unknown);
+            walk.start_twin(Box::pin(twin), &call);
+        } else if let Some(step) = walk.return_to_primary(&call) {
+            self.take(step);
+        }
+    }
+
     #[cold]
     fn start_rival(&mut self, overdue: Option<Overdue>) {
         // A twin on top of a retry, or of another twin, would only multiply the attempts.
@@ -250,18 +267,20 @@ where
         };
         if overdue.is_none() {
             self.alarm.set(None);
-            if self.patience_with_backup().is_some() && !self.has_backup() {
-                let call =
-                    Call { chain: self.chain, request: self.request, attempts: self.attempts };
-                let step = self.walk.as_mut().and_then(|walk| walk.return_to_primary(&call));
-                return step.into_iter().for_each(|step| drop(self.take(step)));
+            let silent = self.too_silent_at();
+            match silent.filter(|_| !self.has_backup()) {
+                Some(at) if Instant::now() < at => return self.alarm.set(Some(sleep_until(at))),
+                Some(_) => return self.return_to_primary(),
+                None => {}
             }
             if (!self.has_backup() && !may_twin) || (*self.is_watched && self.stopwatch.is_none()) {
                 return;
             }
-            if let Some(Err(again)) = self.stopwatch.as_ref().map(|it| it.may_hedge(self.reached()))
-            {
-                return self.alarm.set(Some(sleep_until(again)));
+            // Leaving a silent backup is no hedge, and needs no allowance.
+            let hedged =
+                self.stopwatch.as_ref().filter(|_| silent.is_none_or(|at| Instant::now() < at));
+            if let Some(Err(again)) = hedged.map(|it| it.may_hedge(self.reached())) {
+                return self.alarm.set(earliest(Some(again), silent).map(sleep_until));
             }
         }
         let call = Call { chain: self.chain, request: self.request, attempts: self.attempts };

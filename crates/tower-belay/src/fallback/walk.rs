@@ -14,7 +14,7 @@ use crate::call::{
     Waiting,
 };
 use crate::failure::{Failure, Kind, Kinds};
-use crate::util::to_millis;
+use crate::util::{after, to_millis};
 
 /// A wait this short costs less than a weaker backup.
 const WORTH_WAITING: Duration = Duration::from_secs(1);
@@ -44,6 +44,10 @@ pub(super) struct Walk<T, Res> {
     race: Race<T, Res>,
     primary_is_running: bool,
     has_twinned: bool,
+    /// Its latest failure was its outage's, and said nothing of this request.
+    primary_is_down: bool,
+    /// When the latest backup will have been silent for too long, and how long that is.
+    silence: Option<(Instant, Duration)>,
     /// The position of the last backend that has had a turn.
     reached: usize,
     /// Backends that gave way to another, and will be asked again if that has no answer.
@@ -77,6 +81,8 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             race: Race::new(),
             primary_is_running: true,
             has_twinned: false,
+            primary_is_down: false,
+            silence: None,
             reached: 0,
             gave_way: Vec::new(),
             waiting: None,
@@ -147,6 +153,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         let Call { chain, request, .. } = call;
         let Some(next) = self.next(call) else { return };
         self.reached = next;
+        self.time_silence(self.silence.map(|(_, it)| it));
         let is_rival = self.running().next().is_some();
         let terms = Terms {
             is_rival,
@@ -177,11 +184,35 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         Some(position)
     }
 
-    /// How long a backup may be silent, before the primary that gave way to it is asked again.
-    /// A backup is used too seldom to have times of its own.
-    pub(super) fn patience_with_backup(&self) -> Option<Duration> {
-        let (_, primary) = self.gave_way.first().filter(|(position, _)| *position == 0)?;
-        Some(primary.remark.slowest?.saturating_mul(3).max(SILENT_BACKUP))
+    /// Takes note of whether the primary is worth going back to, should a backup be silent.
+    fn note_primary(&mut self, Failed { failure, remark }: &Failed, attempts: &Attempts) {
+        self.primary_is_down = failure.is_outage();
+        let may_return =
+            (remark.gave_way || self.primary_is_down) && !attempts.effect().has_effect();
+        // A backup is used too seldom to have times of its own.
+        let patience = remark.slowest.map(|it| it.saturating_mul(3).max(SILENT_BACKUP));
+        if self.silence.is_none() && may_return {
+            self.time_silence(patience);
+        }
+    }
+
+    fn time_silence(&mut self, patience: Option<Duration>) {
+        self.silence = patience.map(|it| (after(Instant::now(), it), it));
+    }
+
+    pub(super) fn too_silent_at(&self) -> Option<Instant> {
+        self.silence.map(|(at, _)| at)
+    }
+
+    /// The primary is asked ever more seldom, as the request may only be a long one.
+    pub(super) fn extend_silence(&mut self) {
+        self.time_silence(self.silence.map(|(_, it)| it.saturating_mul(2)));
+    }
+
+    /// Whether the call has stopped waiting for the primary's outage, which may be over by now.
+    pub(super) fn has_left_outage(&self) -> bool {
+        let has_turn = self.running().chain(self.gave_way.iter().map(|it| it.0)).any(|it| it == 0);
+        self.primary_is_down && !has_turn
     }
 
     /// Asks the primary a second time, and leaves the retrying to its first turn.
@@ -228,7 +259,8 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         let is_due = self.waiting.is_none()
             && self
                 .gave_way
-                .first()?
+                .first()
+                .filter(|(position, _)| *position == 0)?
                 .1
                 .remark
                 .holds
@@ -264,6 +296,9 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         call: &mut Call<Req, Res>,
     ) -> Step {
         self.primary_is_running &= position != 0 || is_twin;
+        if position == 0 {
+            self.note_primary(&failed, call.attempts);
+        }
         let key_is_elsewhere = failed.remark.key_is_elsewhere() && !call.attempts.is_exposed();
         if !is_twin {
             let failure = failed.failure.at(&call.chain.backend(position).name);

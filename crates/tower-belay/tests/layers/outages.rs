@@ -200,6 +200,22 @@ async fn a_hedged_call_also_leaves_a_silent_backup_for_the_primary() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn silent_backups_do_not_keep_calls_from_a_primary_that_is_back_after_a_long_outage() {
+    for (hedge, backups) in [(None, 1), (Some(tower_belay::Hedge::Auto), 2)] {
+        let model = llm().named("model").layer(down_during(200..400, down(), usual()));
+        let silent = |name: String| llm().named(name).layer(Numbers::new([Step::hang()]));
+        let chain = (0..backups).fold(FallbackLayer::new(Effect::Repeatable, "model"), |it, at| {
+            it.then(format!("backup {at}"), silent(format!("backup {at}")))
+        });
+        let chain = hedge.into_iter().fold(chain, FallbackLayer::hedge).layer(model);
+        let results = arriving(&chain, 1, secs(500)).await;
+        assert_eq!(answered(&results), 500, "{hedge:?}");
+        let longest = results[400..].iter().map(|(_, took)| *took).max().unwrap();
+        assert!(longest < secs(70), "{longest:?} with {hedge:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_crowd_of_requests_that_always_fail_does_not_keep_a_good_one_waiting() {
     let backend = Script::from_fn(|number: &u32| if *number == 0 { usual() } else { down() });
     let model = llm().named("model").layer(backend);
