@@ -50,11 +50,12 @@ impl Hint {
         Err(failure.with_delivery(Delivery::NotSent))
     }
 
-    /// Whether the call is lost, and the server has taken the hint back.
+    /// Whether the call is lost, and the server has taken the hint back or may have.
     pub(super) fn may_have_written(&self, tools: &Tools, name: &str) -> bool {
         self.is_lost.load(Relaxed)
-            && tools.get(name).is_none_or(|(it, _)| {
-                self.trust.effect(it.is_read_only, it.is_idempotent) != Effect::Repeatable
+            && tools.get(name).is_none_or(|(it, is_stale)| {
+                is_stale
+                    || self.trust.effect(it.is_read_only, it.is_idempotent) != Effect::Repeatable
             })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tower_belay::{Failure, Kind};
 
 use super::exchange::Response;
@@ -18,6 +18,8 @@ const MOST_PAGES: usize = 100;
 /// A server that has just started may announce changes while it is being listed.
 const MOST_LISTS: usize = 3;
 pub(super) const TIME_TO_LIST: Duration = Duration::from_secs(15);
+/// For so long, new calls do not wait for a list again.
+const AFTER_A_FAILED_LIST: Duration = Duration::from_mins(1);
 const DEEPEST_PARAMETER: usize = 16;
 
 #[derive(Clone, Default)]
@@ -50,6 +52,8 @@ struct State {
     changes: u64,
     /// That count after the latest announcement.
     announced: u64,
+    /// When our latest attempt at a list failed.
+    failed_at: Option<Instant>,
 }
 
 impl Tools {
@@ -64,7 +68,12 @@ impl Tools {
     }
 
     pub(super) fn note_restart(&self) {
-        lock(&self.state).changes += 1;
+        let state = &mut *lock(&self.state);
+        (state.changes, state.failed_at) = (state.changes + 1, None);
+    }
+
+    pub(super) fn has_just_failed_to_list(&self) -> bool {
+        lock(&self.state).failed_at.is_some_and(|at| at.elapsed() < AFTER_A_FAILED_LIST)
     }
 
     /// `page` was asked for after so many `changes`.
@@ -105,7 +114,10 @@ impl Tools {
             }
             if is_stale() { Err(unusable("the list keeps changing")) } else { Ok(()) }
         };
-        timeout(TIME_TO_LIST, lists).await.unwrap_or_else(|_| Err(Kind::Timeout.into()))
+        let listed =
+            timeout(TIME_TO_LIST, lists).await.unwrap_or_else(|_| Err(Kind::Timeout.into()));
+        lock(&self.state).failed_at = listed.is_err().then(Instant::now);
+        listed
     }
 
     /// Asks for every page, in the protocol version of `call`.
@@ -137,7 +149,7 @@ impl Tools {
 
     /// Also says whether it may have changed since. After a restart, only a hint is in question.
     pub(super) fn get(&self, name: &str) -> Option<(Listed, bool)> {
-        let State { tools, changes, announced } = &*lock(&self.state);
+        let State { tools, changes, announced, .. } = &*lock(&self.state);
         let tool = tools.get(name)?;
         let latest = if tool.is_read_only || tool.is_idempotent { changes } else { announced };
         Some((tool.clone(), tool.changes < *latest))

@@ -371,6 +371,7 @@ async fn a_lost_read_is_sent_again_only_if_the_new_session_lists_it_as_a_read() 
         (vec![tools()], ["seen", "seen"], 4),
         (vec![first_page.clone(), tools()], ["seen", "seen"], 4),
         (vec![Reply::status(503), tools()], ["seen", "seen"], 4),
+        (vec![Reply::status(403)], [doubt, refusal], 2),
         (vec![write.clone()], [doubt, refusal], 2),
         (vec![first_page, write], [doubt, refusal], 2),
         (vec![result(&json!({ "tools": [] }))], [doubt, refusal], 2),

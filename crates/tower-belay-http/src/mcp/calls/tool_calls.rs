@@ -136,11 +136,12 @@ impl Calls {
         name: &str,
     ) -> Option<Listed> {
         let tools = &self.memory.tools;
-        let ask = |list| self.ask_beside(exchange, list);
-        let is_current = tools.refresh(name, request, ask).await.is_ok();
-        let (mut listed, _) = tools.get(name)?;
+        if !tools.has_just_failed_to_list() {
+            _ = tools.refresh(name, request, |list| self.ask_beside(exchange, list)).await;
+        }
+        let (mut listed, is_stale) = tools.get(name)?;
         (listed.is_read_only, listed.is_idempotent) =
-            (listed.is_read_only && is_current, listed.is_idempotent && is_current);
+            (listed.is_read_only && !is_stale, listed.is_idempotent && !is_stale);
         Some(listed)
     }
 

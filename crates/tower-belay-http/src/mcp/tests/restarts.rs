@@ -179,3 +179,24 @@ async fn a_tool_that_a_restarted_server_no_longer_calls_a_read_is_not_sent_again
         assert_eq!(!rig.server.is_silent_for(secs(30)).await, is_sent_again);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_does_not_come_delays_only_one_call_a_minute() {
+    let mut rig = Rig::new(|it| it).await;
+    rig.server.send(json!({ "method": "notifications/tools/list_changed" })).await;
+    rig.client.read().await;
+    for (pause, waited) in [(0, 15), (59, 0), (1, 15)] {
+        sleep(secs(pause)).await;
+        let start = Instant::now();
+        rig.client.call(1, "pay", json!({})).await;
+        let call = loop {
+            let request = rig.server.read_alive().await;
+            if request["method"] == "tools/call" {
+                break request;
+            }
+        };
+        assert_eq!(start.elapsed(), secs(waited));
+        rig.server.send(json!({ "id": call["id"], "result": pause })).await;
+        assert_eq!(rig.client.read().await["result"], pause);
+    }
+}
