@@ -12,6 +12,7 @@ use tower_belay::{Failure, Kind, Run};
 use super::log::Log;
 use super::work::Work;
 use super::{Agent, trouble};
+use crate::checkpoint::queue::PickUps;
 use crate::checkpoint::{Checkpoint, CheckpointError, WHILE_TAKEN};
 use crate::util::lock;
 
@@ -20,6 +21,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LEAVE_ALONE: Duration = Duration::from_secs(3);
 /// Somebody who is only looking at a job holds it for a moment.
 const TRIES_WHILE_BUSY: u32 = 8;
+/// A job that more workers than this have left at one point may be what kills them.
+const PICK_UPS_AT_ONCE: u32 = 5;
+const LONGEST_BACKOFF: Duration = Duration::from_mins(15);
 
 impl Agent {
     /// Picks up the jobs whose worker has died, and those whose approval or doubt has been settled. It
@@ -70,12 +74,21 @@ impl Agent {
         };
         let (agent, job) = (self.clone(), job.to_owned());
         tokio::spawn(async move {
+            let mut waited_for = None;
             loop {
-                if let Err(failure) = agent.resume(&job, place.clone()).await {
-                    if failure.kind() != Kind::Overloaded {
-                        tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
+                match agent.resume(&job, place.clone(), waited_for).await {
+                    Ok(None) => {}
+                    Ok(Some(earlier)) => {
+                        back_off(&job, earlier.count).await;
+                        waited_for = Some(earlier);
+                        continue;
                     }
-                    sleep(LEAVE_ALONE).await;
+                    Err(failure) => {
+                        if failure.kind() != Kind::Overloaded {
+                            tracing::warn!("the job {job:?} could not be picked up: {failure:#}");
+                        }
+                        sleep(LEAVE_ALONE).await;
+                    }
                 }
                 let mut claimed = lock(&agent.shared.claimed);
                 if claimed.remove(&job) != Some(true) {
@@ -92,7 +105,13 @@ impl Agent {
         lock(&self.shared.claimed).entry(job.into()).and_modify(|is_due| *is_due = true);
     }
 
-    async fn resume(&self, job: &str, place: Option<String>) -> Result<(), Failure> {
+    /// Gives the job's earlier pick-ups instead, if they call for a wait that has not been made.
+    async fn resume(
+        &self,
+        job: &str,
+        place: Option<String>,
+        waited_for: Option<PickUps>,
+    ) -> Result<Option<PickUps>, Failure> {
         let (store, _room) = (&*self.shared.store, self.shared.room.acquire().await);
         // The run needs the job's limits, which must be read under its lock.
         let ownership = store.own(job).await.map_err(trouble)?;
@@ -100,14 +119,23 @@ impl Agent {
         lock(&self.shared.claimed).insert(job.into(), false);
         let log = Log::read(store, job).await.map_err(trouble)?;
         let Some(post) = log.posts().next_back().cloned() else {
-            return self.queue().free(&place.unwrap_or_default(), job).await.map_err(trouble);
+            self.queue().free(&place.unwrap_or_default(), job).await.map_err(trouble)?;
+            return Ok(None);
         };
+        let (place, entries) = (place.unwrap_or(post.place), log.0.len());
+        let (_, taken) = self.queue().get(&place).await.map_err(trouble)?;
+        let earlier = taken.filter(|it| it.job == job).and_then(|it| it.pick_ups);
+        let earlier = earlier.filter(|it| it.entries == entries);
+        let count = earlier.map_or(0, |it| it.count);
+        if count >= PICK_UPS_AT_ONCE && earlier != waited_for {
+            return Ok(earlier);
+        }
         let around = lock(&self.shared.budgets).get(job).cloned().unwrap_or_default();
         let run = post.terms.run(&around, self.settings.tenants.as_ref())?;
         let checkpoint = Checkpoint::open_owned(self.shared.store.clone(), job, &run, ownership);
         let checkpoint = checkpoint.await.map_err(trouble)?.events(self.settings.events.clone());
-        let work = Work::new(self.clone(), checkpoint, run, log, place.unwrap_or(post.place));
-        work.picked_up().begin().1.await
+        let work = Work::new(self.clone(), checkpoint, run, log, place);
+        work.picked_up(PickUps { entries, count: count + 1 }).begin().1.await.map(|()| None)
     }
 
     /// `None`, after a short wait, if the job is in other hands and has not been for too many `tries`.
@@ -127,4 +155,15 @@ impl Agent {
             Err(error) => Err(trouble(error)),
         }
     }
+}
+
+/// The wait is random, so that the jobs which have died beside a bad one get a turn without it.
+async fn back_off(job: &str, pick_ups: u32) {
+    let doubled = LOOK_EVERY.saturating_mul(2u32.saturating_pow(pick_ups - PICK_UPS_AT_ONCE + 1));
+    let wait = doubled.min(LONGEST_BACKOFF).mul_f64(rand::random_range(0.5..=1.0));
+    tracing::warn!(
+        "{pick_ups} workers in a row have left the job {job:?} at the same point, so it may be \
+         crashing them; it is picked up again in {wait:.0?}"
+    );
+    sleep(wait).await;
 }

@@ -71,7 +71,7 @@ impl Work {
         let wait = failing_for.clamp(SHORTEST_WAIT, LONGEST_WAIT);
         let wait = wait.mul_f64(rand::random_range(0.5..1.0));
         let wait = wait.max(failure.retry_after().unwrap_or_default());
-        let is_worth_it = self.is_picked_up && will_pass(failure) && cost == 0;
+        let is_worth_it = self.picked_up.is_some() && will_pass(failure) && cost == 0;
         let has_time = wait < PATIENCE.saturating_sub(failing_for) && self.room.has_time_for(wait);
         (is_worth_it && has_time).then_some(wait)
     }

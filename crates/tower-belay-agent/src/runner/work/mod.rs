@@ -5,7 +5,7 @@ mod asking;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tower_belay::{Effect, Failure, Kind, Outcome, Run};
+use tower_belay::{Effect, Failure, Outcome, Run};
 
 use super::log::{Entry, Link, Log, Next, step_name};
 use super::room::Room;
@@ -18,9 +18,6 @@ use crate::toolbox::Conversation;
 use crate::util::lock;
 use crate::{Status, ToolContext, ToolResult, Turn};
 
-/// A job may be what kills its process, as by using up its memory.
-const MOST_PICK_UPS: u32 = 10;
-
 pub(super) struct Work {
     agent: Agent,
     checkpoint: Checkpoint,
@@ -32,7 +29,7 @@ pub(super) struct Work {
     messages: Vec<Box<RawValue>>,
     feed: watch::Sender<Feed>,
     /// By a worker, and not by a caller who waits for its end.
-    is_picked_up: bool,
+    picked_up: Option<PickUps>,
     /// When the model was first asked for the reply that it has failed to give.
     failing_since: Option<Instant>,
 }
@@ -47,12 +44,12 @@ impl Work {
     ) -> Self {
         let messages = log.conversation().iter().flat_map(to_raw_value).collect();
         let feed = watch::Sender::new(Feed { job: 0, updates: Vec::new(), began_at: (0, 0) });
-        let (room, is_picked_up, failing_since) = (Room::new(run), false, None);
-        Self { agent, checkpoint, room, log, place, messages, feed, is_picked_up, failing_since }
+        let (room, picked_up, failing_since) = (Room::new(run), None, None);
+        Self { agent, checkpoint, room, log, place, messages, feed, picked_up, failing_since }
     }
 
-    pub(super) fn picked_up(self) -> Self {
-        Self { is_picked_up: true, ..self }
+    pub(super) fn picked_up(self, pick_ups: PickUps) -> Self {
+        Self { picked_up: Some(pick_ups), ..self }
     }
 
     /// Its feed, and the work, which fails if the job has to be picked up again.
@@ -71,8 +68,8 @@ impl Work {
         let work = Conversation::scope(&self.log.first_id().to_string(), self.go_while_settled());
         let stopped = ToolContext::scope(context, work).await.map_err(trouble);
         // Whoever hears of the end may post the job again at once.
-        let Self { agent, checkpoint, log, feed, room, is_picked_up, .. } = self;
-        if let (Some(JobStatus::Failed(failure)), true) = (log.status(), is_picked_up) {
+        let Self { agent, checkpoint, log, feed, room, picked_up, .. } = self;
+        if let (Some(JobStatus::Failed(failure)), Some(_)) = (log.status(), picked_up) {
             let job = checkpoint.name();
             tracing::warn!("the job {job:?} has failed, and waits to be posted again: {failure:#}");
         }
@@ -128,14 +125,13 @@ impl Work {
 
     /// What the job waits for, unless it has ended.
     async fn go(&mut self) -> Result<Option<Waits>, CheckpointError> {
-        // This also takes a step that is being done again off the list of those in doubt.
-        if !matches!(self.log.next(), Next::Nothing) && self.note_start().await? > MOST_PICK_UPS {
-            let why = format!(
-                "{MOST_PICK_UPS} workers in a row have stopped at this point, so the job may be what ends its process"
-            );
-            self.save(Entry::Failed(Failure::new(Kind::Unknown).with_message(why))).await?;
+        let next = self.log.next();
+        // A step that is being done again must not be listed as in doubt.
+        if matches!((&next, self.picked_up), (Next::Call(_), _) | (Next::Ask(_), Some(_))) {
+            self.take(Place { pick_ups: self.picked_up, ..Place::new(self.checkpoint.name()) })
+                .await?;
         }
-        if let Next::Call(at) = self.log.next() {
+        if let Next::Call(at) = next {
             self.replay(at).await?;
         }
         loop {
@@ -225,20 +221,6 @@ impl Work {
             }
         }
         Waits::of(store, job).await
-    }
-
-    /// Marks the job as at work, and says how many workers in a row have picked it up at this point.
-    async fn note_start(&mut self) -> Result<u32, CheckpointError> {
-        let (job, entries) = (self.checkpoint.name(), self.log.0.len());
-        if !self.is_picked_up && !matches!(self.log.next(), Next::Call(_)) {
-            return Ok(0);
-        }
-        let (_, place) = self.agent.queue().get(&self.place).await?;
-        let earlier = place.filter(|it| it.job == job).and_then(|it| it.pick_ups);
-        let earlier = earlier.filter(|it| it.entries == entries).map_or(0, |it| it.count);
-        let count = earlier + u32::from(self.is_picked_up);
-        self.take(Place { pick_ups: Some(PickUps { entries, count }), ..Place::new(job) }).await?;
-        Ok(count)
     }
 
     async fn take(&mut self, place: Place) -> Result<(), CheckpointError> {

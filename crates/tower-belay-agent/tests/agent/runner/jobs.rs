@@ -285,31 +285,35 @@ async fn a_store_that_is_emptied_under_a_job_does_not_end_its_followers_updates(
 }
 
 #[test]
-fn a_job_that_ten_workers_have_died_on_fails_until_it_is_posted_again() {
-    let (store, backend) = (MemoryStore::new(), Script::<Refund, &str>::new([Step::hang()]));
-    // Each process ends while the tool is at work.
-    let process = |is_posted: bool| {
+fn a_job_that_keeps_killing_its_process_is_picked_up_ever_later() {
+    let store = MemoryStore::new();
+    // Each process ends as the tool begins.
+    let seconds_lived = |is_first: bool| {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-            let backend = backend.clone();
-            let read = move |refund: Refund| backend.clone().oneshot(refund);
+            // Each runtime's clock starts afresh, and must not be behind the rows of the first.
+            tokio::time::sleep(secs(if is_first { 0 } else { 2 })).await;
+            let (crash, start) =
+                (Arc::new(tokio::sync::Notify::new()), tokio::time::Instant::now());
+            let crashing = crash.clone();
+            let read = move |_: Refund| {
+                crashing.notify_one();
+                std::future::pending::<Result<(), Failure>>()
+            };
             let toolbox =
                 Toolbox::builder().tool(Tool::from_fn("refund", "", Effect::Repeatable, read));
             let agent = Agent::new(model(clerk).0, toolbox.build().unwrap()).store(store.clone());
             agent.recover().await.unwrap();
-            if is_posted {
+            if is_first {
                 drop(agent.start("job", "A", &unlimited()).await.unwrap());
             }
-            let end = agent.follow("job").await.unwrap().end();
-            tokio::time::timeout(secs(5), end).await.ok().map(|it| it.status)
+            crash.notified().await;
+            start.elapsed().as_secs_f64()
         })
     };
-    assert!((0..11).all(|number| process(number == 0).is_none()));
-    for _ in 0..2 {
-        let Some(JobStatus::Failed(failure)) = process(false) else { panic!("it has not failed") };
-        assert!(format!("{failure:#}").contains("10 workers in a row"), "{failure:#}");
+    seconds_lived(true);
+    for longest in [0, 0, 0, 0, 0, 2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900].map(f64::from) {
+        let lived = seconds_lived(false);
+        assert!((longest / 2.0..longest + 0.01).contains(&lived), "{lived} s, not {longest}");
     }
-    assert_eq!(backend.calls(), 11);
-    assert!(process(true).is_none() && process(false).is_none());
-    assert_eq!(backend.calls(), 13);
 }
