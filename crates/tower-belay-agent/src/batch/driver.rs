@@ -126,8 +126,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 
     fn take_in(&mut self, mut job: Job<I, T>, pass: Pass) {
         let now = Instant::now();
-        let ending = match (pass, &job.ending) {
-            (Pass::Worked, Some(ending)) => ending,
+        let (ending, took) = match (pass, &job.ending) {
+            (Pass::Worked(took), Some(ending)) => (ending, took),
             (Pass::Resumed, Some(ending)) => return self.end(Status::of(ending), job, true),
             // That is this item's own trouble, and would stop every resume too.
             (Pass::Broken(CheckpointError::Unsuitable(why)), _) => {
@@ -147,7 +147,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         };
         let (mut status, setback) = (Status::of(ending), setback(ending));
         if status.is_answered() {
-            self.waiting.answered(now);
+            self.waiting.answered(took.div_f64(self.batch.concurrency as f64), now);
             self.refusals = 0;
         } else if let Some(due) =
             setback.and_then(|it| self.waiting.judge(&mut job.history, it, now))
@@ -159,7 +159,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             && self.waiting.may_set_aside(job.history)
         {
             job.history = Default::default();
-            return self.waiting.set_aside(job);
+            let Some(oldest) = self.waiting.set_aside(job) else { return };
+            job = oldest;
         } else if limit_behind(ending).is_some_and(|it| !self.stopping && !concerns_the_batch(it)) {
             status = if status == Status::Skipped { Status::Failed } else { status };
         } else if let Some(limit) = limit_behind(ending) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Delivery, Effect, Failure, Kind};
 
@@ -29,7 +30,8 @@ pub(super) struct Job<I, T> {
 }
 
 pub(super) enum Pass {
-    Worked,
+    /// For so long.
+    Worked(Duration),
     /// The checkpoint had its ending.
     Resumed,
     /// Another worker has it.
@@ -46,7 +48,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
         abandon: &CancellationToken,
     ) -> (Self, Pass) {
         let (input, effect) = (self.input.clone(), self.effect.clone());
-        let begun = AtomicBool::new(false);
+        let (begun, start) = (AtomicBool::new(false), Instant::now());
         let work = Conversation::scope(&self.id, async {
             begun.store(true, Relaxed);
             let ending =
@@ -55,13 +57,13 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
         });
         let Some(checkpoint) = checkpoint else {
             self.ending = Some(in_doubt_after_effects(Box::pin(work)).await);
-            return (self, Pass::Worked);
+            return (self, Pass::Worked(start.elapsed()));
         };
         let ending = match self.look_up(checkpoint).await {
             Ok(Lookup::Ended(ending)) => Ok(Some((ending, Pass::Resumed))),
             Ok(Lookup::Taken) => Ok(None),
             Ok(Lookup::Due(step)) => {
-                step.perform(work).await.map(|it| it.map(|it| (it, Pass::Worked)))
+                step.perform(work).await.map(|it| it.map(|it| (it, Pass::Worked(start.elapsed()))))
             }
             Err(error) => Err(error),
         };

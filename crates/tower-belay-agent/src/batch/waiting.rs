@@ -3,7 +3,7 @@
 //! One item that keeps failing is a bad item, and is given up on soon. Many that fail with no
 //! success between are an outage: they are kept, and one at a time goes to see if it is over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -42,7 +42,7 @@ pub(super) struct Waiting<T> {
     /// By when each is due, and then by arrival.
     items: BTreeMap<(Instant, u64), T>,
     /// Items whose patience ran out before they were ever sent. An answer gives them another chance.
-    aside: Vec<T>,
+    aside: VecDeque<T>,
     arrivals: u64,
     further_passes: u32,
     patience: Duration,
@@ -50,7 +50,9 @@ pub(super) struct Waiting<T> {
     /// Setbacks since the last answer, and the time of the first.
     streak: Option<(usize, Instant)>,
     next_scout: Option<Instant>,
-    next_input: Option<Instant>,
+    last_input: Option<Instant>,
+    /// The time between inputs while they were being answered.
+    pace: Duration,
 }
 
 impl<T> Waiting<T> {
@@ -58,14 +60,15 @@ impl<T> Waiting<T> {
         let items = BTreeMap::new();
         Self {
             items,
-            aside: Vec::new(),
+            aside: VecDeque::new(),
             arrivals: 0,
             further_passes,
             patience,
             proven: false,
             streak: None,
             next_scout: None,
-            next_input: None,
+            last_input: None,
+            pace: Duration::ZERO,
         }
     }
 
@@ -77,21 +80,25 @@ impl<T> Waiting<T> {
         self.items.len() >= CAPACITY
     }
 
-    pub(super) fn answered(&mut self, now: Instant) {
+    /// `pace` is the answer's time, divided by how many items run at once.
+    pub(super) fn answered(&mut self, pace: Duration, now: Instant) {
+        self.pace = if self.proven { (self.pace * 7 + pace) / 8 } else { pace };
         (self.proven, self.streak, self.next_scout) = (true, None, None);
         self.take_aside().into_iter().for_each(|item| self.park(item, now));
     }
 
     /// For an item that [`judge`](Self::judge) has given up on. The outage may be only a run of bad items.
     pub(super) fn may_set_aside(&self, history: History) -> bool {
-        !history.was_sent && self.further_passes > 0 && self.aside.len() < CAPACITY
+        !history.was_sent && self.further_passes > 0
     }
 
-    pub(super) fn set_aside(&mut self, item: T) {
-        self.aside.push(item);
+    /// Gives back the oldest, if there is no room for both.
+    pub(super) fn set_aside(&mut self, item: T) -> Option<T> {
+        self.aside.push_back(item);
+        (self.aside.len() > CAPACITY).then(|| self.aside.pop_front())?
     }
 
-    pub(super) fn take_aside(&mut self) -> Vec<T> {
+    pub(super) fn take_aside(&mut self) -> VecDeque<T> {
         std::mem::take(&mut self.aside)
     }
 
@@ -146,13 +153,18 @@ impl<T> Waiting<T> {
         }
     }
 
-    /// When new input may next be taken, if not now.
+    /// When new input may next be taken, if not now. A breaker refuses items at once, so an outage
+    /// would otherwise use up more of them than it would have cost with no breaker.
     pub(super) fn input_due(&self, now: Instant) -> Option<Instant> {
-        self.next_input.filter(|due| self.next_scout.is_some() && now < *due)
+        let gap = match self.next_scout {
+            Some(_) => self.pace.max(BETWEEN_INPUTS),
+            None => self.streak.filter(|(count, _)| *count >= OUTAGE).map(|_| self.pace)?,
+        };
+        Some(self.last_input? + gap).filter(|due| now < *due)
     }
 
     pub(super) fn took_input(&mut self, now: Instant) {
-        self.next_input = Some(now + BETWEEN_INPUTS);
+        self.last_input = Some(now);
     }
 
     pub(super) fn pop(&mut self) -> Option<T> {

@@ -117,6 +117,13 @@ async fn a_run_of_bad_items_does_not_cost_the_good_ones_behind_it_their_turn() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_outage_past_the_patience_costs_fewer_items_than_would_have_run_during_it() {
+    let batch = Batch::new(Effect::Repeatable).concurrency(2);
+    let report = through_stack(batch, 4_000, &down_during(10..610)).await;
+    assert!(report.counts.failed < 600, "{report}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn waiting_is_bounded() {
     let one_bad_item =
         Script::from_fn(
