@@ -187,6 +187,7 @@ impl Walk {
         if !self.failures.is_empty() && !self.has_backup() {
             last.remark.setback.take_if(|it| matches!(it, Setback::Tripped));
         }
+        let waits_here = self.has_backup() && !self.outer.alternative.takes(last.failure.kind());
         for (_, Failed { failure, remark }) in self.failures {
             // A refusal is no attempt, so what the call has used is for the member that was asked to say.
             if last.failure.attempts() == 0 && failure.attempts() > 0 {
@@ -197,7 +198,8 @@ impl Walk {
             self.attempts.move_on(failure);
         }
         // While one member will have room, the call is not a probe for another, so it must not wake for that.
-        if last.remark.holds.iter().any(Holdup::is_promising) {
+        // Nor is it one if it waits here although it has a backup, as no member is then insisted on.
+        if waits_here || last.remark.holds.iter().any(Holdup::is_promising) {
             last.remark.holds.retain(|it| it.reason != Reason::Outage);
         }
         // A retry with the same key would go home, where that key is known.

@@ -108,6 +108,11 @@ fn a_breaker_that_sees_only_rivals_lets_one_in_after_its_outage() {
 }
 
 #[test]
+fn calls_that_wait_for_a_pool_under_a_default_do_not_spin() {
+    assert_eq!(check_layers(20_231_751, false), Ok(()));
+}
+
+#[test]
 fn a_pool_that_gives_way_each_time_that_it_is_asked_again_does_not_spin() {
     assert_eq!(check_layers(9_996_309, false), Ok(()));
 }

@@ -88,7 +88,6 @@ impl Holdup {
 pub(crate) struct Waiting {
     holds: Vec<(Holdup, Option<Place>)>,
     pub(crate) began: Instant,
-    has_looked: bool,
     /// The hold that ended the wait, unless the caller has left.
     ended: Option<usize>,
     timer: Pin<Box<Sleep>>,
@@ -104,15 +103,13 @@ impl Waiting {
         let (holds, began) = (Vec::from_iter(holds.into_iter().map(join)), Instant::now());
         let ends = holds.iter().map(|(hold, _)| hold.ends).min().unwrap_or(began);
         let (timer, _own_time) = (Box::pin(sleep_until(ends)), OwnTime::until(ends));
-        Self { holds, began, has_looked: false, ended: None, timer, _own_time }
+        Self { holds, began, ended: None, timer, _own_time }
     }
 
     /// The position of the first hold to end. Drop this before the call is sent again.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
         loop {
-            let now = Instant::now();
-            let soonest =
-                if std::mem::replace(&mut self.has_looked, true) { now } else { now + TICK };
+            let (now, soonest) = (Instant::now(), self.began + TICK);
             let looks = self.holds.iter().enumerate().map(|(at, (hold, place))| {
                 (hold.look(*place, cx, now).max(soonest).min(hold.ends), at)
             });
