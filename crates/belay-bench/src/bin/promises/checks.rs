@@ -83,7 +83,10 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
             // A default from a chain further in stands for that chain's call alone.
             let is_its_own = !is_default || layer.class != Class::Repeatable;
             world.require(is_told || !ran || !layer.declares || !is_its_own, UNREPORTED);
-            let may_use_backup = layer.has_healthy_backend && witness.seen().effects_under_way == 0;
+            let is_left_at_work = !layer.is_harmless && awaits_a_step(effect, &world);
+            let may_use_backup = layer.has_healthy_backend
+                && witness.seen().effects_under_way == 0
+                && !is_left_at_work;
             if let (Err(failure), true) = (&result, may_use_backup) {
                 world.require(may_end_beside_a_healthy_backend(failure, layer, &world), UNUSED);
             }
@@ -97,6 +100,13 @@ fn under_way(around: &[Arc<Witness>]) -> impl Send + use<> {
     let around = around.to_vec();
     around.iter().for_each(|it| it.seen().effects_under_way += 1);
     OnDrop(move || around.iter().for_each(|it| it.seen().effects_under_way -= 1))
+}
+
+/// Whether a backend is still at a step of `effect`, as it is in a task whose caller has timed out.
+fn awaits_a_step(effect: u64, world: &World) -> bool {
+    let outer = |step: &u64| (!step.is_multiple_of(10)).then_some(step / 10);
+    let is_step = |step: &u64| std::iter::successors(outer(step), outer).any(|it| it == effect);
+    world.state().awaiting_reply.iter().any(is_step)
 }
 
 const UNREPORTED: &str = "an effect ran, and was reported neither as done nor as in doubt";
