@@ -50,6 +50,9 @@ impl Permit {
             self.breaker.change(None, |record, now| {
                 record.timing.ended(ticket.number, 0.0, false, now);
                 ticket.started = ticket.started.and(Some(now));
+                if is_unsent {
+                    record.probe_held_up(ticket);
+                }
             });
         }
         if (is_stream, is_alive) != (before.is_stream, before.is_alive) {

@@ -216,6 +216,36 @@ async fn silent_backups_do_not_keep_calls_from_a_primary_that_is_back_after_a_lo
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_leaves_a_silent_backup_in_time_for_its_deadline() {
+    let (model, backend) = taught(&llm(), 1).await;
+    backend.switch_to([down()]);
+    let backup = llm().named("backup").layer(Numbers::new([Step::hang()]));
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
+    let run = tower_belay::Run::builder().max_time(secs(20)).build().unwrap();
+    let back = async { (sleep(secs(6)).await, backend.switch_to([usual()])) };
+    let ((took, outcome), _) = tokio::join!(timed(run.scope(call(&chain))), back);
+    assert_eq!(outcome.unwrap().provenance.source(), "model");
+    assert!((14.0..16.0).contains(&took), "{took}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_that_waits_for_its_budget_does_not_keep_the_next_one_out() {
+    use tower_belay::{Meter, Run, Usage};
+
+    let meter = Meter::tokens(|_: &u32| Usage::new(500, 500), |_: &u32| Some(Usage::new(500, 500)));
+    let stack = llm().meter(meter);
+    let backup = stack.named("backup").layer(Numbers::new([Step::hang()]));
+    let model = stack.named("model").layer(down_during(0..150, down(), usual()));
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
+    let in_its_own_run = tower::service_fn(move |number: u32| {
+        let (run, chain) = (Run::builder().max_tokens(1_500).build().unwrap(), chain.clone());
+        async move { run.scope(chain.oneshot(number)).await }
+    });
+    let results = arriving(&in_its_own_run, 1, secs(400)).await;
+    assert_eq!(answered(&results[170..]), 230);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_crowd_of_requests_that_always_fail_does_not_keep_a_good_one_waiting() {
     let backend = Script::from_fn(|number: &u32| if *number == 0 { usual() } else { down() });
     let model = llm().named("model").layer(backend);
