@@ -22,8 +22,8 @@ impl Hint {
         Self { trust, is_lost: AtomicBool::new(false) }
     }
 
-    pub(super) fn note(&self, failure: &Failure) {
-        self.is_lost.fetch_or(failure.delivery() == Delivery::PossiblyExecuted, Relaxed);
+    pub(super) fn note(&self, is_lost: bool) {
+        self.is_lost.fetch_or(is_lost, Relaxed);
     }
 
     /// Lets a lost call be sent again only if its tool is known to be a read still.

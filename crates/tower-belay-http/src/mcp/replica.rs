@@ -196,7 +196,7 @@ async fn attempt(
     let is_turned_down = |it: &Failure| it.delivery() != Delivery::PossiblyExecuted;
     flight.set_may_have_run(!result.as_ref().is_err_and(is_turned_down));
     let result = result.map_err(|failure| {
-        hint.iter().for_each(|it| it.note(&failure));
+        hint.iter().for_each(|it| it.note(!is_turned_down(&failure)));
         let waited = flight.age().saturating_add(failure.retry_after().unwrap_or_default());
         let is_too_late =
             is_turned_down(&failure) && failure.stop().is_none() && waited > MOST_WAITED;

@@ -18,7 +18,8 @@ const MOST_PAGES: usize = 100;
 /// A server that has just started may announce changes while it is being listed.
 const MOST_LISTS: usize = 3;
 pub(super) const TIME_TO_LIST: Duration = Duration::from_secs(15);
-/// For so long, new calls do not wait for a list again.
+/// After a list that took this long to fail, new calls do not wait for another for a while.
+const SLOW_FAILURE: Duration = Duration::from_secs(4);
 const AFTER_A_FAILED_LIST: Duration = Duration::from_mins(1);
 const DEEPEST_PARAMETER: usize = 16;
 
@@ -52,7 +53,7 @@ struct State {
     changes: u64,
     /// That count after the latest announcement.
     announced: u64,
-    /// When our latest attempt at a list failed.
+    /// When our latest attempt at a list failed slowly.
     failed_at: Option<Instant>,
 }
 
@@ -105,6 +106,7 @@ impl Tools {
         if !is_stale() {
             return Ok(());
         }
+        let began = Instant::now();
         let lists = async {
             let _listing = self.listing.lock().await;
             for _ in 0..MOST_LISTS {
@@ -116,7 +118,8 @@ impl Tools {
         };
         let listed =
             timeout(TIME_TO_LIST, lists).await.unwrap_or_else(|_| Err(Kind::Timeout.into()));
-        lock(&self.state).failed_at = listed.is_err().then(Instant::now);
+        let was_costly = listed.is_err() && began.elapsed() >= SLOW_FAILURE;
+        lock(&self.state).failed_at = was_costly.then(Instant::now);
         listed
     }
 

@@ -76,6 +76,15 @@ impl Doubts {
         Ok(sending)
     }
 
+    /// For a call that was sent as a read, and may have met a write.
+    pub(super) async fn add(&self, call: Digest, settings: &Settings) {
+        if lock(&self.0).since.len() < MOST_DOUBTS {
+            lock(&self.0).since.insert(call, Instant::now());
+        }
+        let record = Record::new(settings.records.as_ref(), "mcp", call);
+        record.write(String::new(), settings.doubt_lasts).await;
+    }
+
     async fn wait_for_equals(
         &self,
         call: Digest,

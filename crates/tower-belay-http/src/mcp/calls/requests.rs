@@ -38,6 +38,7 @@ impl Calls {
             () = self.memory.stopping.cancelled() => None,
         };
         if flight.cancelled.is_cancelled() {
+            self.note_cancelled(&exchange, request).await;
             return Response::default();
         }
         let result = result.unwrap_or_else(|| {

@@ -56,16 +56,15 @@ impl Calls {
             };
             self.memory.doubts.begin(call(), flight, session, settings).await.map(Some)
         };
-        let mut sending =
-            guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
+        let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
 
         let result = self.send_with_headers(exchange, request, &events).await;
         let has_become_write = match &result {
             Err(failure) => self.has_become_write(exchange, request, &name, failure).await,
             Ok(_) => false,
         };
-        if let Some(flight) = exchange.flight.clone().filter(|_| has_become_write) {
-            sending = self.memory.doubts.begin(call(), flight, session, settings).await.ok();
+        if has_become_write {
+            self.memory.doubts.add(call(), settings).await;
         }
         // The model sees all the rounds as one call, and the tool may have acted before it asked.
         let may_have_acted = has_become_write || (is_later_round && !is_read);
@@ -158,6 +157,17 @@ impl Calls {
             self.look_up(exchange, request, name).await;
         }
         hint.may_have_written(&self.memory.tools, name)
+    }
+
+    /// A cancelled read is in doubt too, if its tool may have become a write.
+    pub(super) async fn note_cancelled(&self, exchange: &Exchange, request: &RpcMessage) {
+        let (Some(hint), Some(flight)) = (&exchange.hint, &exchange.flight) else { return };
+        let name = request.tool().unwrap_or_default();
+        hint.note(flight.may_have_run());
+        if hint.may_have_written(&self.memory.tools, &name) {
+            let call = identify(self.whose(&exchange.caller), &name, request.get("arguments"));
+            self.memory.doubts.add(call, &self.settings).await;
+        }
     }
 
     async fn ask_beside(&self, call: &Exchange, request: RpcMessage) -> Result<Response, Failure> {

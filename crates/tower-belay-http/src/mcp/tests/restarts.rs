@@ -200,3 +200,19 @@ async fn a_list_that_does_not_come_delays_only_one_call_a_minute() {
         assert_eq!(rig.client.read().await["result"], pause);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_is_cancelled_as_its_tool_becomes_a_write_is_not_repeated() {
+    let mut rig = Rig::new(|it| it).await;
+    rig.client.call(1, "look", json!({})).await;
+    rig.server.read().await;
+    rig.server.send(json!({ "method": "notifications/tools/list_changed" })).await;
+    rig.client.read().await;
+    rig.client
+        .send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } }))
+        .await;
+    rig.server.read().await;
+    rig.client.call(2, "look", json!({})).await;
+    rig.server.answer(json!({ "tools": [{ "name": "look" }] })).await;
+    assert!(rig.client.error_text().await.contains("was made before"));
+}
