@@ -28,6 +28,8 @@ use crate::status::{causes, limit_behind, will_pass};
 const GRACE: Duration = Duration::from_secs(5);
 /// One item may be too large for what is left of a budget. This many in a row mean that it is spent.
 const REFUSALS_IN_A_ROW: u32 = 5;
+/// One item that is not found is a dead link. This many in a row suggest a wrong model or URL.
+const MISSING_IN_A_ROW: u32 = 5;
 
 pub(super) struct Driver<'a, I, T> {
     batch: Batch<'a, I, T>,
@@ -36,6 +38,7 @@ pub(super) struct Driver<'a, I, T> {
     /// Hashes, as a long batch would otherwise keep every id.
     ids: HashSet<u64>,
     refusals: u32,
+    missing: u32,
     stopping: bool,
 }
 
@@ -48,6 +51,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             report: BatchReport::new(),
             ids: HashSet::new(),
             refusals: 0,
+            missing: 0,
             stopping: false,
         }
     }
@@ -148,7 +152,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let (mut status, setback) = (Status::of(ending), setback(ending));
         if status.is_answered() {
             self.waiting.answered(took.div_f64(self.batch.concurrency as f64), now);
-            self.refusals = 0;
+            (self.refusals, self.missing) = (0, 0);
         } else if let Some(due) =
             setback.and_then(|it| self.waiting.judge(&mut job.history, it, now))
         {
@@ -194,7 +198,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let has_failed = status == Status::Failed;
         for failure in job.ending.iter().filter(|_| has_failed).flat_map(causes) {
             let kind = failure.opened_by().unwrap_or(failure.kind());
-            let may_mend = kind == Kind::Auth || will_pass(failure);
+            self.missing += u32::from(kind == Kind::NotFound);
+            let is_mistyped = kind == Kind::NotFound && self.missing >= MISSING_IN_A_ROW;
+            let may_mend = kind == Kind::Auth || is_mistyped || will_pass(failure);
             self.report.has_mendable_item |= may_mend;
             self.report.worth_resuming |=
                 kind == Kind::QuotaExhausted || (may_mend && job.effect != Effect::Repeatable);
@@ -236,7 +242,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 
     async fn finish(&mut self, checkpoint: &Checkpoint) -> Result<(), CheckpointError> {
         let has_effects = checkpoint.has_toolbox_effects();
-        self.report.worth_resuming |= self.report.has_mendable_item && has_effects;
+        self.report.worth_resuming |=
+            self.report.has_mendable_item && (has_effects || checkpoint.has_inner_effects());
         if self.batch.finishes && self.report.is_finished() {
             self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
         }

@@ -195,8 +195,8 @@ impl<T> BatchReport<T> {
     /// Whether nothing is left to resume or resolve.
     ///
     /// Failed items do not count, or one dead link would make every later batch replay this one.
-    /// The exceptions are where starting afresh would do harm: credit ran out, or an outage or a bad
-    /// key failed an item of a batch that has side effects.
+    /// The exceptions are where starting afresh would do harm: credit ran out, or an outage, a bad
+    /// key or a wrong address failed items of a batch that has side effects.
     pub fn is_finished(&self) -> bool {
         let has_doubts = self.counts.in_doubt > 0 || !self.tool_doubts.is_empty();
         self.stopped.is_none() && !has_doubts && !self.worth_resuming

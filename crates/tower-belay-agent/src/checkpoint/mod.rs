@@ -55,6 +55,7 @@ mod trail;
 pub(crate) mod waits;
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -108,6 +109,8 @@ struct Shared {
     /// A worker reads it when a toolbox first takes a turn.
     history: tokio::sync::OnceCell<Mutex<History>>,
     trail: Mutex<Trail>,
+    /// A repeatable step that it has seen has made a call with an effect.
+    has_inner_effects: AtomicBool,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
     /// Marks the rows that this checkpoint has written.
@@ -119,7 +122,19 @@ impl Shared {
     fn new(journal: Journal, header: Header, writer: u32) -> Self {
         let memory = journal.store.can_fail_over().then(|| Memory::new(header));
         let (spending, history, trail, lease, active, _ownership) = Default::default();
-        Self { journal, spending, memory, history, trail, lease, active, writer, _ownership }
+        let has_inner_effects = AtomicBool::new(false);
+        Self {
+            journal,
+            spending,
+            memory,
+            history,
+            trail,
+            has_inner_effects,
+            lease,
+            active,
+            writer,
+            _ownership,
+        }
     }
 
     fn has_deadline(&self) -> bool {
@@ -335,6 +350,10 @@ impl Checkpoint {
             .and_then(Result::ok)
             .map(drop)
             .ok_or_else(busy)
+    }
+
+    pub(crate) fn has_inner_effects(&self) -> bool {
+        self.0.has_inner_effects.load(Relaxed)
     }
 
     /// Does `work` in the checkpoint's run, and in any other that is in scope.

@@ -217,6 +217,33 @@ async fn a_batch_is_unfinished_if_starting_afresh_would_pay_or_act_twice() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_of_items_that_are_not_found_leaves_a_batch_with_effects_unfinished() {
+    for (count, finished) in [(4, true), (5, false)] {
+        let batch = Batch::<_, u64>::new(Effect::Once);
+        let report = batch.run(numbers(count), async |_| Err(Kind::NotFound.into())).await.unwrap();
+        assert_eq!(report.is_finished(), finished);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage() {
+    use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
+
+    let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
+    let send = Stack::new(Effect::Once).named("mail").layer(mail.clone());
+    for (answered, finished) in [(2, false), (0, false), (4, true)] {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |number| match number < answered {
+            true => send.clone().oneshot(number).await.map(Outcome::from),
+            false => Err(Kind::Overloaded.into()),
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+        assert_eq!(batch.run(numbers(4), work).await.unwrap().is_finished(), finished);
+    }
+    assert_eq!(mail.calls(), 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stop_does_not_wait_for_an_input_that_stalls() {
     let stalling = numbers(3).then(async |input| {
         sleep(secs(input.0 * 3_600)).await;
