@@ -192,9 +192,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         // A backup is used too seldom to have times of its own.
         let patience = remark.slowest.map(|it| it.saturating_mul(3).max(SILENT_BACKUP));
         if self.silence.is_none() && may_return {
-            // A backup must leave the primary time to answer.
-            let half = Terms::current_deadline().map(|end| (end - Instant::now()) / 2);
-            self.time_silence(patience.map(|it| half.map_or(it, |half| it.min(half))));
+            self.time_silence(patience);
         }
     }
 

@@ -216,16 +216,18 @@ async fn silent_backups_do_not_keep_calls_from_a_primary_that_is_back_after_a_lo
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_leaves_a_silent_backup_in_time_for_its_deadline() {
-    let (model, backend) = taught(&llm(), 1).await;
-    backend.switch_to([down()]);
+async fn calls_that_come_back_too_late_for_their_deadlines_do_not_keep_a_primary_shut() {
+    let slow = Step::ok(1).after(secs(12));
+    let model = llm().named("model").layer(down_during(60..120, Step::hang(), slow));
     let backup = llm().named("backup").layer(Numbers::new([Step::hang()]));
     let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
-    let run = tower_belay::Run::builder().max_time(secs(20)).build().unwrap();
-    let back = async { (sleep(secs(6)).await, backend.switch_to([usual()])) };
-    let ((took, outcome), _) = tokio::join!(timed(run.scope(call(&chain))), back);
-    assert_eq!(outcome.unwrap().provenance.source(), "model");
-    assert!((14.0..16.0).contains(&took), "{took}");
+    let with_a_deadline = tower::service_fn(move |number: u32| {
+        let (run, chain) =
+            (tower_belay::Run::builder().max_time(secs(20)).build().unwrap(), chain.clone());
+        async move { run.scope(chain.oneshot(number)).await }
+    });
+    let results = arriving(&with_a_deadline, 1, secs(400)).await;
+    assert_eq!(answered(&results[200..]), 200);
 }
 
 #[tokio::test(start_paused = true)]
