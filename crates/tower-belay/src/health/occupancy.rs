@@ -18,15 +18,17 @@ impl Occupancy {
         self.aging + self.fresh
     }
 
-    pub(super) fn sent(&mut self) {
-        self.fresh += 1;
+    pub(super) fn sent(&mut self, number: u64) {
+        self.batch_of(number).into_iter().for_each(|batch| *batch += 1);
     }
 
     pub(super) fn ended(&mut self, number: u64) {
-        if number > self.through[0] {
-            let batch = if number > self.through[1] { &mut self.fresh } else { &mut self.aging };
-            *batch = batch.saturating_sub(1);
-        }
+        self.batch_of(number).into_iter().for_each(|batch| *batch = batch.saturating_sub(1));
+    }
+
+    fn batch_of(&mut self, number: u64) -> Option<&mut u64> {
+        let batch = if number > self.through[1] { &mut self.fresh } else { &mut self.aging };
+        (number > self.through[0]).then_some(batch)
     }
 
     pub(super) fn write_off(&mut self, newest: u64, now: Instant) {

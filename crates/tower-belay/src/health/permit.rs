@@ -47,13 +47,7 @@ impl Permit {
         let result = ticket.signs.listen(poll);
         let Signs { is_stream, is_alive, is_unsent, .. } = ticket.signs;
         if is_unsent != before.is_unsent {
-            self.breaker.change(None, |record, now| {
-                record.timing.ended(ticket.number, 0.0, false, now);
-                ticket.started = ticket.started.and(Some(now));
-                if is_unsent {
-                    record.probe_held_up(ticket);
-                }
-            });
+            self.breaker.change(None, |record, now| record.wait_changed(ticket, now));
         }
         if (is_stream, is_alive) != (before.is_stream, before.is_alive) {
             self.breaker.change(None, |record, now| match is_alive {

@@ -231,20 +231,27 @@ async fn calls_that_come_back_too_late_for_their_deadlines_do_not_keep_a_primary
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_probe_that_waits_for_its_budget_does_not_keep_the_next_one_out() {
+async fn an_attempt_that_waits_for_its_budget_keeps_no_other_from_the_backend() {
     use tower_belay::{Meter, Run, Usage};
 
-    let meter = Meter::tokens(|_: &u32| Usage::new(500, 500), |_: &u32| Some(Usage::new(500, 500)));
-    let stack = llm().meter(meter);
-    let backup = stack.named("backup").layer(Numbers::new([Step::hang()]));
-    let model = stack.named("model").layer(down_during(0..150, down(), usual()));
-    let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
-    let in_its_own_run = tower::service_fn(move |number: u32| {
-        let (run, chain) = (Run::builder().max_tokens(1_500).build().unwrap(), chain.clone());
-        async move { run.scope(chain.oneshot(number)).await }
-    });
-    let results = arriving(&in_its_own_run, 1, secs(400)).await;
-    assert_eq!(answered(&results[170..]), 230);
+    // Quick failures leave a probe's slot to wait in, and slow ones a narrow window.
+    let slow = Step::fail(Kind::ServerError).after(secs(20));
+    for (outage, failure, well_by) in [(0..150, down(), 170), (60..180, slow, 300)] {
+        let meter =
+            Meter::tokens(|_: &u32| Usage::new(500, 500), |_: &u32| Some(Usage::new(500, 500)));
+        let stack = llm().meter(meter);
+        let backup = stack.named("backup").layer(Numbers::new([Step::hang()]));
+        let model = stack.named("model").layer(down_during(outage, failure, usual()));
+        let chain =
+            FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
+        let in_its_own_run = tower::service_fn(move |number: u32| {
+            let run = Run::builder().max_tokens(1_500).max_time(secs(120)).build().unwrap();
+            let call = chain.clone().oneshot(number);
+            async move { run.scope(call).await }
+        });
+        let results = arriving(&in_its_own_run, 1, secs(600)).await;
+        assert_eq!(answered(&results[well_by..]), 600 - well_by);
+    }
 }
 
 #[tokio::test(start_paused = true)]

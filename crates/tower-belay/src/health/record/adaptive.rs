@@ -220,14 +220,6 @@ impl Record {
         self.outage.as_ref().is_some_and(|it| ticket.number > it.sent_before)
     }
 
-    /// A probe that waits for its budget tests nothing, so it must not keep the next one out.
-    pub(in crate::health) fn probe_held_up(&mut self, ticket: &Ticket) {
-        if let Some(outage) = self.outage.as_mut().filter(|it| ticket.number > it.sent_before) {
-            outage.probe_ended(ticket.number);
-            outage.probed = None;
-        }
-    }
-
     pub(super) fn is_down(&self) -> bool {
         matches!(self.outage, Some(Outage { cause: Cause::Down(_), .. }))
     }

@@ -98,7 +98,9 @@ impl Record {
         if matches!(end, End::Cancelled) || kind == Some(Kind::DeadlineExceeded) {
             self.rivals.was_needless(&mut ticket);
         }
-        self.load.occupancy.ended(ticket.number);
+        if !ticket.signs.is_unsent {
+            self.load.occupancy.ended(ticket.number);
+        }
         let before = self.state();
         self.outage.iter_mut().for_each(|outage| outage.probe_ended(ticket.number));
         let (verdict, is_crowded) = self.verdict(&ticket, end, now, policy);

@@ -182,7 +182,7 @@ impl Record {
         if !caller.was_held && self.outage.is_none() {
             self.load.relax(now);
         }
-        self.load.occupancy.sent();
+        self.load.occupancy.sent(number);
         if !caller.is_unpaced {
             self.load.sent(number, !caller.was_rejected, now);
         }
@@ -193,6 +193,21 @@ impl Record {
         }
         let started = policy.adaptive.then_some(now);
         Ticket { number, is_probe, caller, started, ..Ticket::default() }
+    }
+
+    /// The attempt has begun to wait for its budget, or has stopped. While it waits, it tests nothing and
+    /// takes no room, so it must not keep other attempts out.
+    pub(super) fn wait_changed(&mut self, ticket: &mut Ticket, now: Instant) {
+        self.timing.ended(ticket.number, 0.0, false, now);
+        ticket.started = ticket.started.and(Some(now));
+        if !ticket.signs.is_unsent {
+            return self.load.occupancy.sent(ticket.number);
+        }
+        self.load.occupancy.ended(ticket.number);
+        if let Some(outage) = self.outage.as_mut().filter(|it| ticket.number > it.sent_before) {
+            outage.probe_ended(ticket.number);
+            outage.probed = None;
+        }
     }
 
     pub(super) fn force_open(&mut self) {
