@@ -242,8 +242,11 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 
     async fn finish(&mut self, checkpoint: &Checkpoint) -> Result<(), CheckpointError> {
         let has_effects = checkpoint.has_toolbox_effects();
-        self.report.worth_resuming |=
-            self.report.has_mendable_item && (has_effects || checkpoint.has_inner_effects());
+        // With few items left, a wrong address shows in that none of them is answered.
+        let counts = self.report.counts;
+        let is_mistyped = self.missing > 0 && counts.resumed > 0 && !self.waiting.has_had_answer();
+        self.report.worth_resuming |= (self.report.has_mendable_item || is_mistyped)
+            && (has_effects || checkpoint.has_effects());
         if self.batch.finishes && self.report.is_finished() {
             self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
         }

@@ -80,6 +80,10 @@ impl<T> Waiting<T> {
         self.items.len() >= CAPACITY
     }
 
+    pub(super) fn has_had_answer(&self) -> bool {
+        self.proven
+    }
+
     /// `pace` is the answer's time, divided by how many items run at once.
     pub(super) fn answered(&mut self, pace: Duration, now: Instant) {
         self.pace = if self.proven { (self.pace * 7 + pace) / 8 } else { pace };

@@ -1,6 +1,5 @@
 //! Whether a step has ended, or is due, by what the journal says of it.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -33,7 +32,7 @@ impl Checkpoint {
             return Ok(Lookup::Taken);
         };
         let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
-        self.0.has_inner_effects.fetch_or(earlier.hides_effect, Relaxed);
+        self.0.note_effect(earlier);
         let ending = match &earlier.state {
             State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
             State::Started { once: true } => {

@@ -109,8 +109,8 @@ struct Shared {
     /// A worker reads it when a toolbox first takes a turn.
     history: tokio::sync::OnceCell<Mutex<History>>,
     trail: Mutex<Trail>,
-    /// A repeatable step that it has seen has made a call with an effect.
-    has_inner_effects: AtomicBool,
+    /// A step that it has seen has an effect, or has made a call with one.
+    has_effects: AtomicBool,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
     /// Marks the rows that this checkpoint has written.
@@ -122,19 +122,23 @@ impl Shared {
     fn new(journal: Journal, header: Header, writer: u32) -> Self {
         let memory = journal.store.can_fail_over().then(|| Memory::new(header));
         let (spending, history, trail, lease, active, _ownership) = Default::default();
-        let has_inner_effects = AtomicBool::new(false);
+        let has_effects = AtomicBool::new(false);
         Self {
             journal,
             spending,
             memory,
             history,
             trail,
-            has_inner_effects,
+            has_effects,
             lease,
             active,
             writer,
             _ownership,
         }
+    }
+
+    fn note_effect(&self, record: &Record) {
+        self.has_effects.fetch_or(record.has_effect == Some(true), Relaxed);
     }
 
     fn has_deadline(&self) -> bool {
@@ -175,6 +179,7 @@ impl Checkpoint {
                 .memory
                 .iter()
                 .for_each(|it| _ = it.note(&row.step, row.version, &record, Seen::Read));
+            shared.note_effect(&record);
             history.read(&row.step, &record);
             earlier.read(record);
         };
@@ -352,8 +357,8 @@ impl Checkpoint {
             .ok_or_else(busy)
     }
 
-    pub(crate) fn has_inner_effects(&self) -> bool {
-        self.0.has_inner_effects.load(Relaxed)
+    pub(crate) fn has_effects(&self) -> bool {
+        self.0.has_effects.load(Relaxed)
     }
 
     /// Does `work` in the checkpoint's run, and in any other that is in scope.

@@ -165,9 +165,9 @@ impl<'a> Step<'a> {
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));
         self.record.hides_effect = has_inner_effect && !has_effect;
-        self.shared().has_inner_effects.fetch_or(self.record.hides_effect, Relaxed);
         let has_effect = has_effect || has_inner_effect;
         self.record.has_effect = Some(has_effect);
+        self.shared().note_effect(&self.record);
 
         let mut trouble = None;
         self.record.state = match &ending {

@@ -226,21 +226,29 @@ async fn a_run_of_items_that_are_not_found_leaves_a_batch_with_effects_unfinishe
 }
 
 #[tokio::test(start_paused = true)]
-async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage() {
+async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage_or_a_typo() {
     use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
 
-    let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
-    let send = Stack::new(Effect::Once).named("mail").layer(mail.clone());
-    for (answered, finished) in [(2, false), (0, false), (4, true)] {
-        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
-        let work = async |number| match number < answered {
-            true => send.clone().oneshot(number).await.map(Outcome::from),
-            false => Err(Kind::Overloaded.into()),
-        };
-        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
-        assert_eq!(batch.run(numbers(4), work).await.unwrap().is_finished(), finished);
+    for is_step in [false, true] {
+        let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
+        let stack = Stack::new(Effect::Once).named("mail").layer(mail.clone());
+        let (down, typo) = (Kind::Overloaded, Kind::NotFound);
+        for (answered, kind) in [(2, down), (0, down), (0, typo), (4, typo)] {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+            let send = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
+            let work = async |number| match (number < answered, is_step) {
+                (false, _) => Err(kind.into()),
+                (true, false) => send(number).await,
+                (true, true) => {
+                    let name = format!("mail {number}");
+                    Ok(checkpoint.step(&name, &(), Effect::Once, send(number)).await.unwrap())
+                }
+            };
+            let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+            assert_eq!(batch.run(numbers(4), work).await.unwrap().is_finished(), answered == 4);
+        }
+        assert_eq!(mail.calls(), 4);
     }
-    assert_eq!(mail.calls(), 4);
 }
 
 #[tokio::test(start_paused = true)]
