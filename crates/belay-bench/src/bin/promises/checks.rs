@@ -83,10 +83,11 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
             // A default from a chain further in stands for that chain's call alone.
             let is_its_own = !is_default || layer.class != Class::Repeatable;
             world.require(is_told || !ran || !layer.declares || !is_its_own, UNREPORTED);
-            let is_left_at_work = !layer.is_harmless && awaits_a_step(effect, &world);
-            let may_use_backup = layer.has_healthy_backend
-                && witness.seen().effects_under_way == 0
-                && !is_left_at_work;
+            let is_left_at_work = witness.seen().effects_under_way > 0
+                || (!layer.is_harmless && awaits_a_step(effect, &world));
+            // The doubt is real, and a cache may pass it on to later calls.
+            world.state().all_is_certain &= !is_left_at_work;
+            let may_use_backup = layer.has_healthy_backend && !is_left_at_work;
             if let (Err(failure), true) = (&result, may_use_backup) {
                 world.require(may_end_beside_a_healthy_backend(failure, layer, &world), UNUSED);
             }
