@@ -221,8 +221,10 @@ impl Assembler<'_> {
     }
 
     fn branches(self, nodes: &[Node], most: u32) -> Vec<Boxed> {
-        let bound =
-            |(branch, node)| checks::bound(self.node(node), branch, most, false, self.world);
+        let bound = |(branch, node)| {
+            let most = if is_bounded_by_time(node) { most.max(WHILE_WAITING) } else { most };
+            checks::bound(self.node(node), branch, most, false, self.world)
+        };
         nodes.iter().enumerate().map(bound).collect()
     }
 
@@ -266,6 +268,15 @@ const VALID: &str = "the settings are valid";
 
 fn most_sends(settings: StackSettings) -> u32 {
     (RIVALS + if settings.sets_attempts { 3 * WHEN_CROWDED } else { WHILE_WAITING }) * ROUNDS
+}
+
+/// Such a stack may give way after each of its attempts, and so have a turn for each.
+fn is_bounded_by_time(node: &Node) -> bool {
+    match node {
+        Node::Layer(Layer::Stack(settings), _) | Node::Pool(settings, _) => !settings.sets_attempts,
+        Node::Layer(_, inner) => is_bounded_by_time(inner),
+        _ => false,
+    }
 }
 
 fn calls_nothing_with_an_effect(node: &Node) -> bool {
