@@ -217,7 +217,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
 
     /// Asks the primary a second time, and leaves the retrying to its first turn.
     pub(super) fn start_twin<Req>(&mut self, mut turn: Pin<Box<T>>, call: &Call<Req, Res>) {
-        let spent = Spent { counted: u32::MAX, excused: 0 };
+        let spent = Spent { counted: u32::MAX, ..Spent::default() };
         let terms =
             Terms { is_rival: true, spent, ..terms(Alternative::NO_ROOM.into(), call.attempts) };
         turn.as_mut().plan(call.chain.primary.id, terms, call.chain.primary.time_limit);
@@ -272,7 +272,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     fn ask_again<Req: Clone>(&mut self, at: usize, call: &Call<Req, Res>) -> Step {
         let (position, Failed { failure, remark }) = self.gave_way.remove(at);
         self.asked_again.push(position);
-        let Spent { counted, excused } = remark.spent;
+        let Spent { counted, excused, .. } = remark.spent;
         let terms = Terms {
             spent: remark.spent,
             previous: counted.saturating_add(excused),

@@ -49,6 +49,8 @@ impl<Req> Rounds<Req> {
         use Stop::{NotReplayable, OutcomeUnknown, RepairsUsed};
         let (failure, used) = (&failed.failure, self.used.unwrap_or(0));
         let barred = matches!(failure.stop(), Some(RepairsUsed | OutcomeUnknown | NotReplayable));
+        // A backend that gives way to another may be asked again, and must not get its rounds anew.
+        failed.remark.spent.repairs = failed.remark.spent.repairs.max(used);
         // A rewritten request is a new one, even to a backend that knows its key.
         if barred || failure.category() != Category::Format || self.attempts.is_exposed() {
             return Err(self.attempts.give_up(failed));
@@ -102,7 +104,7 @@ where
             StateProjection::Repairing { turn, rounds } => (turn, rounds),
         };
         if rounds.used.is_none() {
-            rounds.used = Some(0);
+            rounds.used = Some(Terms::current().spent.repairs);
             if rounds.config.effect.is_none() {
                 rounds.attempts.inherit_effect::<Req>();
             }

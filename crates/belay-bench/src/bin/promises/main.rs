@@ -113,6 +113,11 @@ fn calls_that_wait_for_a_pool_under_a_default_do_not_spin() {
 }
 
 #[test]
+fn a_backend_that_gives_way_during_a_repair_does_not_get_its_rounds_anew() {
+    assert_eq!(check_layers(50_544_515, false), Ok(()));
+}
+
+#[test]
 fn a_pool_that_gives_way_each_time_that_it_is_asked_again_does_not_spin() {
     assert_eq!(check_layers(9_996_309, false), Ok(()));
 }

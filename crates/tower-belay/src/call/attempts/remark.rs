@@ -52,6 +52,8 @@ pub(crate) struct Spent {
     pub(crate) counted: u32,
     /// Those that were not the call's fault.
     pub(crate) excused: u32,
+    /// The rounds of repair that it has begun.
+    pub(crate) repairs: u32,
 }
 
 impl Remark {
