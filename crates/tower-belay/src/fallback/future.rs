@@ -249,9 +249,7 @@ where
         self.alarm.set(walk.too_silent_at().map(sleep_until));
         let call = Call { chain: self.chain, request: self.request, attempts: self.attempts };
         if walk.has_left_outage() {
-            let primary = self.primary.service().clone();
-            let twin = Turn::new(primary, self.request.clone(), Readiness::Unknown);
-            walk.start_twin(Box::pin(twin), &call);
+            walk.start_twin(self.primary.twin(self.request.clone()), &call);
         } else if let Some(step) = walk.return_to_primary(&call) {
             self.take(step);
         }
@@ -286,10 +284,9 @@ where
         let call = Call { chain: self.chain, request: self.request, attempts: self.attempts };
         let walk = self.walk.get_or_insert_with(Walk::new);
         let rival = walk.start_rival(&call).or_else(|| {
-            let twin = || {
-                Turn::new(self.primary.service().clone(), self.request.clone(), Readiness::Unknown)
-            };
-            may_twin.then(|| walk.start_twin(Box::pin(twin()), &call)).map(|()| 0)
+            may_twin
+                .then(|| walk.start_twin(self.primary.twin(self.request.clone()), &call))
+                .map(|()| 0)
         });
         if let Some(rival) = rival {
             self.chain

@@ -144,8 +144,7 @@ where
             }
             return false;
         }
-        let (service, request) = (self.turn.service().clone(), self.request.clone());
-        let mut turn = Box::pin(Turn::new(service, request, Readiness::Unknown));
+        let mut turn = self.turn.twin(self.request.clone());
         turn.as_mut().plan(
             0,
             Terms {

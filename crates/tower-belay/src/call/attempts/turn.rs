@@ -140,8 +140,12 @@ impl<S, Req, F> Turn<S, Req, F> {
         }
     }
 
-    pub(crate) fn service(&self) -> &S {
-        &self.service
+    /// Another turn on the same service, to run beside this one.
+    pub(crate) fn twin(&self, request: Req) -> Pin<Box<Self>>
+    where
+        S: Clone,
+    {
+        Box::pin(Self::new(self.service.clone(), request, Readiness::Unknown))
     }
 
     /// Gives up whatever the service is holding for a call that is over.
