@@ -98,26 +98,14 @@ fn a_slice_of_agents_keeps_every_promise_and_has_effects() {
 }
 
 #[test]
-fn rivals_that_are_refused_at_once_do_not_spin() {
-    assert_eq!(check_layers(610_375, false), Ok(()));
-}
-
-#[test]
-fn a_breaker_that_sees_only_rivals_lets_one_in_after_its_outage() {
-    assert_eq!(check_layers(10_219_578, false), Ok(()));
-}
-
-#[test]
-fn calls_that_wait_for_a_pool_under_a_default_do_not_spin() {
-    assert_eq!(check_layers(20_231_751, false), Ok(()));
-}
-
-#[test]
-fn a_backend_that_gives_way_during_a_repair_does_not_get_its_rounds_anew() {
-    assert_eq!(check_layers(50_544_515, false), Ok(()));
-}
-
-#[test]
-fn a_pool_that_gives_way_each_time_that_it_is_asked_again_does_not_spin() {
-    assert_eq!(check_layers(9_996_309, false), Ok(()));
+fn programs_that_have_shown_a_fault_keep_every_promise() {
+    for (seed, fault) in [
+        (610_375, "rivals that are refused at once spin"),
+        (9_996_309, "a pool that gives way each time that it is asked again spins"),
+        (10_219_578, "a breaker that sees only rivals lets none in after its outage"),
+        (20_231_751, "calls that wait for a pool under a default spin"),
+        (50_544_515, "a backend that gives way during a repair gets its rounds anew"),
+    ] {
+        assert_eq!(check_layers(seed, false), Ok(()), "{fault}");
+    }
 }
