@@ -8,18 +8,16 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
-use tokio_util::sync::CancellationToken;
 use tower_belay::json::normalised;
 use tower_belay::{Delivery, Failure, Kind, Stop};
 
 use super::Settings;
+use super::under_way::{Digest, Equal, UnderWay};
 use crate::mcp::session::Flight;
-use crate::model::doubt::{MOST_DOUBTS, TOGETHER, patience, too_many};
+use crate::model::doubt::{MOST_DOUBTS, patience, too_many};
 use crate::model::records::{Record, digest, in_background};
 use crate::wire::json::Json;
 use crate::wire::lock;
-
-pub(super) type Digest = [u8; 16];
 
 #[derive(Default)]
 pub(super) struct Doubts(Mutex<State>);
@@ -27,24 +25,9 @@ pub(super) struct Doubts(Mutex<State>);
 #[derive(Default)]
 struct State {
     since: HashMap<Digest, Instant>,
-    sending: HashMap<Digest, Vec<Write>>,
-}
-
-/// One of the equal writes that are under way.
-struct Write {
-    flight: Arc<Flight>,
-    session: u64,
-    /// No equal write has been sent beside it.
-    is_alone: bool,
-    ended: CancellationToken,
-}
-
-impl Write {
-    /// Some clients call again without cancelling, when they time out or a stream ends.
-    fn is_given_up_by(&self, session: u64) -> bool {
-        let is_overdue = self.is_alone && self.flight.age() >= TOGETHER;
-        session != 0 && self.session == session && (is_overdue || self.flight.is_interrupted())
-    }
+    sending: UnderWay,
+    /// Calls that only a hint makes reads. They count once an equal call is a write.
+    reading: UnderWay,
 }
 
 /// A write that is being sent. If it is dropped so, its flight says whether it may have run.
@@ -57,8 +40,31 @@ pub(super) struct Sending<'a> {
     has_ended: bool,
 }
 
+/// A call that is being sent as a read, on the word of its tool's hint.
+pub(super) struct Reading<'a> {
+    doubts: &'a Doubts,
+    call: Digest,
+    flight: Arc<Flight>,
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        lock(&self.doubts.0).reading.remove(self.call, &self.flight);
+    }
+}
+
 impl Doubts {
-    pub(super) async fn begin(
+    pub(super) fn begin_read(
+        &self,
+        call: Digest,
+        flight: Arc<Flight>,
+        session: u64,
+    ) -> Reading<'_> {
+        lock(&self.0).reading.add(call, flight.clone(), session);
+        Reading { doubts: self, call, flight }
+    }
+
+    pub(super) async fn begin_write(
         &self,
         call: Digest,
         flight: Arc<Flight>,
@@ -68,7 +74,7 @@ impl Doubts {
         let (record, lasts) =
             (Record::new(settings.records.as_ref(), "mcp", call), settings.doubt_lasts);
         self.wait_for_equals(call, session, lasts).await?;
-        let is_ours = lock(&self.0).sending.contains_key(&call);
+        let is_ours = !lock(&self.0).sending.equals(&call).is_empty();
         let is_recorded = !is_ours && record.read().await.is_some();
         lock(&self.0).admit(call, &flight, session, is_recorded, lasts)?;
         let sending = Sending { doubts: self, record, lasts, call, flight, has_ended: false };
@@ -78,7 +84,7 @@ impl Doubts {
 
     /// For a call that was sent as a read, and may have met a write.
     pub(super) async fn add(&self, call: Digest, settings: &Settings) {
-        if lock(&self.0).since.len() < MOST_DOUBTS {
+        if lock(&self.0).make_room(settings.doubt_lasts) {
             lock(&self.0).since.insert(call, Instant::now());
         }
         let record = Record::new(settings.records.as_ref(), "mcp", call);
@@ -92,7 +98,7 @@ impl Doubts {
         lasts: Duration,
     ) -> Result<(), Failure> {
         let mut waits = Vec::new();
-        for equal in lock(&self.0).sending.get(&call).into_iter().flatten() {
+        for equal in lock(&self.0).equals(&call) {
             if equal.is_given_up_by(session) {
                 return Err(refusal(lasts));
             }
@@ -105,6 +111,18 @@ impl Doubts {
 }
 
 impl State {
+    fn equals(&self, call: &Digest) -> impl Iterator<Item = &Equal> {
+        self.sending.equals(call).iter().chain(self.reading.equals(call))
+    }
+
+    /// Whether another doubt fits, once those that have lapsed are gone.
+    fn make_room(&mut self, lasts: Duration) -> bool {
+        if self.since.len() >= MOST_DOUBTS {
+            self.since.retain(|_, since| since.elapsed() < lasts);
+        }
+        self.since.len() < MOST_DOUBTS
+    }
+
     fn admit(
         &mut self,
         call: Digest,
@@ -114,26 +132,21 @@ impl State {
         lasts: Duration,
     ) -> Result<(), Failure> {
         let left = self.since.get(&call).map(|since| lasts.saturating_sub(since.elapsed()));
-        let is_anothers = is_recorded && !self.sending.contains_key(&call);
+        let is_anothers = is_recorded && self.sending.equals(&call).is_empty();
         // Its doubt is noted only when its task next runs.
-        let mut equals = self.sending.get(&call).into_iter().flatten().map(|it| &it.flight);
-        let is_cancelled = equals.any(|it| it.cancelled.is_cancelled() && it.may_have_run());
+        let is_cancelled = self
+            .equals(&call)
+            .any(|it| it.flight.cancelled.is_cancelled() && it.flight.may_have_run());
         if let Some(left) =
             left.filter(|it| !it.is_zero()).or((is_anothers || is_cancelled).then_some(lasts))
         {
             return Err(refusal(left));
         }
-        if self.since.len() >= MOST_DOUBTS {
-            self.since.retain(|_, since| since.elapsed() < lasts);
-        }
-        if self.since.len() >= MOST_DOUBTS {
+        if !self.make_room(lasts) {
             return Err(too_many());
         }
         self.since.remove(&call);
-        let equals = self.sending.entry(call).or_default();
-        equals.iter_mut().for_each(|it| it.is_alone = false);
-        let (is_alone, ended) = (equals.is_empty(), CancellationToken::new());
-        equals.push(Write { flight: flight.clone(), session, is_alone, ended });
+        self.sending.add(call, flight.clone(), session);
         Ok(())
     }
 }
@@ -153,7 +166,8 @@ impl Sending<'_> {
     fn settle(&self, is_in_doubt: bool) -> BoxFuture<'static, ()> {
         let mut state = lock(&self.doubts.0);
         state.since.extend(is_in_doubt.then(|| (self.call, Instant::now())));
-        let is_last = state.sending[&self.call].len() == 1 && !state.since.contains_key(&self.call);
+        let is_last =
+            state.sending.equals(&self.call).len() == 1 && !state.since.contains_key(&self.call);
         drop(state);
         match (is_in_doubt, is_last) {
             (true, _) => self.record.write(String::new(), self.lasts),
@@ -168,11 +182,7 @@ impl Drop for Sending<'_> {
         if !self.has_ended {
             in_background(self.settle(self.flight.may_have_run()));
         }
-        let sending = &mut lock(&self.doubts.0).sending;
-        let mut others = sending.remove(&self.call).unwrap_or_default();
-        let ours = others.extract_if(.., |it| Arc::ptr_eq(&it.flight, &self.flight));
-        ours.for_each(|it| it.ended.cancel());
-        sending.extend((!others.is_empty()).then_some((self.call, others)));
+        lock(&self.doubts.0).sending.remove(self.call, &self.flight);
     }
 }
 

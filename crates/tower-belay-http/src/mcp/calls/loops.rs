@@ -8,7 +8,7 @@ use hashlink::LruCache;
 use tokio::time::Instant;
 use tower_belay::{Failure, Limit};
 
-use super::doubts::Digest;
+use super::under_way::Digest;
 use crate::wire::lock;
 
 const REMEMBERED: usize = 256;

@@ -8,6 +8,7 @@ mod pins;
 mod requests;
 mod settings;
 mod tool_calls;
+mod under_way;
 mod words;
 
 use std::sync::Arc;

@@ -7,7 +7,8 @@ use tower_belay::event::{Event, What};
 use tower_belay::{Delivery, Effect, Events, Failure, Stop};
 
 use super::Calls;
-use super::doubts::{Digest, identify};
+use super::doubts::identify;
+use super::under_way::Digest;
 use crate::mcp::exchange::{Caller, Exchange, Response};
 use crate::mcp::hint::Hint;
 use crate::mcp::message::RpcMessage;
@@ -54,9 +55,11 @@ impl Calls {
             let Some(flight) = exchange.flight.clone().filter(|_| !is_read) else {
                 return Ok(None);
             };
-            self.memory.doubts.begin(call(), flight, session, settings).await.map(Some)
+            self.memory.doubts.begin_write(call(), flight, session, settings).await.map(Some)
         };
         let sending = guards.await.inspect_err(|it| report(&events, What::Unanswered, Some(it)))?;
+        let hinted_flight = exchange.flight.clone().filter(|_| exchange.hint.is_some());
+        let _reading = hinted_flight.map(|it| self.memory.doubts.begin_read(call(), it, session));
 
         let result = self.send_with_headers(exchange, request, &events).await;
         let has_become_write = match &result {

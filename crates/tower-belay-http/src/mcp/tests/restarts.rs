@@ -216,3 +216,21 @@ async fn a_read_that_is_cancelled_as_its_tool_becomes_a_write_is_not_repeated() 
     rig.server.answer(json!({ "tools": [{ "name": "look" }] })).await;
     assert!(rig.client.error_text().await.contains("was made before"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_is_still_running_as_its_tool_becomes_a_write_is_not_repeated() {
+    for (list, is_sent) in [(tools(), true), (json!({ "tools": [{ "name": "look" }] }), false)] {
+        let mut rig = Rig::new(|it| it).await;
+        rig.client.call(1, "look", json!({})).await;
+        rig.server.read().await;
+        rig.server.send(json!({ "method": "notifications/tools/list_changed" })).await;
+        rig.client.read().await;
+        sleep(secs(2)).await;
+        rig.client.call(2, "look", json!({})).await;
+        rig.server.answer(list).await;
+        assert_eq!(!rig.server.is_silent_for(secs(3)).await, is_sent);
+        if !is_sent {
+            assert!(rig.client.error_text().await.contains("was made before"));
+        }
+    }
+}
