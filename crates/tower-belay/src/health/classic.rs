@@ -55,9 +55,7 @@ impl Classic {
     }
 
     pub(super) fn admit(&mut self, number: u64, now: Instant, policy: &BreakerPolicy) {
-        // The slot is a lease, so that a probe that hangs for ever cannot keep the breaker open.
-        let lease =
-            Some((number, after(now, policy.probe_timeout.unwrap_or(policy.first_cooldown()))));
+        let lease = lease(number, now, policy);
         match &mut self.phase {
             Phase::Closed => {}
             Phase::HalfOpen { slot, .. } => *slot = lease,
@@ -65,6 +63,16 @@ impl Classic {
                 self.stale_through = number - 1;
                 self.phase = Phase::HalfOpen { successes: 0, slot: lease, admits_all: false };
             }
+        }
+    }
+
+    /// A probe gives up its slot while it waits for its budget, and takes it back when it is sent.
+    pub(super) fn wait_changed(&mut self, ticket: &Ticket, now: Instant, policy: &BreakerPolicy) {
+        let Phase::HalfOpen { slot, .. } = &mut self.phase else { return };
+        if ticket.signs.is_unsent {
+            slot.take_if(|(holder, _)| *holder == ticket.number);
+        } else if ticket.number > self.stale_through {
+            *slot = lease(ticket.number, now, policy);
         }
     }
 
@@ -116,4 +124,9 @@ impl Classic {
     pub(super) fn open_until(&mut self, until: Instant, started: u64) {
         (self.phase, self.stale_through) = (Phase::Open { until }, started);
     }
+}
+
+/// The slot is a lease, so that a probe that hangs for ever cannot keep the breaker open.
+fn lease(number: u64, now: Instant, policy: &BreakerPolicy) -> Option<(u64, Instant)> {
+    Some((number, after(now, policy.probe_timeout.unwrap_or(policy.first_cooldown()))))
 }

@@ -47,7 +47,8 @@ impl Permit {
         let result = ticket.signs.listen(poll);
         let Signs { is_stream, is_alive, is_unsent, .. } = ticket.signs;
         if is_unsent != before.is_unsent {
-            self.breaker.change(None, |record, now| record.wait_changed(ticket, now));
+            let policy = &self.breaker.shared.policy;
+            self.breaker.change(None, |record, now| record.wait_changed(ticket, now, policy));
         }
         if (is_stream, is_alive) != (before.is_stream, before.is_alive) {
             self.breaker.change(None, |record, now| match is_alive {

@@ -34,6 +34,13 @@ struct Wait {
     own_time: OwnTime,
 }
 
+impl Wait {
+    /// When one of so many `parts` of the time to the deadline will have gone.
+    fn part_of_the_way(&self, parts: u32, attempt: &Terms) -> Option<Instant> {
+        attempt.deadline().map(|end| self.began + (end - self.began) / parts)
+    }
+}
+
 impl Waiting {
     #[inline]
     pub(super) fn poll<Req, Res>(
@@ -104,12 +111,14 @@ impl Waiting {
 
     fn setting(&self, order: &Order, trusts_cache: bool) -> Setting {
         let attempt = Terms::current();
+        let late = self.wait.as_ref().and_then(|it| it.part_of_the_way(4, &attempt));
         let standing = match () {
             () if attempt.is_rival => Standing::Rival,
             () if order.payers.has_unread_stream(UNREAD) => Standing::BehindOwnStream,
             () if self.wait.is_some() && order.payers.is_held_by_detached() => {
                 Standing::BehindOwnStream
             }
+            () if late.is_some_and(|at| at <= Instant::now()) => Standing::Late,
             () => Standing::CanWait,
         };
         Setting {
@@ -136,7 +145,7 @@ impl Waiting {
         };
         // Others hold what they might write, which is no reason to be refused or to go to a lesser backend.
         let (payers, is_patient) = (&order.payers, order.grant.is_some());
-        let mut max_wait =
+        let max_wait =
             chosen_wait.unwrap_or(if is_patient { MAX_WAIT_FOR_AN_ANSWER } else { MAX_WAIT });
         let left = [Limit::Tokens, Limit::Money].map(|it| payers.left(it).alone);
         let wait = self.wait.get_or_insert_with(|| {
@@ -151,14 +160,7 @@ impl Waiting {
         if is_patient && chosen_wait.is_none() && wait.progress.0 != left {
             (wait.progress, wait.own_time) = ((left, now), OwnTime::until(after(now, max_wait)));
         }
-        // A cheaper backup may be free to answer.
-        if refusal.limit() == Some(Limit::Money) && !is_patient {
-            max_wait = attempt
-                .alternative
-                .patience(refusal.kind())
-                .map_or(max_wait, |it| it.min(max_wait));
-        }
-        let halfway = attempt.deadline().map(|end| wait.began + (end - wait.began) / 2);
+        let halfway = wait.part_of_the_way(2, &attempt);
         let ends = earliest(halfway, Some(after(wait.progress.1, max_wait))).unwrap_or(now);
         let own = Outer::reserved().plus(wait.own_streams);
         if now >= ends || !payers.could_afford(order.amounts().plus(own)) {

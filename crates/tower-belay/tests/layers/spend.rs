@@ -6,13 +6,23 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 use tower::{Layer, service_fn};
 use tower_belay::event::What;
-use tower_belay::{Budget, Events, Limit, Meter, Price, Run, Settlement, SpendLayer, Usage};
+use tower_belay::spend::OutputLimit;
+use tower_belay::{
+    BreakerLayer, Budget, Events, FallbackLayer, Limit, Meter, Price, Run, Settlement, SpendLayer,
+    Usage,
+};
 
 use crate::*;
 
 /// Reserves 100 tokens. The response is the number that were used.
 fn meter() -> Meter<u32, u32> {
     Meter::tokens(|_| Usage::new(100, 0), |used: &u32| Some(Usage::new((*used).into(), 0)))
+}
+
+/// The request is its own limit on output, and the response is the output.
+fn limiting() -> Meter<Option<u64>, u64> {
+    Meter::tokens(|_: &Option<u64>| Usage::new(0, 100), |output: &u64| Some(Usage::new(0, *output)))
+        .limit_output(|most| Some(OutputLimit::new(*most)), |most, it| *most = Some(it))
 }
 
 fn tokens(limit: u64) -> Run {
@@ -123,13 +133,7 @@ async fn a_run_within_two_budgets_charges_each_once_and_a_periodic_one_can_be_re
 
 #[tokio::test(start_paused = true)]
 async fn time_in_a_budgets_line_is_not_the_backends_and_money_is_named_in_its_currency() {
-    let estimate = |_: &Option<u64>| Usage::new(0, 100);
-    let meter = Meter::tokens(estimate, |output: &u64| Some(Usage::new(0, *output)))
-        .limit_output(
-            |most| Some(tower_belay::spend::OutputLimit::new(*most)),
-            |most, it| *most = Some(it),
-        )
-        .price(Price::per_million_tokens(0, 30_000_000));
+    let meter = limiting().price(Price::per_million_tokens(0, 30_000_000));
     let heard = Arc::new(Mutex::new(Vec::new()));
     let hear = heard.clone();
     let events = Events::new().listen(move |it| hear.lock().unwrap().push(it.what()));
@@ -150,4 +154,58 @@ async fn time_in_a_budgets_line_is_not_the_backends_and_money_is_named_in_its_cu
     assert_eq!(refusal.message(), Some("money: 3.00 of 3.00 spent, and this needs 0.0077"));
     let count = |what| heard.lock().unwrap().iter().filter(|it| **it == what).count();
     assert_eq!([What::AttemptSucceeded, What::CutByBudget, What::Hedged].map(count), [7, 1, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn money_that_is_only_reserved_is_waited_for_whatever_the_backup_is_like() {
+    for trouble in [Step::fail(Kind::Unreachable), Step::hang(), Step::ok(10)] {
+        let stack = |price| {
+            let meter = meter().price(Price::per_million_tokens(price, 0));
+            tower_belay::Stack::llm(Effect::Repeatable).meter(meter)
+        };
+        let backup = stack(1_000_000).named("backup").layer(Script::new([trouble]));
+        let model = Script::new([Step::ok(10).after(secs(5))]);
+        let chain = FallbackLayer::new(Effect::Repeatable, "model")
+            .then("backup", backup)
+            .layer(stack(2_000_000).named("model").layer(model));
+        let run = Run::builder().max_money(2_100).build().unwrap();
+        for outcome in run.scope(join_all((0..40).map(|_| call(&chain)))).await {
+            assert_eq!(outcome.unwrap().provenance.source(), "model");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_classic_probe_that_waits_for_its_budget_keeps_no_other_call_out() {
+    let breaker = BreakerLayer::new("model");
+    let backend = Script::new([Step::fail(Kind::ServerError)]);
+    let service = breaker.layer(SpendLayer::new(meter()).layer(backend.clone()));
+    for _ in 0..5 {
+        tokens(100).scope(failure_of(&service)).await;
+    }
+    backend.switch_to([Step::ok(10).after(secs(1))]);
+    tokio::time::sleep(secs(40)).await;
+    let (crowded, hung) =
+        (tokens(150), SpendLayer::new(meter()).layer(Script::new([Step::hang()])));
+    tokio::spawn(crowded.scope(call(&hung)));
+    tokio::spawn(crowded.scope(call(&service)));
+    tokio::time::sleep(secs(1)).await;
+
+    let (probe, behind) =
+        tokens(200).scope(async { tokio::join!(call(&service), call(&service)) }).await;
+    assert_eq!((probe.unwrap(), behind.unwrap_err().kind()), (10, Kind::CircuitOpen));
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_short_of_time_take_less_room_once_answers_are_known_to_be_short() {
+    let model = SpendLayer::new(limiting()).layer(service_fn(async |most: Option<u64>| {
+        tokio::time::sleep(secs(10)).await;
+        Ok::<_, Failure>(most.unwrap_or(u64::MAX).min(1_000))
+    }));
+    for limit in [120_000, 400_000] {
+        let run = Run::builder().max_tokens(limit).max_time(secs(60)).build().unwrap();
+        for answer in run.scope(join_all((0..40).map(|_| model.clone().oneshot(None)))).await {
+            assert_eq!(answer.unwrap(), 1_000);
+        }
+    }
 }

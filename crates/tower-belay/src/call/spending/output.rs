@@ -13,6 +13,8 @@ const SHARES: u64 = 150;
 /// Few answers are longer than the first, and hardly any are longer than the second.
 const AMPLE: u64 = 16_384;
 const AMPLE_FOR_ANY: u64 = 65_536;
+/// A call that is late takes one such part of what is free, and leaves the rest to others like it.
+const LATE_SHARES: u64 = 16;
 
 /// How much output a request allows. See [`Meter::limit_output`](super::Meter::limit_output).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +95,8 @@ pub(super) struct Room {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Standing {
     CanWait,
+    /// They can, but not for much longer, as the call has a deadline.
+    Late,
     /// One of them is for the same call.
     Rival,
     /// They end only after this call, as a stream does that its caller has yet to read.
@@ -115,11 +119,15 @@ impl Demand {
         let (least, share) = (self.limit.least.min(wanted), self.share(room));
         let is_crowded = held > room.alone / UNCROWDED.0 && held / UNCROWDED.1 >= wanted;
         let granted = match self.standing {
+            Standing::Late if self.lengths.longest > 0 => (room.free / LATE_SHARES)
+                .max(self.lengths.with_margin())
+                .max(UNHEARD)
+                .min(room.alone),
             _ if is_crowded && wanted > share.max(2 * AMPLE) => share,
             _ if wanted <= room.free => wanted,
             Standing::Rival => room.free.max(self.lengths.enough(self.expects)),
             Standing::BehindOwnStream => room.free / 2,
-            Standing::CanWait => {
+            Standing::CanWait | Standing::Late => {
                 let if_alone =
                     if wanted <= room.alone { wanted } else { self.leaving_some(room.alone, room) };
                 self.leaving_some(room.free, room).max(if_alone.min(share))

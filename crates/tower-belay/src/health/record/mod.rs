@@ -197,7 +197,13 @@ impl Record {
 
     /// The attempt has begun to wait for its budget, or has stopped. While it waits, it tests nothing and
     /// takes no room, so it must not keep other attempts out.
-    pub(super) fn wait_changed(&mut self, ticket: &mut Ticket, now: Instant) {
+    pub(super) fn wait_changed(
+        &mut self,
+        ticket: &mut Ticket,
+        now: Instant,
+        policy: &BreakerPolicy,
+    ) {
+        self.classic.wait_changed(ticket, now, policy);
         self.timing.ended(ticket.number, 0.0, false, now);
         ticket.started = ticket.started.and(Some(now));
         if !ticket.signs.is_unsent {
