@@ -9,7 +9,7 @@ use super::Trust;
 use super::exchange::Exchange;
 use super::message::RpcMessage;
 use super::replica::Sender;
-use super::tools::Tools;
+use super::tools::{Changes, Tools};
 
 pub(super) struct Hint {
     trust: Trust,
@@ -38,8 +38,9 @@ impl Hint {
         }
         let (tools, name) = (&exchange.caller.session.tools, call.tool().unwrap_or_default());
         let ask = |list| server.clone().oneshot(exchange.beside(list));
-        let failure = match tools.refresh(&name, call, ask).await {
-            Ok(()) if !self.may_have_written(tools, &name) => return Ok(()),
+        let changes = tools.changes();
+        let failure = match tools.refresh(&name, changes, call, ask).await {
+            Ok(()) if !self.may_have_written(tools, &name, changes) => return Ok(()),
             Ok(()) => Failure::new(Kind::InvalidRequest)
                 .with_message("its answer was lost, and the tool is no longer listed as a read"),
             Err(failure) => {
@@ -51,9 +52,9 @@ impl Hint {
     }
 
     /// Whether the call is lost, and the server has taken the hint back or may have.
-    pub(super) fn may_have_written(&self, tools: &Tools, name: &str) -> bool {
+    pub(super) fn may_have_written(&self, tools: &Tools, name: &str, changes: Changes) -> bool {
         self.is_lost.load(Relaxed)
-            && tools.get(name).is_none_or(|(it, is_stale)| {
+            && tools.get(name, changes).is_none_or(|(it, is_stale)| {
                 is_stale
                     || self.trust.effect(it.is_read_only, it.is_idempotent) != Effect::Repeatable
             })

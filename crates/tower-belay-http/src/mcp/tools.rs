@@ -15,8 +15,6 @@ use crate::wire::lock;
 
 const MOST_TOOLS: usize = 100_000;
 const MOST_PAGES: usize = 100;
-/// A server that has just started may announce changes while it is being listed.
-const MOST_LISTS: usize = 3;
 pub(super) const TIME_TO_LIST: Duration = Duration::from_secs(15);
 /// After a list that took this long to fail, new calls do not wait for another for a while.
 const SLOW_FAILURE: Duration = Duration::from_secs(4);
@@ -46,31 +44,37 @@ pub(super) struct Tools {
     listing: tokio::sync::Mutex<()>,
 }
 
+/// How often the tools may have changed, up to some moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Changes {
+    /// Those that the server has announced, and its restarts, as those may bring another version.
+    all: u64,
+    /// That count after the latest announcement.
+    announced: u64,
+}
+
 #[derive(Default)]
 struct State {
     tools: HashMap<String, Listed>,
-    /// Counts the changes that the server has announced, and its restarts, as those may bring another version.
-    changes: u64,
-    /// That count after the latest announcement.
-    announced: u64,
+    changes: Changes,
     /// When our latest attempt at a list failed slowly.
     failed_at: Option<Instant>,
 }
 
 impl Tools {
-    pub(super) fn changes(&self) -> u64 {
+    pub(super) fn changes(&self) -> Changes {
         lock(&self.state).changes
     }
 
     pub(super) fn note_change(&self) {
-        let state = &mut *lock(&self.state);
-        state.changes += 1;
-        state.announced = state.changes;
+        let changes = &mut lock(&self.state).changes;
+        changes.all += 1;
+        changes.announced = changes.all;
     }
 
     pub(super) fn note_restart(&self) {
         let state = &mut *lock(&self.state);
-        (state.changes, state.failed_at) = (state.changes + 1, None);
+        (state.changes.all, state.failed_at) = (state.changes.all + 1, None);
     }
 
     pub(super) fn has_just_failed_to_list(&self) -> bool {
@@ -78,7 +82,7 @@ impl Tools {
     }
 
     /// `page` was asked for after so many `changes`.
-    pub(super) fn learn(&self, page: Json<'_>, changes: u64) {
+    pub(super) fn learn(&self, page: Json<'_>, Changes { all: changes, .. }: Changes) {
         let tools = &mut lock(&self.state).tools;
         page.get("tools").elements(|tool| {
             let [name, hints, schema] = tool.pick(["name", "annotations", "inputSchema"]);
@@ -95,26 +99,23 @@ impl Tools {
         });
     }
 
-    /// Lists the tools until what is known of the one called `name` is current.
+    /// Lists the tools, unless what is known of the one called `name` takes in so many `changes`.
+    /// Later ones are not waited for, as a server may announce them faster than it can list.
     pub(super) async fn refresh<F: Future<Output = Result<Response, Failure>>>(
         &self,
         name: &str,
+        changes: Changes,
         call: &RpcMessage,
         ask: impl Fn(RpcMessage) -> F,
     ) -> Result<(), Failure> {
-        let is_stale = || self.get(name).is_some_and(|(_, is_stale)| is_stale);
+        let is_stale = || self.get(name, changes).is_some_and(|(_, is_stale)| is_stale);
         if !is_stale() {
             return Ok(());
         }
         let began = Instant::now();
         let lists = async {
             let _listing = self.listing.lock().await;
-            for _ in 0..MOST_LISTS {
-                if is_stale() {
-                    self.list(call, &ask).await?;
-                }
-            }
-            if is_stale() { Err(unusable("the list keeps changing")) } else { Ok(()) }
+            if is_stale() { self.list(call, &ask).await } else { Ok(()) }
         };
         let listed =
             timeout(TIME_TO_LIST, lists).await.unwrap_or_else(|_| Err(Kind::Timeout.into()));
@@ -142,7 +143,7 @@ impl Tools {
             let page = page.ok_or_else(|| unusable("the server answered with an error"))?;
             self.learn(page.body(), changes);
             let Some(cursor) = page.get("nextCursor").as_str().filter(|it| !it.is_empty()) else {
-                lock(&self.state).tools.retain(|_, it| it.changes >= changes);
+                lock(&self.state).tools.retain(|_, it| it.changes >= changes.all);
                 return Ok(());
             };
             params["cursor"] = Value::from(cursor);
@@ -150,12 +151,12 @@ impl Tools {
         Err(unusable("the list has no end"))
     }
 
-    /// Also says whether it may have changed since. After a restart, only a hint is in question.
-    pub(super) fn get(&self, name: &str) -> Option<(Listed, bool)> {
-        let State { tools, changes, announced, .. } = &*lock(&self.state);
-        let tool = tools.get(name)?;
-        let latest = if tool.is_read_only || tool.is_idempotent { changes } else { announced };
-        Some((tool.clone(), tool.changes < *latest))
+    /// Also says whether it was listed before some of these `changes`. After a restart, only a hint is in question.
+    pub(super) fn get(&self, name: &str, changes: Changes) -> Option<(Listed, bool)> {
+        let tool = lock(&self.state).tools.get(name)?.clone();
+        let has_hint = tool.is_read_only || tool.is_idempotent;
+        let is_stale = tool.changes < if has_hint { changes.all } else { changes.announced };
+        Some((tool, is_stale))
     }
 }
 
@@ -179,11 +180,13 @@ fn a_list_from_before_a_restart_does_not_bring_a_hint_back() {
     let read = br#"{"tools":[{"name":"x","annotations":{"readOnlyHint":true}}]}"#;
     let (read, write) = (Json::trusted(read), Json::trusted(br#"{"tools":[{"name":"x"}]}"#));
     let tools = Tools::default();
-    let known = || tools.get("x").map(|(it, is_stale)| (it.is_read_only, is_stale));
+    let known =
+        || tools.get("x", tools.changes()).map(|(it, is_stale)| (it.is_read_only, is_stale));
+    let before = tools.changes();
     tools.note_restart();
-    tools.learn(read, 0);
+    tools.learn(read, before);
     assert_eq!(known(), Some((true, true)));
-    tools.learn(write, 1);
-    tools.learn(read, 0);
+    tools.learn(write, tools.changes());
+    tools.learn(read, before);
     assert_eq!(known(), Some((false, false)));
 }

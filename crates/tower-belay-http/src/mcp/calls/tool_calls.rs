@@ -123,7 +123,8 @@ impl Calls {
         exchange.set_may_have_run(false);
         let list = self.memory.tools.list(request, |list| self.ask_beside(exchange, list));
         _ = timeout(TIME_TO_LIST, list).await;
-        let Some((tool, _)) = request.tool().and_then(|it| self.memory.tools.get(&it)) else {
+        let tools = &self.memory.tools;
+        let Some((tool, _)) = request.tool().and_then(|it| tools.get(&it, tools.changes())) else {
             return Ok(response);
         };
         exchange.mirrored = tool.mirrored;
@@ -137,11 +138,11 @@ impl Calls {
         request: &RpcMessage,
         name: &str,
     ) -> Option<Listed> {
-        let tools = &self.memory.tools;
+        let (tools, changes) = (&self.memory.tools, self.memory.tools.changes());
         if !tools.has_just_failed_to_list() {
-            _ = tools.refresh(name, request, |list| self.ask_beside(exchange, list)).await;
+            _ = tools.refresh(name, changes, request, |list| self.ask_beside(exchange, list)).await;
         }
-        let (mut listed, is_stale) = tools.get(name)?;
+        let (mut listed, is_stale) = tools.get(name, changes)?;
         (listed.is_read_only, listed.is_idempotent) =
             (listed.is_read_only && !is_stale, listed.is_idempotent && !is_stale);
         Some(listed)
@@ -156,10 +157,11 @@ impl Calls {
         failure: &Failure,
     ) -> bool {
         let Some(hint) = &exchange.hint else { return false };
+        let changes = self.memory.tools.changes();
         if failure.delivery() == Delivery::PossiblyExecuted {
             self.look_up(exchange, request, name).await;
         }
-        hint.may_have_written(&self.memory.tools, name)
+        hint.may_have_written(&self.memory.tools, name, changes)
     }
 
     /// A cancelled read is in doubt too, if its tool may have become a write.
@@ -167,7 +169,7 @@ impl Calls {
         let (Some(hint), Some(flight)) = (&exchange.hint, &exchange.flight) else { return };
         let name = request.tool().unwrap_or_default();
         hint.note(flight.may_have_run());
-        if hint.may_have_written(&self.memory.tools, &name) {
+        if hint.may_have_written(&self.memory.tools, &name, self.memory.tools.changes()) {
             let call = identify(self.whose(&exchange.caller), &name, request.get("arguments"));
             self.memory.doubts.add(call, &self.settings).await;
         }

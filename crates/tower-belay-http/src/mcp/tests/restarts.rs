@@ -234,3 +234,23 @@ async fn a_read_that_is_still_running_as_its_tool_becomes_a_write_is_not_repeate
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn reads_share_one_list_though_the_server_announces_a_change_during_it() {
+    let mut rig = Rig::new(|it| it).await;
+    let changed = json!({ "method": "notifications/tools/list_changed" });
+    rig.server.send(changed.clone()).await;
+    rig.client.read().await;
+    for id in 1..=3 {
+        rig.client.call(id, "look", json!({})).await;
+    }
+    let list = rig.server.read().await;
+    sleep(secs(1)).await;
+    rig.server.send(changed).await;
+    rig.server.send(json!({ "id": list["id"], "result": tools() })).await;
+    let start = Instant::now();
+    for _ in 1..=3 {
+        assert_eq!(rig.server.read().await["method"], "tools/call");
+    }
+    assert_eq!(start.elapsed(), Duration::ZERO);
+}
