@@ -105,6 +105,7 @@ fn programs_that_have_shown_a_fault_keep_every_promise() {
         (10_219_578, "a breaker that sees only rivals lets none in after its outage"),
         (20_231_751, "calls that wait for a pool under a default spin"),
         (50_544_515, "a backend that gives way during a repair gets its rounds anew"),
+        (61_051_489, "the check overlooks an attempt that waits to retry in a task left behind"),
     ] {
         assert_eq!(check_layers(seed, false), Ok(()), "{fault}");
     }
