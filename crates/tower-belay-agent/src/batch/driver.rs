@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
+use super::pace::Pace;
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
 use super::{Batch, BatchReport, Item, Progress, Stopped};
@@ -28,17 +29,20 @@ use crate::status::{causes, limit_behind, will_pass};
 const GRACE: Duration = Duration::from_secs(5);
 /// One item may be too large for what is left of a budget. This many in a row mean that it is spent.
 const REFUSALS_IN_A_ROW: u32 = 5;
-/// One item that is not found is a dead link. This many in a row suggest a wrong model or URL.
-const MISSING_IN_A_ROW: u32 = 5;
+/// One item that is not found, or fails in no known way, is a bad item. This many in a row suggest a wrong
+/// model or URL, or an outage.
+const ALIKE_IN_A_ROW: u32 = 5;
 
 pub(super) struct Driver<'a, I, T> {
     batch: Batch<'a, I, T>,
     waiting: Waiting<Job<I, T>>,
+    pace: Pace,
     report: BatchReport<T>,
     /// Hashes, as a long batch would otherwise keep every id.
     ids: HashSet<u64>,
     refusals: u32,
     missing: u32,
+    unexplained: u32,
     stopping: bool,
 }
 
@@ -46,12 +50,14 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     pub(super) fn new(batch: Batch<'a, I, T>) -> Self {
         let waiting = Waiting::new(batch.further_passes, batch.patience);
         Self {
+            pace: Pace::new(batch.patience),
             batch,
             waiting,
             report: BatchReport::new(),
             ids: HashSet::new(),
             refusals: 0,
             missing: 0,
+            unexplained: 0,
             stopping: false,
         }
     }
@@ -75,7 +81,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             let has_room = !self.stopping && running.len() < self.batch.concurrency;
             let due = self.waiting.next_due(!running.is_empty()).filter(|_| has_room);
             let wants_input = has_room && !self.waiting.is_full() && !jobs.is_done();
-            let input_due = self.waiting.input_due(Instant::now()).filter(|_| wants_input);
+            let input_due =
+                self.pace.input_due(self.waiting.trouble(), Instant::now()).filter(|_| wants_input);
             let job = tokio::select! {
                 biased;
                 () = &mut stop, if !asked => {
@@ -94,7 +101,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
                 () = at(due) => self.waiting.pop(),
                 () = at(input_due) => None,
                 job = jobs.next(), if wants_input && input_due.is_none() => {
-                    self.waiting.took_input(Instant::now());
+                    self.pace.took_input(Instant::now());
                     job.and_then(|job| self.unless_duplicate(job))
                 }
             };
@@ -150,9 +157,20 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
         let (mut status, setback) = (Status::of(ending), setback(ending));
+        let gap = took.div_f64(self.batch.concurrency as f64);
+        match ending {
+            _ if status.is_answered() => self.pace.answered(gap),
+            Err(failure) if failure.is_in_doubt() => self.pace.doubted(now),
+            _ if setback.is_some_and(|it| it.sent && it.connected) => {
+                self.pace.failed(
+                    gap / causes(ending).iter().map(|it| it.attempts()).sum::<u32>().max(1),
+                );
+            }
+            _ => {}
+        }
         if status.is_answered() {
-            self.waiting.answered(took.div_f64(self.batch.concurrency as f64), now);
-            (self.refusals, self.missing) = (0, 0);
+            self.waiting.answered(now);
+            (self.refusals, self.missing, self.unexplained) = (0, 0, 0);
         } else if let Some(due) =
             setback.and_then(|it| self.waiting.judge(&mut job.history, it, now))
         {
@@ -199,8 +217,13 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         for failure in job.ending.iter().filter(|_| has_failed).flat_map(causes) {
             let kind = failure.opened_by().unwrap_or(failure.kind());
             self.missing += u32::from(kind == Kind::NotFound);
-            let is_mistyped = kind == Kind::NotFound && self.missing >= MISSING_IN_A_ROW;
-            let may_mend = kind == Kind::Auth || is_mistyped || will_pass(failure);
+            self.unexplained += u32::from(kind == Kind::Unknown);
+            let may_mend = match kind {
+                Kind::Auth => true,
+                Kind::NotFound => self.missing >= ALIKE_IN_A_ROW,
+                Kind::Unknown => self.unexplained >= ALIKE_IN_A_ROW,
+                _ => will_pass(failure),
+            };
             self.report.has_mendable_item |= may_mend;
             self.report.worth_resuming |=
                 kind == Kind::QuotaExhausted || (may_mend && job.effect != Effect::Repeatable);
@@ -247,6 +270,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let is_mistyped = self.missing > 0 && counts.resumed > 0 && !self.waiting.has_had_answer();
         self.report.worth_resuming |= (self.report.has_mendable_item || is_mistyped)
             && (has_effects || checkpoint.has_effects());
+        // An input that is empty by mistake must not make the next run repeat the effects so far.
+        self.report.worth_resuming |= counts.total == 0 && checkpoint.resumes_effects();
         if self.batch.finishes && self.report.is_finished() {
             self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
         }

@@ -10,10 +10,8 @@ use tokio::time::Instant;
 
 /// New input waits while this many items do, which bounds memory.
 const CAPACITY: usize = 1_000;
-const OUTAGE: usize = 5;
+pub(super) const OUTAGE: usize = 5;
 const BETWEEN_PASSES: Duration = Duration::from_secs(5);
-/// In an outage, new input is taken this slowly, so that a breaker has time to make up its mind.
-const BETWEEN_INPUTS: Duration = Duration::from_millis(250);
 /// How long items keep their passes when there are signs of an outage, but too few items to be sure.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(45);
 /// A backend that has never answered is more often mistyped than down.
@@ -38,6 +36,16 @@ pub(super) struct Setback {
     pub(super) hint: Option<Duration>,
 }
 
+/// What the items that have failed since the last answer amount to.
+#[derive(Clone, Copy)]
+pub(super) enum Trouble {
+    Slight,
+    /// The batch is waiting for its end.
+    Outage,
+    /// Many fail, and the batch is not waiting for that to end.
+    Lasting,
+}
+
 pub(super) struct Waiting<T> {
     /// By when each is due, and then by arrival.
     items: BTreeMap<(Instant, u64), T>,
@@ -50,9 +58,6 @@ pub(super) struct Waiting<T> {
     /// Setbacks since the last answer, and the time of the first.
     streak: Option<(usize, Instant)>,
     next_scout: Option<Instant>,
-    last_input: Option<Instant>,
-    /// The time between inputs while they were being answered.
-    pace: Duration,
 }
 
 impl<T> Waiting<T> {
@@ -67,8 +72,6 @@ impl<T> Waiting<T> {
             proven: false,
             streak: None,
             next_scout: None,
-            last_input: None,
-            pace: Duration::ZERO,
         }
     }
 
@@ -84,9 +87,7 @@ impl<T> Waiting<T> {
         self.proven
     }
 
-    /// `pace` is the answer's time, divided by how many items run at once.
-    pub(super) fn answered(&mut self, pace: Duration, now: Instant) {
-        self.pace = if self.proven { (self.pace * 7 + pace) / 8 } else { pace };
+    pub(super) fn answered(&mut self, now: Instant) {
         (self.proven, self.streak, self.next_scout) = (true, None, None);
         self.take_aside().into_iter().for_each(|item| self.park(item, now));
     }
@@ -157,18 +158,12 @@ impl<T> Waiting<T> {
         }
     }
 
-    /// When new input may next be taken, if not now. A breaker refuses items at once, so an outage
-    /// would otherwise use up more of them than it would have cost with no breaker.
-    pub(super) fn input_due(&self, now: Instant) -> Option<Instant> {
-        let gap = match self.next_scout {
-            Some(_) => self.pace.max(BETWEEN_INPUTS),
-            None => self.streak.filter(|(count, _)| *count >= OUTAGE).map(|_| self.pace)?,
-        };
-        Some(self.last_input? + gap).filter(|due| now < *due)
-    }
-
-    pub(super) fn took_input(&mut self, now: Instant) {
-        self.last_input = Some(now);
+    pub(super) fn trouble(&self) -> Trouble {
+        match (self.next_scout, self.streak) {
+            (Some(_), _) => Trouble::Outage,
+            (None, Some((OUTAGE.., _))) => Trouble::Lasting,
+            _ => Trouble::Slight,
+        }
     }
 
     pub(super) fn pop(&mut self) -> Option<T> {

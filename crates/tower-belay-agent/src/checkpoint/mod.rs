@@ -111,6 +111,8 @@ struct Shared {
     trail: Mutex<Trail>,
     /// A step that it has seen has an effect, or has made a call with one.
     has_effects: AtomicBool,
+    /// Whether it had any when it was opened.
+    resumes_effects: bool,
     lease: Option<Duration>,
     active: Mutex<HashSet<String>>,
     /// Marks the rows that this checkpoint has written.
@@ -130,6 +132,7 @@ impl Shared {
             history,
             trail,
             has_effects,
+            resumes_effects: false,
             lease,
             active,
             writer,
@@ -184,6 +187,7 @@ impl Checkpoint {
             earlier.read(record);
         };
         shared.journal.each(visit).await?;
+        shared.resumes_effects = shared.has_effects.load(Relaxed);
         shared.spending = Some(Spending::restore(run, name, &header, earlier));
         (shared.history, shared._ownership) = (Mutex::new(history).into(), Some(ownership));
         let checkpoint = Self(Arc::new(shared), Events::new());
@@ -359,6 +363,10 @@ impl Checkpoint {
 
     pub(crate) fn has_effects(&self) -> bool {
         self.0.has_effects.load(Relaxed)
+    }
+
+    pub(crate) fn resumes_effects(&self) -> bool {
+        self.0.resumes_effects
     }
 
     /// Does `work` in the checkpoint's run, and in any other that is in scope.

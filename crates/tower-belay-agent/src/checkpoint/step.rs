@@ -320,10 +320,13 @@ fn in_doubt(failure: &Failure) -> Failure {
 /// A default must not hide that a *once* step may have run, either.
 pub(crate) fn in_doubt_if_once<T>(effect: &Effect, ending: Ending<T>) -> Ending<T> {
     let unanswered = *effect == Effect::Once && !Status::of(&ending).is_answered();
-    let may_have_run =
-        |failure: &&Failure| unanswered && failure.delivery() == Delivery::PossiblyExecuted;
+    // Work that was given a read's default may have gone on to its effect.
+    let went_on = ending.as_ref().is_ok_and(|it| !it.provenance.replaces_effect());
+    let may_have_run = |failure: &&Failure| {
+        unanswered && (went_on || failure.delivery() == Delivery::PossiblyExecuted)
+    };
     match causes(&ending).into_iter().rfind(may_have_run) {
-        Some(failure) => Err(failure.clone().with_stop(Stop::OutcomeUnknown)),
+        Some(failure) => Err(in_doubt(failure)),
         None => ending,
     }
 }

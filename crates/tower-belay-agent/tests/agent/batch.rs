@@ -203,55 +203,6 @@ async fn an_items_own_deadline_fails_only_that_item() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_batch_is_unfinished_if_starting_afresh_would_pay_or_act_twice() {
-    for (effect, kind, finished) in [
-        (Effect::Repeatable, Kind::QuotaExhausted, false),
-        (Effect::Repeatable, Kind::Overloaded, true),
-        (Effect::Once, Kind::Overloaded, false),
-        (Effect::Once, Kind::InvalidRequest, true),
-    ] {
-        let report =
-            Batch::<_, u64>::new(effect).run(numbers(1), async |_| Err(kind.into())).await.unwrap();
-        assert_eq!(report.is_finished(), finished, "{kind}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_run_of_items_that_are_not_found_leaves_a_batch_with_effects_unfinished() {
-    for (count, finished) in [(4, true), (5, false)] {
-        let batch = Batch::<_, u64>::new(Effect::Once);
-        let report = batch.run(numbers(count), async |_| Err(Kind::NotFound.into())).await.unwrap();
-        assert_eq!(report.is_finished(), finished);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage_or_a_typo() {
-    use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
-
-    for is_step in [false, true] {
-        let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
-        let stack = Stack::new(Effect::Once).named("mail").layer(mail.clone());
-        let (down, typo) = (Kind::Overloaded, Kind::NotFound);
-        for (answered, kind) in [(2, down), (0, down), (0, typo), (4, typo)] {
-            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
-            let send = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
-            let work = async |number| match (number < answered, is_step) {
-                (false, _) => Err(kind.into()),
-                (true, false) => send(number).await,
-                (true, true) => {
-                    let name = format!("mail {number}");
-                    Ok(checkpoint.step(&name, &(), Effect::Once, send(number)).await.unwrap())
-                }
-            };
-            let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
-            assert_eq!(batch.run(numbers(4), work).await.unwrap().is_finished(), answered == 4);
-        }
-        assert_eq!(mail.calls(), 4);
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_stop_does_not_wait_for_an_input_that_stalls() {
     let stalling = numbers(3).then(async |input| {
         sleep(secs(input.0 * 3_600)).await;
@@ -316,5 +267,21 @@ async fn an_answer_that_the_budget_has_cut_short_is_degraded_and_says_why() {
         let item = run.scope(batch).await.unwrap().items.remove(0);
         let says_why = item.to_string().contains("the budget had room for only");
         assert_eq!((item.status(), says_why), (status, status == Status::Degraded), "{item}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_of_slow_failures_costs_no_more_items_than_it_does_a_plain_loop() {
+    for outage in [0..400, 20..900] {
+        // Four at once, at 5 s each.
+        let (start, plain_loss) = (Instant::now(), (outage.end - outage.start) * 4 / 5);
+        let backend = Script::from_fn(move |number: &u64| {
+            match outage.contains(&start.elapsed().as_secs()) {
+                true => Step::fail(Kind::ServerError).after(secs(5)),
+                false => Step::ok(*number).after(secs(1)),
+            }
+        });
+        let counts = through_stack(Batch::new(Effect::Repeatable), 3_000, &backend).await.counts;
+        assert!(counts.failed <= plain_loss, "{counts:?}");
     }
 }

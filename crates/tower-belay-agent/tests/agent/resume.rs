@@ -53,7 +53,7 @@ fn is_in_doubt<T>(result: &Result<T, StepError>) -> bool {
 #[tokio::test]
 async fn an_answer_keeps_its_label_and_a_changed_input_or_a_default_is_redone() {
     let (disk, down) = (Disk::new(), Script::new([Step::fail(Kind::Auth)]));
-    let chain = FallbackLayer::new(Effect::Repeatable, "main").or_default(|_, _| 0);
+    let chain = FallbackLayer::new(Effect::Once, "main").or_default(|_, _| 0);
     let rescued = chain.clone().then("spare", Script::new([Step::ok(1)])).layer(down.clone());
 
     disk.step(0, Effect::Once, chain.layer(down).oneshot(())).await.unwrap();

@@ -71,10 +71,7 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             memory.keep(request, &value);
         }
         let role = if position == 0 { Role::Primary } else { Role::Backup };
-        Outcome::new(
-            value,
-            Provenance { source: name.clone(), role, quality, age: None, passed_over },
-        )
+        Outcome::new(value, Provenance::new(name.clone(), role, quality, passed_over))
     }
 
     /// Whether a backup, the cache or the default may answer after `failure`.
@@ -104,7 +101,11 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         };
         attempts.move_on(failure);
         let passed_over = attempts.take_history();
-        Ok(Outcome::new(value, Provenance { source, role, quality, age, passed_over }))
+        let replaces_effect = attempts.effect().has_effect();
+        Ok(Outcome::new(
+            value,
+            Provenance { source, role, quality, age, passed_over, replaces_effect },
+        ))
     }
 
     /// An earlier answer and its age, or else the default.

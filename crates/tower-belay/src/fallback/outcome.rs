@@ -25,9 +25,21 @@ pub struct Provenance {
     pub(super) quality: Quality,
     pub(super) age: Option<Duration>,
     pub(super) passed_over: Vec<Failure>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(super) replaces_effect: bool,
 }
 
 impl Provenance {
+    #[inline]
+    pub(super) fn new(
+        source: Arc<str>,
+        role: Role,
+        quality: Quality,
+        passed_over: Vec<Failure>,
+    ) -> Self {
+        Self { source, role, quality, age: None, passed_over, replaces_effect: false }
+    }
+
     /// The name of the backend that answered, or `"default"`.
     pub fn source(&self) -> &str {
         &self.source
@@ -64,6 +76,12 @@ impl Provenance {
         self.age
     }
 
+    /// Whether this is the default of a call with a side effect, which therefore did not happen. The
+    /// default of a read says nothing of what was done with it. This is not serialized.
+    pub fn replaces_effect(&self) -> bool {
+        self.replaces_effect
+    }
+
     /// The failure of each backend that was tried first, in order.
     pub fn passed_over(&self) -> &[Failure] {
         &self.passed_over
@@ -84,8 +102,10 @@ pub struct Outcome<T> {
 /// An answer that came through no fallback. Its source is `"primary"`.
 impl<T> From<T> for Outcome<T> {
     fn from(value: T) -> Self {
-        let (source, role, quality) = ("primary".into(), Role::Primary, Quality::Full);
-        Self::new(value, Provenance { source, role, quality, age: None, passed_over: Vec::new() })
+        Self::new(
+            value,
+            Provenance::new("primary".into(), Role::Primary, Quality::Full, Vec::new()),
+        )
     }
 }
 

@@ -1,0 +1,109 @@
+//! A batch whose items have side effects: when it is finished, and what runs again.
+
+use tokio::time::Instant;
+use tower_belay::{Delivery, FallbackLayer, Stack};
+use tower_belay_agent::Batch;
+use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
+
+use crate::batch::{numbers, statuses};
+use crate::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_unfinished_if_starting_afresh_would_pay_or_act_twice() {
+    for (effect, kind, finished) in [
+        (Effect::Repeatable, Kind::QuotaExhausted, false),
+        (Effect::Repeatable, Kind::Overloaded, true),
+        (Effect::Once, Kind::Overloaded, false),
+        (Effect::Once, Kind::InvalidRequest, true),
+    ] {
+        let report =
+            Batch::<_, u64>::new(effect).run(numbers(1), async |_| Err(kind.into())).await.unwrap();
+        assert_eq!(report.is_finished(), finished, "{kind}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_of_items_that_are_not_found_leaves_a_batch_with_effects_unfinished() {
+    for (count, kind, finished) in [
+        (4, Kind::NotFound, true),
+        (5, Kind::NotFound, false),
+        (4, Kind::Unknown, true),
+        (5, Kind::Unknown, false),
+    ] {
+        let batch = Batch::<_, u64>::new(Effect::Once);
+        let failure = Failure::new(kind).with_delivery(Delivery::NotSent);
+        let report = batch.run(numbers(count), async |_| Err(failure.clone())).await.unwrap();
+        assert_eq!(report.is_finished(), finished);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage_or_a_typo() {
+    for is_step in [false, true] {
+        let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
+        let stack = Stack::new(Effect::Once).named("mail").layer(mail.clone());
+        let (down, typo) = (Kind::Overloaded, Kind::NotFound);
+        for (answered, kind) in [(2, down), (0, down), (0, typo), (4, typo)] {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+            let send = async |number| stack.clone().oneshot(number).await.map(Outcome::from);
+            let work = async |number| match (number < answered, is_step) {
+                (false, _) => Err(kind.into()),
+                (true, false) => send(number).await,
+                (true, true) => {
+                    let name = format!("mail {number}");
+                    Ok(checkpoint.step(&name, &(), Effect::Once, send(number)).await.unwrap())
+                }
+            };
+            let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+            assert_eq!(batch.run(numbers(4), work).await.unwrap().is_finished(), answered == 4);
+        }
+        assert_eq!(mail.calls(), 4);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_input_does_not_finish_a_batch_that_has_effects_to_keep() {
+    let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
+    for (count, accepted, finished) in [(0, 0, true), (4, 2, false), (0, 4, false), (4, 4, true)] {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |number| match number < accepted {
+            true => mail.clone().oneshot(number).await.map(Outcome::from),
+            false => Err(Kind::Auth.into()),
+        };
+        let batch = Batch::new(Effect::Once).checkpoint(&checkpoint);
+        assert_eq!(batch.run(numbers(count), work).await.unwrap().is_finished(), finished);
+    }
+    assert_eq!(mail.calls(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_once_item_that_ends_in_a_default_runs_again_only_if_that_replaced_its_effect() {
+    for (effect, status, runs) in
+        [(Effect::Repeatable, Status::InDoubt, 1), (Effect::Once, Status::Succeeded, 2)]
+    {
+        let backend = Script::<u64, u64>::new([Step::fail(Kind::RateLimited), Step::ok(1)]);
+        let chain = FallbackLayer::new(effect, "model").or_default(|_, _| 0).layer(backend.clone());
+        let work = |number| chain.clone().oneshot(number);
+        let report = Batch::new(Effect::Once).run(numbers(1), work).await.unwrap();
+        assert_eq!((statuses(&report), backend.calls()), (vec![status], runs));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_puts_few_items_in_doubt() {
+    for (outage, most) in [(0..10, 25), (10..20, 25), (10..200, 65)] {
+        let start = Instant::now();
+        let mail = Script::from_fn(move |number: &u64| {
+            match outage.contains(&start.elapsed().as_secs()) {
+                true => Step::fail(Kind::ServerError).after(secs(1) / 50),
+                false => Step::ok(*number).after(secs(1)),
+            }
+        });
+        let work = async |number| mail.clone().oneshot(number).await.map(Outcome::from);
+        let counts = Batch::new(Effect::Once).run(numbers(1_000), work).await.unwrap().counts;
+        assert!(
+            counts.in_doubt <= most && counts.in_doubt + counts.succeeded == 1_000,
+            "{counts:?}"
+        );
+    }
+}
