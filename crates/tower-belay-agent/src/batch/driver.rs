@@ -157,17 +157,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
         let (mut status, setback) = (Status::of(ending), setback(ending));
-        let gap = took.div_f64(self.batch.concurrency as f64);
-        match ending {
-            _ if status.is_answered() => self.pace.answered(gap),
-            Err(failure) if failure.is_in_doubt() => self.pace.doubted(now),
-            _ if setback.is_some_and(|it| it.sent && it.connected) => {
-                self.pace.failed(
-                    gap / causes(ending).iter().map(|it| it.attempts()).sum::<u32>().max(1),
-                );
-            }
-            _ => {}
-        }
+        self.pace.note(ending, took.div_f64(self.batch.concurrency as f64), now);
         if status.is_answered() {
             self.waiting.answered(now);
             (self.refusals, self.missing, self.unexplained) = (0, 0, 0);

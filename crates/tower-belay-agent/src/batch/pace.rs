@@ -6,8 +6,12 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tower_belay::{Delivery, Failure};
 
 use super::waiting::{OUTAGE, Trouble};
+use crate::Status;
+use crate::checkpoint::Ending;
+use crate::status::causes;
 
 /// In an outage, new input is taken this slowly, so that a breaker has time to make up its mind.
 const IN_AN_OUTAGE: Duration = Duration::from_millis(250);
@@ -17,6 +21,7 @@ const IN_DOUBT: Duration = Duration::from_secs(5);
 /// A *gap* is an item's time, divided by how many items run at once.
 #[derive(Default)]
 pub(super) struct Pace {
+    /// How much longer doubts may slow the batch. Runs of bad items would otherwise do so without end.
     patience: Duration,
     last_input: Option<Instant>,
     /// The usual gap of items that are answered.
@@ -32,17 +37,27 @@ impl Pace {
         Self { patience, ..Self::default() }
     }
 
-    pub(super) fn answered(&mut self, gap: Duration) {
-        self.answers = Some(self.answers.map_or(gap, |it| (it * 7 + gap) / 8));
-        (self.failures, self.doubts) = (None, None);
+    pub(super) fn note<T>(&mut self, ending: &Ending<T>, gap: Duration, now: Instant) {
+        let status = Status::of(ending);
+        if status.is_answered() {
+            self.patience = self.patience.saturating_sub(self.slowed_for().unwrap_or_default());
+            self.answers = Some(self.answers.map_or(gap, |it| (it * 7 + gap) / 8));
+            (self.failures, self.doubts) = (None, None);
+            return;
+        }
+        if status == Status::InDoubt {
+            self.doubts.get_or_insert((0, now)).0 += 1;
+        }
+        let received = causes(ending).into_iter().filter(|it| it.delivery() != Delivery::NotSent);
+        if let Some(gap) = gap.checked_div(received.map(Failure::attempts).sum()) {
+            self.failures = Some(self.failures.map_or(gap, |it| it.min(gap)));
+        }
     }
 
-    pub(super) fn failed(&mut self, gap: Duration) {
-        self.failures = Some(self.failures.map_or(gap, |it| it.min(gap)));
-    }
-
-    pub(super) fn doubted(&mut self, now: Instant) {
-        self.doubts.get_or_insert((0, now)).0 += 1;
+    /// How long items had been ending in doubt at the latest input, if enough have to slow the batch.
+    fn slowed_for(&self) -> Option<Duration> {
+        let (_, since) = self.doubts.filter(|(count, _)| *count >= OUTAGE)?;
+        Some(self.last_input? - since)
     }
 
     pub(super) fn took_input(&mut self, now: Instant) {
@@ -58,9 +73,8 @@ impl Pace {
             Trouble::Outage => unprotected.max(IN_AN_OUTAGE),
             Trouble::Lasting => unprotected,
         };
-        let doubted =
-            self.doubts.filter(|(count, _)| *count >= OUTAGE).map(|(_, since)| last - since);
-        let for_doubts = doubted
+        let for_doubts = self
+            .slowed_for()
             .filter(|it| *it < self.patience)
             .map(|it| (it / 4).clamp(IN_AN_OUTAGE, IN_DOUBT));
         Some(last + gap.max(for_doubts.unwrap_or_default())).filter(|due| now < *due)

@@ -1,6 +1,6 @@
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep};
-use tower_belay::Stack;
+use tower_belay::{FallbackLayer, Stack};
 use tower_belay_agent::Batch;
 use tower_belay_agent::batch::{BatchReport, Stopped};
 
@@ -272,16 +272,27 @@ async fn an_answer_that_the_budget_has_cut_short_is_degraded_and_says_why() {
 
 #[tokio::test(start_paused = true)]
 async fn an_outage_of_slow_failures_costs_no_more_items_than_it_does_a_plain_loop() {
-    for outage in [0..400, 20..900] {
+    for (effect, kind, has_default, outage) in [
+        (Effect::Repeatable, Kind::ServerError, false, 0..400),
+        (Effect::Repeatable, Kind::ServerError, false, 20..900),
+        (Effect::Repeatable, Kind::Unknown, false, 0..300),
+        (Effect::Repeatable, Kind::Unknown, true, 0..15),
+        (Effect::Once, Kind::ServerError, false, 0..450),
+        (Effect::Once, Kind::Timeout, false, 20..900),
+    ] {
         // Four at once, at 5 s each.
         let (start, plain_loss) = (Instant::now(), (outage.end - outage.start) * 4 / 5);
         let backend = Script::from_fn(move |number: &u64| {
             match outage.contains(&start.elapsed().as_secs()) {
-                true => Step::fail(Kind::ServerError).after(secs(5)),
+                true => Step::fail(kind).after(secs(5)),
                 false => Step::ok(*number).after(secs(1)),
             }
         });
-        let counts = through_stack(Batch::new(Effect::Repeatable), 3_000, &backend).await.counts;
-        assert!(counts.failed <= plain_loss, "{counts:?}");
+        let chain = FallbackLayer::new(effect.clone(), "model");
+        let chain = if has_default { chain.or_default(|_, _| 0) } else { chain };
+        let chain = chain.layer(Stack::llm(effect.clone()).named("model").layer(backend));
+        let report = Batch::new(effect).run(numbers(3_000), |it| chain.clone().oneshot(it)).await;
+        let counts = report.unwrap().counts;
+        assert!(counts.succeeded >= 3_000 - plain_loss, "{kind}: {counts:?}");
     }
 }

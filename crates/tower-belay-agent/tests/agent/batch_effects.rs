@@ -107,3 +107,15 @@ async fn an_outage_puts_few_items_in_doubt() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn runs_of_items_in_doubt_slow_a_batch_by_no_more_than_its_patience() {
+    let mail = Script::from_fn(|number: &u64| match number % 100 {
+        ..50 => Step::ok(*number),
+        _ => Step::fail(Kind::ServerError),
+    });
+    let work = async |number| mail.clone().oneshot(number).await.map(Outcome::from);
+    let (start, batch) = (Instant::now(), Batch::new(Effect::Once));
+    assert_eq!(batch.run(numbers(3_000), work).await.unwrap().counts.in_doubt, 1_500);
+    assert!((secs(290)..secs(310)).contains(&start.elapsed()), "{:?}", start.elapsed());
+}
