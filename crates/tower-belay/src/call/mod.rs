@@ -15,7 +15,8 @@ mod waiting;
 mod watch;
 
 pub(crate) use self::attempts::{
-    AnyTurn, BoxTurn, Ended, Failed, Overdue, Race, Remark, Setback, Spent, Tally, Turn, backend_id,
+    AnyTurn, BoxTurn, Ended, Failed, Overdue, Race, Remark, Setback, Spent, Tally, Turn,
+    backend_id, note_cut,
 };
 pub use self::attempts::{Attempts, deduplicated};
 pub(crate) use self::context::{

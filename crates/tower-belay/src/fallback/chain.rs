@@ -63,15 +63,19 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         position: usize,
         request: &Req,
         value: Res,
-        passed_over: Vec<Failure>,
+        attempts: &mut Attempts,
     ) -> Outcome<Res> {
         let &Backend { ref name, quality, .. } = self.backend(position);
+        let role = if position == 0 { Role::Primary } else { Role::Backup };
         let quality = quality.unwrap_or(Quality::Full);
-        if let (Some(memory), Quality::Full) = (&self.memory, quality) {
+        let mut provenance = Provenance::new(name.clone(), role, quality, attempts.take_history());
+        if let Some(limit) = attempts.answer_cut_at() {
+            provenance = provenance.with_flaw(cut_by_budget(limit));
+        }
+        if let (Some(memory), Quality::Full) = (&self.memory, provenance.quality) {
             memory.keep(request, &value);
         }
-        let role = if position == 0 { Role::Primary } else { Role::Backup };
-        Outcome::new(value, Provenance::new(name.clone(), role, quality, passed_over))
+        Outcome::new(value, provenance)
     }
 
     /// Whether a backup, the cache or the default may answer after `failure`.
@@ -148,6 +152,12 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             watch.end(event);
         });
     }
+}
+
+#[cold]
+fn cut_by_budget(limit: u32) -> Failure {
+    let why = format!("the budget had room for only {limit} tokens of output");
+    Failure::new(Kind::Truncated).with_message(why).unattempted()
 }
 
 /// The backend has said that this caller may not have what it asked for, or that it is gone.

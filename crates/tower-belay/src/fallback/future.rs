@@ -121,7 +121,7 @@ where
                         0,
                         self.request,
                         value,
-                        Vec::new(),
+                        self.attempts,
                     )));
                 }
                 (Poll::Ready(result), _) => {
@@ -168,8 +168,7 @@ where
                     walk.finish(backend, &mut call, || self.primary.as_mut().cancel());
                 }
                 *self.stopwatch = None;
-                let passed_over = self.attempts.take_history();
-                return Some(Ok(self.chain.answered(backend, self.request, value, passed_over)));
+                return Some(Ok(self.chain.answered(backend, self.request, value, self.attempts)));
             }
             Err(failed) => failed,
         };

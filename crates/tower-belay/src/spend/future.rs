@@ -8,7 +8,7 @@ use tower::{BoxError, Service};
 use super::waiting::Waiting;
 use super::{Config, NO_METER};
 use crate::call::event::What;
-use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms};
+use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms, note_cut};
 use crate::failure::{Failure, Limit};
 
 pin_project! {
@@ -95,7 +95,7 @@ where
             // The attempt that it races has more room, and must not lose to an answer for being cut.
             (Ok(_), None)
                 if Terms::current().is_rival
-                    && let Some(used) = usage.filter(|it| reservation.cuts(*it)) =>
+                    && let Some(used) = usage.filter(|it| reservation.cut_at(*it).is_some()) =>
             {
                 let failure = Limit::Tokens
                     .reached()
@@ -105,6 +105,9 @@ where
                 Err(failure)
             }
             (Ok(response), None) => {
+                if meter.output.is_some() {
+                    note_cut(usage.and_then(|it| reservation.cut_at(it)));
+                }
                 reservation.settle(Ending::Succeeded(usage));
                 Ok(response)
             }

@@ -145,7 +145,7 @@ impl Waiting {
         };
         // Others hold what they might write, which is no reason to be refused or to go to a lesser backend.
         let (payers, is_patient) = (&order.payers, order.grant.is_some());
-        let max_wait =
+        let mut max_wait =
             chosen_wait.unwrap_or(if is_patient { MAX_WAIT_FOR_AN_ANSWER } else { MAX_WAIT });
         let left = [Limit::Tokens, Limit::Money].map(|it| payers.left(it).alone);
         let wait = self.wait.get_or_insert_with(|| {
@@ -159,6 +159,11 @@ impl Waiting {
         });
         if is_patient && chosen_wait.is_none() && wait.progress.0 != left {
             (wait.progress, wait.own_time) = ((left, now), OwnTime::until(after(now, max_wait)));
+        }
+        // A fixed price is seldom given back, and a cheaper backup may be free to answer.
+        if refusal.limit() == Some(Limit::Money) && order.estimate.is_none() {
+            let patience = attempt.alternative.patience(refusal.kind());
+            max_wait = patience.map_or(max_wait, |it| it.min(max_wait));
         }
         let halfway = wait.part_of_the_way(2, &attempt);
         let ends = earliest(halfway, Some(after(wait.progress.1, max_wait))).unwrap_or(now);

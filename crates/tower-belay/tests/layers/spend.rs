@@ -209,3 +209,38 @@ async fn calls_that_are_short_of_time_take_less_room_once_answers_are_known_to_b
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_beyond_a_quota_go_to_the_backup_without_waiting_for_those_in_flight() {
+    let quota = Budget::builder().max_money(20).build().unwrap();
+    let slow = || Script::new([Step::ok(1).after(secs(35))]);
+    let model = SpendLayer::new(Meter::per_call(1).budget(&quota)).layer(slow());
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").then("backup", slow()).layer(model);
+    let run = Run::builder().max_time(secs(60)).build().unwrap();
+    let results = run.scope(join_all((0..100).map(|_| call(&chain)))).await;
+    let from_backup =
+        results.iter().filter(|it| it.as_ref().unwrap().provenance.source() == "backup");
+    assert_eq!(from_backup.count(), 80);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_its_budget_has_cut_is_degraded() {
+    use tower_belay::Quality::{Degraded, Full};
+
+    let model =
+        service_fn(async |most: Option<u64>| Ok::<_, Failure>(most.unwrap_or(u64::MAX).min(6_000)));
+    let model =
+        tower_belay::Stack::llm(Effect::Repeatable).meter(limiting()).named("model").layer(model);
+    let chain = FallbackLayer::new(Effect::Repeatable, "model").layer(model);
+    for (budget, own_limit, quality) in
+        [(5_000, None, Degraded), (50_000, None, Full), (5_000, Some(900), Full)]
+    {
+        let outcome = tokens(budget).scope(chain.clone().oneshot(own_limit)).await.unwrap();
+        let flaws =
+            outcome.provenance.passed_over().iter().filter(|it| it.kind() == Kind::Truncated);
+        assert_eq!(
+            (outcome.provenance.quality(), flaws.count()),
+            (quality, usize::from(quality == Degraded))
+        );
+    }
+}

@@ -93,7 +93,17 @@ pub(super) struct Record {
     pub(super) owner: u32,
     /// One of them is over, so it will not speak for itself if the call is dropped.
     pub(super) has_acted: bool,
+    /// The limit that a budget set on the latest metered answer, if the answer reached it.
+    pub(super) cut_at: Option<u32>,
     pub(super) rare: Option<Box<Rare>>,
+}
+
+/// Tells every attempt that is being polled where its budget has cut its answer short, if it has.
+pub(crate) fn note_cut(limit: Option<u64>) {
+    let cut_at = limit.map(|it| it.try_into().unwrap_or(u32::MAX));
+    ambient::frames(|frames| {
+        frames.iter_mut().for_each(|frame| frame.record.edit(|record| record.cut_at = cut_at));
+    });
 }
 
 /// Only for keyed requests, and after a failure or a delay.

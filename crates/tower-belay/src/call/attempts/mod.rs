@@ -11,6 +11,7 @@ mod send;
 mod turn;
 
 pub(super) use self::frame::Frames;
+pub(crate) use self::frame::note_cut;
 use self::frame::{Record, SharedRecord};
 pub use self::guard::deduplicated;
 use self::guard::{Barred, Claim};
@@ -135,6 +136,11 @@ impl Attempts {
         !self.is_exposed() || (is_same_backend && !has_once)
     }
 
+    #[inline]
+    pub(crate) fn answer_cut_at(&self) -> Option<u32> {
+        self.record.read(|record| record.cut_at)
+    }
+
     pub(crate) fn tally(&self) -> Tally {
         self.record.read(|record| record.rare.as_ref().map(|it| it.tally).unwrap_or_default())
     }
@@ -251,6 +257,7 @@ impl Attempts {
         let take =
             |record: &mut Record| Some(record.rare.as_mut()?.remarks.take(attempt, &failure));
         let mut remark = self.record.edit(take).unwrap_or_default();
+        self.record.edit(|record| record.cut_at = None);
         let has_acted = self.record.read(Record::actor) == Some(attempt);
         if self.effect.has_effect() {
             self.has_run |= has_acted || failure.delivery() == Delivery::PossiblyExecuted;

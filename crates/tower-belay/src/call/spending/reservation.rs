@@ -92,9 +92,10 @@ impl Reservation {
         self.reserved
     }
 
-    /// Whether an answer has reached a limit that the budget gave it.
-    pub(crate) fn cuts(&self, used: Usage) -> bool {
-        self.order.grant.is_some_and(|it| it.is_lowered && used.output() / it.answers >= it.output)
+    /// The limit that the budget gave an answer, if it has reached that.
+    pub(crate) fn cut_at(&self, used: Usage) -> Option<u64> {
+        let grant = self.order.grant.filter(|it| it.is_lowered)?;
+        (used.output() / grant.answers >= grant.output).then_some(grant.output)
     }
 
     pub(crate) fn price(&self) -> Option<Price> {
@@ -139,7 +140,7 @@ impl Reservation {
         self.order.price.inspect(|price| experience.report_unpriced(*price, used, &self.events));
         if let (Some(grant), Ending::Succeeded(_)) = (self.order.grant, ending) {
             experience.learn(used, grant.answers);
-            if self.cuts(used) {
+            if self.cut_at(used).is_some() {
                 self.events.emit(What::CutByBudget, |_| {});
             }
         }
