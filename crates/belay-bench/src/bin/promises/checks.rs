@@ -38,9 +38,6 @@ struct Seen {
     was_told_to_stop: bool,
     /// Whether the caller learnt that the effect is done or in doubt. `None` if it left.
     was_told: Option<bool>,
-    /// The calls inside that have an effect and have not ended, as in a task that was left behind.
-    effects_under_way: u32,
-    has_ended: bool,
 }
 
 impl Witness {
@@ -56,18 +53,15 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
         let (effect, doubts_before) = (request.effect, world.state().doubts);
         let witness = Arc::new(Witness { layer, effect, doubts_before, seen: Mutex::default() });
         world.state().witnesses.push(witness.clone());
-        let under_way = (layer.class != Class::Repeatable).then(|| under_way(&request.witnesses));
         request.witnesses.push(witness.clone());
         request.is_metered = false;
-        let way = request.witnesses.clone();
         let (call, world) = (inner.call(request), world.clone());
         Box::pin(async move {
             let _cancelled = OnDrop(|| {
-                witness.seen().has_ended = true;
                 let is_harmless = layer.is_harmless || witness.seen().was_told.is_some();
                 world.state().all_is_certain &= is_harmless;
             });
-            let result = (call.await.map_err(Failure::from), under_way).0;
+            let result = call.await.map_err(Failure::from);
             let is_told = match &result {
                 Ok(response) => !response.is_default,
                 Err(failure) => {
@@ -86,39 +80,12 @@ pub(crate) fn witness(inner: Boxed, layer: Repeater, world: &World) -> Boxed {
             // A default from a chain further in stands for that chain's call alone.
             let is_its_own = !is_default || layer.class != Class::Repeatable;
             world.require(is_told || !ran || !layer.declares || !is_its_own, UNREPORTED);
-            let is_left_at_work = witness.seen().effects_under_way > 0
-                || (!layer.is_harmless && awaits_a_step(effect, &world))
-                || (!layer.is_harmless && goes_on_elsewhere(effect, &way, &world));
-            // The doubt is real, and a cache may pass it on to later calls.
-            world.state().all_is_certain &= !is_left_at_work;
-            let may_use_backup = layer.has_healthy_backend && !is_left_at_work;
-            if let (Err(failure), true) = (&result, may_use_backup) {
+            if let (Err(failure), true) = (&result, layer.has_healthy_backend) {
                 world.require(may_end_beside_a_healthy_backend(failure, layer, &world), UNUSED);
             }
             Ok(result?)
         })
     })
-}
-
-/// Counts an effect as under way for as long as the result lives.
-fn under_way(around: &[Arc<Witness>]) -> impl Send + use<> {
-    let around = around.to_vec();
-    around.iter().for_each(|it| it.seen().effects_under_way += 1);
-    OnDrop(move || around.iter().for_each(|it| it.seen().effects_under_way -= 1))
-}
-
-/// Whether a backend is still at a step of `effect`, as it is in a task whose caller has timed out.
-fn awaits_a_step(effect: u64, world: &World) -> bool {
-    let outer = |step: &u64| (!step.is_multiple_of(10)).then_some(step / 10);
-    let is_step = |step: &u64| std::iter::successors(outer(step), outer).any(|it| it == effect);
-    world.state().awaiting_reply.iter().any(is_step)
-}
-
-/// Whether an earlier attempt at `effect` may yet send it, from a task that is not on this call's `way`.
-fn goes_on_elsewhere(effect: u64, way: &[Arc<Witness>], world: &World) -> bool {
-    let others = world.state().witnesses.clone();
-    let mut others = others.iter().filter(|it| !way.iter().any(|ours| Arc::ptr_eq(ours, it)));
-    others.any(|it| it.effect == effect && !it.seen().has_ended)
 }
 
 const UNREPORTED: &str = "an effect ran, and was reported neither as done nor as in doubt";

@@ -8,7 +8,7 @@ use tower::{Service, ServiceExt, service_fn};
 use tower_belay::{Failure, Run};
 
 use crate::program::Foreign;
-use crate::world::{Boxed, World, around, millis};
+use crate::world::{Boxed, OnDrop, World, around, millis};
 
 pub(crate) fn wrap(layer: Foreign, inner: Boxed, world: &World) -> Boxed {
     match layer {
@@ -20,15 +20,26 @@ pub(crate) fn wrap(layer: Foreign, inner: Boxed, world: &World) -> Boxed {
             }
         })),
         Foreign::Buffer => Boxed::new(Buffer::new(inner, 64)),
-        Foreign::CarriedSpawn => Boxed::new(service_fn(move |request| {
-            let call = inner.clone().oneshot(request);
-            async move { tokio::spawn(Run::carry(call)).await? }
-        })),
+        Foreign::CarriedSpawn => spawning(inner, world.clone()),
         Foreign::CachesFailures => caching(inner, world.clone()),
         Foreign::ThroughAnyhow => Boxed::new(inner.map_err(|error| {
             anyhow::Error::new(Failure::from(error)).context("on the way up").into()
         })),
     }
+}
+
+/// Makes each call in a task of its own, which goes on when its caller leaves.
+fn spawning(inner: Boxed, world: World) -> Boxed {
+    Boxed::new(service_fn(move |request| {
+        let (call, world) = (inner.clone().oneshot(request), world.clone());
+        async move {
+            let task = tokio::spawn(Run::carry(call));
+            // Nobody outside can know what a task that is left behind goes on to do.
+            let state = task.abort_handle();
+            let _left = OnDrop(|| world.state().all_is_certain &= state.is_finished());
+            task.await?
+        }
+    }))
 }
 
 /// Answers every request with the latest failure, for five seconds after it.

@@ -105,8 +105,14 @@ fn programs_that_have_shown_a_fault_keep_every_promise() {
         (10_219_578, "a breaker that sees only rivals lets none in after its outage"),
         (20_231_751, "calls that wait for a pool under a default spin"),
         (50_544_515, "a backend that gives way during a repair gets its rounds anew"),
-        (61_051_489, "the check overlooks an attempt that waits to retry in a task left behind"),
     ] {
         assert_eq!(check_layers(seed, false), Ok(()), "{fault}");
+    }
+}
+
+#[test]
+fn doubt_about_a_task_that_was_left_behind_breaks_no_promise() {
+    for seed in [20_452_566, 41_968_972, 61_051_489, 71_346_579] {
+        assert_eq!(check_layers(seed, false), Ok(()), "{seed}");
     }
 }
