@@ -170,10 +170,9 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             return Some(self.reached);
         }
         // A backup that had no room a while ago may have some now.
-        let at = self
-            .gave_way
-            .iter()
-            .position(|(position, it)| *position > 0 && it.failure.attempts() == 0)?;
+        let at = self.gave_way.iter().position(|(position, it)| {
+            *position > 0 && it.failure.attempts() == 0 && !lacks_budget(it)
+        })?;
         let (position, _) = self.gave_way.remove(at);
         self.asked_again.push(position);
         self.start(
@@ -375,7 +374,10 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             (failed.failure.clone(), self.asked_again.contains(&position));
         // With nothing to wait for, it would be asked again at once, and so without end.
         let has_a_wait = failed.remark.holds.iter().any(|it| it.reason != Reason::Diverted);
-        let goes_on = failed.remark.gave_way && (!was_asked_again || has_a_wait);
+        // The attempt that it raced holds the budget, and will give most of it back.
+        let was_crowded_out = lacks_budget(&failed) && self.running().any(|it| it < position);
+        let goes_on =
+            was_crowded_out || (failed.remark.gave_way && (!was_asked_again || has_a_wait));
         if goes_on {
             self.gave_way.insert(
                 self.gave_way.partition_point(|(it, _)| *it < position),
@@ -396,6 +398,10 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         turn.as_mut().plan(backup.backend.id, terms, backup.backend.time_limit);
         self.race.add(position, turn);
     }
+}
+
+fn lacks_budget(failed: &Failed) -> bool {
+    failed.failure.kind() == Kind::BudgetExhausted
 }
 
 fn fell_back<Req: Clone, Res>(failure: &Failure, position: usize, chain: &Chain<Req, Res>) {

@@ -244,3 +244,17 @@ async fn an_answer_that_its_budget_has_cut_is_degraded() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_had_no_budget_as_a_rival_is_asked_once_the_hung_attempt_has_ended() {
+    for (budget, length) in [(1_000, 300), (20_000, 3_000), (100_000, 20_000)] {
+        let stack = tower_belay::Stack::llm(Effect::Repeatable).meter(limiting());
+        let backup = Script::from_fn(move |most: &Option<u64>| {
+            Step::ok(most.unwrap_or(u64::MAX).min(length))
+        });
+        let chain = FallbackLayer::new(Effect::Repeatable, "model")
+            .then("backup", stack.named("backup").layer(backup))
+            .layer(stack.named("model").layer(Script::new([Step::hang()])));
+        assert_eq!(tokens(budget).scope(chain.oneshot(None)).await.unwrap().value, length);
+    }
+}
