@@ -157,6 +157,13 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
         let (mut status, setback) = (Status::of(ending), setback(ending));
+        let mut limit = limit_behind(ending);
+        // The backup had no money, but the primary's fault is what failed the item.
+        if setback.is_some()
+            && causes(ending).last().is_some_and(|it| it.limit().is_some() && !will_pass(it))
+        {
+            (status, limit) = (Status::Failed, None);
+        }
         self.pace.note(ending, took.div_f64(self.batch.concurrency as f64), now);
         if status.is_answered() {
             self.waiting.answered(now);
@@ -173,9 +180,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             job.history = Default::default();
             let Some(oldest) = self.waiting.set_aside(job) else { return };
             job = oldest;
-        } else if limit_behind(ending).is_some_and(|it| !self.stopping && !concerns_the_batch(it)) {
+        } else if limit.is_some_and(|it| !self.stopping && !concerns_the_batch(it)) {
             status = if status == Status::Skipped { Status::Failed } else { status };
-        } else if let Some(limit) = limit_behind(ending) {
+        } else if let Some(limit) = limit {
             self.refusals += 1;
             self.report.stopped.get_or_insert(Stopped::Limit(limit));
             self.stopping |= self.refusals >= REFUSALS_IN_A_ROW

@@ -6,8 +6,9 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tower_belay::{Delivery, Failure};
+use tower_belay::Failure;
 
+use super::pass::was_sent;
 use super::waiting::{OUTAGE, Trouble};
 use crate::Status;
 use crate::checkpoint::Ending;
@@ -48,8 +49,8 @@ impl Pace {
         if status == Status::InDoubt {
             self.doubts.get_or_insert((0, now)).0 += 1;
         }
-        let received = causes(ending).into_iter().filter(|it| it.delivery() != Delivery::NotSent);
-        if let Some(gap) = gap.checked_div(received.map(Failure::attempts).sum()) {
+        let sent = causes(ending).into_iter().filter(|it| was_sent(it));
+        if let Some(gap) = gap.checked_div(sent.map(Failure::attempts).sum()) {
             self.failures = Some(self.failures.map_or(gap, |it| it.min(gap)));
         }
     }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Delivery, Effect, Failure, Kind};
+use tower_belay::{Delivery, Effect, Failure, Kind, Limit};
 
 use super::waiting::{History, Setback};
 use crate::checkpoint::{
@@ -93,9 +93,9 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
 pub(super) fn setback<T>(ending: &Ending<T>) -> Option<Setback> {
     let causes = causes(ending);
     let last = causes.last().filter(|last| !last.is_in_doubt())?;
-    // Once the run is at a limit, it does not matter which backends come back.
-    let passing =
-        causes.iter().filter(|it| will_pass(it) && (last.limit().is_none() || will_pass(last)));
+    // Once the run is at a limit, it does not matter which backends come back. Money may be one backend's quota.
+    let is_at_limit = last.limit().is_some_and(|it| it != Limit::Money) && !will_pass(last);
+    let passing = causes.iter().filter(|it| will_pass(it) && !is_at_limit);
     let (sent, hints): (Vec<_>, Vec<_>) =
         passing.map(|it| (was_sent(it), it.retry_after())).unzip();
     let soonest: Option<Duration> = hints.into_iter().min()?;
@@ -103,7 +103,7 @@ pub(super) fn setback<T>(ending: &Ending<T>) -> Option<Setback> {
     Some(Setback { sent: sent.contains(&true), connected, hint: soonest })
 }
 
-fn was_sent(failure: &Failure) -> bool {
+pub(super) fn was_sent(failure: &Failure) -> bool {
     failure.attempts() > 0 && !matches!(failure.kind(), Kind::CircuitOpen | Kind::BudgetExhausted)
 }
 

@@ -76,8 +76,7 @@ impl JsonClient {
 fn take_label(extensions: &mut Extensions) -> Provenance {
     let label = extensions.remove().unwrap_or_else(|| Outcome::from(()).provenance);
     let cut = extensions.get().copied().and_then(Report::cut_by_budget);
-    let is_known = label.passed_over().last().is_some_and(|it| it.kind() == Kind::Truncated);
-    cut.filter(|_| !is_known).into_iter().fold(label, Provenance::with_flaw)
+    cut.into_iter().fold(label, Provenance::with_flaw)
 }
 
 impl Service<Value> for JsonClient {

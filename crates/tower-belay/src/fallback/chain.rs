@@ -69,8 +69,8 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         let role = if position == 0 { Role::Primary } else { Role::Backup };
         let quality = quality.unwrap_or(Quality::Full);
         let mut provenance = Provenance::new(name.clone(), role, quality, attempts.take_history());
-        if let Some(limit) = attempts.answer_cut_at() {
-            provenance = provenance.with_flaw(cut_by_budget(limit));
+        if let Some(flaw) = attempts.flaw() {
+            provenance = provenance.with_flaw(flaw);
         }
         if let (Some(memory), Quality::Full) = (&self.memory, provenance.quality) {
             memory.keep(request, &value);
@@ -152,12 +152,6 @@ impl<Req: Clone, Res> Chain<Req, Res> {
             watch.end(event);
         });
     }
-}
-
-#[cold]
-fn cut_by_budget(limit: u32) -> Failure {
-    let why = format!("the budget had room for only {limit} tokens of output");
-    Failure::new(Kind::Truncated).with_message(why).unattempted()
 }
 
 /// The backend has said that this caller may not have what it asked for, or that it is gone.

@@ -57,7 +57,10 @@ impl Provenance {
         if self.quality == Quality::Full {
             self.quality = Quality::Degraded;
         }
-        self.passed_over.push(flaw.at(&self.source));
+        let flaw = flaw.at(&self.source);
+        // Each layer that labels the answer may have heard of it.
+        self.passed_over.pop_if(|it| (it.kind(), it.backend()) == (flaw.kind(), flaw.backend()));
+        self.passed_over.push(flaw);
         self
     }
 

@@ -86,6 +86,12 @@ impl From<Failure> for Failed {
     }
 }
 
+#[cold]
+fn cut_by_budget(limit: u32) -> Failure {
+    let why = format!("the budget had room for only {limit} tokens of output");
+    Failure::new(Kind::Truncated).with_message(why).unattempted()
+}
+
 impl Attempts {
     /// Make one for each call, in your `Service::call`. A request that is left in doubt is reported
     /// to `events`.
@@ -136,9 +142,11 @@ impl Attempts {
         !self.is_exposed() || (is_same_backend && !has_once)
     }
 
+    /// What is wrong with the latest answer, if a budget has cut it short. Give this to
+    /// [`Provenance::with_flaw`](crate::Provenance::with_flaw).
     #[inline]
-    pub(crate) fn answer_cut_at(&self) -> Option<u32> {
-        self.record.read(|record| record.cut_at)
+    pub fn flaw(&self) -> Option<Failure> {
+        self.record.read(|record| record.cut_at).map(cut_by_budget)
     }
 
     pub(crate) fn tally(&self) -> Tally {
