@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
-use tower_belay::Failure;
+use tower_belay::{Failure, Kind};
 
 use super::pass::was_sent;
 use super::waiting::{OUTAGE, Trouble};
@@ -29,6 +29,8 @@ pub(super) struct Pace {
     answers: Option<Duration>,
     /// The shortest gap of a failed attempt since the last answer.
     failures: Option<Duration>,
+    /// A breaker refused the latest item to end.
+    is_refused: bool,
     /// Items in doubt since the last answer, and the time of the first.
     doubts: Option<(usize, Instant)>,
 }
@@ -40,6 +42,8 @@ impl Pace {
 
     pub(super) fn note<T>(&mut self, ending: &Ending<T>, gap: Duration, now: Instant) {
         let status = Status::of(ending);
+        let is_open = |it: &&Failure| it.kind() == Kind::CircuitOpen;
+        self.is_refused = !status.is_answered() && causes(ending).iter().any(is_open);
         if status.is_answered() {
             self.patience = self.patience.saturating_sub(self.slowed_for().unwrap_or_default());
             self.answers = Some(self.answers.map_or(gap, |it| (it * 7 + gap) / 8));
@@ -70,7 +74,8 @@ impl Pace {
         let last = self.last_input?;
         let unprotected = self.answers.max(self.failures).unwrap_or_default();
         let gap = match trouble {
-            Trouble::Slight => Duration::ZERO,
+            // Nothing waits for a bad key, but it may yet be mended.
+            Trouble::Slight => self.failures.filter(|_| self.is_refused).unwrap_or_default(),
             Trouble::Outage => unprotected.max(IN_AN_OUTAGE),
             Trouble::Lasting => unprotected,
         };

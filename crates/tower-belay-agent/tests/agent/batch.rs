@@ -332,3 +332,14 @@ async fn an_item_that_its_budget_has_cut_is_degraded_though_it_has_no_fallback()
     let report = Run::builder().max_tokens(5_000).build().unwrap().scope(batch).await.unwrap();
     assert_eq!(statuses(&report), [Status::Succeeded, Status::Degraded]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_is_bad_for_a_moment_does_not_fail_the_rest_of_the_input() {
+    let start = Instant::now();
+    let backend = Script::from_fn(move |number: &u64| match start.elapsed().as_secs() {
+        20..30 => Step::fail(Kind::Auth).after(secs(1)),
+        _ => Step::ok(*number).after(secs(1)),
+    });
+    let counts = through_stack(Batch::new(Effect::Repeatable), 2_000, &backend).await.counts;
+    assert!(counts.succeeded >= 1_880, "{counts:?}");
+}
