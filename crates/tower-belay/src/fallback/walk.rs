@@ -57,6 +57,8 @@ pub(super) struct Walk<T, Res> {
     waited: Duration,
     began: Instant,
     asked_again: Vec<usize>,
+    /// The backups whose latest turn began as a rival.
+    rivals: Vec<usize>,
     /// Why backends that cannot serve the request had no turn.
     skipped: Vec<Failure>,
     /// The position of the last of those.
@@ -89,6 +91,7 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             waited: Duration::ZERO,
             began: Instant::now(),
             asked_again: Vec::new(),
+            rivals: Vec::new(),
             skipped: Vec::new(),
             last_skipped: 0,
             unserved: None,
@@ -313,10 +316,19 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
             self.start_next(call);
             return Step::Wait;
         }
+        // An attempt that is at work has its budget already.
+        let is_paid_for = failure.kind() == Kind::BudgetExhausted;
         let is_worth_waiting_for =
-            |other| other <= position || goes_on || call.attempts.is_exposed();
+            |other| other <= position || goes_on || is_paid_for || call.attempts.is_exposed();
         if self.running().any(is_worth_waiting_for) {
             return Step::Wait;
+        }
+        let crowded_out = self
+            .gave_way
+            .iter()
+            .position(|(at, it)| *at == position && self.was_crowded_out(*at, it));
+        if let Some(at) = crowded_out.filter(|_| !is_twin && self.running().next().is_none()) {
+            return self.ask_again(at, call);
         }
         // What a backup refuses, a backend that was preferred, or never asked, may well accept.
         self.gave_way.retain(|(other, it)| {
@@ -369,13 +381,17 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
         }
     }
 
+    /// The attempt that a rival races holds the budget, and will give most of it back.
+    fn was_crowded_out(&self, position: usize, failed: &Failed) -> bool {
+        lacks_budget(failed) && self.rivals.contains(&position)
+    }
+
     fn record(&mut self, position: usize, failed: Failed, attempts: &mut Attempts) {
         let (failure, was_asked_again) =
             (failed.failure.clone(), self.asked_again.contains(&position));
         // With nothing to wait for, it would be asked again at once, and so without end.
         let has_a_wait = failed.remark.holds.iter().any(|it| it.reason != Reason::Diverted);
-        // The attempt that it raced holds the budget, and will give most of it back.
-        let was_crowded_out = lacks_budget(&failed) && self.running().any(|it| it < position);
+        let was_crowded_out = self.was_crowded_out(position, &failed);
         let goes_on =
             was_crowded_out || (failed.remark.gave_way && (!was_asked_again || has_a_wait));
         if goes_on {
@@ -393,6 +409,8 @@ impl<T: AnyTurn<Res>, Res> Walk<T, Res> {
     }
 
     fn start<Req: Clone>(&mut self, position: usize, terms: Terms, call: &Call<Req, Res>) {
+        self.rivals.retain(|it| *it != position);
+        self.rivals.extend(terms.is_rival.then_some(position));
         let backup = &call.chain.backups[position - 1];
         let mut turn = backup.turn(call.request.clone());
         turn.as_mut().plan(backup.backend.id, terms, backup.backend.time_limit);

@@ -247,14 +247,27 @@ async fn an_answer_that_its_budget_has_cut_is_degraded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backup_that_had_no_budget_as_a_rival_is_asked_once_the_hung_attempt_has_ended() {
-    for (budget, length) in [(1_000, 300), (20_000, 3_000), (100_000, 20_000)] {
+    // The last backup is still writing when the hung attempt times out.
+    for (budget, length, takes) in [(1_000, 300, 1), (100_000, 20_000, 1), (20_000, 3_000, 400)] {
         let stack = tower_belay::Stack::llm(Effect::Repeatable).meter(limiting());
         let backup = Script::from_fn(move |most: &Option<u64>| {
-            Step::ok(most.unwrap_or(u64::MAX).min(length))
+            Step::ok(most.unwrap_or(u64::MAX).min(length)).after(secs(takes))
         });
         let chain = FallbackLayer::new(Effect::Repeatable, "model")
             .then("backup", stack.named("backup").layer(backup))
             .layer(stack.named("model").layer(Script::new([Step::hang()])));
         assert_eq!(tokens(budget).scope(chain.oneshot(None)).await.unwrap().value, length);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rival_that_lacks_budget_does_not_end_a_backup_that_is_at_work() {
+    let stack = tower_belay::Stack::llm(Effect::Repeatable).meter(limiting());
+    let last = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(u64::MAX).min(3_000)));
+    let chain = FallbackLayer::new(Effect::Repeatable, "model")
+        .then("slow", stack.named("slow").layer(Script::new([Step::ok(1).after(secs(200))])))
+        .then("last", stack.named("last").layer(last))
+        .layer(stack.named("model").layer(Script::new([Step::fail(Kind::ServerError)])));
+    let outcome = tokens(20_000).scope(chain.oneshot(None)).await.unwrap();
+    assert_eq!(outcome.provenance.source(), "slow");
 }
