@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
+use super::limits::{concerns_the_batch, limit_for_the_batch};
 use super::pace::Pace;
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
@@ -23,7 +24,7 @@ use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN, is_effect,
 };
-use crate::status::{causes, limit_behind, will_pass};
+use crate::status::{causes, will_pass};
 
 /// How long items in flight may take to end once a stop is asked for.
 const GRACE: Duration = Duration::from_secs(5);
@@ -157,12 +158,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
         let (mut status, setback) = (Status::of(ending), setback(ending));
-        let mut limit = limit_behind(ending);
-        // The backup had no money, but the primary's fault is what failed the item.
-        if setback.is_some()
-            && causes(ending).last().is_some_and(|it| it.limit().is_some() && !will_pass(it))
-        {
-            (status, limit) = (Status::Failed, None);
+        let limit = limit_for_the_batch(ending);
+        if matches!(status, Status::Failed | Status::Skipped) {
+            status = if limit.is_some() { Status::Skipped } else { Status::Failed };
         }
         self.pace.note(ending, took.div_f64(self.batch.concurrency as f64), now);
         if status.is_answered() {
@@ -278,14 +276,6 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         }
         Ok(())
     }
-}
-
-/// An item may have a run of its own, whose calls or time say nothing about the next item's.
-fn concerns_the_batch(limit: Limit) -> bool {
-    let run = Run::current();
-    let mut budgets = run.iter().flat_map(Run::budgets);
-    matches!(limit, Limit::Tokens | Limit::Money)
-        || budgets.any(|budget| budget.limit(limit).is_some_and(|most| budget.spent(limit) >= most))
 }
 
 async fn at(time: Option<Instant>) {

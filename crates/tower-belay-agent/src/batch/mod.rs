@@ -26,6 +26,7 @@
 mod driver;
 #[cfg(feature = "files")]
 mod files;
+mod limits;
 mod pace;
 mod pass;
 mod report;

@@ -1,6 +1,6 @@
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep};
-use tower_belay::{Budget, Delivery, FallbackLayer, Meter, SpendLayer, Stack, Usage};
+use tower_belay::{Delivery, FallbackLayer, Stack};
 use tower_belay_agent::Batch;
 use tower_belay_agent::batch::{BatchReport, Stopped};
 
@@ -25,7 +25,7 @@ async fn through_stack(
 }
 
 /// Takes a second, and is down during `outage`.
-fn down_during(outage: std::ops::Range<u64>) -> Script<u64, u64> {
+pub(crate) fn down_during(outage: std::ops::Range<u64>) -> Script<u64, u64> {
     let start = Instant::now();
     Script::from_fn(move |number: &u64| match outage.contains(&start.elapsed().as_secs()) {
         true => Step::fail(Kind::Overloaded),
@@ -299,38 +299,6 @@ async fn an_outage_of_slow_failures_costs_no_more_items_than_it_does_a_plain_loo
         let counts = report.unwrap().counts;
         assert!(counts.succeeded >= 3_000 - plain_loss, "{kind}: {counts:?}");
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_backups_spent_quota_does_not_stop_a_batch_whose_primary_comes_back() {
-    for (outage, least) in [(10..200, 2_000), (10..450, 1_000)] {
-        let quota = Budget::builder().max_money(20).build().unwrap();
-        let backup = SpendLayer::new(Meter::per_call(1).budget(&quota)).layer(down_during(0..0));
-        let model = Stack::llm(Effect::Repeatable).named("model").layer(down_during(outage));
-        let chain =
-            FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
-        let work = |number| chain.clone().oneshot(number);
-        let report = Batch::new(Effect::Repeatable).run(numbers(2_000), work).await.unwrap();
-        let answered = report.counts.succeeded + report.counts.degraded;
-        assert!(report.stopped.is_none() && answered >= least, "{report}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_item_that_its_budget_has_cut_is_degraded_though_it_has_no_fallback() {
-    let meter =
-        Meter::tokens(|_: &Option<u64>| Usage::new(0, 100), |it: &u64| Some(Usage::new(0, *it)))
-            .limit_output(
-                |most| Some(tower_belay::spend::OutputLimit::new(*most)),
-                |most, it| *most = Some(it),
-            );
-    let model = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(u64::MAX).min(3_000)));
-    let model = SpendLayer::new(meter).layer(model).map_response(Outcome::from);
-    let batch = Batch::new(Effect::Repeatable)
-        .concurrency(1)
-        .run(numbers(2), |_| model.clone().oneshot(None));
-    let report = Run::builder().max_tokens(5_000).build().unwrap().scope(batch).await.unwrap();
-    assert_eq!(statuses(&report), [Status::Succeeded, Status::Degraded]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,6 +1,7 @@
 //! The toolbox, structured output, the cache, checkpoints and batches.
 
 mod batch;
+mod batch_budgets;
 mod batch_effects;
 mod cache;
 #[cfg(feature = "sqlite")]
