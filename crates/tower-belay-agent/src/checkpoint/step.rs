@@ -10,9 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{
-    Attempts, Delivery, Effect, Events, Failure, Outcome, Provenance, Run, Stop, deduplicated,
-};
+use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Outcome, Run, Stop, deduplicated};
 
 use super::failover::{Seen, forgotten};
 use super::journal::check_name;
@@ -304,11 +302,10 @@ async fn watch_effects<T>(
     has_effect: &AtomicBool,
 ) -> Ending<T> {
     let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
-    let ending = attempts.run(work).await.map(|mut outcome| {
-        outcome.provenance =
-            attempts.flaw().into_iter().fold(outcome.provenance, Provenance::with_flaw);
-        outcome
-    });
+    let mut ending = attempts.run(work).await;
+    if let Some(flaw) = attempts.flaw().filter(|_| Status::of(&ending).is_answered()) {
+        ending = ending.map(|it| Outcome::new(it.value, it.provenance.with_flaw(flaw)));
+    }
     has_effect.fetch_or(!attempts.may_repeat(), Relaxed);
     let is_told = ending.as_ref().is_err_and(Failure::is_in_doubt)
         || (ending.is_err() && !attempts.may_repeat());
