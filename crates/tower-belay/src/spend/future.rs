@@ -105,9 +105,7 @@ where
                 Err(failure)
             }
             (Ok(response), None) => {
-                if meter.output.is_some() {
-                    note_cut(usage.and_then(|it| reservation.cut_at(it)));
-                }
+                usage.and_then(|it| reservation.cut_at(it)).into_iter().for_each(note_cut);
                 reservation.settle(Ending::Succeeded(usage));
                 Ok(response)
             }

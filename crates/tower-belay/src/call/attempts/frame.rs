@@ -93,17 +93,19 @@ pub(super) struct Record {
     pub(super) owner: u32,
     /// One of them is over, so it will not speak for itself if the call is dropped.
     pub(super) has_acted: bool,
-    /// The limit that a budget set on the latest metered answer, if the answer reached it.
+    /// The limit at which a budget has cut an answer that the call has not dropped.
     pub(super) cut_at: Option<u32>,
     pub(super) rare: Option<Box<Rare>>,
 }
 
-/// Tells every attempt that is being polled where its budget has cut its answer short, if it has.
-pub(crate) fn note_cut(limit: Option<u64>) {
-    let cut_at = limit.map(|it| it.try_into().unwrap_or(u32::MAX));
-    ambient::frames(|frames| {
-        frames.iter_mut().for_each(|frame| frame.record.edit(|record| record.cut_at = cut_at));
-    });
+/// Tells every attempt that is being polled that a budget has cut an answer short at `limit`.
+pub(crate) fn note_cut(limit: u64) {
+    let cut_at = Some(limit.try_into().unwrap_or(u32::MAX));
+    edit_all(|record| record.cut_at = cut_at);
+}
+
+fn edit_all(edit: impl Fn(&mut Record)) {
+    ambient::frames(|frames| frames.iter_mut().for_each(|frame| frame.record.edit(&edit)));
 }
 
 /// Only for keyed requests, and after a failure or a delay.
@@ -129,6 +131,13 @@ impl Default for SharedRecord {
 }
 
 impl SharedRecord {
+    /// The call has dropped its answers so far, so a cut in one is nothing to the calls around it either.
+    pub(super) fn forget_cut(&mut self) {
+        if let Some(limit) = self.edit(|record| record.cut_at.take()) {
+            edit_all(|record| _ = record.cut_at.take_if(|it| *it == limit));
+        }
+    }
+
     #[inline]
     pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Record) -> R) -> R {
         match self {

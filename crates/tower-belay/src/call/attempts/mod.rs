@@ -142,7 +142,7 @@ impl Attempts {
         !self.is_exposed() || (is_same_backend && !has_once)
     }
 
-    /// What is wrong with the latest answer, if a budget has cut it short. Give this to
+    /// What is wrong with the latest attempt, if a budget has cut any answer in it short. Give this to
     /// [`Provenance::with_flaw`](crate::Provenance::with_flaw).
     #[inline]
     pub fn flaw(&self) -> Option<Failure> {
@@ -214,6 +214,7 @@ impl Attempts {
             terms.alternative = Alternative::NONE;
         }
         if self.started > 0 {
+            self.record.forget_cut();
             terms.follows_failure = true;
             terms.waited_millis =
                 terms.waited_millis.saturating_add(to_millis(self.tally().waited));
@@ -265,7 +266,7 @@ impl Attempts {
         let take =
             |record: &mut Record| Some(record.rare.as_mut()?.remarks.take(attempt, &failure));
         let mut remark = self.record.edit(take).unwrap_or_default();
-        self.record.edit(|record| record.cut_at = None);
+        self.record.forget_cut();
         let has_acted = self.record.read(Record::actor) == Some(attempt);
         if self.effect.has_effect() {
             self.has_run |= has_acted || failure.delivery() == Delivery::PossiblyExecuted;
