@@ -214,7 +214,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             self.missing += u32::from(kind == Kind::NotFound);
             self.unexplained += u32::from(kind == Kind::Unknown);
             let may_mend = match kind {
-                Kind::Auth => true,
+                Kind::Auth | Kind::BudgetExhausted => true,
                 Kind::NotFound => self.missing >= ALIKE_IN_A_ROW,
                 Kind::Unknown => self.unexplained >= ALIKE_IN_A_ROW,
                 _ => will_pass(failure),

@@ -13,7 +13,7 @@ pub(super) fn limit_for_the_batch<T>(ending: &Ending<T>) -> Option<Limit> {
     }
     let first = causes.first()?.limit().filter(|it| *it == Limit::Money);
     // If a backup was sent the item, what the primary lacked may have been only its quota.
-    first.filter(|_| last.is_some() || has_spent(Limit::Money, |most| most / 2))
+    first.filter(|_| last.is_some() || has_spent(Limit::Money, |most| most - most / 10))
 }
 
 /// An item may have a run of its own, whose calls or time say nothing about the next item's.

@@ -172,7 +172,7 @@ pub struct BatchReport<T> {
     pub items: Vec<Item<T>>,
     #[serde(skip)]
     pub(super) worth_resuming: bool,
-    /// An outage or a bad key has failed an item.
+    /// An outage, a bad key or a spent quota has failed an item.
     #[serde(skip)]
     pub(super) has_mendable_item: bool,
 }

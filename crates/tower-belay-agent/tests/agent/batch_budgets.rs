@@ -1,11 +1,19 @@
 //! A batch under its own budget, and beside its backends' quotas.
 
+use tower_belay::spend::OutputLimit;
 use tower_belay::{Budget, FallbackLayer, Meter, SpendLayer, Stack, Usage};
 use tower_belay_agent::Batch;
 use tower_belay_agent::batch::Stopped;
 
 use crate::batch::{down_during, numbers, statuses};
 use crate::*;
+
+/// The request is its own limit on output, and the response is the output.
+fn limiting() -> Meter<Option<u64>, u64> {
+    let used = |output: &u64| Some(Usage::new(0, *output));
+    Meter::tokens(|_| Usage::new(0, 100), used)
+        .limit_output(|it| Some(OutputLimit::new(*it)), |it, most| *it = Some(most))
+}
 
 #[tokio::test(start_paused = true)]
 async fn a_backups_spent_quota_does_not_stop_a_batch_whose_primary_comes_back() {
@@ -24,14 +32,8 @@ async fn a_backups_spent_quota_does_not_stop_a_batch_whose_primary_comes_back() 
 
 #[tokio::test(start_paused = true)]
 async fn an_item_that_its_budget_has_cut_is_degraded_though_it_has_no_fallback() {
-    let meter =
-        Meter::tokens(|_: &Option<u64>| Usage::new(0, 100), |it: &u64| Some(Usage::new(0, *it)))
-            .limit_output(
-                |most| Some(tower_belay::spend::OutputLimit::new(*most)),
-                |most, it| *most = Some(it),
-            );
     let model = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(u64::MAX).min(3_000)));
-    let model = SpendLayer::new(meter).layer(model).map_response(Outcome::from);
+    let model = SpendLayer::new(limiting()).layer(model).map_response(Outcome::from);
     let batch = Batch::new(Effect::Repeatable)
         .concurrency(1)
         .run(numbers(2), |_| model.clone().oneshot(None));
@@ -41,24 +43,28 @@ async fn an_item_that_its_budget_has_cut_is_degraded_though_it_has_no_fallback()
 
 #[tokio::test(start_paused = true)]
 async fn a_spent_quota_does_not_turn_bad_items_into_a_stop() {
-    for has_quota in [[true, false], [false, true]] {
-        let quota = Budget::builder().max_money(5).build().unwrap();
-        let [model, backup] = has_quota.map(|has_quota| {
-            let backend = Script::from_fn(|number: &u64| match number {
-                10..40 => Step::fail(Kind::ContextOverflow),
-                _ => Step::ok(*number),
-            });
-            let meter = Meter::per_call(has_quota.into()).budget(&quota);
-            SpendLayer::new(meter).layer(backend)
-        });
-        let chain =
-            FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
-        let work = |number| chain.clone().oneshot(number);
-        let report = Batch::new(Effect::Repeatable).run(numbers(100), work).await.unwrap();
-        assert_eq!(
-            (report.counts.failed, report.counts.skipped, report.is_finished()),
-            (30, 0, true)
-        );
+    let picky = || {
+        Script::from_fn(|number: &u64| match number {
+            10..40 => Step::fail(Kind::ContextOverflow),
+            _ => Step::ok(*number),
+        })
+    };
+    for effect in [Effect::Repeatable, Effect::Once] {
+        for (prices, backup, failed) in
+            [([1, 0], picky(), 30), ([0, 1], Script::new([Step::ok(0)]), 25)]
+        {
+            let quota = Budget::builder().max_money(5).build().unwrap();
+            let [first, second] =
+                prices.map(|it| SpendLayer::new(Meter::per_call(it).budget(&quota)));
+            let chain = FallbackLayer::new(effect.clone(), "model")
+                .then("backup", second.layer(backup))
+                .layer(first.layer(picky()));
+            let work = |number| chain.clone().oneshot(number);
+            let report = Batch::new(effect.clone()).run(numbers(100), work).await.unwrap();
+            assert_eq!((report.counts.failed, report.counts.skipped), (failed, 0));
+            // A rerun with a larger quota must not repeat the effects.
+            assert_eq!(report.is_finished(), effect == Effect::Repeatable);
+        }
     }
 }
 
@@ -71,4 +77,31 @@ async fn a_batch_that_runs_out_of_money_stops_though_a_free_backup_was_asked() {
     let report = Run::builder().max_money(20).build().unwrap().scope(batch).await.unwrap();
     assert_eq!((report.counts.succeeded, report.counts.skipped), (20, 20));
     assert!(matches!(report.stopped, Some(Stopped::Limit(Limit::Money))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_item_is_degraded_by_a_cut_that_it_keeps_and_not_by_one_that_is_asked_for_again() {
+    let metered = |length: u64| {
+        let model = Script::from_fn(move |most: &Option<u64>| {
+            Step::ok(most.unwrap_or(u64::MAX).min(length))
+        });
+        SpendLayer::new(limiting()).layer(model)
+    };
+    for (keeps_cut, status) in [(true, Status::Degraded), (false, Status::Succeeded)] {
+        let (long, short) = (metered(30_000), metered(10));
+        let refusing = long.clone().map_result(|_| Err::<u64, _>(Failure::new(Kind::Truncated)));
+        let chain = FallbackLayer::new(Effect::Repeatable, "model")
+            .then("backup", short.clone())
+            .layer(refusing);
+        let work = async |_| {
+            let draft = match keeps_cut {
+                true => long.clone().oneshot(None).await?,
+                false => chain.clone().oneshot(None).await?.value,
+            };
+            short.clone().oneshot(Some(10)).await.map(|_| Outcome::from(draft))
+        };
+        let batch = Batch::new(Effect::Repeatable).run(numbers(1), work);
+        let report = Run::builder().max_tokens(20_000).build().unwrap().scope(batch).await.unwrap();
+        assert_eq!(statuses(&report), [status]);
+    }
 }
