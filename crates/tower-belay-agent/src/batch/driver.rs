@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower_belay::{Effect, Failure, Kind, Limit, Run};
 
-use super::limits::{concerns_the_batch, limit_for_the_batch};
+use super::limits::{concerns_the_batch, limit_for_the_batch, run_is_short};
 use super::pace::Pace;
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
@@ -214,6 +214,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             self.missing += u32::from(kind == Kind::NotFound);
             self.unexplained += u32::from(kind == Kind::Unknown);
             let may_mend = match kind {
+                _ if run_is_short() => true,
                 Kind::Auth | Kind::BudgetExhausted => true,
                 Kind::NotFound => self.missing >= ALIKE_IN_A_ROW,
                 Kind::Unknown => self.unexplained >= ALIKE_IN_A_ROW,

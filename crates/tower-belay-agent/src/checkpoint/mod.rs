@@ -30,6 +30,7 @@
 
 mod approval;
 mod conformance;
+mod cuts;
 mod enclosing;
 mod error;
 mod failover;

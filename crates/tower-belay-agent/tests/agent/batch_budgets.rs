@@ -105,3 +105,35 @@ async fn an_item_is_degraded_by_a_cut_that_it_keeps_and_not_by_one_that_is_asked
         assert_eq!(statuses(&report), [status]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_answer_that_comes_from_the_checkpoint_degrades_the_work_around_it() {
+    use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
+
+    let model = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(u64::MAX).min(3_000)));
+    let (store, model) = (MemoryStore::new(), SpendLayer::new(limiting()).layer(model));
+    for (tokens, status) in [(2_000, Status::Skipped), (100_000, Status::Degraded)] {
+        let run = Run::builder().max_tokens(tokens).build().unwrap();
+        let checkpoint = Checkpoint::open(store.clone(), "night", &run).await.unwrap();
+        let ask = async || model.clone().oneshot(None).await.map(Outcome::from);
+        let work = async |_| {
+            let draft = checkpoint.step("draft", &(), Effect::Repeatable, ask()).await?;
+            model.clone().oneshot(Some(500)).await.map(|_| Outcome::from(draft.value))
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint).run(numbers(1), work);
+        assert_eq!(statuses(&run.scope(batch).await.unwrap()), [status]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_failure_at_the_end_of_the_budget_leaves_a_batch_with_effects_unfinished() {
+    for (tokens, is_finished) in [(1_050, false), (2_000, true)] {
+        let work = async |number| match number {
+            100 => Err(Kind::InvalidRequest.into()),
+            _ => spend(10).await,
+        };
+        let batch = Batch::new(Effect::Once).concurrency(1).run(numbers(101), work);
+        let report = Run::builder().max_tokens(tokens).build().unwrap().scope(batch).await.unwrap();
+        assert_eq!((report.counts.failed, report.is_finished()), (1, is_finished));
+    }
+}
