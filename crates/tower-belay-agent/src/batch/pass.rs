@@ -51,8 +51,9 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
         let (begun, start) = (AtomicBool::new(false), Instant::now());
         let work = Conversation::scope(&self.id, async {
             begun.store(true, Relaxed);
-            let ending =
-                abandon.run_until_cancelled(without_panic(async { work(input).await })).await;
+            // Each future around it would hold copies, and fill a thread's stack in a debug build.
+            let work = without_panic(async { Box::pin(work(input)).await });
+            let ending = abandon.run_until_cancelled(work).await;
             in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
         });
         let Some(checkpoint) = checkpoint else {
