@@ -157,8 +157,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             }
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
-        let (mut status, setback) = (Status::of(ending), setback(ending));
-        let limit = limit_for_the_batch(ending);
+        let (mut status, limit) = (Status::of(ending), limit_for_the_batch(ending));
+        let setback = setback(ending).filter(|_| limit != Some(Limit::Time));
         if matches!(status, Status::Failed | Status::Skipped) {
             status = if limit.is_some() { Status::Skipped } else { Status::Failed };
         }
@@ -215,7 +215,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             self.unexplained += u32::from(kind == Kind::Unknown);
             let may_mend = match kind {
                 _ if run_is_short() => true,
-                Kind::Auth | Kind::BudgetExhausted => true,
+                Kind::Auth | Kind::BudgetExhausted | Kind::Truncated => true,
                 Kind::NotFound => self.missing >= ALIKE_IN_A_ROW,
                 Kind::Unknown => self.unexplained >= ALIKE_IN_A_ROW,
                 _ => will_pass(failure),

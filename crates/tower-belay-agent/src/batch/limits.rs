@@ -7,6 +7,10 @@ use crate::status::{causes, limit_behind};
 
 /// The limit that has kept an item from its answer. Money counts only if the primary lacked it.
 pub(super) fn limit_for_the_batch<T>(ending: &Ending<T>) -> Option<Limit> {
+    // The item may have turned the deadline into a failure of its own.
+    if has_spent(Limit::Time, |most| most) {
+        return Some(Limit::Time);
+    }
     let (last, causes) = (limit_behind(ending), causes(ending));
     if last.is_some_and(|it| it != Limit::Money) {
         return last;

@@ -8,7 +8,7 @@ use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
 
 use super::error::unsuitable;
 use super::record::{Record, State};
-use super::{Checkpoint, CheckpointError, Ending, Step, cuts};
+use super::{Checkpoint, CheckpointError, Ending, Step};
 use crate::status::{causes, will_pass};
 use crate::util::{canonical, digest};
 
@@ -53,7 +53,7 @@ impl Checkpoint {
                         "the saved result of {name:?} does not fit its type: {error}"
                     ))
                 })?;
-                cuts::note_replayed(provenance);
+                provenance.note_replayed();
                 Some(Ok(Outcome::new(value, provenance.clone())))
             }
             State::Failed(failure) if earlier.input == step.record.input => {

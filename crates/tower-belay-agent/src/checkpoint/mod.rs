@@ -30,7 +30,6 @@
 
 mod approval;
 mod conformance;
-mod cuts;
 mod enclosing;
 mod error;
 mod failover;

@@ -17,9 +17,7 @@ use super::journal::check_name;
 use super::look_up::{interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{
-    Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, cuts, readback,
-};
+use super::{Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, readback};
 use crate::Status;
 use crate::status::causes;
 use crate::toolbox::EffectLog;
@@ -304,21 +302,8 @@ async fn watch_effects<T>(
     has_effect: &AtomicBool,
 ) -> Ending<T> {
     let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
-    let replayed = cuts::Replayed::default();
-    let ending = attempts.run(replayed.watch(work)).await;
-    label(ending, &attempts, replayed, has_effect)
-}
-
-/// Apart from the work's future, whose stack frame would otherwise hold each copy of the ending.
-fn label<T>(
-    mut ending: Ending<T>,
-    attempts: &Attempts,
-    replayed: cuts::Replayed,
-    has_effect: &AtomicBool,
-) -> Ending<T> {
-    if let Some(flaw) =
-        attempts.flaw().or(replayed.flaw()).filter(|_| Status::of(&ending).is_answered())
-    {
+    let mut ending = attempts.run(work).await;
+    if let Some(flaw) = attempts.flaw().filter(|_| Status::of(&ending).is_answered()) {
         ending = ending.map(|it| Outcome::new(it.value, it.provenance.with_flaw(flaw)));
     }
     has_effect.fetch_or(!attempts.may_repeat(), Relaxed);

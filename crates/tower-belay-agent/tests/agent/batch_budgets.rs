@@ -122,6 +122,15 @@ async fn a_cut_answer_that_comes_from_the_checkpoint_degrades_the_work_around_it
         };
         let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint).run(numbers(1), work);
         assert_eq!(statuses(&run.scope(batch).await.unwrap()), [status]);
+
+        let draft = tower::service_fn(async |()| {
+            Ok::<_, Failure>(checkpoint.step("draft", &(), Effect::Repeatable, ask()).await?)
+        });
+        if status == Status::Skipped {
+            let outcome =
+                FallbackLayer::new(Effect::Repeatable, "writer").layer(draft).oneshot(()).await;
+            assert_eq!(outcome.unwrap().provenance.quality(), tower_belay::Quality::Degraded);
+        }
     }
 }
 
@@ -136,4 +145,29 @@ async fn any_failure_at_the_end_of_the_budget_leaves_a_batch_with_effects_unfini
         let report = Run::builder().max_tokens(tokens).build().unwrap().scope(batch).await.unwrap();
         assert_eq!((report.counts.failed, report.is_finished()), (1, is_finished));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_stops_at_its_deadline_whatever_its_items_call_their_failures() {
+    for kind in [Kind::Timeout, Kind::InvalidRequest] {
+        let start = tokio::time::Instant::now();
+        let work = async |number| match start.elapsed() < secs(6) {
+            true => down_during(0..0).oneshot(number).await.map(Outcome::from),
+            false => Err(kind.into()),
+        };
+        let batch = Batch::new(Effect::Repeatable).run(numbers(40), work);
+        let report = Run::builder().max_time(secs(6)).build().unwrap().scope(batch).await.unwrap();
+        assert_eq!(
+            (report.counts.skipped, report.is_finished(), start.elapsed()),
+            (16, false, secs(6))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_item_that_turns_down_a_cut_answer_leaves_a_batch_with_effects_unfinished() {
+    let cut = Failure::new(Kind::Truncated).with_delivery(tower_belay::Delivery::NotSent);
+    let batch = Batch::<_, u64>::new(Effect::Once).run(numbers(1), async |_| Err(cut.clone()));
+    let report = batch.await.unwrap();
+    assert_eq!((report.counts.failed, report.is_finished()), (1, false));
 }

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::call::Quality;
-use crate::failure::Failure;
+use crate::call::{Quality, note_cut};
+use crate::failure::{Failure, Kind};
 
 named_enum! {
     /// The place in the chain that an answer came from.
@@ -62,6 +62,15 @@ impl Provenance {
         self.passed_over.pop_if(|it| (it.kind(), it.backend()) == (flaw.kind(), flaw.backend()));
         self.passed_over.push(flaw);
         self
+    }
+
+    /// Says that a stored answer is being used again. If a budget had cut it short, the layers around
+    /// this call label their own answers, as they would for a new one.
+    pub fn note_replayed(&self) {
+        // A backend that was passed over for its cut answer is not the one that answered.
+        let is_cut =
+            |it: &&Failure| it.kind() == Kind::Truncated && it.backend() == Some(self.source());
+        self.passed_over.last().filter(is_cut).into_iter().for_each(note_cut);
     }
 
     /// Whether that was the primary, a backup or the default.

@@ -9,7 +9,7 @@ use super::waiting::Waiting;
 use super::{Config, NO_METER};
 use crate::call::event::What;
 use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms, note_cut};
-use crate::failure::{Failure, Limit};
+use crate::failure::{Failure, Kind, Limit};
 
 pin_project! {
     /// The future of [`Spend`](super::Spend).
@@ -105,7 +105,10 @@ where
                 Err(failure)
             }
             (Ok(response), None) => {
-                usage.and_then(|it| reservation.cut_at(it)).into_iter().for_each(note_cut);
+                if let Some(limit) = usage.and_then(|it| reservation.cut_at(it)) {
+                    let why = format!("the budget had room for only {limit} tokens of output");
+                    note_cut(&Failure::new(Kind::Truncated).with_message(why).unattempted());
+                }
                 reservation.settle(Ending::Succeeded(usage));
                 Ok(response)
             }

@@ -7,6 +7,7 @@ use super::guard::Keys;
 use super::race::Overdue;
 use super::remark::{Remarks, Tally};
 use crate::call::context::{Terms, ambient};
+use crate::failure::Failure;
 use crate::util::lock;
 
 /// An attempt that is being polled.
@@ -93,28 +94,27 @@ pub(super) struct Record {
     pub(super) owner: u32,
     /// One of them is over, so it will not speak for itself if the call is dropped.
     pub(super) has_acted: bool,
-    /// The limit at which a budget has cut an answer that the call has not dropped.
-    pub(super) cut_at: Option<u32>,
     pub(super) rare: Option<Box<Rare>>,
 }
 
-/// Tells every attempt that is being polled that a budget has cut an answer short at `limit`.
-pub(crate) fn note_cut(limit: u64) {
-    let cut_at = Some(limit.try_into().unwrap_or(u32::MAX));
-    edit_all(|record| record.cut_at = cut_at);
+/// Tells every attempt that is being polled that a budget has cut an answer short, as `flaw` says.
+pub(crate) fn note_cut(flaw: &Failure) {
+    edit_all(|record| record.rare.get_or_insert_default().cut = Some(flaw.clone()));
 }
 
 fn edit_all(edit: impl Fn(&mut Record)) {
     ambient::frames(|frames| frames.iter_mut().for_each(|frame| frame.record.edit(&edit)));
 }
 
-/// Only for keyed requests, and after a failure or a delay.
+/// Only for keyed requests, and after a failure, a delay or a cut.
 #[derive(Default)]
 pub(super) struct Rare {
     pub(super) keys: Keys,
     pub(super) remarks: Remarks,
     pub(super) tally: Tally,
     pub(super) overdue: Option<Overdue>,
+    /// How a budget has cut an answer that the call has not dropped.
+    pub(super) cut: Option<Failure>,
 }
 
 /// It is allocated only if it has to reach another task.
@@ -133,9 +133,10 @@ impl Default for SharedRecord {
 impl SharedRecord {
     /// The call has dropped its answers so far, so a cut in one is nothing to the calls around it either.
     pub(super) fn forget_cut(&mut self) {
-        if let Some(limit) = self.edit(|record| record.cut_at.take()) {
-            edit_all(|record| _ = record.cut_at.take_if(|it| *it == limit));
-        }
+        let Some(cut) = self.edit(|record| record.rare.as_mut()?.cut.take()) else { return };
+        edit_all(|record| {
+            record.rare.as_mut().and_then(|it| it.cut.take_if(|it| it.message() == cut.message()));
+        });
     }
 
     #[inline]

@@ -86,12 +86,6 @@ impl From<Failure> for Failed {
     }
 }
 
-#[cold]
-fn cut_by_budget(limit: u32) -> Failure {
-    let why = format!("the budget had room for only {limit} tokens of output");
-    Failure::new(Kind::Truncated).with_message(why).unattempted()
-}
-
 impl Attempts {
     /// Make one for each call, in your `Service::call`. A request that is left in doubt is reported
     /// to `events`.
@@ -146,7 +140,7 @@ impl Attempts {
     /// [`Provenance::with_flaw`](crate::Provenance::with_flaw).
     #[inline]
     pub fn flaw(&self) -> Option<Failure> {
-        self.record.read(|record| record.cut_at).map(cut_by_budget)
+        self.record.read(|record| record.rare.as_ref()?.cut.clone())
     }
 
     pub(crate) fn tally(&self) -> Tally {
