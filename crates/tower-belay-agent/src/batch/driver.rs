@@ -157,18 +157,19 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             }
             _ => return self.waiting.park(job, now + WHILE_TAKEN),
         };
-        let (mut status, limit) = (Status::of(ending), limit_for_the_batch(ending));
-        let setback = setback(ending).filter(|_| limit != Some(Limit::Time));
-        if matches!(status, Status::Failed | Status::Skipped) {
-            status = if limit.is_some() { Status::Skipped } else { Status::Failed };
-        }
         self.pace.note(ending, took.div_f64(self.batch.concurrency as f64), now);
+        let mut status = Status::of(ending);
         if status.is_answered() {
             self.waiting.answered(now);
             (self.refusals, self.missing, self.unexplained) = (0, 0, 0);
-        } else if let Some(due) =
-            setback.and_then(|it| self.waiting.judge(&mut job.history, it, now))
-        {
+            return self.end(status, job, false);
+        }
+        let limit = limit_for_the_batch(ending);
+        let setback = setback(ending).filter(|_| limit != Some(Limit::Time));
+        if status != Status::InDoubt {
+            status = if limit.is_some() { Status::Skipped } else { Status::Failed };
+        }
+        if let Some(due) = setback.and_then(|it| self.waiting.judge(&mut job.history, it, now)) {
             self.waiting.park(job, due);
             return self.tell(None);
         } else if setback.is_some()

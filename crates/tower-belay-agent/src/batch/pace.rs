@@ -42,18 +42,18 @@ impl Pace {
 
     pub(super) fn note<T>(&mut self, ending: &Ending<T>, gap: Duration, now: Instant) {
         let status = Status::of(ending);
-        let is_open = |it: &&Failure| it.kind() == Kind::CircuitOpen;
-        self.is_refused = !status.is_answered() && causes(ending).iter().any(is_open);
         if status.is_answered() {
             self.patience = self.patience.saturating_sub(self.slowed_for().unwrap_or_default());
             self.answers = Some(self.answers.map_or(gap, |it| (it * 7 + gap) / 8));
-            (self.failures, self.doubts) = (None, None);
+            (self.failures, self.doubts, self.is_refused) = (None, None, false);
             return;
         }
         if status == Status::InDoubt {
             self.doubts.get_or_insert((0, now)).0 += 1;
         }
-        let sent = causes(ending).into_iter().filter(|it| was_sent(it));
+        let causes = causes(ending);
+        self.is_refused = causes.iter().any(|it| it.kind() == Kind::CircuitOpen);
+        let sent = causes.into_iter().filter(|it| was_sent(it));
         if let Some(gap) = gap.checked_div(sent.map(Failure::attempts).sum()) {
             self.failures = Some(self.failures.map_or(gap, |it| it.min(gap)));
         }
