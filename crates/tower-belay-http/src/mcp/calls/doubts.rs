@@ -84,9 +84,7 @@ impl Doubts {
 
     /// For a call that was sent as a read, and may have met a write.
     pub(super) async fn add(&self, call: Digest, settings: &Settings) {
-        if lock(&self.0).make_room(settings.doubt_lasts) {
-            lock(&self.0).since.insert(call, Instant::now());
-        }
+        lock(&self.0).add(call, settings.doubt_lasts);
         let record = Record::new(settings.records.as_ref(), "mcp", call);
         record.write(String::new(), settings.doubt_lasts).await;
     }
@@ -121,6 +119,12 @@ impl State {
             self.since.retain(|_, since| since.elapsed() < lasts);
         }
         self.since.len() < MOST_DOUBTS
+    }
+
+    fn add(&mut self, call: Digest, lasts: Duration) {
+        if self.make_room(lasts) {
+            self.since.insert(call, Instant::now());
+        }
     }
 
     fn admit(
