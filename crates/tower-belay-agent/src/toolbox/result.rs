@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tower_belay::{Failure, Kind, Limit, Outcome};
+use tower_belay::{Failure, Kind, Limit, Outcome, Provenance, Quality, Role};
 
 use super::{Format, ToolCall};
 use crate::Status;
@@ -108,7 +108,10 @@ impl ToolResult {
             images: Vec::new(),
             stands_for: None,
             status,
-            message: message(status, unanswered.copied(), result.is_ok()),
+            message: match unanswered {
+                Some(failure) => Some(why_unanswered(status, failure, result.is_ok())),
+                None => result.as_ref().ok().and_then(|it| why_degraded(&it.provenance)),
+            },
             source: None,
             age_seconds: None,
             retry_may_help: unanswered.is_some()
@@ -291,11 +294,16 @@ fn depth(data: &Value) -> usize {
     inside.map(|it| 1 + depth(it)).max().unwrap_or(0)
 }
 
-fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Option<String> {
-    let Some(failure) = failure else {
-        let degraded = "The usual source failed. This answer may be weaker or out of date.";
-        return (status == Status::Degraded).then(|| degraded.into());
+fn why_degraded(provenance: &Provenance) -> Option<String> {
+    let why = match (provenance.role(), provenance.quality()) {
+        (Role::Primary, Quality::Full) => return None,
+        (Role::Primary, _) => "This answer may be weak or incomplete.",
+        _ => "The usual source failed. This answer may be weaker or out of date.",
     };
+    Some(why.into())
+}
+
+fn why_unanswered(status: Status, failure: &Failure, has_default: bool) -> String {
     let meaning = match (status, failure.kind()) {
         (Status::InDoubt, _) => "It is unknown whether this took effect. Do not call it again.",
         (Status::Skipped, _) => "The run is at a limit, so this was not done.",
@@ -310,5 +318,5 @@ fn message(status: Status, failure: Option<&Failure>, has_default: bool) -> Opti
     let mut cause =
         if failure.message().is_some() { told.to_string() } else { format!("{told:#}") };
     cut(&mut cause, LONGEST_MESSAGE);
-    Some(format!("{meaning}{default} Cause: {cause}"))
+    format!("{meaning}{default} Cause: {cause}")
 }

@@ -9,7 +9,7 @@ use crate::batch::{down_during, numbers, statuses};
 use crate::*;
 
 /// The request is its own limit on output, and the response is the output.
-fn limiting() -> Meter<Option<u64>, u64> {
+pub(crate) fn limiting() -> Meter<Option<u64>, u64> {
     let used = |output: &u64| Some(Usage::new(0, *output));
     Meter::tokens(|_| Usage::new(0, 100), used)
         .limit_output(|it| Some(OutputLimit::new(*it)), |it, most| *it = Some(most))

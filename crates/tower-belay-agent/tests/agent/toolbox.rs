@@ -121,6 +121,18 @@ async fn a_panic_is_a_failure_that_a_backup_can_answer() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_answer_that_a_budget_has_cut_is_not_blamed_on_its_source() {
+    let model = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(3_000)));
+    let model = tower_belay::SpendLayer::new(crate::batch_budgets::limiting()).layer(model);
+    let write = move |_: Query| model.clone().oneshot(None);
+    let tool = Tool::from_fn("search", "Writes.", Effect::Repeatable, write);
+    let toolbox = Toolbox::builder().tool(tool).build().unwrap();
+    let run = Run::builder().max_tokens(2_000).build().unwrap();
+    let result = seen(&call(&toolbox, &run, "search", r#"{"text": "ice"}"#).await);
+    assert!(result["status"] == "degraded" && says(&result, "incomplete"), "{result}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_outage_is_never_presented_as_an_absence() {
     let result =
         ask(search(&Script::new([Step::fail(Kind::Overloaded)])).or_default(|_, _| json!([])))
