@@ -13,9 +13,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Effect, Failure, Kind, Limit, Run};
+use tower_belay::{Failure, Kind, Limit, Run};
 
-use super::limits::{concerns_the_batch, limit_for_the_batch, run_is_short};
+use super::limits::{concerns_the_batch, limit_for_the_batch};
+use super::mending::Mending;
 use super::pace::Pace;
 use super::pass::{Job, Pass, setback};
 use super::waiting::Waiting;
@@ -24,26 +25,22 @@ use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN, is_effect,
 };
-use crate::status::{causes, will_pass};
+use crate::status::causes;
 
 /// How long items in flight may take to end once a stop is asked for.
 const GRACE: Duration = Duration::from_secs(5);
 /// One item may be too large for what is left of a budget. This many in a row mean that it is spent.
 const REFUSALS_IN_A_ROW: u32 = 5;
-/// One item that is not found, or fails in no known way, is a bad item. This many in a row suggest a wrong
-/// model or URL, or an outage.
-const ALIKE_IN_A_ROW: u32 = 5;
 
 pub(super) struct Driver<'a, I, T> {
     batch: Batch<'a, I, T>,
     waiting: Waiting<Job<I, T>>,
     pace: Pace,
+    mending: Mending,
     report: BatchReport<T>,
     /// Hashes, as a long batch would otherwise keep every id.
     ids: HashSet<u64>,
     refusals: u32,
-    missing: u32,
-    unexplained: u32,
     stopping: bool,
 }
 
@@ -54,11 +51,10 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
             pace: Pace::new(batch.patience),
             batch,
             waiting,
+            mending: Mending::default(),
             report: BatchReport::new(),
             ids: HashSet::new(),
             refusals: 0,
-            missing: 0,
-            unexplained: 0,
             stopping: false,
         }
     }
@@ -70,8 +66,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     ) -> BatchReport<T> {
         let (effect, checkpoint) = (self.batch.effect.clone(), self.batch.checkpoint.clone());
         let jobs = inputs.enumerate().map(|(index, (id, input))| {
-            let (effect, history) = (effect.get(&input), Default::default());
-            Job { index: index as u64, id, input, effect, history, ending: None }
+            let (effect, (history, failures_inside)) = (effect.get(&input), Default::default());
+            Job { index: index as u64, id, input, effect, history, ending: None, failures_inside }
         });
         let (mut jobs, abandon) = (pin!(jobs.fuse()), CancellationToken::new());
         let mut stop = self.batch.stop.take().unwrap_or_else(|| Box::pin(pending()));
@@ -161,7 +157,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         let mut status = Status::of(ending);
         if status.is_answered() {
             self.waiting.answered(now);
-            (self.refusals, self.missing, self.unexplained) = (0, 0, 0);
+            self.mending.answered();
+            self.refusals = 0;
             return self.end(status, job, false);
         }
         let limit = limit_for_the_batch(ending);
@@ -209,21 +206,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     fn end(&mut self, status: Status, job: Job<I, T>, resumed: bool) {
-        let has_failed = status == Status::Failed;
-        for failure in job.ending.iter().filter(|_| has_failed).flat_map(causes) {
-            let kind = failure.opened_by().unwrap_or(failure.kind());
-            self.missing += u32::from(kind == Kind::NotFound);
-            self.unexplained += u32::from(kind == Kind::Unknown);
-            let may_mend = match kind {
-                _ if run_is_short() => true,
-                Kind::Auth | Kind::BudgetExhausted | Kind::Truncated => true,
-                Kind::NotFound => self.missing >= ALIKE_IN_A_ROW,
-                Kind::Unknown => self.unexplained >= ALIKE_IN_A_ROW,
-                _ => will_pass(failure),
-            };
-            self.report.has_mendable_item |= may_mend;
-            self.report.worth_resuming |=
-                kind == Kind::QuotaExhausted || (may_mend && job.effect != Effect::Repeatable);
+        if status == Status::Failed {
+            let causes = job.ending.iter().flat_map(causes).chain(&job.failures_inside);
+            self.mending.failed(&job.effect, &Vec::from_iter(causes));
         }
         let item = Item { index: job.index, id: job.id, status, resumed, ending: job.ending };
         self.report.count(&item);
@@ -251,6 +236,13 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     async fn close(mut self) -> BatchReport<T> {
+        let has_effects = self
+            .batch
+            .checkpoint
+            .as_ref()
+            .is_some_and(|it| it.has_effects() || it.has_toolbox_effects());
+        self.report.worth_resuming =
+            self.mending.is_worth_resuming(has_effects, self.report.counts.resumed > 0);
         if let Some(checkpoint) = self.batch.checkpoint.clone()
             && let Err(error) = self.finish(&checkpoint).await
         {
@@ -261,18 +253,14 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     async fn finish(&mut self, checkpoint: &Checkpoint) -> Result<(), CheckpointError> {
-        let has_effects = checkpoint.has_toolbox_effects();
-        // With few items left, a wrong address shows in that none of them is answered.
-        let counts = self.report.counts;
-        let is_mistyped = self.missing > 0 && counts.resumed > 0 && !self.waiting.has_had_answer();
-        self.report.worth_resuming |= (self.report.has_mendable_item || is_mistyped)
-            && (has_effects || checkpoint.has_effects());
         // An input that is empty by mistake must not make the next run repeat the effects so far.
-        self.report.worth_resuming |= counts.total == 0 && checkpoint.resumes_effects();
+        self.report.worth_resuming |= self.report.counts.total == 0 && checkpoint.resumes_effects();
         if self.batch.finishes && self.report.is_finished() {
             self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
         }
-        if has_effects && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. })) {
+        if checkpoint.has_toolbox_effects()
+            && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. }))
+        {
             self.report.tool_doubts = checkpoint.in_doubt().await?;
             self.report.tool_doubts.retain(|step| is_effect(step));
         }

@@ -17,21 +17,12 @@ pub(super) fn limit_for_the_batch<T>(ending: &Ending<T>) -> Option<Limit> {
     }
     let first = causes.first()?.limit().filter(|it| *it == Limit::Money);
     // If a backup was sent the item, what the primary lacked may have been only its quota.
-    first.filter(|_| last.is_some() || is_nearly_spent(Limit::Money))
+    first.filter(|_| last.is_some() || has_spent(Limit::Money, |most| most - most / 10))
 }
 
 /// An item may have a run of its own, whose calls or time say nothing about the next item's.
 pub(super) fn concerns_the_batch(limit: Limit) -> bool {
     matches!(limit, Limit::Tokens | Limit::Money) || has_spent(limit, |most| most)
-}
-
-/// An item may fail for that under any kind, as when it turns down an answer that was cut.
-pub(super) fn run_is_short() -> bool {
-    [Limit::Calls, Limit::Tokens, Limit::Money].into_iter().any(is_nearly_spent)
-}
-
-fn is_nearly_spent(limit: Limit) -> bool {
-    has_spent(limit, |most| most - most / 10)
 }
 
 fn has_spent(limit: Limit, part: fn(u64) -> u64) -> bool {

@@ -27,6 +27,7 @@ mod driver;
 #[cfg(feature = "files")]
 mod files;
 mod limits;
+mod mending;
 mod pace;
 mod pass;
 mod report;

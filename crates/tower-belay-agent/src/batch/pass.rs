@@ -1,5 +1,6 @@
 //! One item's go: through the checkpoint, if there is one, to the user's work.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Delivery, Effect, Failure, Kind, Limit};
+use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Kind, Limit};
 
 use super::waiting::{History, Setback};
 use crate::checkpoint::{
@@ -27,6 +28,8 @@ pub(super) struct Job<I, T> {
     pub(super) history: History,
     /// How its last pass ended.
     pub(super) ending: Option<Ending<T>>,
+    /// What went wrong below that pass, which may have given its failure a kind of its own.
+    pub(super) failures_inside: Vec<Failure>,
 }
 
 pub(super) enum Pass {
@@ -48,16 +51,22 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
         abandon: &CancellationToken,
     ) -> (Self, Pass) {
         let (input, effect) = (self.input.clone(), self.effect.clone());
-        let (begun, start) = (AtomicBool::new(false), Instant::now());
+        let (begun, inside, start) = (AtomicBool::new(false), OnceLock::new(), Instant::now());
         let work = Conversation::scope(&self.id, async {
             begun.store(true, Relaxed);
             // Each future around it would hold copies, and fill a thread's stack in a debug build.
             let work = without_panic(async { Box::pin(work(input)).await });
-            let ending = abandon.run_until_cancelled(work).await;
-            in_doubt_if_once(&effect, ending.unwrap_or_else(|| Err(abandoned())))
+            let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+            // The ending goes through as an answer, so that only the calls inside are heard.
+            let ending = attempts
+                .run(async { abandon.run_until_cancelled(work).await.ok_or_else(abandoned) })
+                .await;
+            _ = inside.set(attempts.failures_inside());
+            in_doubt_if_once(&effect, ending.flatten())
         });
         let Some(checkpoint) = checkpoint else {
             self.ending = Some(in_doubt_after_effects(Box::pin(work)).await);
+            self.failures_inside = inside.get().cloned().unwrap_or_default();
             return (self, Pass::Worked(start.elapsed()));
         };
         let ending = match self.look_up(checkpoint).await {
@@ -68,6 +77,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
             }
             Err(error) => Err(error),
         };
+        self.failures_inside = inside.get().cloned().unwrap_or_default();
         match ending {
             Ok(Some((ending, pass))) => (Self { ending: Some(ending), ..self }, pass),
             Ok(None) => (self, Pass::Taken),

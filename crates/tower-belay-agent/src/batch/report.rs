@@ -172,24 +172,12 @@ pub struct BatchReport<T> {
     pub items: Vec<Item<T>>,
     #[serde(skip)]
     pub(super) worth_resuming: bool,
-    /// An outage, a bad key or a spent quota has failed an item.
-    #[serde(skip)]
-    pub(super) has_mendable_item: bool,
 }
 
 impl<T> BatchReport<T> {
     pub(super) fn new() -> Self {
         let (counts, causes, spent, tool_doubts, items) = Default::default();
-        Self {
-            counts,
-            stopped: None,
-            causes,
-            spent,
-            tool_doubts,
-            items,
-            worth_resuming: false,
-            has_mendable_item: false,
-        }
+        Self { counts, stopped: None, causes, spent, tool_doubts, items, worth_resuming: false }
     }
 
     /// Whether nothing is left to resume or resolve.

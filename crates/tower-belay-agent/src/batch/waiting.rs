@@ -83,10 +83,6 @@ impl<T> Waiting<T> {
         self.items.len() >= CAPACITY
     }
 
-    pub(super) fn has_had_answer(&self) -> bool {
-        self.proven
-    }
-
     pub(super) fn answered(&mut self, now: Instant) {
         (self.proven, self.streak, self.next_scout) = (true, None, None);
         self.take_aside().into_iter().for_each(|item| self.park(item, now));

@@ -1,7 +1,7 @@
 //! A batch under its own budget, and beside its backends' quotas.
 
 use tower_belay::spend::OutputLimit;
-use tower_belay::{Budget, FallbackLayer, Meter, SpendLayer, Stack, Usage};
+use tower_belay::{Budget, BudgetLayer, FallbackLayer, Meter, SpendLayer, Stack, Usage};
 use tower_belay_agent::Batch;
 use tower_belay_agent::batch::Stopped;
 
@@ -135,15 +135,39 @@ async fn a_cut_answer_that_comes_from_the_checkpoint_degrades_the_work_around_it
 }
 
 #[tokio::test(start_paused = true)]
-async fn any_failure_at_the_end_of_the_budget_leaves_a_batch_with_effects_unfinished() {
-    for (tokens, is_finished) in [(1_050, false), (2_000, true)] {
-        let work = async |number| match number {
-            100 => Err(Kind::InvalidRequest.into()),
-            _ => spend(10).await,
+async fn a_bad_item_at_the_end_of_the_budget_does_not_keep_a_batch_from_finishing() {
+    let work = async |number| match number {
+        100 => Err(Kind::InvalidRequest.into()),
+        _ => spend(10).await,
+    };
+    let batch = Batch::new(Effect::Once).concurrency(1).run(numbers(101), work);
+    let report = Run::builder().max_tokens(1_050).build().unwrap().scope(batch).await.unwrap();
+    assert_eq!((report.counts.failed, report.is_finished()), (1, true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_an_item_hides_behind_another_kind_leaves_a_batch_with_effects_unfinished() {
+    let tokens = Budget::builder().max_tokens(2_000).build().unwrap();
+    let model = Script::from_fn(|most: &Option<u64>| Step::ok(most.unwrap_or(u64::MAX).min(3_000)));
+    let cut = Stack::llm(Effect::Repeatable)
+        .meter(limiting().budget(&tokens))
+        .named("model")
+        .layer(model.clone());
+    let money = Budget::builder().max_money(1).build().unwrap();
+    let too_dear = SpendLayer::new(Meter::per_call(2).budget(&money)).layer(model.clone());
+    let counted = BudgetLayer::new().layer(model);
+    for limit in ["cut", "quota", "calls"] {
+        let work = async |_| {
+            match limit {
+                "cut" => assert!(cut.clone().oneshot(None).await.unwrap() < 3_000),
+                "quota" => assert!(too_dear.clone().oneshot(None).await.is_err()),
+                _ => while counted.clone().oneshot(None).await.is_ok() {},
+            }
+            Err(Kind::InvalidRequest.into())
         };
-        let batch = Batch::new(Effect::Once).concurrency(1).run(numbers(101), work);
-        let report = Run::builder().max_tokens(tokens).build().unwrap().scope(batch).await.unwrap();
-        assert_eq!((report.counts.failed, report.is_finished()), (1, is_finished));
+        let batch = Batch::<_, u64>::new(Effect::Once).run(numbers(1), work);
+        let report = Run::builder().max_calls(9).build().unwrap().scope(batch).await.unwrap();
+        assert_eq!((report.counts.failed, report.is_finished()), (1, false), "{limit}");
     }
 }
 

@@ -62,6 +62,48 @@ async fn effects_inside_repeatable_items_are_not_had_again_after_an_outage_or_a_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_batch_goes_by_the_failure_that_an_item_has_replaced_unless_it_was_made_good() {
+    let (down, once) =
+        ([Step::fail(Kind::Overloaded)], [Step::fail(Kind::Overloaded), Step::ok(1)]);
+    let stack = |steps: &[_]| {
+        Stack::new(Effect::Repeatable).named("model").layer(Script::<u64, u64>::new(steps.to_vec()))
+    };
+    let chain = || FallbackLayer::new(Effect::Repeatable, "model");
+    let alone = |steps: &[_]| chain().layer(stack(steps));
+    for is_in_step in [false, true] {
+        let cases = [
+            (alone(&down), false),
+            (alone(&[Step::fail(Kind::Auth)]), false),
+            (chain().or_default(|_, _| 0).layer(stack(&down)), false),
+            (
+                chain()
+                    .then("backup", stack(&[Step::fail(Kind::ContextOverflow)]))
+                    .layer(stack(&down)),
+                false,
+            ),
+            (alone(&[Step::fail(Kind::ContextOverflow)]), true),
+            (alone(&once), true),
+            (chain().then("backup", stack(&[Step::ok(1)])).layer(stack(&down)), true),
+        ];
+        for (case, (model, finished)) in cases.into_iter().enumerate() {
+            let checkpoint =
+                Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+            let ask = async |number| Ok(Outcome::from(model.clone().oneshot(number).await.is_ok()));
+            let work = async |number| {
+                match is_in_step {
+                    true => checkpoint.step("ask", &(), Effect::Repeatable, ask(number)).await?,
+                    false => ask(number).await?,
+                };
+                Err(Kind::InvalidRequest.into())
+            };
+            let batch = Batch::<_, u64>::new(Effect::Once).checkpoint(&checkpoint);
+            let report = batch.run(numbers(1), work).await.unwrap();
+            assert_eq!((report.counts.failed, report.is_finished()), (1, finished), "{case}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_empty_input_does_not_finish_a_batch_that_has_effects_to_keep() {
     let (store, mail) = (MemoryStore::new(), Script::<u64, u64>::new([Step::ok(1)]));
     for (count, accepted, finished) in [(0, 0, true), (4, 2, false), (0, 4, false), (4, 4, true)] {

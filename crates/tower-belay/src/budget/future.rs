@@ -11,7 +11,7 @@ use super::Config;
 use crate::call::event::What;
 use crate::call::{
     Claim, Deferred, Dropping, Ending, Events, Funding, Listener, POLLED_AFTER_END, Party, Payers,
-    ResponseNote, WarnOnce,
+    ResponseNote, WarnOnce, note_unanswered,
 };
 use crate::failure::{Delivery, Failure, Limit};
 use crate::util::{after, poll_timer};
@@ -122,6 +122,7 @@ where
         if this.call_in_progress.is_none() {
             let call = ready!(Call::begin(config, cx)).inspect_err(|refusal| {
                 this.call.as_mut().cancel();
+                note_unanswered(refusal);
                 config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
             })?;
             *this.call_in_progress = Some(call);

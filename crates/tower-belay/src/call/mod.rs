@@ -16,7 +16,7 @@ mod watch;
 
 pub(crate) use self::attempts::{
     AnyTurn, BoxTurn, Ended, Failed, Overdue, Race, Remark, Setback, Spent, Tally, Turn,
-    backend_id, note_cut,
+    backend_id, note_cut, note_unanswered,
 };
 pub use self::attempts::{Attempts, deduplicated};
 pub(crate) use self::context::{

@@ -105,6 +105,9 @@ impl<Req: Clone, Res> Chain<Req, Res> {
         };
         attempts.move_on(failure);
         let passed_over = attempts.take_history();
+        if role == Role::Default {
+            attempts.pass_on(&passed_over);
+        }
         let replaces_effect = attempts.effect().has_effect();
         Ok(Outcome::new(
             value,

@@ -8,7 +8,9 @@ use tower::{BoxError, Service};
 use super::waiting::Waiting;
 use super::{Config, NO_METER};
 use crate::call::event::What;
-use crate::call::{Deferred, Ending, Held, Listener, Party, Payers, Terms, note_cut};
+use crate::call::{
+    Deferred, Ending, Held, Listener, Party, Payers, Terms, note_cut, note_unanswered,
+};
 use crate::failure::{Failure, Kind, Limit};
 
 pin_project! {
@@ -69,6 +71,7 @@ where
             Poll::Ready(Ok(()))
         };
         let future = ready!(this.call.start(admit)).inspect_err(|refusal| {
+            note_unanswered(refusal);
             if !Terms::current().is_rival {
                 config.events.emit(What::BudgetRefused, |event| event.failure = Some(refusal));
             }

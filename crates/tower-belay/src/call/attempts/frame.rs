@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::guard::Keys;
 use super::race::Overdue;
 use super::remark::{Remarks, Tally};
+use super::unanswered::{Unanswered, note_unanswered};
 use crate::call::context::{Terms, ambient};
 use crate::failure::Failure;
 use crate::util::lock;
@@ -100,6 +101,7 @@ pub(super) struct Record {
 /// Tells every attempt that is being polled that a budget has cut an answer short, as `flaw` says.
 pub(crate) fn note_cut(flaw: &Failure) {
     edit_all(|record| record.rare.get_or_insert_default().cut = Some(flaw.clone()));
+    note_unanswered(flaw);
 }
 
 fn edit_all(edit: impl Fn(&mut Record)) {
@@ -115,6 +117,7 @@ pub(super) struct Rare {
     pub(super) overdue: Option<Overdue>,
     /// How a budget has cut an answer that the call has not dropped.
     pub(super) cut: Option<Failure>,
+    pub(super) unanswered: Unanswered,
 }
 
 /// It is allocated only if it has to reach another task.

@@ -216,6 +216,7 @@ pub async fn deduplicated<T>(work: impl Future<Output = Result<T, Failure>>) -> 
         record.enter(frame, || work.as_mut().poll(cx))
     })
     .await;
+    record.pass_on_unanswered(None);
     result.map_err(|failure| match record.read(Record::actor) {
         Some(_) => failure.after_effect(),
         None => failure,

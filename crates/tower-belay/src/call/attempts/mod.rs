@@ -9,6 +9,7 @@ mod race;
 mod remark;
 mod send;
 mod turn;
+mod unanswered;
 
 pub(super) use self::frame::Frames;
 pub(crate) use self::frame::note_cut;
@@ -18,6 +19,7 @@ use self::guard::{Barred, Claim};
 pub(crate) use self::race::{Ended, Overdue, Race};
 pub(crate) use self::remark::{Remark, Setback, Spent, Tally};
 pub(crate) use self::turn::{AnyTurn, BoxTurn, Turn, backend_id};
+pub(crate) use self::unanswered::note_unanswered;
 use super::context::{Alternative, Dropping, Exposure, Terms, ambient};
 use super::sending::has_it_first_hand;
 use crate::call::{Effect, Events};
@@ -180,6 +182,7 @@ impl Attempts {
     pub(crate) fn hand_back(&mut self, Failed { failure, remark }: Failed) -> Failure {
         let failure = self.past.take().unwrap_or_default().history.end_with(failure);
         remark.leave(&failure);
+        self.pass_on([&failure]);
         self.events.report_doubt(failure)
     }
 
@@ -236,6 +239,7 @@ impl Attempts {
                     self.confirm(backend);
                 }
                 self.past.iter_mut().for_each(|past| past.owes_report = false);
+                self.record.pass_on_unanswered(Some(attempt));
                 Ok(response)
             }
         }

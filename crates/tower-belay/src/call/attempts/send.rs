@@ -75,6 +75,7 @@ impl Attempts {
             _ => (failure, latest),
         };
         self.past.get_or_insert_default().latest = Some(latest);
+        self.pass_on([&failure]);
         failure
     }
 }
