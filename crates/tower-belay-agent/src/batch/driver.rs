@@ -25,7 +25,6 @@ use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, Ending, Lookup, Spent, WHILE_TAKEN, is_effect,
 };
-use crate::status::causes;
 
 /// How long items in flight may take to end once a stop is asked for.
 const GRACE: Duration = Duration::from_secs(5);
@@ -66,8 +65,8 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     ) -> BatchReport<T> {
         let (effect, checkpoint) = (self.batch.effect.clone(), self.batch.checkpoint.clone());
         let jobs = inputs.enumerate().map(|(index, (id, input))| {
-            let (effect, (history, failures_inside)) = (effect.get(&input), Default::default());
-            Job { index: index as u64, id, input, effect, history, ending: None, failures_inside }
+            let effect = effect.get(&input);
+            Job::new(index as u64, id, input, effect)
         });
         let (mut jobs, abandon) = (pin!(jobs.fuse()), CancellationToken::new());
         let mut stop = self.batch.stop.take().unwrap_or_else(|| Box::pin(pending()));
@@ -207,8 +206,7 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 
     fn end(&mut self, status: Status, job: Job<I, T>, resumed: bool) {
         if status == Status::Failed {
-            let causes = job.ending.iter().flat_map(causes).chain(&job.failures_inside);
-            self.mending.failed(&job.effect, &Vec::from_iter(causes));
+            self.mending.failed(&job);
         }
         let item = Item { index: job.index, id: job.id, status, resumed, ending: job.ending };
         self.report.count(&item);
@@ -236,13 +234,9 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
     }
 
     async fn close(mut self) -> BatchReport<T> {
-        let has_effects = self
-            .batch
-            .checkpoint
-            .as_ref()
-            .is_some_and(|it| it.has_effects() || it.has_toolbox_effects());
-        self.report.worth_resuming =
-            self.mending.is_worth_resuming(has_effects, self.report.counts.resumed > 0);
+        let has_effects = self.batch.checkpoint.as_ref().is_some_and(Checkpoint::has_effects);
+        let cause = self.mending.worth_resuming(has_effects, self.report.counts.resumed > 0);
+        self.report.unfinished = cause.map(|it| format!("an item met {it}"));
         if let Some(checkpoint) = self.batch.checkpoint.clone()
             && let Err(error) = self.finish(&checkpoint).await
         {
@@ -254,9 +248,14 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
 
     async fn finish(&mut self, checkpoint: &Checkpoint) -> Result<(), CheckpointError> {
         // An input that is empty by mistake must not make the next run repeat the effects so far.
-        self.report.worth_resuming |= self.report.counts.total == 0 && checkpoint.resumes_effects();
-        if self.batch.finishes && self.report.is_finished() {
-            self.report.worth_resuming = !checkpoint.finish_if_settled().await?;
+        if self.report.counts.total == 0 && checkpoint.resumes_effects() {
+            self.report.unfinished = Some("the input was empty".into());
+        }
+        if self.batch.finishes
+            && self.report.is_finished()
+            && !checkpoint.finish_if_settled().await?
+        {
+            self.report.unfinished = Some("a step is in doubt, or a call awaits approval".into());
         }
         if checkpoint.has_toolbox_effects()
             && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. }))

@@ -1,46 +1,87 @@
 //! Tells bad items from those that a rerun could do, once an outage or a limit is out of the way.
+//!
+//! Both mistakes do harm. A batch that finishes too soon repeats its effects when it is run again,
+//! and a nightly job that does not finish does little on the next night.
 
-use tower_belay::{Effect, Failure, Kind};
+use std::collections::HashSet;
 
-use crate::status::will_pass;
+use tower_belay::{Effect, Failure, Kind, Limit};
 
-/// One item that is not found, or fails in no known way, is a bad item. This many in a row suggest a wrong
-/// model or URL, or an outage.
-const ALIKE_IN_A_ROW: u32 = 5;
+use super::pass::Job;
+use crate::status::{causes, will_pass};
+
+/// So many neighbours in the input do not all look like bad items by chance.
+const NEIGHBOURS: u64 = 5;
 
 #[derive(Default)]
 pub(super) struct Mending {
-    /// The items since the last answer that were not found, and that failed in no known way.
-    missing: u32,
-    unexplained: u32,
+    /// The places of the items whose failure may be their own or the backend's.
+    suspects: HashSet<u64>,
     has_had_answer: bool,
-    /// A rerun could do one of the failed items.
-    may_help: bool,
-    /// That item has an effect, or credit ran out.
+    /// An item is not found, and had ended in another way before.
+    is_newly_missing: bool,
+    /// Why the first item failed that a rerun could do.
+    cause: Option<String>,
+    /// Such an item has an effect, or credit ran out.
     is_needed: bool,
 }
 
 impl Mending {
     pub(super) fn answered(&mut self) {
-        (self.missing, self.unexplained, self.has_had_answer) = (0, 0, true);
+        self.has_had_answer = true;
     }
 
-    /// `causes` are the item's own failures, and those of the calls inside it.
-    pub(super) fn failed(&mut self, effect: &Effect, causes: &[&Failure]) {
-        let has = |kind| causes.iter().any(|it| it.opened_by().unwrap_or(it.kind()) == kind);
-        self.missing += u32::from(has(Kind::NotFound));
-        self.unexplained += u32::from(has(Kind::Unknown));
-        let may_help = self.missing.max(self.unexplained) >= ALIKE_IN_A_ROW
-            || [Kind::Auth, Kind::BudgetExhausted, Kind::Truncated].into_iter().any(has)
-            || causes.iter().any(|it| will_pass(it));
-        self.may_help |= may_help;
-        self.is_needed |= has(Kind::QuotaExhausted) || (may_help && *effect != Effect::Repeatable);
+    pub(super) fn failed<I, T>(&mut self, job: &Job<I, T>) {
+        let own = Vec::from_iter(job.ending.iter().flat_map(causes));
+        let all = || own.iter().copied().chain(&job.failures_inside);
+        // A primary that has used its own quota says nothing against a backup's verdict on the item.
+        let is_turned_down = own.iter().any(|it| it.limit() == Some(Limit::Money))
+            && own.last().is_some_and(|it| blames_the_item(it));
+        let is_unclear = |it: &&Failure| {
+            matches!(root(it), Kind::NotFound | Kind::Unknown | Kind::Truncated)
+                || (is_turned_down && it.limit() == Some(Limit::Money))
+        };
+        let unclear = all().find(is_unclear).filter(|_| self.has_suspect_neighbours(job.index));
+        let clear = all().filter(|it| !is_unclear(it)).find(|it| can_be_mended(it));
+        if let Some(cause) = clear.or(unclear) {
+            self.cause.get_or_insert_with(|| cause.kind().to_string());
+            self.is_needed |= job.effect != Effect::Repeatable
+                || all().any(|it| root(it) == Kind::QuotaExhausted);
+        }
+        self.is_newly_missing |= all().any(|it| root(it) == Kind::NotFound)
+            && job.failed_before != own.last().map(|it| it.kind());
     }
 
-    /// Whether a rerun could do a failed item, and would do harm by starting afresh.
-    pub(super) fn is_worth_resuming(&self, has_effects: bool, is_resumed: bool) -> bool {
+    /// Makes the item a suspect too. Items end in any order, so their places are compared.
+    fn has_suspect_neighbours(&mut self, index: u64) -> bool {
+        self.suspects.insert(index);
+        let is_suspect = |it: &u64| self.suspects.contains(it);
+        let before = (index.saturating_sub(NEIGHBOURS)..index).rev().take_while(is_suspect);
+        let from_here = (index..index + NEIGHBOURS).take_while(is_suspect);
+        before.chain(from_here).count() as u64 >= NEIGHBOURS
+    }
+
+    /// The cause of a failure that a rerun could mend, if that rerun would do harm by starting afresh.
+    pub(super) fn worth_resuming(&self, has_effects: bool, is_resumed: bool) -> Option<String> {
         // With few items left, a wrong address shows in that none of them is answered.
-        let is_mistyped = self.missing > 0 && is_resumed && !self.has_had_answer;
-        self.is_needed || (has_effects && (self.may_help || is_mistyped))
+        let is_mistyped = self.is_newly_missing && is_resumed && !self.has_had_answer;
+        let cause = self.cause.clone().or_else(|| is_mistyped.then(|| Kind::NotFound.to_string()));
+        cause.filter(|_| self.is_needed || has_effects)
     }
+}
+
+/// The kind of the failure, or of those that opened its breaker.
+fn root(failure: &Failure) -> Kind {
+    failure.opened_by().unwrap_or(failure.kind())
+}
+
+fn can_be_mended(failure: &Failure) -> bool {
+    will_pass(failure)
+        || matches!(root(failure), Kind::Auth | Kind::QuotaExhausted | Kind::BudgetExhausted)
+}
+
+/// An overflow is left out, because the primary may have more room.
+fn blames_the_item(failure: &Failure) -> bool {
+    use Kind::*;
+    matches!(failure.kind(), InvalidRequest | ContentFilter | Refusal | NotFound)
 }

@@ -30,6 +30,8 @@ pub(super) struct Job<I, T> {
     pub(super) ending: Option<Ending<T>>,
     /// What went wrong below that pass, which may have given its failure a kind of its own.
     pub(super) failures_inside: Vec<Failure>,
+    /// How the checkpoint says that the pass before that one failed, which may be in an earlier run.
+    pub(super) failed_before: Option<Kind>,
 }
 
 pub(super) enum Pass {
@@ -44,6 +46,11 @@ pub(super) enum Pass {
 }
 
 impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
+    pub(super) fn new(index: u64, id: String, input: I, effect: Effect) -> Self {
+        let (history, ending, failures_inside, failed_before) = Default::default();
+        Self { index, id, input, effect, history, ending, failures_inside, failed_before }
+    }
+
     pub(super) async fn pass<F: Future<Output = Ending<T>>>(
         mut self,
         work: &impl Fn(I) -> F,
@@ -73,6 +80,7 @@ impl<I: Clone + Serialize, T: Serialize + DeserializeOwned> Job<I, T> {
             Ok(Lookup::Ended(ending)) => Ok(Some((ending, Pass::Resumed))),
             Ok(Lookup::Taken) => Ok(None),
             Ok(Lookup::Due(step)) => {
+                self.failed_before = step.failed_before();
                 step.perform(work).await.map(|it| it.map(|it| (it, Pass::Worked(start.elapsed()))))
             }
             Err(error) => Err(error),

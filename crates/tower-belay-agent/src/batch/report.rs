@@ -170,14 +170,15 @@ pub struct BatchReport<T> {
     pub tool_doubts: Vec<String>,
     /// Each item in the order of the input, unless they were [not kept](super::Batch::forget_items).
     pub items: Vec<Item<T>>,
+    /// Why it should be resumed, though it was not stopped.
     #[serde(skip)]
-    pub(super) worth_resuming: bool,
+    pub(super) unfinished: Option<String>,
 }
 
 impl<T> BatchReport<T> {
     pub(super) fn new() -> Self {
         let (counts, causes, spent, tool_doubts, items) = Default::default();
-        Self { counts, stopped: None, causes, spent, tool_doubts, items, worth_resuming: false }
+        Self { counts, stopped: None, causes, spent, tool_doubts, items, unfinished: None }
     }
 
     /// Whether nothing is left to resume or resolve.
@@ -187,7 +188,7 @@ impl<T> BatchReport<T> {
     /// key or a wrong address failed items of a batch that has side effects.
     pub fn is_finished(&self) -> bool {
         let has_doubts = self.counts.in_doubt > 0 || !self.tool_doubts.is_empty();
-        self.stopped.is_none() && !has_doubts && !self.worth_resuming
+        self.stopped.is_none() && !has_doubts && self.unfinished.is_none()
     }
 
     pub(super) fn count(&mut self, item: &Item<T>) {
@@ -229,11 +230,12 @@ impl<T> fmt::Display for BatchReport<T> {
             MOST_IDS_PRINTED => "and more".into(),
             _ => format!("{name:?}"),
         });
-        let lines: [(_, Vec<_>); 4] = [
+        let lines: [(_, Vec<_>); 5] = [
             ("Spent", spent.collect()),
             ("Causes", causes.collect()),
             ("Check whether these took effect", in_doubt.collect()),
             ("Stopped early", stopped.collect()),
+            ("Left unfinished", self.unfinished.iter().cloned().collect()),
         ];
         let mut lines = lines.iter().filter(|(_, parts)| !parts.is_empty());
         lines.try_for_each(|(label, parts)| write!(f, "\n{label}: {}", parts.join(", ")))

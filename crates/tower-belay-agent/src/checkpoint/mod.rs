@@ -362,7 +362,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn has_effects(&self) -> bool {
-        self.0.has_effects.load(Relaxed)
+        self.0.has_effects.load(Relaxed) || self.has_toolbox_effects()
     }
 
     pub(crate) fn resumes_effects(&self) -> bool {

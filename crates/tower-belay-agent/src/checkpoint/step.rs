@@ -10,7 +10,9 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Attempts, Delivery, Effect, Events, Failure, Outcome, Run, Stop, deduplicated};
+use tower_belay::{
+    Attempts, Delivery, Effect, Events, Failure, Kind, Outcome, Run, Stop, deduplicated,
+};
 
 use super::failover::{Seen, forgotten};
 use super::journal::check_name;
@@ -102,6 +104,15 @@ impl<'a> Step<'a> {
     /// Whether an earlier try may have run.
     pub(crate) fn is_unsettled(&self) -> bool {
         self.earlier.as_ref().is_some_and(Record::is_unsettled)
+    }
+
+    /// The kind of failure that an earlier try ended with, or took a default for.
+    pub(crate) fn failed_before(&self) -> Option<Kind> {
+        match &self.earlier.as_ref()?.state {
+            State::Failed(failure) => Some(failure.kind()),
+            State::Done { provenance, .. } => provenance.passed_over().last().map(Failure::kind),
+            _ => None,
+        }
     }
 
     pub(super) fn has_new_input(&self) -> bool {
@@ -328,7 +339,9 @@ pub(crate) fn in_doubt_if_once<T>(effect: &Effect, ending: Ending<T>) -> Ending<
     let may_have_run = |failure: &&Failure| {
         unanswered && (went_on || failure.delivery() == Delivery::PossiblyExecuted)
     };
-    match causes(&ending).into_iter().rfind(may_have_run) {
+    // A failure covers those before it, unless the work has said how far it really got.
+    let covering = ending.as_ref().map_or_else(|it| vec![it], |_| causes(&ending));
+    match covering.into_iter().rfind(may_have_run) {
         Some(failure) => Err(in_doubt(failure)),
         None => ending,
     }

@@ -156,17 +156,22 @@ async fn a_limit_that_an_item_hides_behind_another_kind_leaves_a_batch_with_effe
     let money = Budget::builder().max_money(1).build().unwrap();
     let too_dear = SpendLayer::new(Meter::per_call(2).budget(&money)).layer(model.clone());
     let counted = BudgetLayer::new().layer(model);
-    for limit in ["cut", "quota", "calls"] {
+    let half = Failure::new(Kind::Truncated).with_usage(Usage::new(0, 1_000));
+    let rejected = SpendLayer::new(limiting()).layer(Script::new([Step::fail(half)]));
+    for limit in ["cut", "rejected", "quota", "calls"] {
         let work = async |_| {
             match limit {
                 "cut" => assert!(cut.clone().oneshot(None).await.unwrap() < 3_000),
+                "rejected" => assert!(rejected.clone().oneshot(None).await.is_err()),
                 "quota" => assert!(too_dear.clone().oneshot(None).await.is_err()),
                 _ => while counted.clone().oneshot(None).await.is_ok() {},
             }
             Err(Kind::InvalidRequest.into())
         };
         let batch = Batch::<_, u64>::new(Effect::Once).run(numbers(1), work);
-        let report = Run::builder().max_calls(9).build().unwrap().scope(batch).await.unwrap();
+        let run =
+            Run::builder().max_calls(9).max_tokens(if limit == "rejected" { 1_000 } else { 9_000 });
+        let report = run.build().unwrap().scope(batch).await.unwrap();
         assert_eq!((report.counts.failed, report.is_finished()), (1, false), "{limit}");
     }
 }
@@ -189,9 +194,20 @@ async fn a_batch_stops_at_its_deadline_whatever_its_items_call_their_failures() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_item_that_turns_down_a_cut_answer_leaves_a_batch_with_effects_unfinished() {
-    let cut = Failure::new(Kind::Truncated).with_delivery(tower_belay::Delivery::NotSent);
-    let batch = Batch::<_, u64>::new(Effect::Once).run(numbers(1), async |_| Err(cut.clone()));
-    let report = batch.await.unwrap();
-    assert_eq!((report.counts.failed, report.is_finished()), (1, false));
+async fn a_backups_verdict_on_an_item_counts_for_more_than_the_primarys_quota() {
+    let (invalid, too_long) = (Kind::InvalidRequest, Kind::ContextOverflow);
+    for (bad, kind, finished) in
+        [(8..12, invalid, true), (8..13, invalid, false), (8..9, too_long, false)]
+    {
+        let quota = Budget::builder().max_money(5).build().unwrap();
+        let model = SpendLayer::new(Meter::per_call(1).budget(&quota)).layer(down_during(0..0));
+        let backup =
+            Script::from_fn(
+                move |it: &u64| if bad.contains(it) { Step::fail(kind) } else { Step::ok(*it) },
+            );
+        let chain =
+            FallbackLayer::new(Effect::Repeatable, "model").then("backup", backup).layer(model);
+        let batch = Batch::new(Effect::Once).run(numbers(20), |it| chain.clone().oneshot(it));
+        assert_eq!(batch.await.unwrap().is_finished(), finished, "{kind}");
+    }
 }

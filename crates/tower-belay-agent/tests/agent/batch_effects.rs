@@ -29,6 +29,8 @@ async fn a_run_of_items_that_are_not_found_leaves_a_batch_with_effects_unfinishe
         (5, Kind::NotFound, false),
         (4, Kind::Unknown, true),
         (5, Kind::Unknown, false),
+        (4, Kind::Truncated, true),
+        (5, Kind::Truncated, false),
     ] {
         let batch = Batch::<_, u64>::new(Effect::Once);
         let failure = Failure::new(kind).with_delivery(Delivery::NotSent);
@@ -101,6 +103,37 @@ async fn a_batch_goes_by_the_failure_that_an_item_has_replaced_unless_it_was_mad
             assert_eq!((report.counts.failed, report.is_finished()), (1, finished), "{case}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn dead_links_do_not_keep_a_batch_that_was_interrupted_once_from_ever_finishing() {
+    let (store, mut finished) = (MemoryStore::new(), Vec::new());
+    for night in 0..4 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |number| {
+            tokio::time::sleep(secs(1)).await;
+            match number % 10 {
+                0 if night == 0 && number == 50 => Err(Kind::Auth.into()),
+                0 => Err(Kind::NotFound.into()),
+                _ => Ok(Outcome::from(number)),
+            }
+        };
+        let batch = Batch::new(Effect::Once).concurrency(32).checkpoint(&checkpoint);
+        let report = batch.run(numbers(100), work).await.unwrap();
+        assert_eq!(report.to_string().ends_with("Left unfinished: an item met auth"), night == 0);
+        finished.push(report.is_finished());
+    }
+    assert_eq!(finished, [false, false, true, true]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_item_can_say_that_it_sent_nothing_after_several_backends_have_failed() {
+    let failing = || Script::<u64, u64>::new([Step::fail(Kind::ServerError)]);
+    let chain =
+        FallbackLayer::new(Effect::Repeatable, "model").then("backup", failing()).layer(failing());
+    let chain = chain.map_err(|it| it.with_delivery(Delivery::NotSent));
+    let batch = Batch::new(Effect::Once).run(numbers(1), |it| chain.clone().oneshot(it));
+    assert_eq!(statuses(&batch.await.unwrap()), [Status::Failed]);
 }
 
 #[tokio::test(start_paused = true)]

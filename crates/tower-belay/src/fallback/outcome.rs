@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::call::{Quality, note_cut};
-use crate::failure::{Failure, Kind};
+use crate::call::{Quality, note_cut, note_unanswered};
+use crate::failure::{Failure, Kind, Limit};
 
 named_enum! {
     /// The place in the chain that an answer came from.
@@ -70,7 +70,10 @@ impl Provenance {
         // A backend that was passed over for its cut answer is not the one that answered.
         let is_cut =
             |it: &&Failure| it.kind() == Kind::Truncated && it.backend() == Some(self.source());
-        self.passed_over.last().filter(is_cut).into_iter().for_each(note_cut);
+        if let Some(cut) = self.passed_over.last().filter(is_cut) {
+            note_cut(cut);
+            note_unanswered(&Limit::Tokens.reached());
+        }
     }
 
     /// Whether that was the primary, a backup or the default.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::guard::Keys;
 use super::race::Overdue;
 use super::remark::{Remarks, Tally};
-use super::unanswered::{Unanswered, note_unanswered};
+use super::unanswered::Unanswered;
 use crate::call::context::{Terms, ambient};
 use crate::failure::Failure;
 use crate::util::lock;
@@ -101,7 +101,6 @@ pub(super) struct Record {
 /// Tells every attempt that is being polled that a budget has cut an answer short, as `flaw` says.
 pub(crate) fn note_cut(flaw: &Failure) {
     edit_all(|record| record.rare.get_or_insert_default().cut = Some(flaw.clone()));
-    note_unanswered(flaw);
 }
 
 fn edit_all(edit: impl Fn(&mut Record)) {

@@ -17,7 +17,8 @@ pub(crate) fn note_unanswered(failure: &Failure) {
         frame.record.edit(|record| {
             let Unanswered(known) = &mut record.rare.get_or_insert_default().unanswered;
             for failure in failure.earlier().iter().chain([failure]) {
-                known.retain(|(_, it)| it.kind() != failure.kind());
+                known
+                    .retain(|(_, it)| (it.kind(), it.limit()) != (failure.kind(), failure.limit()));
                 known.push((frame.attempt, failure.clone()));
             }
         });
@@ -43,9 +44,9 @@ impl SharedRecord {
 }
 
 impl Attempts {
-    /// Why calls inside these attempts got no answer, or one that a budget had cut short, even where
-    /// the attempt has put another failure in their place. It has the latest failure of each kind,
-    /// and none that a retry or a backup has made good.
+    /// Why calls inside these attempts got no answer, even where the attempt has put another failure
+    /// in their place. It has the latest failure of each kind, and none that a retry or a backup has
+    /// made good. An answer that a budget has cut short counts as reaching the limit on tokens.
     pub fn failures_inside(&self) -> Vec<Failure> {
         self.record.unanswered(None)
     }

@@ -4,8 +4,8 @@ use super::nesting::Handover;
 use super::order::Order;
 use crate::call::event::What;
 use crate::call::watch::AttemptSpan;
-use crate::call::{Amounts, Ending, Events, Payers, Unsettled};
-use crate::failure::{Category, Delivery, Failure, Kind, Price, Usage};
+use crate::call::{Amounts, Ending, Events, Payers, Unsettled, note_unanswered};
+use crate::failure::{Category, Delivery, Failure, Kind, Limit, Price, Usage};
 use crate::util::lock;
 
 /// What one attempt cost.
@@ -136,6 +136,9 @@ impl Reservation {
         };
         let used = used.or(delivered).map(|it| it.completed_by(self.order.unheard()));
         self.bill = used.map_or(Bill::Unknown, Bill::Known);
+        if used.is_some_and(|it| self.cut_at(it).is_some()) {
+            note_unanswered(&Limit::Tokens.reached());
+        }
         let Some((used, experience)) = used.zip(self.order.experience.as_ref()) else { return };
         self.order.price.inspect(|price| experience.report_unpriced(*price, used, &self.events));
         if let (Some(grant), Ending::Succeeded(_)) = (self.order.grant, ending) {
