@@ -34,12 +34,16 @@ impl Mending {
     pub(super) fn failed<I, T>(&mut self, job: &Job<I, T>) {
         let own = Vec::from_iter(job.ending.iter().flat_map(causes));
         let all = || own.iter().copied().chain(&job.failures_inside);
-        // A primary that has used its own quota says nothing against a backup's verdict on the item.
-        let is_turned_down = own.iter().any(|it| it.limit() == Some(Limit::Money))
-            && own.last().is_some_and(|it| blames_the_item(it));
+        let is_turned_down = own.last().is_some_and(|it| blames_the_item(it));
+        // A backend's verdict on the item counts for more than the primary's quota, or another call's fault.
+        let is_outweighed = |it: &Failure| match it.limit() {
+            Some(Limit::Money) => own.iter().any(|it| it.limit() == Some(Limit::Money)),
+            Some(_) => false,
+            None => own.iter().all(|own| own.kind() != it.kind()),
+        };
         let is_unclear = |it: &&Failure| {
             matches!(root(it), Kind::NotFound | Kind::Unknown | Kind::Truncated)
-                || (is_turned_down && it.limit() == Some(Limit::Money))
+                || (is_turned_down && can_be_mended(it) && is_outweighed(it))
         };
         let unclear = all().find(is_unclear).filter(|_| self.has_suspect_neighbours(job.index));
         let clear = all().filter(|it| !is_unclear(it)).find(|it| can_be_mended(it));
@@ -83,5 +87,6 @@ fn can_be_mended(failure: &Failure) -> bool {
 /// An overflow is left out, because the primary may have more room.
 fn blames_the_item(failure: &Failure) -> bool {
     use Kind::*;
-    matches!(failure.kind(), InvalidRequest | ContentFilter | Refusal | NotFound)
+    failure.backend().is_some()
+        && matches!(failure.kind(), InvalidRequest | ContentFilter | Refusal | NotFound)
 }

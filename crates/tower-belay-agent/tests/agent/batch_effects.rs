@@ -106,6 +106,24 @@ async fn a_batch_goes_by_the_failure_that_an_item_has_replaced_unless_it_was_mad
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lookup_that_is_down_is_not_blamed_for_a_few_items_that_a_backend_turns_down() {
+    let failing = |kind| {
+        Stack::new(Effect::Repeatable)
+            .named("backend")
+            .layer(Script::<u64, u64>::new([Step::fail(kind)]))
+    };
+    for (count, finished) in [(4, true), (5, false)] {
+        let (lookup, mail) = (failing(Kind::Auth), failing(Kind::InvalidRequest));
+        let work = async |number| {
+            let address = lookup.clone().oneshot(number).await.unwrap_or_default();
+            mail.clone().oneshot(address).await.map(Outcome::from)
+        };
+        let report = Batch::new(Effect::Once).run(numbers(count), work).await.unwrap();
+        assert_eq!(report.is_finished(), finished);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn dead_links_do_not_keep_a_batch_that_was_interrupted_once_from_ever_finishing() {
     let (store, mut finished) = (MemoryStore::new(), Vec::new());
     for night in 0..4 {
