@@ -52,8 +52,11 @@ impl Mending {
             self.is_needed |= job.effect != Effect::Repeatable
                 || all().any(|it| root(it) == Kind::QuotaExhausted);
         }
-        self.is_newly_missing |= all().any(|it| root(it) == Kind::NotFound)
-            && job.failed_before != own.last().map(|it| it.kind());
+        let is_replaced = own.iter().all(|it| it.backend().is_none());
+        let behind = job.failures_inside.iter().filter(|_| is_replaced);
+        self.is_newly_missing |=
+            own.iter().copied().chain(behind).any(|it| root(it) == Kind::NotFound)
+                && job.failed_before != own.last().map(|it| it.kind());
     }
 
     /// Makes the item a suspect too. Items end in any order, so their places are compared.

@@ -5,16 +5,15 @@ use std::task::{Poll, Waker};
 
 use tokio::sync::Notify;
 use tower_belay::budget::{BudgetStore, Claim};
-use tower_belay::{Failure, Kind, Limit, Run};
+use tower_belay::{Failure, Kind, Limit};
 
 use super::record::Spent;
 use crate::util::lock;
 
 /// A store with no limit, in which a claim waits for a write. It covers what an attempt is likely to
 /// use, since a crash ends the attempt as a timeout would.
+#[derive(Default)]
 pub(super) struct Reservations {
-    /// Money would need a price, and calls a further write, so those are claimed only under a limit.
-    counted: Vec<Limit>,
     state: Mutex<State>,
     wanted: Notify,
 }
@@ -39,14 +38,6 @@ pub(super) struct Cover {
 }
 
 impl Reservations {
-    pub(super) fn within(runs: &[Run]) -> Self {
-        let has_limit =
-            |what: &Limit| runs.iter().flat_map(Run::budgets).any(|it| it.limit(*what).is_some());
-        let counted =
-            [Limit::Money, Limit::Calls].into_iter().filter(has_limit).chain([Limit::Tokens]);
-        Self { counted: counted.collect(), state: Mutex::default(), wanted: Notify::new() }
-    }
-
     /// Waits until an attempt needs more than the journal covers.
     pub(super) async fn next(&self) -> Cover {
         self.wanted.notified().await;
@@ -70,8 +61,13 @@ impl Reservations {
 }
 
 impl BudgetStore for Reservations {
-    fn limit(&self, what: Limit) -> Option<u64> {
-        self.counted.contains(&what).then_some(u64::MAX)
+    fn limit(&self, _: Limit) -> Option<u64> {
+        None
+    }
+
+    /// The run may be given a limit only when it resumes.
+    fn counts(&self, _: Limit) -> bool {
+        true
     }
 
     fn spent(&self, what: Limit) -> u64 {

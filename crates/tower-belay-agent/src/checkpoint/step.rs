@@ -218,7 +218,7 @@ impl<'a> Step<'a> {
             .iter()
             .for_each(|run| drop((run.state::<EffectLog>(), run.state::<Observed>())));
         // Only an owner restores spending, so only an owner has to record what is reserved.
-        let reservations = owners.map(|_| Arc::new(Reservations::within(&outer)));
+        let reservations = owners.map(|_| Arc::new(Reservations::default()));
         // A run of its own tells this step's spending from its neighbours'.
         let limits = outer.iter().fold(Run::builder(), |limits, run| limits.within(run.budget()));
         let limits = reservations.iter().fold(limits, |limits, it| limits.store(it.clone()));

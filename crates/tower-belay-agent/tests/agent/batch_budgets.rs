@@ -211,3 +211,22 @@ async fn a_backups_verdict_on_an_item_counts_for_more_than_the_primarys_quota() 
         assert_eq!(batch.await.unwrap().is_finished(), finished, "{kind}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_a_dropped_batch_had_in_flight_counts_against_a_limit_that_is_set_later() {
+    use tower_belay_agent::checkpoint::{Checkpoint, MemoryStore};
+
+    for limits in [Run::builder().max_money(60), Run::builder().max_calls(20)] {
+        let (store, backend) = (MemoryStore::new(), down_during(0..0));
+        let model =
+            BudgetLayer::new().layer(SpendLayer::new(Meter::per_call(3)).layer(backend.clone()));
+        let model = model.map_response(Outcome::from);
+        for (run, time) in [(unlimited(), secs(3) / 2), (limits.build().unwrap(), secs(999))] {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &run).await.unwrap();
+            let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+            let batch = run.scope(batch.run(numbers(50), |it| model.clone().oneshot(it)));
+            _ = tokio::time::timeout(time, batch).await;
+        }
+        assert_eq!(backend.calls(), 20);
+    }
+}
