@@ -81,6 +81,17 @@ pub(crate) fn will_pass(failure: &Failure) -> bool {
     }
 }
 
+/// The kind of the failure, or of those that opened its breaker.
+pub(crate) fn root(failure: &Failure) -> Kind {
+    failure.opened_by().unwrap_or(failure.kind())
+}
+
+/// Whether the same request may well succeed later, perhaps with a new key or a higher limit.
+pub(crate) fn can_be_mended(failure: &Failure) -> bool {
+    will_pass(failure)
+        || matches!(root(failure), Kind::Auth | Kind::QuotaExhausted | Kind::BudgetExhausted)
+}
+
 /// One line that gives every cause.
 pub(crate) fn explain<T>(result: &Result<Outcome<T>, Failure>) -> Option<String> {
     let texts: Vec<_> = match result {

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use tower_belay::{Effect, Failure, Kind, Limit};
 
 use super::pass::Job;
-use crate::status::{causes, will_pass};
+use crate::status::{can_be_mended, causes, root};
 
 /// So many neighbours in the input do not all look like bad items by chance.
 const NEIGHBOURS: u64 = 5;
@@ -75,16 +75,6 @@ impl Mending {
         let cause = self.cause.clone().or_else(|| is_mistyped.then(|| Kind::NotFound.to_string()));
         cause.filter(|_| self.is_needed || has_effects)
     }
-}
-
-/// The kind of the failure, or of those that opened its breaker.
-fn root(failure: &Failure) -> Kind {
-    failure.opened_by().unwrap_or(failure.kind())
-}
-
-fn can_be_mended(failure: &Failure) -> bool {
-    will_pass(failure)
-        || matches!(root(failure), Kind::Auth | Kind::QuotaExhausted | Kind::BudgetExhausted)
 }
 
 /// An overflow is left out, because the primary may have more room.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use super::{Change, Checkpoint, Trail};
+use super::{Change, Checkpoint, Letdowns, Trail};
 
 tokio::task_local! {
     static CURRENT: Arc<Enclosing>;
@@ -20,6 +20,7 @@ pub(crate) struct Enclosing {
     pub(crate) earlier_effects: Mutex<Option<Vec<EarlierEffect>>>,
     pub(crate) turns: AtomicU32,
     pub(super) trail: Mutex<Trail>,
+    pub(super) letdowns: Mutex<Letdowns>,
     pub(crate) has_had_effect: AtomicBool,
 }
 

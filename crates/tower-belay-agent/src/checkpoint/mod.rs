@@ -36,6 +36,7 @@ mod failover;
 mod finish;
 mod history;
 mod journal;
+mod letdowns;
 mod look_up;
 mod memory;
 mod open;
@@ -72,6 +73,7 @@ pub use self::error::{CheckpointError, StepError};
 use self::failover::{Memory, Seen};
 pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
+pub(crate) use self::letdowns::Letdowns;
 pub(crate) use self::look_up::{Lookup, fingerprint};
 pub use self::memory::MemoryStore;
 #[cfg(feature = "runner")]
@@ -255,6 +257,7 @@ impl Checkpoint {
                 let result = ending.as_ref().ok().and_then(|it| fingerprint(&it.value).ok());
                 self.with_trail(|it| it.add(name, result.unwrap_or_default(), is_redone));
                 self.0.history.get().iter().for_each(|it| lock(it).note_passed(name));
+                self.with_letdowns(|it| it.step_ended(name, &ending, effect != Effect::Repeatable));
                 return Ok(ending?);
             }
             tokio::time::sleep(WHILE_TAKEN).await;

@@ -169,7 +169,8 @@ impl<'a> Step<'a> {
             }
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
-        let (ending, has_inner_effect) = self.work(Box::pin(work)).await;
+        let (ending, enclosing) = self.work(Box::pin(work)).await;
+        let has_inner_effect = enclosing.has_had_effect.load(Relaxed);
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.is_unsettled();
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
@@ -202,14 +203,18 @@ impl<'a> Step<'a> {
         };
         shared.spending.iter().for_each(|it| it.record(&mut self.record));
         let is_saved = self.save(Duration::ZERO, has_effect || self.record.is_precious).await?;
+        let letdowns = enclosing.settle_letdowns(&ending);
+        if is_saved && !letdowns.is_empty() {
+            Box::pin(self.active.checkpoint.forget(letdowns)).await?;
+        }
         trouble.map_or(Ok(is_saved.then_some(ending)), Err)
     }
 
-    /// Also says whether the work has had an effect through a stack.
+    /// Also gives what happened inside the work.
     async fn work<T>(
         &mut self,
         work: Pin<Box<impl Future<Output = Ending<T>>>>,
-    ) -> (Ending<T>, bool) {
+    ) -> (Ending<T>, Arc<Enclosing>) {
         let owners = self.shared().spending.as_ref().map(|it| &it.run);
         let outer = Vec::from_iter(Run::current().into_iter().chain(owners.cloned()));
         // What the toolbox remembers has to outlast the step.
@@ -232,6 +237,7 @@ impl<'a> Step<'a> {
             earlier_effects: is_ordered.then(Vec::new).into(),
             turns: 0.into(),
             trail: Default::default(),
+            letdowns: Default::default(),
             within: Enclosing::current().map(|it| it.step.clone()).unwrap_or_default(),
             change: self.active.checkpoint.with_trail(|it| it.change),
             has_had_effect: false.into(),
@@ -255,7 +261,7 @@ impl<'a> Step<'a> {
         let (ending, ()) = tokio::join!(work, keep_row_current);
         reservations.iter().for_each(|it| it.written(None));
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
-        (ending, enclosing.has_had_effect.load(Relaxed))
+        (ending, enclosing.clone())
     }
 
     /// While an attempt is in flight, the row counts its reservation as spent.

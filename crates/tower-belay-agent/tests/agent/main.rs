@@ -14,6 +14,7 @@ mod durable;
 mod effects;
 #[cfg(feature = "files")]
 mod files;
+mod letdowns;
 #[cfg(feature = "sqlite")]
 mod limits;
 #[cfg(feature = "mcp")]

@@ -8,7 +8,7 @@ use tower_belay::{Failure, Kind, Stop};
 use super::resuming::{shared_words, tool_of};
 use super::{Answer, Call, Taking};
 use crate::checkpoint::{
-    Change, CheckpointError, EarlierEffect, Enclosing, History, Origin, family_of, inside,
+    Change, CheckpointError, EarlierEffect, Enclosing, History, Letdowns, Origin, family_of, inside,
 };
 use crate::toolbox::effects::Planned;
 use crate::toolbox::unapproved;
@@ -34,6 +34,9 @@ impl Toolbox {
         // A call that could only be sent again with its key is no reason to stop the step from being tried again.
         let may_have_run = result.status().is_answered() || result.status() == Status::InDoubt;
         enclosing.has_had_effect.fetch_or(may_have_run && planned.terms.is_once, Relaxed);
+        if may_have_run {
+            enclosing.checkpoint.with_letdowns(Letdowns::had_effect);
+        }
         result
     }
 

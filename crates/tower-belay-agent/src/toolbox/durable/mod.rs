@@ -12,7 +12,7 @@ mod resuming;
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
-use tower_belay::{Effect, Failure, Run};
+use tower_belay::{Attempts, Effect, Events, Failure, Run};
 
 use self::approval::Consent;
 use self::effect::{Due, Found};
@@ -22,8 +22,10 @@ use super::result::Saved;
 use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
 use crate::checkpoint::{
-    Checkpoint, CheckpointError, EXPIRED, History, Origin, WHILE_TAKEN, fingerprint, question_name,
+    Checkpoint, CheckpointError, EXPIRED, History, Letdowns, Origin, WHILE_TAKEN, fingerprint,
+    question_name,
 };
+use crate::status::can_be_mended;
 use crate::util::lock;
 
 /// How [`Toolbox::turn_in`] ended.
@@ -156,7 +158,10 @@ impl Taking<'_> {
                         fresh.push(results.len());
                         results.push(result);
                     }
-                    Answer::Replayed(result) => results.push(result),
+                    Answer::Replayed(result) => {
+                        replay_failure(&result).await;
+                        results.push(result);
+                    }
                     Answer::AwaitsApproval => waiting.push(planned.call.clone()),
                     Answer::Held => {}
                 }
@@ -165,8 +170,10 @@ impl Taking<'_> {
         }
         if results.len() < self.calls.len() {
             lock(self.history).note_paused(&self.origin);
+            self.checkpoint.with_letdowns(Letdowns::was_interrupted);
             return Ok(Turn::Paused(waiting));
         }
+        self.checkpoint.with_letdowns(|it| self.note_letdowns(&results, it));
         self.toolbox.end_turn(self.calls).await;
         if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {
             // Any row saves the run's failures in a row, and this may be the process's last.
@@ -174,6 +181,24 @@ impl Taking<'_> {
         }
         lock(self.history).complete(&self.origin);
         Ok(Turn::Done(results))
+    }
+
+    fn note_letdowns(&self, results: &[ToolResult], letdowns: &mut Letdowns) {
+        for (index, (planned, result)) in self.calls.iter().zip(results).enumerate() {
+            match result.status() {
+                Status::Skipped | Status::InDoubt => return letdowns.was_interrupted(),
+                Status::Failed if result.failure().is_some_and(can_be_mended) => {
+                    letdowns.call_failed(self.place(index));
+                }
+                status if status.is_answered() && planned.has_effect() => letdowns.had_effect(),
+                _ => {}
+            }
+        }
+    }
+
+    /// The name of the step that has a call's result.
+    fn place(&self, index: usize) -> String {
+        format!("{}/{index}", self.origin.turn)
     }
 
     async fn answer(
@@ -184,7 +209,7 @@ impl Taking<'_> {
     ) -> Result<Answer, CheckpointError> {
         let call = &Call {
             planned,
-            place: format!("{}/{index}", self.origin.turn),
+            place: self.place(index),
             origin: Origin { order: (self.origin.order.0, index), ..self.origin.clone() },
             checkpoint: self
                 .checkpoint
@@ -309,5 +334,13 @@ impl Taking<'_> {
 
     fn unanswered(&self, call: &Call, failure: Failure) -> ToolResult {
         ToolResult::new(&call.planned.call, Err(failure), self.toolbox.0.max_result)
+    }
+}
+
+/// Lets the attempts around the turn hear of a saved failure, as they would of a new one.
+async fn replay_failure(result: &ToolResult) {
+    if let Some(failure) = result.failure().filter(|it| can_be_mended(it)) {
+        let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        _ = Box::pin(attempts.run(async { Err::<(), _>(failure.clone()) })).await;
     }
 }
