@@ -257,11 +257,11 @@ impl<'a, I: Clone + Serialize, T: Serialize + DeserializeOwned> Driver<'a, I, T>
         {
             self.report.unfinished = Some("a step is in doubt, or a call awaits approval".into());
         }
-        if checkpoint.has_toolbox_effects()
-            && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. }))
-        {
-            self.report.tool_doubts = checkpoint.in_doubt().await?;
-            self.report.tool_doubts.retain(|step| is_effect(step));
+        let may_have_doubts = checkpoint.has_toolbox_effects() || !self.report.is_finished();
+        if may_have_doubts && !matches!(self.report.stopped, Some(Stopped::Checkpoint { .. })) {
+            let doubts = checkpoint.in_doubt().await?;
+            self.report.tool_doubts = doubts.iter().filter(|it| is_effect(it)).cloned().collect();
+            self.report.saved_doubts = doubts;
         }
         Ok(())
     }

@@ -170,6 +170,9 @@ pub struct BatchReport<T> {
     pub tool_doubts: Vec<String>,
     /// Each item in the order of the input, unless they were [not kept](super::Batch::forget_items).
     pub items: Vec<Item<T>>,
+    /// Every step that the checkpoint has in doubt. An item's may be a step inside it.
+    #[serde(skip)]
+    pub(super) saved_doubts: Vec<String>,
     /// Why it should be resumed, though it was not stopped.
     #[serde(skip)]
     pub(super) unfinished: Option<String>,
@@ -177,8 +180,17 @@ pub struct BatchReport<T> {
 
 impl<T> BatchReport<T> {
     pub(super) fn new() -> Self {
-        let (counts, causes, spent, tool_doubts, items) = Default::default();
-        Self { counts, stopped: None, causes, spent, tool_doubts, items, unfinished: None }
+        let (counts, causes, spent, tool_doubts, items, saved_doubts) = Default::default();
+        Self {
+            counts,
+            stopped: None,
+            causes,
+            spent,
+            tool_doubts,
+            items,
+            saved_doubts,
+            unfinished: None,
+        }
     }
 
     /// Whether nothing is left to resume or resolve.
@@ -224,8 +236,9 @@ impl<T> fmt::Display for BatchReport<T> {
         let spent = self.spent.iter().map(|(what, amount)| format!("{amount} {what}"));
         let causes = self.causes.iter().map(|(cause, count)| format!("{cause} ({count})"));
         let stopped = self.stopped.iter().map(ToString::to_string);
-        let in_doubt = self.items.iter().filter(|item| item.status == Status::InDoubt);
-        let in_doubt = in_doubt.map(|item| &item.id).chain(&self.tool_doubts);
+        let items = self.items.iter().filter(|_| self.saved_doubts.is_empty());
+        let in_doubt = items.filter(|item| item.status == Status::InDoubt);
+        let in_doubt = in_doubt.map(|item| &item.id).chain(&self.saved_doubts);
         let in_doubt = in_doubt.take(MOST_IDS_PRINTED + 1).enumerate().map(|(n, name)| match n {
             MOST_IDS_PRINTED => "and more".into(),
             _ => format!("{name:?}"),

@@ -2,7 +2,7 @@
 
 use tower_belay::Kind;
 
-use super::record::{Record, State};
+use super::record::{Record, State, is_effect};
 use super::{Checkpoint, CheckpointError, Enclosing, Ending, Row};
 use crate::Status;
 use crate::status::{can_be_mended, causes};
@@ -10,10 +10,14 @@ use crate::util::lock;
 
 #[derive(Default)]
 pub(crate) struct Letdowns {
-    /// The steps with a degraded answer, since the latest effect.
+    /// The steps with a degraded answer.
     answers: Vec<String>,
     /// The results of tools' calls that failed for an outage, a key or a quota.
     calls: Vec<String>,
+    /// A step inside, at any depth, may have had an effect.
+    pub(super) has_effect: bool,
+    /// A step or a tool's call inside is in doubt under a name of its own.
+    pub(super) has_doubt: bool,
 }
 
 impl Letdowns {
@@ -21,24 +25,27 @@ impl Letdowns {
         self.calls.push(result_step);
     }
 
-    /// Another answer would be another input for that effect.
-    pub(crate) fn had_effect(&mut self) {
+    /// The toolbox knows its effects again in other words, so the calls before it may still be made again.
+    pub(crate) fn tool_had_effect(&mut self) {
         self.answers.clear();
     }
 
-    /// The work has another reason to end, and will want to go on from where it is.
-    pub(crate) fn was_interrupted(&mut self) {
-        *self = Self::default();
+    /// The work will want to go on from where it is, or another result would be a new input for an effect.
+    pub(crate) fn keep_all(&mut self) {
+        (self.answers, self.calls) = Default::default();
     }
 
-    pub(super) fn step_ended<T>(&mut self, name: &str, ending: &Ending<T>, has_effect: bool) {
+    pub(crate) fn met_doubt(&mut self) {
+        self.keep_all();
+        self.has_doubt = true;
+    }
+
+    pub(super) fn step_ended<T>(&mut self, name: &str, ending: &Ending<T>) {
         match Status::of(ending) {
-            Status::Succeeded | Status::Degraded | Status::InDoubt if has_effect => {
-                self.had_effect()
-            }
-            Status::Degraded => self.answers.push(name.into()),
             Status::Succeeded => {}
-            _ if causes(ending).into_iter().any(can_be_mended) => self.was_interrupted(),
+            Status::Degraded => self.answers.push(name.into()),
+            Status::InDoubt => self.met_doubt(),
+            _ if causes(ending).into_iter().any(can_be_mended) => self.keep_all(),
             _ => {}
         }
     }
@@ -52,28 +59,37 @@ impl Checkpoint {
         }
     }
 
+    /// Tells it of the row of a step that the work has done or replayed.
+    pub(super) fn tell_enclosing(&self, step: &str, record: &Record) {
+        let has_own = record.has_effect != Some(false) && record.may_have_run();
+        if (has_own || record.encloses_effect) && !is_effect(step) {
+            self.with_letdowns(|it| {
+                it.keep_all();
+                it.has_effect = true;
+            });
+        }
+    }
+
     /// Has the next try at their step work them out again.
     pub(super) async fn forget(&self, steps: Vec<String>) -> Result<(), CheckpointError> {
         let forget = |row: &Row, record: &mut Record| {
             record.state = State::NotDone;
-            record.has_effect == Some(false) && !self.is_at_work(row)
+            record.has_effect == Some(false) && !record.encloses_effect && !self.is_at_work(row)
         };
         for step in steps {
             self.edit(&step, forget).await?;
         }
         Ok(())
     }
-}
 
-impl Enclosing {
-    /// The steps to forget, now that this one has ended. If it is answered, the step around it may yet fail for them.
-    pub(super) fn settle_letdowns<T>(&self, ending: &Ending<T>) -> Vec<String> {
-        let Letdowns { answers, calls } = std::mem::take(&mut *lock(&self.letdowns));
+    /// The steps to forget, now that theirs has ended. If it is answered, the step around it may yet fail for them.
+    pub(super) fn settle<T>(&self, letdowns: Letdowns, ending: &Ending<T>) -> Vec<String> {
+        let Letdowns { answers, calls, .. } = letdowns;
         let was_stopped =
             causes(ending).last().is_some_and(|it| it.kind() == Kind::DeadlineExceeded);
         match Status::of(ending) {
             Status::Failed if !was_stopped => return [answers, calls].concat(),
-            Status::Succeeded | Status::Degraded => self.checkpoint.with_letdowns(|outer| {
+            Status::Succeeded | Status::Degraded => self.with_letdowns(|outer| {
                 outer.answers.extend(answers);
                 outer.calls.extend(calls);
             }),

@@ -33,6 +33,7 @@ impl Checkpoint {
         };
         let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
         self.0.note_effect(earlier);
+        self.tell_enclosing(name, earlier);
         let ending = match &earlier.state {
             State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
             State::Started { once: true } => {

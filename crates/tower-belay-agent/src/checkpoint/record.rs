@@ -79,6 +79,9 @@ pub(super) struct Record {
     /// It is declared repeatable, and its work has had an effect through a stack.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) hides_effect: bool,
+    /// A step inside it may have had an effect.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) encloses_effect: bool,
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
@@ -190,6 +193,7 @@ impl Record {
             share,
             has_effect: Some(false),
             hides_effect: false,
+            encloses_effect: false,
             is_redo: false,
             is_precious: false,
             times_undone: None,
@@ -246,7 +250,7 @@ pub(super) enum State {
     },
     Failed(Failure),
     InDoubt(Failure),
-    /// The user has said that a step in doubt did not take effect.
+    /// It is to be done again, as when the user has said that a step in doubt did not take effect.
     NotDone,
 }
 

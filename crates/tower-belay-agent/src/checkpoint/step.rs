@@ -19,7 +19,9 @@ use super::journal::check_name;
 use super::look_up::{interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, readback};
+use super::{
+    Checkpoint, CheckpointError, Enclosing, Letdowns, Observed, SAVE_TIME_EVERY, Shared, readback,
+};
 use crate::Status;
 use crate::status::causes;
 use crate::toolbox::EffectLog;
@@ -169,16 +171,18 @@ impl<'a> Step<'a> {
             }
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
-        let (ending, enclosing) = self.work(Box::pin(work)).await;
-        let has_inner_effect = enclosing.has_had_effect.load(Relaxed);
+        let (ending, has_inner_effect, letdowns) = self.work(Box::pin(work)).await;
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.is_unsettled();
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));
+        let is_in_doubt = ending.as_ref().is_err_and(Failure::is_in_doubt);
+        let has_inner_effect = has_inner_effect || (is_in_doubt && !letdowns.has_doubt);
         self.record.hides_effect = has_inner_effect && !has_effect;
         let has_effect = has_effect || has_inner_effect;
-        self.record.has_effect = Some(has_effect);
+        (self.record.has_effect, self.record.encloses_effect) =
+            (Some(has_effect), letdowns.has_effect);
         self.shared().note_effect(&self.record);
 
         let mut trouble = None;
@@ -195,26 +199,30 @@ impl<'a> Step<'a> {
                     if has_effect { done } else { State::NotDone }
                 }
             },
+            // The doubt is an inner step's. Once that is resolved, this one has only to run again.
+            Err(_) if is_in_doubt && !has_effect => State::NotDone,
             // A keyed step is safe to send again with its key.
-            Err(failure) if failure.is_in_doubt() && !matches!(self.effect, Effect::Keyed(_)) => {
+            Err(failure) if is_in_doubt && !matches!(self.effect, Effect::Keyed(_)) => {
                 State::InDoubt(failure.clone())
             }
             Err(failure) => State::Failed(failure.clone()),
         };
         shared.spending.iter().for_each(|it| it.record(&mut self.record));
         let is_saved = self.save(Duration::ZERO, has_effect || self.record.is_precious).await?;
-        let letdowns = enclosing.settle_letdowns(&ending);
+        let checkpoint = self.active.checkpoint;
+        checkpoint.tell_enclosing(&self.active.name, &self.record);
+        let letdowns = checkpoint.settle(letdowns, &ending);
         if is_saved && !letdowns.is_empty() {
-            Box::pin(self.active.checkpoint.forget(letdowns)).await?;
+            Box::pin(checkpoint.forget(letdowns)).await?;
         }
         trouble.map_or(Ok(is_saved.then_some(ending)), Err)
     }
 
-    /// Also gives what happened inside the work.
+    /// Also says whether the work has had an effect through a stack, and how its steps have gone.
     async fn work<T>(
         &mut self,
         work: Pin<Box<impl Future<Output = Ending<T>>>>,
-    ) -> (Ending<T>, Arc<Enclosing>) {
+    ) -> (Ending<T>, bool, Letdowns) {
         let owners = self.shared().spending.as_ref().map(|it| &it.run);
         let outer = Vec::from_iter(Run::current().into_iter().chain(owners.cloned()));
         // What the toolbox remembers has to outlast the step.
@@ -261,7 +269,8 @@ impl<'a> Step<'a> {
         let (ending, ()) = tokio::join!(work, keep_row_current);
         reservations.iter().for_each(|it| it.written(None));
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
-        (ending, enclosing.clone())
+        let letdowns = std::mem::take(&mut *lock(&enclosing.letdowns));
+        (ending, enclosing.has_had_effect.load(Relaxed), letdowns)
     }
 
     /// While an attempt is in flight, the row counts its reservation as spent.
@@ -323,7 +332,7 @@ async fn watch_effects<T>(
     if let Some(flaw) = attempts.flaw().filter(|_| Status::of(&ending).is_answered()) {
         ending = ending.map(|it| Outcome::new(it.value, it.provenance.with_flaw(flaw)));
     }
-    has_effect.fetch_or(!attempts.may_repeat(), Relaxed);
+    has_effect.fetch_or(!attempts.is_safe_to_repeat(), Relaxed);
     let is_told = ending.as_ref().is_err_and(Failure::is_in_doubt)
         || (ending.is_err() && !attempts.may_repeat());
     let hides_effect = !is_told && !Status::of(&ending).is_answered() && has_effect.load(Relaxed);

@@ -124,6 +124,17 @@ async fn a_lookup_that_is_down_is_not_blamed_for_a_few_items_that_a_backend_turn
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_item_that_has_used_up_its_retries_is_not_taken_to_have_had_an_effect() {
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let model = Script::<u64, u64>::new([Step::fail(Kind::ServerError)]);
+    let model =
+        Stack::new(Effect::Repeatable).named("model").layer(model).map_response(Outcome::from);
+    let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+    let report = batch.run(numbers(1), |it| model.clone().oneshot(it)).await.unwrap();
+    assert_eq!((report.counts.failed, report.is_finished()), (1, true));
+}
+
+#[tokio::test(start_paused = true)]
 async fn dead_links_do_not_keep_a_batch_that_was_interrupted_once_from_ever_finishing() {
     let (store, mut finished) = (MemoryStore::new(), Vec::new());
     for night in 0..4 {

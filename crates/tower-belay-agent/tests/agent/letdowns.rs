@@ -85,3 +85,50 @@ async fn a_degraded_answer_that_a_step_turns_down_is_asked_for_again_unless_it_w
         assert_eq!(answers, [0, second]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_call_is_kept_if_a_step_at_any_depth_has_acted_on_it() {
+    for is_nested in [false, true] {
+        let (store, (mail, toolbox)) = (MemoryStore::new(), mailer());
+        for _ in 0..3 {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+            let work = async {
+                let status = send(&toolbox(), &checkpoint).await;
+                let pay = async {
+                    let paid = async { Ok(Outcome::from(())) };
+                    Ok(checkpoint.step("pay", &status, Effect::keyed("order"), paid).await?)
+                };
+                match is_nested {
+                    true => checkpoint.step("stage", &status, Effect::Repeatable, pay).await?,
+                    false => pay.await?,
+                };
+                Err::<Outcome<()>, _>(Kind::InvalidRequest.into())
+            };
+            checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+        }
+        assert_eq!(mail.calls(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_item_goes_on_once_the_doubt_of_a_step_inside_it_is_resolved() {
+    let (store, mail) = (MemoryStore::new(), Script::<(), ()>::new([Step::ok(())]));
+    for is_resolved in [false, true] {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |_| {
+            let lost = async { Err::<Outcome<()>, _>(Kind::Timeout.into()) };
+            let pay = async { Ok(checkpoint.step("pay", &(), Effect::Once, lost).await?) };
+            checkpoint.step("stage", &(), Effect::Repeatable, pay).await?;
+            let send = mail.clone().map_response(Outcome::from).oneshot(());
+            Ok(checkpoint.step("mail", &(), Effect::Once, send).await?)
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+        let report = batch.run(numbers(1), work).await.unwrap();
+        assert_eq!((report.is_finished(), mail.calls()), (is_resolved, is_resolved.into()));
+        if !is_resolved {
+            assert!(report.to_string().ends_with("took effect: \"pay\""), "{report}");
+            assert_eq!(checkpoint.in_doubt().await.unwrap(), ["pay"]);
+            checkpoint.resolve("pay", Some(())).await.unwrap();
+        }
+    }
+}

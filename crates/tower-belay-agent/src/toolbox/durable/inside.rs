@@ -35,7 +35,7 @@ impl Toolbox {
         let may_have_run = result.status().is_answered() || result.status() == Status::InDoubt;
         enclosing.has_had_effect.fetch_or(may_have_run && planned.terms.is_once, Relaxed);
         if may_have_run {
-            enclosing.checkpoint.with_letdowns(Letdowns::had_effect);
+            enclosing.checkpoint.with_letdowns(Letdowns::tool_had_effect);
         }
         result
     }

@@ -170,7 +170,7 @@ impl Taking<'_> {
         }
         if results.len() < self.calls.len() {
             lock(self.history).note_paused(&self.origin);
-            self.checkpoint.with_letdowns(Letdowns::was_interrupted);
+            self.checkpoint.with_letdowns(Letdowns::keep_all);
             return Ok(Turn::Paused(waiting));
         }
         self.checkpoint.with_letdowns(|it| self.note_letdowns(&results, it));
@@ -186,11 +186,14 @@ impl Taking<'_> {
     fn note_letdowns(&self, results: &[ToolResult], letdowns: &mut Letdowns) {
         for (index, (planned, result)) in self.calls.iter().zip(results).enumerate() {
             match result.status() {
-                Status::Skipped | Status::InDoubt => return letdowns.was_interrupted(),
+                Status::InDoubt => return letdowns.met_doubt(),
+                Status::Skipped => return letdowns.keep_all(),
                 Status::Failed if result.failure().is_some_and(can_be_mended) => {
                     letdowns.call_failed(self.place(index));
                 }
-                status if status.is_answered() && planned.has_effect() => letdowns.had_effect(),
+                status if status.is_answered() && planned.has_effect() => {
+                    letdowns.tool_had_effect()
+                }
                 _ => {}
             }
         }

@@ -57,7 +57,12 @@ impl Attempts {
     /// Whether another attempt is safe, and no layer nearer the fault has given up on the call.
     pub fn may_repeat(&self) -> bool {
         let latest = self.past.as_ref().and_then(|past| past.latest.as_ref());
-        self.may_send_to(0) && latest.is_none_or(|failure| failure.stop().is_none())
+        self.is_safe_to_repeat() && latest.is_none_or(|failure| failure.stop().is_none())
+    }
+
+    /// Whether another attempt would repeat no side effect, even if it is not worth making.
+    pub fn is_safe_to_repeat(&self) -> bool {
+        self.may_send_to(0)
     }
 
     /// The failure that the call ends with, if `latest` is its last.
