@@ -1,9 +1,10 @@
 //! The step whose work is being done, for a toolbox inside it to record its effects in.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use super::{Change, Checkpoint, Letdowns, Trail};
+use super::{Change, Checkpoint, Letdowns, Step, Trail};
 
 tokio::task_local! {
     static CURRENT: Arc<Enclosing>;
@@ -21,7 +22,12 @@ pub(crate) struct Enclosing {
     pub(crate) turns: AtomicU32,
     pub(super) trail: Mutex<Trail>,
     pub(super) letdowns: Mutex<Letdowns>,
+    /// A plain turn has had a `Once` effect in it.
     pub(crate) has_had_effect: AtomicBool,
+    /// It has been tried before, or a step around it has.
+    pub(super) is_further_try: bool,
+    /// The names of the steps that this try has come to.
+    pub(super) passed: Mutex<HashSet<String>>,
 }
 
 pub(crate) struct EarlierEffect {
@@ -33,6 +39,27 @@ pub(crate) struct EarlierEffect {
 }
 
 impl Enclosing {
+    pub(super) fn new(checkpoint: &Checkpoint, name: &str, step: &Step) -> Arc<Self> {
+        let outer = Self::current();
+        let is_ordered = step.earlier.as_ref().is_some_and(|it| it.is_redo);
+        let mut letdowns = Letdowns::default();
+        checkpoint.with_letdowns(|it| letdowns.follows_mended_step = it.follows_mended_step);
+        Arc::new(Self {
+            checkpoint: checkpoint.clone(),
+            step: name.into(),
+            key: step.record.key.clone(),
+            earlier_effects: is_ordered.then(Vec::new).into(),
+            turns: 0.into(),
+            trail: Default::default(),
+            letdowns: letdowns.into(),
+            within: outer.as_ref().map(|it| it.step.clone()).unwrap_or_default(),
+            change: checkpoint.with_trail(|it| it.change),
+            has_had_effect: false.into(),
+            is_further_try: step.earlier.is_some() || outer.is_some_and(|it| it.is_further_try),
+            passed: Default::default(),
+        })
+    }
+
     pub(crate) fn current() -> Option<Arc<Self>> {
         CURRENT.try_with(Clone::clone).ok()
     }

@@ -18,6 +18,10 @@ pub(crate) struct Letdowns {
     pub(super) has_effect: bool,
     /// A step or a tool's call inside is in doubt under a name of its own.
     pub(super) has_doubt: bool,
+    /// A step inside has been done again, so the steps after it may have new inputs.
+    pub(super) has_mended_step: bool,
+    /// The same, or one has been before this step began.
+    pub(super) follows_mended_step: bool,
 }
 
 impl Letdowns {
@@ -61,6 +65,9 @@ impl Checkpoint {
 
     /// Tells it of the row of a step that the work has done or replayed.
     pub(super) fn tell_enclosing(&self, step: &str, record: &Record) {
+        if record.is_mended {
+            self.with_letdowns(|it| (it.has_mended_step, it.follows_mended_step) = (true, true));
+        }
         let has_own = record.has_effect != Some(false) && record.may_have_run();
         if (has_own || record.encloses_effect) && !is_effect(step) {
             self.with_letdowns(|it| {

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower_belay::{Effect, Failure, Kind, Outcome, Role, Stop};
+use tower_belay::{Effect, Failure, Kind, Outcome, Provenance, Role, Stop};
 
 use super::error::unsuitable;
-use super::record::{Record, State};
-use super::{Checkpoint, CheckpointError, Ending, Step};
+use super::record::State;
+use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step};
 use crate::status::{causes, will_pass};
-use crate::util::{canonical, digest};
+use crate::util::{canonical, digest, lock};
 
 /// What the checkpoint has to say about a step.
 pub(crate) enum Lookup<'a, T> {
@@ -28,12 +28,14 @@ impl Checkpoint {
         input: String,
         effect: Effect,
     ) -> Result<Lookup<'_, T>, CheckpointError> {
+        let mut follows_mended_step = false;
+        self.with_letdowns(|it| follows_mended_step = it.follows_mended_step);
         let Some(mut step) = self.take(name, input, effect).await? else {
             return Ok(Lookup::Taken);
         };
         let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
         self.0.note_effect(earlier);
-        self.tell_enclosing(name, earlier);
+        let has_new_input = earlier.input != step.record.input;
         let ending = match &earlier.state {
             State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
             State::Started { once: true } => {
@@ -41,8 +43,10 @@ impl Checkpoint {
                 let doubt = step.give_up(interrupted()).await?;
                 return Ok(doubt.map_or(Lookup::Taken, |it| Lookup::Ended(Err(it))));
             }
-            State::Done { provenance, .. } if earlier.input != step.record.input => {
-                self.check_new_input(name, earlier, &step, provenance.role())?;
+            State::Done { provenance, .. }
+                if has_new_input
+                    && self.runs_again(name, &step, provenance.role(), follows_mended_step)? =>
+            {
                 None
             }
             State::Done { .. } if let Some(why) = &earlier.unreadable => {
@@ -55,11 +59,10 @@ impl Checkpoint {
                     ))
                 })?;
                 provenance.note_replayed();
-                Some(Ok(Outcome::new(value, provenance.clone())))
+                let flaws = has_new_input.then(had_other_input).into_iter();
+                Some(Ok(Outcome::new(value, flaws.fold(provenance.clone(), Provenance::with_flaw))))
             }
-            State::Failed(failure) if earlier.input == step.record.input => {
-                Some(Err(failure.clone()))
-            }
+            State::Failed(failure) if !has_new_input => Some(Err(failure.clone())),
             State::Failed(_) | State::Started { once: false } | State::NotDone => None,
         };
         Ok(match ending.filter(|ending| stands(ending, self.0.lease)) {
@@ -68,27 +71,41 @@ impl Checkpoint {
         })
     }
 
-    /// Refuses to do a finished step again with another input, where that would be a mistake.
-    fn check_new_input(
+    /// Whether a finished step with another input is done again, or keeps its result. It is an error if either may be wrong.
+    fn runs_again(
         &self,
         name: &str,
-        earlier: &Record,
         step: &Step,
         role: Role,
-    ) -> Result<(), CheckpointError> {
-        if earlier.nonce >> 32 == u64::from(self.0.writer) {
+        follows_mended_step: bool,
+    ) -> Result<bool, CheckpointError> {
+        let Some(earlier) = &step.earlier else { return Ok(true) };
+        let is_from_earlier_try = Enclosing::current()
+            .is_some_and(|it| it.is_further_try && !lock(&it.passed).contains(name));
+        if earlier.nonce >> 32 == u64::from(self.0.writer) && !is_from_earlier_try {
             return Err(unsuitable(format!(
                 "{name:?} is the name of two steps; give each a name of its own"
             )));
         }
-        // With a new input, a keyed step is a new effect under a new key.
-        let would_repeat = step.effect == Effect::Once || earlier.hides_effect;
-        if would_repeat && role != Role::Default {
-            let why = "has had its effect, and its input has changed since";
-            return Err(unsuitable(format!("the step {name:?} {why}; to repeat it, call `redo`")));
+        let is_once = step.effect == Effect::Once || earlier.hides_effect;
+        match &step.effect {
+            _ if role == Role::Default => Ok(true),
+            Effect::Repeatable if !is_once => Ok(true),
+            // Our own second try at an earlier step has changed the input, and nobody has asked for another effect.
+            _ if follows_mended_step => Ok(false),
+            // With a new input, a keyed step is a new effect under a new key.
+            _ if !is_once => Ok(true),
+            _ => {
+                let why = "has had its effect, and its input has changed since";
+                Err(unsuitable(format!("the step {name:?} {why}; to repeat it, call `redo`")))
+            }
         }
-        Ok(())
     }
+}
+
+fn had_other_input() -> Failure {
+    let why = "it had its effect with an earlier input, and was not done again";
+    Failure::new(Kind::InvalidRequest).with_message(why)
 }
 
 /// An owner that resumes tries failures and defaults again. Workers that share a run, under a

@@ -30,6 +30,7 @@
 
 mod approval;
 mod conformance;
+mod doubt;
 mod enclosing;
 mod error;
 mod failover;
@@ -67,6 +68,7 @@ use tower_belay::{Effect, Events, Failure, InvalidSetting, Limit, Outcome, Run};
 pub use self::approval::{Approval, awaiting_approval};
 pub(crate) use self::approval::{Decision, EXPIRED, Verdict, question_name};
 pub use self::conformance::conformance;
+pub(crate) use self::doubt::{in_doubt_after_effects, in_doubt_if_once};
 pub(crate) use self::enclosing::{EarlierEffect, Enclosing};
 use self::error::unsuitable;
 pub use self::error::{CheckpointError, StepError};
@@ -85,7 +87,7 @@ pub(crate) use self::spending::Observed;
 use self::spending::{Earlier, Spending};
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
-pub(crate) use self::step::{Ending, Step, in_doubt_after_effects, in_doubt_if_once};
+pub(crate) use self::step::{Ending, Step};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
 pub(crate) use self::trail::Change;
 use self::trail::Trail;
@@ -257,6 +259,7 @@ impl Checkpoint {
                 let result = ending.as_ref().ok().and_then(|it| fingerprint(&it.value).ok());
                 self.with_trail(|it| it.add(name, result.unwrap_or_default(), is_redone));
                 self.0.history.get().iter().for_each(|it| lock(it).note_passed(name));
+                Enclosing::current().inspect(|it| _ = lock(&it.passed).insert(name.into()));
                 self.with_letdowns(|it| it.step_ended(name, &ending));
                 return Ok(ending?);
             }
@@ -303,7 +306,7 @@ impl Checkpoint {
             if is_effect(step) && result.is_none() {
                 *record.times_undone.get_or_insert(0) += 1;
             }
-            (record.state, record.told_in) = (state.clone(), None);
+            (record.state, record.told_in, record.is_mended) = (state.clone(), None, true);
             may && is_current
         };
         let is_settled = self.edit(step, settle).await?;

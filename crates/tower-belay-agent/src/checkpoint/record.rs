@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tower_belay::{Budget, Failure, Limit, Provenance};
+use tower_belay::{Budget, Failure, Limit, Provenance, Role};
 
 use super::{CheckpointError, Row};
 use crate::util::digest;
@@ -82,6 +82,9 @@ pub(super) struct Record {
     /// A step inside it may have had an effect.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) encloses_effect: bool,
+    /// It was resolved, or done again after it had let the work down, or a step inside it was.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_mended: bool,
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
@@ -194,6 +197,7 @@ impl Record {
             has_effect: Some(false),
             hides_effect: false,
             encloses_effect: false,
+            is_mended: false,
             is_redo: false,
             is_precious: false,
             times_undone: None,
@@ -231,6 +235,15 @@ impl Record {
 
     pub(super) fn is_unsettled(&self) -> bool {
         self.is_in_doubt() || self.is_resendable()
+    }
+
+    /// The work around it may have gone on with no answer from it, or with one that has been forgotten.
+    pub(super) fn was_let_down(&self) -> bool {
+        match &self.state {
+            State::Done { provenance, .. } => provenance.role() == Role::Default,
+            State::Failed(_) | State::NotDone => true,
+            State::Started { .. } | State::InDoubt(_) => false,
+        }
     }
 
     pub(super) fn may_have_run(&self) -> bool {

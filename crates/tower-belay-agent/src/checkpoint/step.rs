@@ -10,20 +10,15 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{
-    Attempts, Delivery, Effect, Events, Failure, Kind, Outcome, Run, Stop, deduplicated,
-};
+use tower_belay::{Effect, Failure, Kind, Outcome, Run, deduplicated};
 
+use super::doubt::{in_doubt, in_doubt_if_once, watch_effects};
 use super::failover::{Seen, forgotten};
 use super::journal::check_name;
 use super::look_up::{interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
-use super::{
-    Checkpoint, CheckpointError, Enclosing, Letdowns, Observed, SAVE_TIME_EVERY, Shared, readback,
-};
-use crate::Status;
-use crate::status::causes;
+use super::{Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, readback};
 use crate::toolbox::EffectLog;
 use crate::util::lock;
 
@@ -78,6 +73,8 @@ impl Checkpoint {
         if let Some(earlier) = &earlier {
             (record.spent, record.share) = (earlier.spent.clone(), earlier.share.clone());
             record.times_undone = earlier.times_undone;
+            record.is_mended = earlier.is_mended || earlier.was_let_down();
+            self.tell_enclosing(name, earlier);
         }
         let is_vouched_for =
             had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
@@ -171,14 +168,21 @@ impl<'a> Step<'a> {
             }
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
-        let (ending, has_inner_effect, letdowns) = self.work(Box::pin(work)).await;
+        let enclosing = Enclosing::new(self.active.checkpoint, &self.active.name, &self);
+        let (ending, has_unsaved_effect) = self.work(Box::pin(work), &enclosing).await;
+        let letdowns = std::mem::take(&mut *lock(&enclosing.letdowns));
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.is_unsettled();
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));
         let is_in_doubt = ending.as_ref().is_err_and(Failure::is_in_doubt);
-        let has_inner_effect = has_inner_effect || (is_in_doubt && !letdowns.has_doubt);
+        let is_inner_doubt =
+            is_in_doubt && letdowns.has_doubt && !has_effect && !has_unsaved_effect;
+        let has_inner_effect = has_unsaved_effect
+            || enclosing.has_had_effect.load(Relaxed)
+            || (is_in_doubt && !is_inner_doubt);
+        self.record.is_mended |= letdowns.has_mended_step;
         self.record.hides_effect = has_inner_effect && !has_effect;
         let has_effect = has_effect || has_inner_effect;
         (self.record.has_effect, self.record.encloses_effect) =
@@ -200,7 +204,7 @@ impl<'a> Step<'a> {
                 }
             },
             // The doubt is an inner step's. Once that is resolved, this one has only to run again.
-            Err(_) if is_in_doubt && !has_effect => State::NotDone,
+            Err(_) if is_inner_doubt => State::NotDone,
             // A keyed step is safe to send again with its key.
             Err(failure) if is_in_doubt && !matches!(self.effect, Effect::Keyed(_)) => {
                 State::InDoubt(failure.clone())
@@ -218,11 +222,12 @@ impl<'a> Step<'a> {
         trouble.map_or(Ok(is_saved.then_some(ending)), Err)
     }
 
-    /// Also says whether the work has had an effect through a stack, and how its steps have gone.
+    /// Also says whether the work has had an effect through a stack, which no step of its own has saved.
     async fn work<T>(
         &mut self,
         work: Pin<Box<impl Future<Output = Ending<T>>>>,
-    ) -> (Ending<T>, bool, Letdowns) {
+        enclosing: &Arc<Enclosing>,
+    ) -> (Ending<T>, bool) {
         let owners = self.shared().spending.as_ref().map(|it| &it.run);
         let outer = Vec::from_iter(Run::current().into_iter().chain(owners.cloned()));
         // What the toolbox remembers has to outlast the step.
@@ -237,21 +242,8 @@ impl<'a> Step<'a> {
         let limits = reservations.iter().fold(limits, |limits, it| limits.store(it.clone()));
         let own = limits.build().ok().filter(|_| !outer.is_empty());
 
-        let is_ordered = self.earlier.as_ref().is_some_and(|it| it.is_redo);
-        let enclosing = Arc::new(Enclosing {
-            checkpoint: self.active.checkpoint.clone(),
-            step: self.active.name.clone(),
-            key: self.record.key.clone(),
-            earlier_effects: is_ordered.then(Vec::new).into(),
-            turns: 0.into(),
-            trail: Default::default(),
-            letdowns: Default::default(),
-            within: Enclosing::current().map(|it| it.step.clone()).unwrap_or_default(),
-            change: self.active.checkpoint.with_trail(|it| it.change),
-            has_had_effect: false.into(),
-        });
-        let work =
-            enclosing.clone().scope(deduplicated(watch_effects(work, &enclosing.has_had_effect)));
+        let has_effect = AtomicBool::new(false);
+        let work = enclosing.clone().scope(deduplicated(watch_effects(work, &has_effect)));
         let done = CancellationToken::new();
         let work = async {
             let _done = done.drop_guard_ref();
@@ -269,8 +261,7 @@ impl<'a> Step<'a> {
         let (ending, ()) = tokio::join!(work, keep_row_current);
         reservations.iter().for_each(|it| it.written(None));
         self.record.spent.add(&own.map(|run| Spent::of(run.budget())).unwrap_or_default());
-        let letdowns = std::mem::take(&mut *lock(&enclosing.letdowns));
-        (ending, enclosing.has_had_effect.load(Relaxed), letdowns)
+        (ending, has_effect.load(Relaxed))
     }
 
     /// While an attempt is in flight, the row counts its reservation as spent.
@@ -312,52 +303,5 @@ impl<'a> Step<'a> {
         }
         shared.remember(name, self.version, &self.record, Seen::Written).await?;
         Ok(true)
-    }
-}
-
-/// Work that ends with no answer would be done again, so it is in doubt if it has had an effect on the way.
-/// It comes boxed, because each `async fn` around a future holds further copies of it.
-pub(crate) async fn in_doubt_after_effects<T>(
-    work: Pin<Box<impl Future<Output = Ending<T>>>>,
-) -> Ending<T> {
-    watch_effects(work, &false.into()).await
-}
-
-async fn watch_effects<T>(
-    work: Pin<Box<impl Future<Output = Ending<T>>>>,
-    has_effect: &AtomicBool,
-) -> Ending<T> {
-    let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
-    let mut ending = attempts.run(work).await;
-    if let Some(flaw) = attempts.flaw().filter(|_| Status::of(&ending).is_answered()) {
-        ending = ending.map(|it| Outcome::new(it.value, it.provenance.with_flaw(flaw)));
-    }
-    has_effect.fetch_or(!attempts.is_safe_to_repeat(), Relaxed);
-    let is_told = ending.as_ref().is_err_and(Failure::is_in_doubt)
-        || (ending.is_err() && !attempts.may_repeat());
-    let hides_effect = !is_told && !Status::of(&ending).is_answered() && has_effect.load(Relaxed);
-    match causes(&ending).pop().filter(|_| hides_effect) {
-        Some(failure) => Err(in_doubt(failure)),
-        None => ending,
-    }
-}
-
-fn in_doubt(failure: &Failure) -> Failure {
-    failure.clone().with_delivery(Delivery::PossiblyExecuted).with_stop(Stop::OutcomeUnknown)
-}
-
-/// A default must not hide that a *once* step may have run, either.
-pub(crate) fn in_doubt_if_once<T>(effect: &Effect, ending: Ending<T>) -> Ending<T> {
-    let unanswered = *effect == Effect::Once && !Status::of(&ending).is_answered();
-    // Work that was given a read's default may have gone on to its effect.
-    let went_on = ending.as_ref().is_ok_and(|it| !it.provenance.replaces_effect());
-    let may_have_run = |failure: &&Failure| {
-        unanswered && (went_on || failure.delivery() == Delivery::PossiblyExecuted)
-    };
-    // A failure covers those before it, unless the work has said how far it really got.
-    let covering = ending.as_ref().map_or_else(|it| vec![it], |_| causes(&ending));
-    match covering.into_iter().rfind(may_have_run) {
-        Some(failure) => Err(in_doubt(failure)),
-        None => ending,
     }
 }

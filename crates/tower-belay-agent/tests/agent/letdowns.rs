@@ -132,3 +132,45 @@ async fn an_item_goes_on_once_the_doubt_of_a_step_inside_it_is_resolved() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_further_pass_that_mends_a_lookup_neither_repeats_nor_trips_over_the_steps_after_it() {
+    for (effect, runs) in [(Effect::Repeatable, 2), (Effect::Once, 1), (Effect::keyed("order"), 1)]
+    {
+        let blip =
+            |answer| Script::<u64, u64>::new([Step::fail(Kind::Overloaded), Step::ok(answer)]);
+        let (lookup, pay, mail) = (blip(7), Script::new([Step::ok(0)]), blip(0));
+        let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+        let step = async |name, input, effect, backend: &Script<u64, u64>| {
+            let call = backend.clone().map_response(Outcome::from).oneshot(input);
+            checkpoint.step(name, &input, effect, call).await.map_err(Failure::from)
+        };
+        let work = async |_| {
+            let name =
+                step("lookup", 0, Effect::Repeatable, &lookup).await.map_or(0, |it| it.value);
+            let stage = step("pay", name, effect.clone(), &pay);
+            checkpoint.step("stage", &name, Effect::Repeatable, stage).await?;
+            step("mail", name, Effect::Once, &mail).await
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+        let report = batch.run(numbers(1), work).await.unwrap();
+        assert_eq!((report.counts.succeeded, pay.calls(), mail.calls()), (1, runs, 2), "{report}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_turn_whose_effect_is_saved_does_not_put_its_item_in_doubt() {
+    let pay = Script::<Query, Value>::new([Step::ok(json!("paid"))]);
+    let toolbox = Toolbox::builder().tool(Tool::new("pay", "Pays.", Effect::Once, pay.clone()));
+    let (toolbox, store) = (toolbox.build().unwrap(), MemoryStore::new());
+    for (ending, status) in [(Err(Kind::Auth), Status::Failed), (Ok(()), Status::Succeeded)] {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |_| {
+            toolbox.turn([ToolCall::new("1", "pay", json!({ "text": "order" }))]).await;
+            ending.map(Outcome::from).map_err(Failure::from)
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+        let report = batch.run(numbers(1), work).await.unwrap();
+        assert_eq!((report.items[0].status(), pay.calls()), (status, 1));
+    }
+}

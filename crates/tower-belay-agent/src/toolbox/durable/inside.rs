@@ -31,10 +31,11 @@ impl Toolbox {
                 self.0.max_result,
             )
         });
-        // A call that could only be sent again with its key is no reason to stop the step from being tried again.
         let may_have_run = result.status().is_answered() || result.status() == Status::InDoubt;
         enclosing.has_had_effect.fetch_or(may_have_run && planned.terms.is_once, Relaxed);
-        if may_have_run {
+        if result.status() == Status::InDoubt {
+            enclosing.checkpoint.with_letdowns(Letdowns::met_doubt);
+        } else if may_have_run {
             enclosing.checkpoint.with_letdowns(Letdowns::tool_had_effect);
         }
         result
