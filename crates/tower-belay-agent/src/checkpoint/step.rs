@@ -168,6 +168,7 @@ impl<'a> Step<'a> {
             }
             shared.remember(&self.active.name, self.version, &self.record, Seen::Written).await?;
         }
+        shared.history.get().iter().for_each(|it| lock(it).begin_again(&self.active.name));
         let enclosing = Enclosing::new(self.active.checkpoint, &self.active.name, &self);
         let (ending, has_unsaved_effect) = self.work(Box::pin(work), &enclosing).await;
         let letdowns = std::mem::take(&mut *lock(&enclosing.letdowns));

@@ -174,3 +174,21 @@ async fn a_plain_turn_whose_effect_is_saved_does_not_put_its_item_in_doubt() {
         assert_eq!((report.items[0].status(), pay.calls()), (status, 1));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_further_pass_may_reword_a_turn_as_a_resumed_run_may() {
+    let pay = Script::<Query, Value>::new([Step::ok(json!("paid"))]);
+    let toolbox = Toolbox::builder().tool(Tool::new("pay", "Pays.", Effect::Once, pay.clone()));
+    let (toolbox, model) =
+        (toolbox.build().unwrap(), Script::new([Step::ok("Ann"), Step::ok("Anne")]));
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let work = async |number: u64| {
+        let name = model.clone().oneshot(number).await?;
+        let calls = [ToolCall::new("1", "pay", json!({ "text": name }))];
+        toolbox.turn_in(&checkpoint, "turn", calls).await?;
+        if name == "Ann" { Err(Kind::Overloaded.into()) } else { Ok(Outcome::from(())) }
+    };
+    let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+    let report = batch.run(numbers(1), work).await.unwrap();
+    assert_eq!((report.counts.succeeded, pay.calls()), (1, 1), "{report}");
+}

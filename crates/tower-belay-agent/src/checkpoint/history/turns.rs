@@ -81,6 +81,20 @@ impl History {
         followers.and_then(|it| it.values().min()).map_or(&turn.turn, |(_, name)| name)
     }
 
+    /// The conversation in `step` is taken again from its start, as if by another process.
+    pub(in crate::checkpoint) fn begin_again(&mut self, step: &str) {
+        if self.met.remove(step).is_none() {
+            return;
+        }
+        self.replaced_from.remove(step);
+        for turn in self.turns.values_mut().filter(|it| it.within.as_deref() == Some(step)) {
+            turn.is_paused &= !std::mem::take(&mut turn.is_completed);
+        }
+        for effect in self.effects.values_mut().filter(|it| it.origin.within == step) {
+            effect.is_current = false;
+        }
+    }
+
     pub(crate) fn complete(&mut self, turn: &Origin) {
         self.turn(turn).is_completed = true;
     }
