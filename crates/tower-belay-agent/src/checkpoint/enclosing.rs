@@ -26,6 +26,7 @@ pub(crate) struct Enclosing {
     pub(crate) has_had_effect: AtomicBool,
     /// It has been tried before, or a step around it has.
     pub(super) is_further_try: bool,
+    pub(super) outer: Option<Arc<Self>>,
     /// The names of the steps that this try has come to.
     pub(super) passed: Mutex<HashSet<String>>,
 }
@@ -55,7 +56,9 @@ impl Enclosing {
             within: outer.as_ref().map(|it| it.step.clone()).unwrap_or_default(),
             change: checkpoint.with_trail(|it| it.change),
             has_had_effect: false.into(),
-            is_further_try: step.earlier.is_some() || outer.is_some_and(|it| it.is_further_try),
+            is_further_try: step.earlier.is_some()
+                || outer.as_ref().is_some_and(|it| it.is_further_try),
+            outer: outer.filter(|it| it.checkpoint.name() == checkpoint.name()),
             passed: Default::default(),
         })
     }

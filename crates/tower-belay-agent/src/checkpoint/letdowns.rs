@@ -2,6 +2,8 @@
 
 use tower_belay::Kind;
 
+use super::look_up::is_other_input;
+use super::premises::Premises;
 use super::record::{Record, State, is_effect};
 use super::{Checkpoint, CheckpointError, Enclosing, Ending, Row};
 use crate::Status;
@@ -14,6 +16,9 @@ pub(crate) struct Letdowns {
     answers: Vec<String>,
     /// The results of tools' calls that failed for an outage, a key or a quota.
     calls: Vec<String>,
+    pub(super) premises: Premises,
+    /// A step inside has kept the result of an effect that had another input.
+    pub(super) has_stale_effect: bool,
     /// A step inside, at any depth, may have had an effect.
     pub(super) has_effect: bool,
     /// A step or a tool's call inside is in doubt under a name of its own.
@@ -26,6 +31,7 @@ pub(crate) struct Letdowns {
 
 impl Letdowns {
     pub(crate) fn call_failed(&mut self, result_step: String) {
+        self.premises.met_outage(&result_step);
         self.calls.push(result_step);
     }
 
@@ -47,9 +53,15 @@ impl Letdowns {
     pub(super) fn step_ended<T>(&mut self, name: &str, ending: &Ending<T>) {
         match Status::of(ending) {
             Status::Succeeded => {}
-            Status::Degraded => self.answers.push(name.into()),
+            Status::Degraded => {
+                self.has_stale_effect |= causes(ending).into_iter().any(is_other_input);
+                self.answers.push(name.into());
+            }
             Status::InDoubt => self.met_doubt(),
-            _ if causes(ending).into_iter().any(can_be_mended) => self.keep_all(),
+            _ if causes(ending).into_iter().any(can_be_mended) => {
+                self.premises.met_outage(name);
+                self.keep_all();
+            }
             _ => {}
         }
     }
@@ -80,7 +92,7 @@ impl Checkpoint {
     /// Has the next try at their step work them out again.
     pub(super) async fn forget(&self, steps: Vec<String>) -> Result<(), CheckpointError> {
         let forget = |row: &Row, record: &mut Record| {
-            record.state = State::NotDone;
+            (record.state, record.is_premise) = (State::NotDone, false);
             record.has_effect == Some(false) && !record.encloses_effect && !self.is_at_work(row)
         };
         for step in steps {
@@ -91,11 +103,13 @@ impl Checkpoint {
 
     /// The steps to forget, now that theirs has ended. If it is answered, the step around it may yet fail for them.
     pub(super) fn settle<T>(&self, letdowns: Letdowns, ending: &Ending<T>) -> Vec<String> {
-        let Letdowns { answers, calls, .. } = letdowns;
+        let Letdowns { answers, calls, premises, .. } = letdowns;
         let was_stopped =
             causes(ending).last().is_some_and(|it| it.kind() == Kind::DeadlineExceeded);
         match Status::of(ending) {
-            Status::Failed if !was_stopped => return [answers, calls].concat(),
+            Status::Failed if !was_stopped => {
+                return [answers, calls, premises.released()].concat();
+            }
             Status::Succeeded | Status::Degraded => self.with_letdowns(|outer| {
                 outer.answers.extend(answers);
                 outer.calls.extend(calls);

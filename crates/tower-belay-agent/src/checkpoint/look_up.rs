@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower_belay::{Effect, Failure, Kind, Outcome, Provenance, Role, Stop};
+use tower_belay::{Attempts, Effect, Events, Failure, Kind, Outcome, Provenance, Role, Stop};
 
 use super::error::unsuitable;
 use super::record::State;
 use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step};
-use crate::status::{causes, will_pass};
+use crate::status::{can_be_mended, causes, will_pass};
 use crate::util::{canonical, digest, lock};
 
 /// What the checkpoint has to say about a step.
@@ -65,7 +65,12 @@ impl Checkpoint {
             State::Failed(failure) if !has_new_input => Some(Err(failure.clone())),
             State::Failed(_) | State::Started { once: false } | State::NotDone => None,
         };
-        Ok(match ending.filter(|ending| stands(ending, self.0.lease)) {
+        // Work that asks twice in one try is retrying it.
+        let is_premise = earlier.is_premise && is_new_in_this_try(name);
+        if ending.is_some() && is_premise {
+            self.with_letdowns(|it| it.premises.note(name, earlier));
+        }
+        Ok(match ending.filter(|ending| is_premise || stands(ending, self.0.lease)) {
             Some(ending) => Lookup::Ended(ending),
             None => Lookup::Due(step),
         })
@@ -80,8 +85,8 @@ impl Checkpoint {
         follows_mended_step: bool,
     ) -> Result<bool, CheckpointError> {
         let Some(earlier) = &step.earlier else { return Ok(true) };
-        let is_from_earlier_try = Enclosing::current()
-            .is_some_and(|it| it.is_further_try && !lock(&it.passed).contains(name));
+        let is_from_earlier_try =
+            Enclosing::current().is_some_and(|it| it.is_further_try) && is_new_in_this_try(name);
         if earlier.nonce >> 32 == u64::from(self.0.writer) && !is_from_earlier_try {
             return Err(unsuitable(format!(
                 "{name:?} is the name of two steps; give each a name of its own"
@@ -103,9 +108,26 @@ impl Checkpoint {
     }
 }
 
-fn had_other_input() -> Failure {
-    let why = "it had its effect with an earlier input, and was not done again";
-    Failure::new(Kind::InvalidRequest).with_message(why)
+fn is_new_in_this_try(step: &str) -> bool {
+    Enclosing::current().is_some_and(|it| !lock(&it.passed).contains(step))
+}
+
+const OTHER_INPUT: &str = "an effect was had with an earlier input, and was not had again";
+
+pub(super) fn had_other_input() -> Failure {
+    Failure::new(Kind::InvalidRequest).with_message(OTHER_INPUT)
+}
+
+pub(super) fn is_other_input(flaw: &Failure) -> bool {
+    flaw.message() == Some(OTHER_INPUT)
+}
+
+/// Lets the attempts around the caller hear of a saved failure, as they would of a new one.
+pub(crate) async fn replay_failure(failure: Option<&Failure>) {
+    if let Some(failure) = failure.filter(|it| can_be_mended(it) && !it.is_in_doubt()) {
+        let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
+        _ = Box::pin(attempts.run(async { Err::<(), _>(failure.clone()) })).await;
+    }
 }
 
 /// An owner that resumes tries failures and defaults again. Workers that share a run, under a

@@ -41,6 +41,7 @@ mod letdowns;
 mod look_up;
 mod memory;
 mod open;
+mod premises;
 #[cfg(feature = "runner")]
 pub(crate) mod queue;
 mod readback;
@@ -76,7 +77,7 @@ use self::failover::{Memory, Seen};
 pub(crate) use self::history::{History, family_of, inside};
 use self::journal::Journal;
 pub(crate) use self::letdowns::Letdowns;
-pub(crate) use self::look_up::{Lookup, fingerprint};
+pub(crate) use self::look_up::{Lookup, fingerprint, replay_failure};
 pub use self::memory::MemoryStore;
 #[cfg(feature = "runner")]
 pub(crate) use self::record::{APPROVAL, TURN};
@@ -91,6 +92,8 @@ pub(crate) use self::step::{Ending, Step};
 pub use self::store::{Key, Ownership, Pending, Row, Store, Write};
 pub(crate) use self::trail::Change;
 use self::trail::Trail;
+use crate::Status;
+use crate::status::causes;
 use crate::util::{lock, opaque_debug};
 
 /// How soon to look again at a step that somebody else is doing.
@@ -240,7 +243,11 @@ impl Checkpoint {
         let (input, mut work, mut is_redone) = (fingerprint(input)?, Some(work), false);
         loop {
             let ending = match self.look_up(name, input.clone(), effect.clone()).await? {
-                Lookup::Ended(ending) => Some(ending),
+                Lookup::Ended(ending) => {
+                    let is_answered = Status::of(&ending).is_answered();
+                    replay_failure(causes(&ending).pop().filter(|_| !is_answered)).await;
+                    Some(ending)
+                }
                 Lookup::Taken => None,
                 Lookup::Due(_) if work.is_none() => {
                     return Err(unsuitable(format!(
@@ -249,7 +256,8 @@ impl Checkpoint {
                     .into());
                 }
                 Lookup::Due(_) if self.is_past_deadline().await => Some(Err(Limit::Time.reached())),
-                Lookup::Due(step) => {
+                Lookup::Due(mut step) => {
+                    step.may_be_premise = true;
                     is_redone = step.earlier.is_some();
                     self.with_trail(|it| it.begin(step.has_new_input()));
                     step.perform(async { work.take().expect("just checked").await }).await?
@@ -323,7 +331,8 @@ impl Checkpoint {
         let forget = |_: &Row, record: &mut Record| {
             // The backend would take the first key for the first effect.
             (record.key, record.unreadable, record.is_redo) = (None, None, true);
-            matches!(std::mem::replace(&mut record.state, State::NotDone), State::Done { .. })
+            let before = std::mem::replace(&mut record.state, State::NotDone);
+            std::mem::take(&mut record.is_premise) || matches!(before, State::Done { .. })
         };
         let is_forgotten = self.edit(name, forget).await?;
         is_forgotten

@@ -85,6 +85,9 @@ pub(super) struct Record {
     /// It was resolved, or done again after it had let the work down, or a step inside it was.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_mended: bool,
+    /// It got no answer, and an effect has followed it, so it is replayed as it was.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_premise: bool,
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
@@ -198,6 +201,7 @@ impl Record {
             hides_effect: false,
             encloses_effect: false,
             is_mended: false,
+            is_premise: false,
             is_redo: false,
             is_precious: false,
             times_undone: None,

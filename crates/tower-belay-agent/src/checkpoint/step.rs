@@ -10,12 +10,12 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tower_belay::{Effect, Failure, Kind, Outcome, Run, deduplicated};
+use tower_belay::{Delivery, Effect, Failure, Kind, Outcome, Run, deduplicated};
 
 use super::doubt::{in_doubt, in_doubt_if_once, watch_effects};
 use super::failover::{Seen, forgotten};
 use super::journal::check_name;
-use super::look_up::{interrupted, unsaved};
+use super::look_up::{had_other_input, interrupted, unsaved};
 use super::record::{self, Origin, Record, Spent, State};
 use super::reservations::Reservations;
 use super::{Checkpoint, CheckpointError, Enclosing, Observed, SAVE_TIME_EVERY, Shared, readback};
@@ -33,6 +33,8 @@ pub(crate) struct Step<'a> {
     pub(super) earlier: Option<Record>,
     /// Somebody has said that it is not done, since the run came to have gaps.
     is_vouched_for: bool,
+    /// The steps after it may rest on how it ends. A batch's items do not rest on each other.
+    pub(super) may_be_premise: bool,
 }
 
 /// Keeps a second call in this process off the same step.
@@ -79,8 +81,15 @@ impl Checkpoint {
         let is_vouched_for =
             had_gaps && earlier.as_ref().is_some_and(|it| matches!(it.state, State::NotDone));
         let version = row.map_or(0, |it| it.version);
-        let mut step =
-            Step { active, effect: effect.clone(), version, record, earlier, is_vouched_for };
+        let mut step = Step {
+            active,
+            effect: effect.clone(),
+            version,
+            record,
+            earlier,
+            is_vouched_for,
+            may_be_premise: false,
+        };
         if let Effect::Keyed(key) = effect {
             step.use_key(key);
         }
@@ -95,7 +104,13 @@ impl<'a> Step<'a> {
 
     /// Gives it `key`, unless it has one from an earlier try.
     pub(crate) fn use_key(&mut self, key: Arc<str>) -> Arc<str> {
-        let is_same_effect = |it: &&Record| it.input == self.record.input || it.is_unsettled();
+        // Inside a step, a new input comes from our own further try, and a lost reply may hide an effect.
+        let was_lost = |it: &Record| {
+            matches!(&it.state, State::Failed(it) if it.delivery() == Delivery::PossiblyExecuted)
+                && Enclosing::current().is_some()
+        };
+        let is_same_effect =
+            |it: &&Record| it.input == self.record.input || it.is_unsettled() || was_lost(it);
         let first = self.earlier.as_ref().filter(is_same_effect).and_then(|it| it.key.clone());
         self.record.key.insert(first.unwrap_or(key)).clone()
     }
@@ -158,6 +173,9 @@ impl<'a> Step<'a> {
         work: impl Future<Output = Ending<T>>,
     ) -> Result<Option<Ending<T>>, CheckpointError> {
         let (shared, has_effect) = (self.shared(), self.effect != Effect::Repeatable);
+        if has_effect {
+            Box::pin(self.active.checkpoint.keep_premises()).await?;
+        }
         if has_effect || shared.lease.is_some() {
             let (name, terms) = (&self.active.name, (shared.lease.unwrap_or_default(), has_effect));
             if !shared.put(name, &mut self.version, &self.record, terms).await? {
@@ -172,6 +190,12 @@ impl<'a> Step<'a> {
         let enclosing = Enclosing::new(self.active.checkpoint, &self.active.name, &self);
         let (ending, has_unsaved_effect) = self.work(Box::pin(work), &enclosing).await;
         let letdowns = std::mem::take(&mut *lock(&enclosing.letdowns));
+        let ending = match letdowns.has_stale_effect {
+            true => {
+                ending.map(|it| Outcome::new(it.value, it.provenance.with_flaw(had_other_input())))
+            }
+            false => ending,
+        };
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.is_unsettled();
         let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
@@ -216,6 +240,9 @@ impl<'a> Step<'a> {
         let is_saved = self.save(Duration::ZERO, has_effect || self.record.is_precious).await?;
         let checkpoint = self.active.checkpoint;
         checkpoint.tell_enclosing(&self.active.name, &self.record);
+        if self.may_be_premise {
+            checkpoint.with_letdowns(|it| it.premises.note(&self.active.name, &self.record));
+        }
         let letdowns = checkpoint.settle(letdowns, &ending);
         if is_saved && !letdowns.is_empty() {
             Box::pin(checkpoint.forget(letdowns)).await?;

@@ -12,12 +12,14 @@ fn mailer() -> (Script<Query, Value>, impl Fn() -> Toolbox) {
     let mail = Script::new([Step::fail(Kind::Auth), Step::ok(json!("sent"))]);
     let tool = mail.clone();
     let tool = move || Tool::new("mail", "Mails.", Effect::Once, tool.clone());
-    (mail, move || Toolbox::builder().tool(tool()).build().unwrap())
+    (mail, move || Toolbox::builder().tool(tool()).build().expect("a valid tool"))
 }
 
 async fn send(toolbox: &Toolbox, checkpoint: &Checkpoint) -> Status {
     let calls = [ToolCall::new("1", "mail", json!({ "text": "hello" }))];
-    let Turn::Done(results) = toolbox.turn_in(checkpoint, "turn", calls).await.unwrap() else {
+    let Turn::Done(results) =
+        toolbox.turn_in(checkpoint, "turn", calls).await.expect("a sound store")
+    else {
         panic!("it has paused")
     };
     results[0].status()
@@ -134,9 +136,16 @@ async fn an_item_goes_on_once_the_doubt_of_a_step_inside_it_is_resolved() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_further_pass_that_mends_a_lookup_neither_repeats_nor_trips_over_the_steps_after_it() {
-    for (effect, runs) in [(Effect::Repeatable, 2), (Effect::Once, 1), (Effect::keyed("order"), 1)]
-    {
+async fn a_further_pass_after_a_failed_lookup_repeats_no_effect_and_labels_a_mismatch() {
+    let keyed = Effect::keyed("order");
+    // An outage in a step explains the item's failure, so a lookup that an effect has used is kept.
+    for (effect, mail_is_step, expected) in [
+        (Effect::Repeatable, false, (Status::Succeeded, 7, 2)),
+        (Effect::Once, true, (Status::Succeeded, 0, 1)),
+        (keyed.clone(), true, (Status::Succeeded, 0, 1)),
+        (Effect::Once, false, (Status::Degraded, 7, 1)),
+        (keyed, false, (Status::Degraded, 7, 1)),
+    ] {
         let blip =
             |answer| Script::<u64, u64>::new([Step::fail(Kind::Overloaded), Step::ok(answer)]);
         let (lookup, pay, mail) = (blip(7), Script::new([Step::ok(0)]), blip(0));
@@ -150,12 +159,33 @@ async fn a_further_pass_that_mends_a_lookup_neither_repeats_nor_trips_over_the_s
                 step("lookup", 0, Effect::Repeatable, &lookup).await.map_or(0, |it| it.value);
             let stage = step("pay", name, effect.clone(), &pay);
             checkpoint.step("stage", &name, Effect::Repeatable, stage).await?;
-            step("mail", name, Effect::Once, &mail).await
+            match mail_is_step {
+                true => step("mail", name, Effect::Once, &mail).await?.value,
+                false => mail.clone().oneshot(name).await?,
+            };
+            Ok(Outcome::from(name))
         };
         let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
-        let report = batch.run(numbers(1), work).await.unwrap();
-        assert_eq!((report.counts.succeeded, pay.calls(), mail.calls()), (1, runs, 2), "{report}");
+        let item = &batch.run(numbers(1), work).await.unwrap().items[0];
+        assert_eq!((item.status(), *item.value().unwrap(), pay.calls()), expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_step_whose_reply_was_lost_keeps_its_key_when_a_further_pass_changes_its_input() {
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let (price, keys) =
+        (Script::new([Step::ok(100), Step::ok(80)]), std::sync::Mutex::new(Vec::new()));
+    let work = async |number: u64| {
+        let price: u64 = price.clone().oneshot(number).await?;
+        let charge = async {
+            keys.lock().unwrap().push(Checkpoint::key().unwrap().to_string());
+            if price == 100 { Err(Kind::Timeout.into()) } else { Ok(Outcome::from(())) }
+        };
+        Ok(checkpoint.step("charge", &price, Effect::keyed(price.to_string()), charge).await?)
+    };
+    Batch::new(Effect::Repeatable).checkpoint(&checkpoint).run(numbers(1), work).await.unwrap();
+    assert_eq!(*keys.lock().unwrap(), ["100", "100"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -191,4 +221,36 @@ async fn a_further_pass_may_reword_a_turn_as_a_resumed_run_may() {
     let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
     let report = batch.run(numbers(1), work).await.unwrap();
     assert_eq!((report.counts.succeeded, pay.calls()), (1, 1), "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_read_is_tried_again_by_a_batch_or_a_loop_in_the_same_step() {
+    for is_batch in [false, true] {
+        let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+        let read = Script::<u64, u64>::new([Step::fail(Kind::Overloaded), Step::ok(1)]);
+        let ask = async |number| read.clone().oneshot(number).await.map(Outcome::from);
+        let send =
+            async || Ok(checkpoint.step("send", &(), Effect::Once, async { Ok(0.into()) }).await?);
+        let work = async {
+            if is_batch {
+                let batch = Batch::new(Effect::Repeatable).concurrency(1).leave_unfinished();
+                let item = async |it| if it == 0 { ask(it).await } else { send().await };
+                return Ok(batch
+                    .checkpoint(&checkpoint)
+                    .run(numbers(2), item)
+                    .await
+                    .unwrap()
+                    .counts
+                    .succeeded
+                    .into());
+            }
+            checkpoint.step("read", &(), Effect::Repeatable, ask(0)).await.unwrap_err();
+            send().await?;
+            Ok((1 + checkpoint.step("read", &(), Effect::Repeatable, ask(0)).await?.value).into())
+        };
+        assert_eq!(
+            checkpoint.step::<u64>("job", &(), Effect::Repeatable, work).await.unwrap().value,
+            2
+        );
+    }
 }

@@ -12,7 +12,7 @@ mod resuming;
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
-use tower_belay::{Attempts, Effect, Events, Failure, Run};
+use tower_belay::{Effect, Failure, Run};
 
 use self::approval::Consent;
 use self::effect::{Due, Found};
@@ -23,7 +23,7 @@ use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, EXPIRED, History, Letdowns, Origin, WHILE_TAKEN, fingerprint,
-    question_name,
+    question_name, replay_failure,
 };
 use crate::status::can_be_mended;
 use crate::util::lock;
@@ -159,7 +159,7 @@ impl Taking<'_> {
                         results.push(result);
                     }
                     Answer::Replayed(result) => {
-                        replay_failure(&result).await;
+                        replay_failure(result.failure()).await;
                         results.push(result);
                     }
                     Answer::AwaitsApproval => waiting.push(planned.call.clone()),
@@ -337,13 +337,5 @@ impl Taking<'_> {
 
     fn unanswered(&self, call: &Call, failure: Failure) -> ToolResult {
         ToolResult::new(&call.planned.call, Err(failure), self.toolbox.0.max_result)
-    }
-}
-
-/// Lets the attempts around the turn hear of a saved failure, as they would of a new one.
-async fn replay_failure(result: &ToolResult) {
-    if let Some(failure) = result.failure().filter(|it| can_be_mended(it)) {
-        let mut attempts = Attempts::new(Effect::Repeatable, &Events::new());
-        _ = Box::pin(attempts.run(async { Err::<(), _>(failure.clone()) })).await;
     }
 }
