@@ -1,6 +1,6 @@
 //! The saved results inside a step that may be why it fails. Replayed, they would fail it for ever.
 
-use tower_belay::Kind;
+use tower_belay::{Failure, Kind};
 
 use super::look_up::is_other_input;
 use super::premises::Premises;
@@ -30,9 +30,9 @@ pub(crate) struct Letdowns {
 }
 
 impl Letdowns {
-    pub(crate) fn call_failed(&mut self, result_step: String) {
-        self.premises.met_outage(&result_step);
-        self.calls.push(result_step);
+    pub(crate) fn call_failed(&mut self, result_step: String, failure: Option<&Failure>) {
+        self.premises.step_failed(&result_step);
+        self.calls.extend(failure.filter(|it| can_be_mended(it)).map(|_| result_step));
     }
 
     /// The toolbox knows its effects again in other words, so the calls before it may still be made again.
@@ -58,11 +58,12 @@ impl Letdowns {
                 self.answers.push(name.into());
             }
             Status::InDoubt => self.met_doubt(),
-            _ if causes(ending).into_iter().any(can_be_mended) => {
-                self.premises.met_outage(name);
-                self.keep_all();
+            Status::Failed | Status::Skipped => {
+                self.premises.step_failed(name);
+                if causes(ending).into_iter().any(can_be_mended) {
+                    self.keep_all();
+                }
             }
-            _ => {}
         }
     }
 }
@@ -89,33 +90,52 @@ impl Checkpoint {
         }
     }
 
-    /// Has the next try at their step work them out again.
-    pub(super) async fn forget(&self, steps: Vec<String>) -> Result<(), CheckpointError> {
-        let forget = |row: &Row, record: &mut Record| {
-            (record.state, record.is_premise) = (State::NotDone, false);
-            record.has_effect == Some(false) && !record.encloses_effect && !self.is_at_work(row)
-        };
-        for step in steps {
-            self.edit(&step, forget).await?;
-        }
-        Ok(())
-    }
-
-    /// The steps to forget, now that theirs has ended. If it is answered, the step around it may yet fail for them.
-    pub(super) fn settle<T>(&self, letdowns: Letdowns, ending: &Ending<T>) -> Vec<String> {
+    /// What to forget, now that a step has ended. If it is answered, the step around it may yet fail for its letdowns.
+    pub(super) fn settle<T>(&self, letdowns: Letdowns, ending: &Ending<T>) -> Option<Stale> {
         let Letdowns { answers, calls, premises, .. } = letdowns;
-        let was_stopped =
-            causes(ending).last().is_some_and(|it| it.kind() == Kind::DeadlineExceeded);
-        match Status::of(ending) {
-            Status::Failed if !was_stopped => {
-                return [answers, calls, premises.released()].concat();
-            }
-            Status::Succeeded | Status::Degraded => self.with_letdowns(|outer| {
+        match (Status::of(ending), causes(ending).pop()) {
+            (Status::Succeeded | Status::Degraded, _) => self.with_letdowns(|outer| {
                 outer.answers.extend(answers);
                 outer.calls.extend(calls);
             }),
+            (Status::Failed, Some(failure)) if failure.kind() != Kind::DeadlineExceeded => {
+                return Some(Stale {
+                    results: [answers, calls].concat(),
+                    premises: premises.released_by(failure),
+                });
+            }
+            // The limit may be one that a premise met in an earlier run.
+            (Status::Skipped, Some(failure)) => {
+                return Some(Stale {
+                    results: Vec::new(),
+                    premises: premises.released_by(failure),
+                });
+            }
             _ => {}
         }
-        Vec::new()
+        None
     }
+
+    pub(super) async fn forget(
+        &self,
+        Stale { results, premises }: Stale,
+    ) -> Result<(), CheckpointError> {
+        let forget = |row: &Row, record: &mut Record| {
+            record.state = State::NotDone;
+            record.has_effect == Some(false) && !record.encloses_effect && !self.is_at_work(row)
+        };
+        for step in results {
+            self.edit(&step, forget).await?;
+        }
+        for step in premises {
+            self.mark_premise(&step, false).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The steps that the next try has to work out again.
+pub(super) struct Stale {
+    results: Vec<String>,
+    premises: Vec<String>,
 }

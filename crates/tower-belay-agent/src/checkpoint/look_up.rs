@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use tower_belay::{Attempts, Effect, Events, Failure, Kind, Outcome, Provenance, Role, Stop};
 
 use super::error::unsuitable;
+use super::premises::replayed;
 use super::record::State;
 use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step};
 use crate::status::{can_be_mended, causes, will_pass};
@@ -71,6 +72,7 @@ impl Checkpoint {
             self.with_letdowns(|it| it.premises.note(name, earlier));
         }
         Ok(match ending.filter(|ending| is_premise || stands(ending, self.0.lease)) {
+            Some(ending) if is_premise => Lookup::Ended(ending.map_err(replayed)),
             Some(ending) => Lookup::Ended(ending),
             None => Lookup::Due(step),
         })

@@ -241,13 +241,20 @@ impl Record {
         self.is_in_doubt() || self.is_resendable()
     }
 
+    /// The failure that it ended with, or took a default for.
+    pub(super) fn failure(&self) -> Option<&Failure> {
+        match &self.state {
+            State::Failed(failure) => Some(failure),
+            State::Done { provenance, .. } if provenance.role() == Role::Default => {
+                provenance.passed_over().last()
+            }
+            _ => None,
+        }
+    }
+
     /// The work around it may have gone on with no answer from it, or with one that has been forgotten.
     pub(super) fn was_let_down(&self) -> bool {
-        match &self.state {
-            State::Done { provenance, .. } => provenance.role() == Role::Default,
-            State::Failed(_) | State::NotDone => true,
-            State::Started { .. } | State::InDoubt(_) => false,
-        }
+        self.failure().is_some() || matches!(self.state, State::NotDone)
     }
 
     pub(super) fn may_have_run(&self) -> bool {

@@ -122,11 +122,7 @@ impl<'a> Step<'a> {
 
     /// The kind of failure that an earlier try ended with, or took a default for.
     pub(crate) fn failed_before(&self) -> Option<Kind> {
-        match &self.earlier.as_ref()?.state {
-            State::Failed(failure) => Some(failure.kind()),
-            State::Done { provenance, .. } => provenance.passed_over().last().map(Failure::kind),
-            _ => None,
-        }
+        self.earlier.as_ref()?.failure().map(Failure::kind)
     }
 
     pub(super) fn has_new_input(&self) -> bool {
@@ -243,8 +239,7 @@ impl<'a> Step<'a> {
         if self.may_be_premise {
             checkpoint.with_letdowns(|it| it.premises.note(&self.active.name, &self.record));
         }
-        let letdowns = checkpoint.settle(letdowns, &ending);
-        if is_saved && !letdowns.is_empty() {
+        if let Some(letdowns) = checkpoint.settle(letdowns, &ending).filter(|_| is_saved) {
             Box::pin(checkpoint.forget(letdowns)).await?;
         }
         trouble.map_or(Ok(is_saved.then_some(ending)), Err)

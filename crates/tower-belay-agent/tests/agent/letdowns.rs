@@ -136,7 +136,7 @@ async fn an_item_goes_on_once_the_doubt_of_a_step_inside_it_is_resolved() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_further_pass_after_a_failed_lookup_repeats_no_effect_and_labels_a_mismatch() {
+async fn a_further_try_after_a_failed_lookup_repeats_no_effect_and_labels_a_mismatch() {
     let keyed = Effect::keyed("order");
     // An outage in a step explains the item's failure, so a lookup that an effect has used is kept.
     for (effect, mail_is_step, expected) in [
@@ -161,12 +161,13 @@ async fn a_further_pass_after_a_failed_lookup_repeats_no_effect_and_labels_a_mis
             checkpoint.step("stage", &name, Effect::Repeatable, stage).await?;
             match mail_is_step {
                 true => step("mail", name, Effect::Once, &mail).await?.value,
-                false => mail.clone().oneshot(name).await?,
+                false => mail.clone().oneshot(name).await.map_err(|_| Kind::InvalidRequest)?,
             };
             Ok(Outcome::from(name))
         };
-        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
-        let item = &batch.run(numbers(1), work).await.unwrap().items[0];
+        let batch = || Batch::new(Effect::Repeatable).checkpoint(&checkpoint).leave_unfinished();
+        batch().run(numbers(1), work).await.unwrap();
+        let item = &batch().run(numbers(1), work).await.unwrap().items[0];
         assert_eq!((item.status(), *item.value().unwrap(), pay.calls()), expected);
     }
 }
@@ -252,5 +253,35 @@ async fn a_failed_read_is_tried_again_by_a_batch_or_a_loop_in_the_same_step() {
             checkpoint.step::<u64>("job", &(), Effect::Repeatable, work).await.unwrap().value,
             2
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_step_is_done_again_after_a_later_effect_only_if_the_work_fails_for_it() {
+    for effect in [Effect::Repeatable, Effect::Once, Effect::keyed("order")] {
+        for (needs_card, cards) in [(false, 1), (true, 2)] {
+            let blip = || Script::<u64, u64>::new([Step::fail(Kind::Overloaded), Step::ok(1)]);
+            let (card, bank, receipt) = (blip(), Script::new([Step::ok(1)]), blip());
+            let checkpoint =
+                Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+            let step = async |name, effect, backend: &Script<u64, u64>| {
+                let call = backend.clone().map_response(Outcome::from).oneshot(0);
+                checkpoint.step(name, &(), effect, call).await.map_err(Failure::from)
+            };
+            let work = async |number| {
+                let by_card = step("card", effect.clone(), &card).await;
+                if by_card.is_err() {
+                    step("bank", Effect::Once, &bank).await?;
+                }
+                if needs_card {
+                    by_card
+                } else {
+                    receipt.clone().oneshot(number).await.map(Outcome::from)
+                }
+            };
+            let batch = Batch::new(Effect::Repeatable).further_passes(2).checkpoint(&checkpoint);
+            let report = batch.run(numbers(1), work).await.unwrap();
+            assert_eq!((report.counts.succeeded, card.calls(), bank.calls()), (1, cards, 1));
+        }
     }
 }

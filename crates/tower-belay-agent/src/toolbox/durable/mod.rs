@@ -25,7 +25,6 @@ use crate::checkpoint::{
     Checkpoint, CheckpointError, EXPIRED, History, Letdowns, Origin, WHILE_TAKEN, fingerprint,
     question_name, replay_failure,
 };
-use crate::status::can_be_mended;
 use crate::util::lock;
 
 /// How [`Toolbox::turn_in`] ended.
@@ -188,9 +187,7 @@ impl Taking<'_> {
             match result.status() {
                 Status::InDoubt => return letdowns.met_doubt(),
                 Status::Skipped => return letdowns.keep_all(),
-                Status::Failed if result.failure().is_some_and(can_be_mended) => {
-                    letdowns.call_failed(self.place(index));
-                }
+                Status::Failed => letdowns.call_failed(self.place(index), result.failure()),
                 status if status.is_answered() && planned.has_effect() => {
                     letdowns.tool_had_effect()
                 }
