@@ -72,7 +72,7 @@ impl Checkpoint {
             self.with_letdowns(|it| it.premises.note(name, earlier));
         }
         Ok(match ending.filter(|ending| is_premise || stands(ending, self.0.lease)) {
-            Some(ending) if is_premise => Lookup::Ended(ending.map_err(replayed)),
+            Some(ending) if is_premise => Lookup::Ended(ending.map_err(|it| replayed(name, it))),
             Some(ending) => Lookup::Ended(ending),
             None => Lookup::Due(step),
         })

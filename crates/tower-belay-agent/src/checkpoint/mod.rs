@@ -58,6 +58,7 @@ mod trail;
 pub(crate) mod waits;
 
 use std::collections::HashSet;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -233,12 +234,23 @@ impl Checkpoint {
     /// `input` is everything that the answer depends on. Only a digest of its JSON is kept. For work
     /// that goes through no fallback, end with `Ok(value.into())`. A result that its JSON would not give
     /// back is an error, and if the step has had an effect, it is not done again.
-    pub async fn step<T: Serialize + DeserializeOwned>(
+    pub fn step<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         input: &(impl Serialize + ?Sized),
         effect: Effect,
         work: impl Future<Output = Result<Outcome<T>, Failure>>,
+    ) -> impl Future<Output = Result<Outcome<T>, StepError>> {
+        // An `async fn` would hold several copies of `work`, and nested steps would fill the stack.
+        self.boxed_step(name, input, effect, Box::pin(work))
+    }
+
+    async fn boxed_step<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        input: &(impl Serialize + ?Sized),
+        effect: Effect,
+        work: Pin<Box<impl Future<Output = Ending<T>>>>,
     ) -> Result<Outcome<T>, StepError> {
         let (input, mut work, mut is_redone) = (fingerprint(input)?, Some(work), false);
         loop {

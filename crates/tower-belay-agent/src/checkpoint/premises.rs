@@ -10,8 +10,6 @@ use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::status::can_be_mended;
 use crate::util::lock;
 
-const REPLAYED: &str = "replayed, because a side effect has followed it";
-
 #[derive(Default)]
 pub(super) struct Premises {
     /// No effect has followed these yet.
@@ -37,26 +35,32 @@ impl Premises {
         self.has_later_failure |= self.kept.iter().all(|it| it.0 != step);
     }
 
-    /// The kept ones, if the work has ended with one of their failures or with a verdict of its own.
+    /// The one whose failure the work has ended with or, after a verdict of the work's own, all of them.
     pub(super) fn released_by(self, ending: &Failure) -> Vec<String> {
         let words = (ending.backend(), ending.message());
-        // Two bare failures of one kind may come from anywhere.
-        let is_theirs = |(_, it): &(String, Failure)| {
-            it.kind() == ending.kind()
-                && (it.backend(), it.message()) == words
-                && words != (None, None)
+        let kept = || self.kept.iter().filter(|_| !self.has_later_failure);
+        let named = kept().find(|(step, _)| words.1.is_some_and(|it| it.ends_with(&mark(step))));
+        let is_alike =
+            |it: &Failure| it.kind() == ending.kind() && (it.backend(), it.message()) == words;
+        let alike = Vec::from_iter(kept().filter(|it| is_alike(&it.1)));
+        let released = match (named, &alike[..]) {
+            (Some(it), _) => vec![it],
+            (None, [it]) if words != (None, None) => vec![*it],
+            (None, []) if words.0.is_none() && !can_be_mended(ending) => kept().collect(),
+            // It may come from anywhere. The next try will tell, because a replayed failure names its step.
+            _ => Vec::new(),
         };
-        let is_for_them = ending.message().is_some_and(|it| it.ends_with(REPLAYED))
-            || self.kept.iter().any(is_theirs)
-            || (ending.backend().is_none() && !can_be_mended(ending));
-        let released = self.kept.into_iter().filter(|_| is_for_them && !self.has_later_failure);
-        released.map(|(step, _)| step).collect()
+        released.into_iter().map(|(step, _)| step.clone()).collect()
     }
 }
 
-pub(super) fn replayed(failure: Failure) -> Failure {
-    let message = failure.message().map_or(REPLAYED.into(), |it| format!("{it}; {REPLAYED}"));
+pub(super) fn replayed(step: &str, failure: Failure) -> Failure {
+    let message = failure.message().map_or(mark(step), |it| format!("{it}; {}", mark(step)));
     failure.with_message(message)
+}
+
+fn mark(step: &str) -> String {
+    format!("the step {step:?} was replayed, because a side effect has followed it")
 }
 
 impl Checkpoint {
@@ -83,10 +87,10 @@ impl Checkpoint {
         step: &str,
         is_premise: bool,
     ) -> Result<bool, CheckpointError> {
-        let mark = |row: &Row, record: &mut Record| {
+        let set = |row: &Row, record: &mut Record| {
             record.is_premise = is_premise;
             record.failure().is_some() && !self.is_at_work(row)
         };
-        self.edit(step, mark).await
+        self.edit(step, set).await
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tower_belay::{Budget, Failure, Limit, Provenance, Role};
+use tower_belay::{Budget, Delivery, Failure, Limit, Provenance, Role};
 
 use super::{CheckpointError, Row};
 use crate::util::digest;
@@ -255,6 +255,12 @@ impl Record {
     /// The work around it may have gone on with no answer from it, or with one that has been forgotten.
     pub(super) fn was_let_down(&self) -> bool {
         self.failure().is_some() || matches!(self.state, State::NotDone)
+    }
+
+    /// It is keyed, and has failed in a way that may hide its effect.
+    pub(super) fn has_lost_reply(&self) -> bool {
+        self.key.is_some()
+            && matches!(&self.state, State::Failed(it) if it.delivery() == Delivery::PossiblyExecuted)
     }
 
     pub(super) fn may_have_run(&self) -> bool {

@@ -104,13 +104,12 @@ impl<'a> Step<'a> {
 
     /// Gives it `key`, unless it has one from an earlier try.
     pub(crate) fn use_key(&mut self, key: Arc<str>) -> Arc<str> {
-        // Inside a step, a new input comes from our own further try, and a lost reply may hide an effect.
-        let was_lost = |it: &Record| {
-            matches!(&it.state, State::Failed(it) if it.delivery() == Delivery::PossiblyExecuted)
-                && Enclosing::current().is_some()
+        // Inside a step, a new input comes from our own further try.
+        let is_same_effect = |it: &&Record| {
+            it.input == self.record.input
+                || it.is_unsettled()
+                || (it.has_lost_reply() && Enclosing::current().is_some())
         };
-        let is_same_effect =
-            |it: &&Record| it.input == self.record.input || it.is_unsettled() || was_lost(it);
         let first = self.earlier.as_ref().filter(is_same_effect).and_then(|it| it.key.clone());
         self.record.key.insert(first.unwrap_or(key)).clone()
     }
@@ -194,7 +193,13 @@ impl<'a> Step<'a> {
         };
         // That this try was turned down says nothing of the one before.
         let was_unsettled = self.is_unsettled();
-        let ending = ending.map_err(|it| if was_unsettled { in_doubt(&it) } else { it });
+        let is_same_key = |it: &Record| it.has_lost_reply() && it.key == self.record.key;
+        let follows_lost_reply = self.earlier.as_ref().is_some_and(is_same_key);
+        let ending = ending.map_err(|it| match (was_unsettled, follows_lost_reply) {
+            (true, _) => in_doubt(&it),
+            (false, true) => it.with_delivery(Delivery::PossiblyExecuted),
+            (false, false) => it,
+        });
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));
         let is_in_doubt = ending.as_ref().is_err_and(Failure::is_in_doubt);

@@ -285,3 +285,42 @@ async fn a_failed_step_is_done_again_after_a_later_effect_only_if_the_work_fails
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_failure_of_one_step_does_not_release_another() {
+    let blip = || Script::<u64, u64>::new([Step::fail(Kind::Overloaded), Step::ok(1)]);
+    let (news, card, bank) = (blip(), blip(), Script::new([Step::ok(1)]));
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let step = async |name, backend: &Script<u64, u64>| {
+        let call = backend.clone().map_response(Outcome::from).oneshot(0);
+        checkpoint.step(name, &(), Effect::Once, call).await.map_err(Failure::from)
+    };
+    let work = async |_| {
+        let told = step("news", &news).await;
+        if step("card", &card).await.is_err() {
+            step("bank", &bank).await?;
+        }
+        told
+    };
+    let batch = Batch::new(Effect::Repeatable).further_passes(2).checkpoint(&checkpoint);
+    let report = batch.run(numbers(1), work).await.unwrap();
+    assert_eq!((report.counts.succeeded, news.calls(), card.calls(), bank.calls()), (1, 2, 1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_step_that_is_turned_down_after_a_lost_reply_may_still_have_run() {
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    for kind in [Kind::Timeout, Kind::Auth, Kind::Overloaded] {
+        let charge = async { Err::<Outcome<()>, _>(kind.into()) };
+        let error = checkpoint.step("card", &(), Effect::keyed("order"), charge).await.unwrap_err();
+        assert_eq!(Failure::from(error).delivery(), tower_belay::Delivery::PossiblyExecuted);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steps_future_does_not_grow_with_its_work() {
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let ballast = [0_u8; 50_000];
+    let work = async move { Ok(Outcome::from(std::hint::black_box(ballast).len())) };
+    assert!(size_of_val(&checkpoint.step("large", &(), Effect::Repeatable, work)) < 10_000);
+}
