@@ -4,10 +4,12 @@
 //! and a nightly job that does not finish does little on the next night.
 
 use std::collections::HashSet;
+use std::error::Error;
 
 use tower_belay::{Effect, Failure, Kind, Limit};
 
 use super::pass::Job;
+use crate::checkpoint::{CheckpointError, is_replayed};
 use crate::status::{can_be_mended, causes, root};
 
 /// So many neighbours in the input do not all look like bad items by chance.
@@ -47,7 +49,8 @@ impl Mending {
         };
         let unclear = all().find(is_unclear).filter(|_| self.has_suspect_neighbours(job.index));
         let clear = all().filter(|it| !is_unclear(it)).find(|it| can_be_mended(it));
-        if let Some(cause) = clear.or(unclear) {
+        let untried = own.iter().copied().find(|it| is_replayed(it) || needs_a_person(it));
+        if let Some(cause) = clear.or(unclear).or(untried) {
             self.cause.get_or_insert_with(|| cause.kind().to_string());
             self.is_needed |= job.effect != Effect::Repeatable
                 || all().any(|it| root(it) == Kind::QuotaExhausted);
@@ -75,6 +78,11 @@ impl Mending {
         let cause = self.cause.clone().or_else(|| is_mistyped.then(|| Kind::NotFound.to_string()));
         cause.filter(|_| self.is_needed || has_effects)
     }
+}
+
+/// The checkpoint has refused a step inside the item, as when an effect's input has changed.
+fn needs_a_person(failure: &Failure) -> bool {
+    failure.source().is_some_and(<dyn Error>::is::<CheckpointError>)
 }
 
 /// An overflow is left out, because the primary may have more room.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
+use super::record::Record;
 use super::{Change, Checkpoint, Letdowns, Step, Trail};
 
 tokio::task_local! {
@@ -44,7 +45,11 @@ impl Enclosing {
         let outer = Self::current();
         let is_ordered = step.earlier.as_ref().is_some_and(|it| it.is_redo);
         let mut letdowns = Letdowns::default();
-        checkpoint.with_letdowns(|it| letdowns.follows_mended_step = it.follows_mended_step);
+        // After a failure, whatever the work does outside its steps is done again too.
+        letdowns.follows_mended_step = !is_ordered
+            && !step.has_new_input()
+            && step.earlier.as_ref().is_some_and(Record::was_let_down);
+        checkpoint.with_letdowns(|it| letdowns.follows_mended_step |= it.follows_mended_step);
         Arc::new(Self {
             checkpoint: checkpoint.clone(),
             step: name.into(),

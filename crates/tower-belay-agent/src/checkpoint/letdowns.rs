@@ -15,7 +15,7 @@ pub(crate) struct Letdowns {
     /// The steps with a degraded answer.
     answers: Vec<String>,
     /// The results of tools' calls that failed for an outage, a key or a quota.
-    calls: Vec<String>,
+    calls: Vec<(String, Failure)>,
     pub(super) premises: Premises,
     /// A step inside has kept the result of an effect that had another input.
     pub(super) has_stale_effect: bool,
@@ -32,7 +32,8 @@ pub(crate) struct Letdowns {
 impl Letdowns {
     pub(crate) fn call_failed(&mut self, result_step: String, failure: Option<&Failure>) {
         self.premises.step_failed(&result_step);
-        self.calls.extend(failure.filter(|it| can_be_mended(it)).map(|_| result_step));
+        self.calls
+            .extend(failure.filter(|it| can_be_mended(it)).map(|it| (result_step, it.clone())));
     }
 
     /// The toolbox knows its effects again in other words, so the calls before it may still be made again.
@@ -40,7 +41,7 @@ impl Letdowns {
         self.answers.clear();
     }
 
-    /// The work will want to go on from where it is, or another result would be a new input for an effect.
+    /// The work has another reason to end, and will want to go on from where it is.
     pub(crate) fn keep_all(&mut self) {
         (self.answers, self.calls) = Default::default();
     }
@@ -84,7 +85,8 @@ impl Checkpoint {
         let has_own = record.has_effect != Some(false) && record.may_have_run();
         if (has_own || record.encloses_effect) && !is_effect(step) {
             self.with_letdowns(|it| {
-                it.keep_all();
+                it.premises.effect_has_followed(std::mem::take(&mut it.calls));
+                it.answers.clear();
                 it.has_effect = true;
             });
         }
@@ -92,28 +94,24 @@ impl Checkpoint {
 
     /// What to forget, now that a step has ended. If it is answered, the step around it may yet fail for its letdowns.
     pub(super) fn settle<T>(&self, letdowns: Letdowns, ending: &Ending<T>) -> Option<Stale> {
-        let Letdowns { answers, calls, premises, .. } = letdowns;
-        match (Status::of(ending), causes(ending).pop()) {
-            (Status::Succeeded | Status::Degraded, _) => self.with_letdowns(|outer| {
+        let (Letdowns { answers, calls, premises, .. }, status) = (letdowns, Status::of(ending));
+        if status.is_answered() {
+            self.with_letdowns(|outer| {
                 outer.answers.extend(answers);
                 outer.calls.extend(calls);
-            }),
-            (Status::Failed, Some(failure)) if failure.kind() != Kind::DeadlineExceeded => {
-                return Some(Stale {
-                    results: [answers, calls].concat(),
-                    premises: premises.released_by(failure),
-                });
-            }
-            // The limit may be one that a premise met in an earlier run.
-            (Status::Skipped, Some(failure)) => {
-                return Some(Stale {
-                    results: Vec::new(),
-                    premises: premises.released_by(failure),
-                });
-            }
-            _ => {}
+            });
+            return None;
         }
-        None
+        let failure = causes(ending).pop()?;
+        if status == Status::InDoubt || failure.kind() == Kind::DeadlineExceeded {
+            return None;
+        }
+        let released = premises.released_by(failure).into_iter();
+        let (mut results, premises): (Vec<_>, _) = released.partition(|it| premises.is_call(it));
+        if status == Status::Failed {
+            results.extend(answers.into_iter().chain(calls.into_iter().map(|(step, _)| step)));
+        }
+        Some(Stale { results, premises })
     }
 
     pub(super) async fn forget(

@@ -8,8 +8,8 @@ use tower_belay::{Attempts, Effect, Events, Failure, Kind, Outcome, Provenance, 
 
 use super::error::unsuitable;
 use super::premises::replayed;
-use super::record::State;
-use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step};
+use super::record::{Origin, State};
+use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step, inside};
 use crate::status::{can_be_mended, causes, will_pass};
 use crate::util::{canonical, digest, lock};
 
@@ -36,6 +36,12 @@ impl Checkpoint {
         };
         let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
         self.0.note_effect(earlier);
+        // Work that asks twice in one try is retrying it, and another item may make the same call.
+        let is_own =
+            |it: &Origin| Enclosing::current().is_some_and(|own| it.turn == inside(&own.step));
+        let is_premise = earlier.is_premise
+            && is_new_in_this_try(name)
+            && earlier.origin.as_ref().is_none_or(is_own);
         let has_new_input = earlier.input != step.record.input;
         let ending = match &earlier.state {
             State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
@@ -63,11 +69,11 @@ impl Checkpoint {
                 let flaws = has_new_input.then(had_other_input).into_iter();
                 Some(Ok(Outcome::new(value, flaws.fold(provenance.clone(), Provenance::with_flaw))))
             }
-            State::Failed(failure) if !has_new_input => Some(Err(failure.clone())),
+            State::Failed(failure) if !has_new_input || (is_premise && follows_mended_step) => {
+                Some(Err(failure.clone()))
+            }
             State::Failed(_) | State::Started { once: false } | State::NotDone => None,
         };
-        // Work that asks twice in one try is retrying it.
-        let is_premise = earlier.is_premise && is_new_in_this_try(name);
         if ending.is_some() && is_premise {
             self.with_letdowns(|it| it.premises.note(name, earlier));
         }

@@ -80,6 +80,7 @@ use self::journal::Journal;
 pub(crate) use self::letdowns::Letdowns;
 pub(crate) use self::look_up::{Lookup, fingerprint, replay_failure};
 pub use self::memory::MemoryStore;
+pub(crate) use self::premises::is_replayed;
 #[cfg(feature = "runner")]
 pub(crate) use self::record::{APPROVAL, TURN};
 pub(crate) use self::record::{EFFECT, EffectOrigin, Origin, Spent, is_effect};

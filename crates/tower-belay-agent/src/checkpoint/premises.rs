@@ -10,11 +10,15 @@ use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::status::can_be_mended;
 use crate::util::lock;
 
+const REPLAYED: &str = "was replayed, because a side effect has followed it";
+
 #[derive(Default)]
 pub(super) struct Premises {
     /// No effect has followed these yet.
     open: Vec<(String, Failure)>,
     kept: Vec<(String, Failure)>,
+    /// The saved results of failed calls that an effect has followed.
+    calls: Vec<(String, Failure)>,
     /// Another step or a tool's call has failed since they were kept.
     has_later_failure: bool,
 }
@@ -26,9 +30,19 @@ impl Premises {
         if record.is_premise {
             self.kept.push((step.into(), failure.clone()));
             self.has_later_failure = false;
-        } else if !record.encloses_effect {
-            self.open.push((step.into(), failure.clone()));
+        } else {
+            self.has_later_failure = true;
+            self.open.extend((!record.encloses_effect).then(|| (step.into(), failure.clone())));
         }
+    }
+
+    pub(super) fn effect_has_followed(&mut self, calls: Vec<(String, Failure)>) {
+        self.calls.extend(calls);
+        self.has_later_failure = false;
+    }
+
+    pub(super) fn is_call(&self, step: &str) -> bool {
+        self.calls.iter().any(|it| it.0 == step)
     }
 
     pub(super) fn step_failed(&mut self, step: &str) {
@@ -36,9 +50,9 @@ impl Premises {
     }
 
     /// The one whose failure the work has ended with or, after a verdict of the work's own, all of them.
-    pub(super) fn released_by(self, ending: &Failure) -> Vec<String> {
+    pub(super) fn released_by(&self, ending: &Failure) -> Vec<String> {
         let words = (ending.backend(), ending.message());
-        let kept = || self.kept.iter().filter(|_| !self.has_later_failure);
+        let kept = || self.kept.iter().chain(&self.calls).filter(|_| !self.has_later_failure);
         let named = kept().find(|(step, _)| words.1.is_some_and(|it| it.ends_with(&mark(step))));
         let is_alike =
             |it: &Failure| it.kind() == ending.kind() && (it.backend(), it.message()) == words;
@@ -60,7 +74,12 @@ pub(super) fn replayed(step: &str, failure: Failure) -> Failure {
 }
 
 fn mark(step: &str) -> String {
-    format!("the step {step:?} was replayed, because a side effect has followed it")
+    format!("the step {step:?} {REPLAYED}")
+}
+
+/// Whether it was not really tried this time.
+pub(crate) fn is_replayed(failure: &Failure) -> bool {
+    failure.message().is_some_and(|it| it.ends_with(REPLAYED))
 }
 
 impl Checkpoint {

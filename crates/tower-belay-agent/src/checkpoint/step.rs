@@ -34,7 +34,7 @@ pub(crate) struct Step<'a> {
     /// Somebody has said that it is not done, since the run came to have gaps.
     is_vouched_for: bool,
     /// The steps after it may rest on how it ends. A batch's items do not rest on each other.
-    pub(super) may_be_premise: bool,
+    pub(crate) may_be_premise: bool,
 }
 
 /// Keeps a second call in this process off the same step.
@@ -242,6 +242,8 @@ impl<'a> Step<'a> {
         let checkpoint = self.active.checkpoint;
         checkpoint.tell_enclosing(&self.active.name, &self.record);
         if self.may_be_premise {
+            Enclosing::current()
+                .inspect(|it| _ = lock(&it.passed).insert(self.active.name.clone()));
             checkpoint.with_letdowns(|it| it.premises.note(&self.active.name, &self.record));
         }
         if let Some(letdowns) = checkpoint.settle(letdowns, &ending).filter(|_| is_saved) {

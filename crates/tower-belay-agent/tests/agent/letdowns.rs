@@ -89,8 +89,10 @@ async fn a_degraded_answer_that_a_step_turns_down_is_asked_for_again_unless_it_w
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failed_call_is_kept_if_a_step_at_any_depth_has_acted_on_it() {
-    for is_nested in [false, true] {
+async fn a_failed_call_that_an_effect_has_followed_is_kept_unless_the_work_fails_for_it() {
+    for (is_nested, kind, calls) in
+        [(false, Kind::Overloaded, 1), (true, Kind::Overloaded, 1), (true, Kind::Unknown, 2)]
+    {
         let (store, (mail, toolbox)) = (MemoryStore::new(), mailer());
         for _ in 0..3 {
             let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
@@ -104,11 +106,11 @@ async fn a_failed_call_is_kept_if_a_step_at_any_depth_has_acted_on_it() {
                     true => checkpoint.step("stage", &status, Effect::Repeatable, pay).await?,
                     false => pay.await?,
                 };
-                Err::<Outcome<()>, _>(Kind::InvalidRequest.into())
+                Err::<Outcome<()>, _>(kind.into())
             };
             checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
         }
-        assert_eq!(mail.calls(), 1);
+        assert_eq!(mail.calls(), calls);
     }
 }
 
@@ -323,4 +325,40 @@ async fn a_steps_future_does_not_grow_with_its_work() {
     let ballast = [0_u8; 50_000];
     let work = async move { Ok(Outcome::from(std::hint::black_box(ballast).len())) };
     assert!(size_of_val(&checkpoint.step("large", &(), Effect::Repeatable, work)) < 10_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_turns_failed_effect_is_not_had_after_its_alternative() {
+    let (store, (mail, toolbox)) = (MemoryStore::new(), mailer());
+    for _ in 0..2 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async {
+            toolbox().turn([ToolCall::new("1", "mail", json!({ "text": "hello" }))]).await;
+            checkpoint.step("letter", &(), Effect::Once, async { Ok(Outcome::from(())) }).await?;
+            Err::<Outcome<()>, _>(Kind::Overloaded.into())
+        };
+        checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+    }
+    assert_eq!(mail.calls(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_item_that_is_held_up_by_its_checkpoint_leaves_the_batch_unfinished() {
+    for has_new_input in [false, true] {
+        let store = MemoryStore::new();
+        for run in 0..2 {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+            let work = async |input: u64| {
+                let pay = async { Err::<Outcome<()>, _>(Kind::Unknown.into()) };
+                let paid = checkpoint.step("pay", &(), Effect::Repeatable, pay).await;
+                checkpoint
+                    .step("ship", &input, Effect::Once, async { Ok(Outcome::from(())) })
+                    .await?;
+                Ok(paid?)
+            };
+            let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint).leave_unfinished();
+            let input = futures_util::stream::iter([("item", if has_new_input { run } else { 0 })]);
+            assert_eq!(batch.run(input, work).await.unwrap().is_finished(), run == 0);
+        }
+    }
 }

@@ -247,6 +247,8 @@ impl Taking<'_> {
     ) -> Result<Option<ToolResult>, CheckpointError> {
         let key = approved.terms.key.clone().map(|key| step.use_key(key));
         self.note_effect(call, approved, &name, &mut step);
+        // A plain turn saves no results, so only this row can replay a failure.
+        step.may_be_premise = self.own_row.calls.is_none();
         let mut answer = None;
         let work = async {
             let result = answer.insert(self.toolbox.answer(approved, Guard::Checkpoint(key)).await);
