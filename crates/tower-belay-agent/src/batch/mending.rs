@@ -51,7 +51,10 @@ impl Mending {
         let clear = all().filter(|it| !is_unclear(it)).find(|it| can_be_mended(it));
         let untried = own.iter().copied().find(|it| is_replayed(it) || needs_a_person(it));
         if let Some(cause) = clear.or(unclear).or(untried) {
-            self.cause.get_or_insert_with(|| cause.kind().to_string());
+            let replay = all().find(|it| it.kind() == cause.kind() && is_replayed(it));
+            let how =
+                replay.and_then(Failure::message).map(|it| format!(" ({it})")).unwrap_or_default();
+            self.cause.get_or_insert_with(|| format!("{}{how}", cause.kind()));
             self.is_needed |= job.effect != Effect::Repeatable
                 || all().any(|it| root(it) == Kind::QuotaExhausted);
         }

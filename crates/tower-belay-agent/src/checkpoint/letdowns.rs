@@ -36,8 +36,9 @@ impl Letdowns {
             .extend(failure.filter(|it| can_be_mended(it)).map(|it| (result_step, it.clone())));
     }
 
-    /// The toolbox knows its effects again in other words, so the calls before it may still be made again.
-    pub(crate) fn tool_had_effect(&mut self) {
+    /// The effect may rest on what came before it.
+    pub(crate) fn had_effect(&mut self) {
+        self.premises.effect_has_followed(std::mem::take(&mut self.calls));
         self.answers.clear();
     }
 
@@ -85,8 +86,7 @@ impl Checkpoint {
         let has_own = record.has_effect != Some(false) && record.may_have_run();
         if (has_own || record.encloses_effect) && !is_effect(step) {
             self.with_letdowns(|it| {
-                it.premises.effect_has_followed(std::mem::take(&mut it.calls));
-                it.answers.clear();
+                it.had_effect();
                 it.has_effect = true;
             });
         }

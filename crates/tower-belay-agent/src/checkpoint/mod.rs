@@ -80,7 +80,8 @@ use self::journal::Journal;
 pub(crate) use self::letdowns::Letdowns;
 pub(crate) use self::look_up::{Lookup, fingerprint, replay_failure};
 pub use self::memory::MemoryStore;
-pub(crate) use self::premises::is_replayed;
+use self::premises::Reading;
+pub(crate) use self::premises::{is_replayed, replayed};
 #[cfg(feature = "runner")]
 pub(crate) use self::record::{APPROVAL, TURN};
 pub(crate) use self::record::{EFFECT, EffectOrigin, Origin, Spent, is_effect};
@@ -273,7 +274,11 @@ impl Checkpoint {
                     step.may_be_premise = true;
                     is_redone = step.earlier.is_some();
                     self.with_trail(|it| it.begin(step.has_new_input()));
-                    step.perform(async { work.take().expect("just checked").await }).await?
+                    let reading = Reading::begin(self, name, &input, &effect);
+                    let ending =
+                        step.perform(async { work.take().expect("just checked").await }).await;
+                    reading.end();
+                    ending?
                 }
             };
             if let Some(ending) = ending {

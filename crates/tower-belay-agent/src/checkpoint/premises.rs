@@ -3,19 +3,23 @@
 //! The effect may have been had in their place, or rest on their default, so the next try sees them
 //! fail as they did. They are released once the work fails for them.
 
-use tower_belay::Failure;
+use std::sync::Arc;
+
+use tower_belay::{Effect, Failure, Kind};
 
 use super::record::Record;
 use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::status::can_be_mended;
 use crate::util::lock;
 
-const REPLAYED: &str = "was replayed, because a side effect has followed it";
+const REPLAYED: &str = "was replayed from the checkpoint, until you `redo` it";
 
 #[derive(Default)]
 pub(super) struct Premises {
     /// No effect has followed these yet.
     open: Vec<(String, Failure)>,
+    /// The same for reads that the work has stopped waiting for, each with the digest of its input.
+    unended: Vec<(String, String)>,
     kept: Vec<(String, Failure)>,
     /// The saved results of failed calls that an effect has followed.
     calls: Vec<(String, Failure)>,
@@ -68,7 +72,33 @@ impl Premises {
     }
 }
 
-pub(super) fn replayed(step: &str, failure: Failure) -> Failure {
+/// Tells the step around a read if that read is dropped, as by a timeout of the caller's own.
+pub(super) struct Reading(Option<(Arc<Enclosing>, (String, String))>);
+
+impl Reading {
+    pub(super) fn begin(checkpoint: &Checkpoint, step: &str, input: &str, effect: &Effect) -> Self {
+        let around = Enclosing::current().filter(|it| it.checkpoint.name() == checkpoint.name());
+        Self(
+            around
+                .filter(|_| *effect == Effect::Repeatable)
+                .map(|it| (it, (step.into(), input.into()))),
+        )
+    }
+
+    pub(super) fn end(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        if let Some((around, read)) = self.0.take() {
+            lock(&around.letdowns).premises.unended.push(read);
+        }
+    }
+}
+
+pub(crate) fn replayed(step: &str, failure: Failure) -> Failure {
     let message = failure.message().map_or(mark(step), |it| format!("{it}; {}", mark(step)));
     failure.with_message(message)
 }
@@ -87,6 +117,17 @@ impl Checkpoint {
     pub(super) async fn keep_premises(&self) -> Result<(), CheckpointError> {
         let mut around = Enclosing::current().filter(|it| it.checkpoint.name() == self.name());
         while let Some(enclosing) = around {
+            let unended = std::mem::take(&mut lock(&enclosing.letdowns).premises.unended);
+            for (step, input) in unended {
+                let Some(taken) = self.take(&step, input, Effect::Repeatable).await? else {
+                    continue;
+                };
+                let failure =
+                    Failure::new(Kind::Timeout).with_message("it was dropped before it ended");
+                taken.fail_if_unended(failure.clone()).await?;
+                lock(&enclosing.passed).insert(step.clone());
+                lock(&enclosing.letdowns).premises.open.push((step, failure));
+            }
             let open = lock(&enclosing.letdowns).premises.open.clone();
             for (step, failure) in open {
                 let is_kept = self.mark_premise(&step, true).await?;

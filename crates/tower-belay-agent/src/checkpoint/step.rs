@@ -162,6 +162,22 @@ impl<'a> Step<'a> {
             .then(|| self.active.checkpoint.1.report_doubt(doubt)))
     }
 
+    /// Saves `failure` as the ending of a step that has none.
+    pub(super) async fn fail_if_unended(
+        mut self: Box<Self>,
+        failure: Failure,
+    ) -> Result<(), CheckpointError> {
+        if self
+            .earlier
+            .as_ref()
+            .is_none_or(|it| matches!(it.state, State::Started { once: false } | State::NotDone))
+        {
+            self.record.state = State::Failed(failure);
+            self.save(Duration::ZERO, false).await?;
+        }
+        Ok(())
+    }
+
     /// `None` if another worker has taken the step: before the work began, or while it ran.
     pub(crate) async fn perform<T: Serialize + DeserializeOwned>(
         mut self: Box<Self>,

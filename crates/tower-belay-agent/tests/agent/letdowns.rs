@@ -362,3 +362,44 @@ async fn an_item_that_is_held_up_by_its_checkpoint_leaves_the_batch_unfinished()
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_the_work_gave_up_on_decides_the_same_way_on_the_next_try() {
+    let read = Script::<(), ()>::new([Step::hang(), Step::ok(())]);
+    let (store, paid) = (MemoryStore::new(), std::sync::Mutex::new(Vec::new()));
+    for _ in 0..2 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async {
+            let look = read.clone().map_response(Outcome::from).oneshot(());
+            let look = checkpoint.step("look", &(), Effect::Repeatable, look);
+            let has_card = tokio::time::timeout(secs(2), look).await.is_ok_and(|it| it.is_ok());
+            let way = if has_card { "card" } else { "bank" };
+            let pay = async { Ok(Outcome::from(paid.lock().unwrap().extend([way]))) };
+            checkpoint.step(way, &(), Effect::Once, pay).await?;
+            Err::<Outcome<()>, _>(Kind::Overloaded.into())
+        };
+        checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+    }
+    assert_eq!(*paid.lock().unwrap(), ["bank"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_a_later_turn_has_replaced_is_replayed_and_the_report_says_so() {
+    let (store, (mail, toolbox)) = (MemoryStore::new(), mailer());
+    for run in 0..2 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async |_| {
+            send(&toolbox(), &checkpoint).await;
+            let other = [ToolCall::new("2", "mail", json!({ "text": "another way" }))];
+            toolbox().turn_in(&checkpoint, "next", other).await?;
+            Err::<Outcome<()>, _>(Kind::Auth.into())
+        };
+        let batch = Batch::new(Effect::Repeatable).checkpoint(&checkpoint);
+        let report = batch.run(numbers(1), work).await.unwrap().to_string();
+        assert_eq!(
+            (report.contains("\"turn/0\" was replayed"), mail.calls()),
+            (run == 1, 2),
+            "{report}"
+        );
+    }
+}

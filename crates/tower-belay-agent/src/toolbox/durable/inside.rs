@@ -8,7 +8,8 @@ use tower_belay::{Failure, Kind, Stop};
 use super::resuming::{shared_words, tool_of};
 use super::{Answer, Call, Taking};
 use crate::checkpoint::{
-    Change, CheckpointError, EarlierEffect, Enclosing, History, Letdowns, Origin, family_of, inside,
+    Change, CheckpointError, EarlierEffect, Enclosing, History, Letdowns, Origin, family_of,
+    inside, is_replayed, replay_failure,
 };
 use crate::toolbox::effects::Planned;
 use crate::toolbox::unapproved;
@@ -31,12 +32,13 @@ impl Toolbox {
                 self.0.max_result,
             )
         });
+        replay_failure(result.failure().filter(|it| is_replayed(it))).await;
         let may_have_run = result.status().is_answered() || result.status() == Status::InDoubt;
         enclosing.has_had_effect.fetch_or(may_have_run && planned.terms.is_once, Relaxed);
         if result.status() == Status::InDoubt {
             enclosing.checkpoint.with_letdowns(Letdowns::met_doubt);
         } else if may_have_run {
-            enclosing.checkpoint.with_letdowns(Letdowns::tool_had_effect);
+            enclosing.checkpoint.with_letdowns(Letdowns::had_effect);
         }
         result
     }

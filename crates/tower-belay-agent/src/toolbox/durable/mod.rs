@@ -23,7 +23,7 @@ use super::{Guard, ToolCall, ToolResult, Toolbox, in_order, unacceptable};
 use crate::Status;
 use crate::checkpoint::{
     Checkpoint, CheckpointError, EXPIRED, History, Letdowns, Origin, WHILE_TAKEN, fingerprint,
-    question_name, replay_failure,
+    question_name, replay_failure, replayed,
 };
 use crate::util::lock;
 
@@ -158,7 +158,10 @@ impl Taking<'_> {
                         results.push(result);
                     }
                     Answer::Replayed(result) => {
-                        replay_failure(result.failure()).await;
+                        let failure = result
+                            .failure()
+                            .map(|it| replayed(&self.place(results.len()), it.clone()));
+                        replay_failure(failure.as_ref()).await;
                         results.push(result);
                     }
                     Answer::AwaitsApproval => waiting.push(planned.call.clone()),
@@ -183,15 +186,21 @@ impl Taking<'_> {
     }
 
     fn note_letdowns(&self, results: &[ToolResult], letdowns: &mut Letdowns) {
-        for (index, (planned, result)) in self.calls.iter().zip(results).enumerate() {
+        // One turn's calls do not rest on each other, so its effects follow only earlier turns.
+        if self
+            .calls
+            .iter()
+            .zip(results)
+            .any(|(call, it)| call.has_effect() && it.status().is_answered())
+        {
+            letdowns.had_effect();
+        }
+        for (index, result) in results.iter().enumerate() {
             match result.status() {
                 Status::InDoubt => return letdowns.met_doubt(),
                 Status::Skipped => return letdowns.keep_all(),
                 Status::Failed => letdowns.call_failed(self.place(index), result.failure()),
-                status if status.is_answered() && planned.has_effect() => {
-                    letdowns.tool_had_effect()
-                }
-                _ => {}
+                Status::Succeeded | Status::Degraded => {}
             }
         }
     }
