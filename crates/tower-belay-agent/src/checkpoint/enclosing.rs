@@ -40,6 +40,13 @@ pub(crate) struct EarlierEffect {
     pub(crate) lent_in: Option<u32>,
 }
 
+impl Checkpoint {
+    /// The step around the caller, if it is one of this checkpoint's.
+    pub(super) fn enclosing(&self) -> Option<Arc<Enclosing>> {
+        Enclosing::current().filter(|it| it.checkpoint.name() == self.name())
+    }
+}
+
 impl Enclosing {
     pub(super) fn new(checkpoint: &Checkpoint, name: &str, step: &Step) -> Arc<Self> {
         let outer = Self::current();
@@ -63,7 +70,7 @@ impl Enclosing {
             has_had_effect: false.into(),
             is_further_try: step.earlier.is_some()
                 || outer.as_ref().is_some_and(|it| it.is_further_try),
-            outer: outer.filter(|it| it.checkpoint.name() == checkpoint.name()),
+            outer: checkpoint.enclosing(),
             passed: Default::default(),
         })
     }

@@ -5,7 +5,7 @@ use tower_belay::{Failure, Kind};
 use super::look_up::is_other_input;
 use super::premises::Premises;
 use super::record::{Record, State, is_effect};
-use super::{Checkpoint, CheckpointError, Enclosing, Ending, Row};
+use super::{Checkpoint, CheckpointError, Ending, Row};
 use crate::Status;
 use crate::status::{can_be_mended, causes};
 use crate::util::lock;
@@ -31,7 +31,7 @@ pub(crate) struct Letdowns {
 
 impl Letdowns {
     pub(crate) fn call_failed(&mut self, result_step: String, failure: Option<&Failure>) {
-        self.premises.step_failed(&result_step);
+        self.premises.step_failed();
         self.calls
             .extend(failure.filter(|it| can_be_mended(it)).map(|it| (result_step, it.clone())));
     }
@@ -40,6 +40,7 @@ impl Letdowns {
     pub(crate) fn had_effect(&mut self) {
         self.premises.effect_has_followed(std::mem::take(&mut self.calls));
         self.answers.clear();
+        self.has_effect = true;
     }
 
     /// The work has another reason to end, and will want to go on from where it is.
@@ -61,7 +62,7 @@ impl Letdowns {
             }
             Status::InDoubt => self.met_doubt(),
             Status::Failed | Status::Skipped => {
-                self.premises.step_failed(name);
+                self.premises.step_failed();
                 if causes(ending).into_iter().any(can_be_mended) {
                     self.keep_all();
                 }
@@ -71,9 +72,9 @@ impl Letdowns {
 }
 
 impl Checkpoint {
-    /// Tells the step around the caller, if it is one of this checkpoint's.
+    /// Tells the step around the caller.
     pub(crate) fn with_letdowns(&self, edit: impl FnOnce(&mut Letdowns)) {
-        if let Some(step) = Enclosing::current().filter(|it| it.checkpoint.name() == self.name()) {
+        if let Some(step) = self.enclosing() {
             edit(&mut lock(&step.letdowns));
         }
     }
@@ -85,10 +86,7 @@ impl Checkpoint {
         }
         let has_own = record.has_effect != Some(false) && record.may_have_run();
         if (has_own || record.encloses_effect) && !is_effect(step) {
-            self.with_letdowns(|it| {
-                it.had_effect();
-                it.has_effect = true;
-            });
+            self.with_letdowns(Letdowns::had_effect);
         }
     }
 

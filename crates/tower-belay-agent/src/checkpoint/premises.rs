@@ -4,7 +4,9 @@
 //! fail as they did. They are released once the work fails for them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use tokio::time::Instant;
 use tower_belay::{Effect, Failure, Kind};
 
 use super::record::Record;
@@ -12,14 +14,16 @@ use super::{Checkpoint, CheckpointError, Enclosing, Row};
 use crate::status::can_be_mended;
 use crate::util::lock;
 
-const REPLAYED: &str = "was replayed from the checkpoint, until you `redo` it";
+const REPLAYED: &str = "was replayed from the checkpoint";
 
 #[derive(Default)]
 pub(super) struct Premises {
     /// No effect has followed these yet.
     open: Vec<(String, Failure)>,
-    /// The same for reads that the work has stopped waiting for, each with the digest of its input.
-    unended: Vec<(String, String)>,
+    /// The same for reads that the work has stopped waiting for.
+    dropped: Vec<Dropped>,
+    /// This try has replayed these, and has not yet come to the effect. If it ends here, it has taken another way.
+    replayed: Vec<(String, Failure)>,
     kept: Vec<(String, Failure)>,
     /// The saved results of failed calls that an effect has followed.
     calls: Vec<(String, Failure)>,
@@ -32,8 +36,7 @@ impl Premises {
     pub(super) fn note(&mut self, step: &str, record: &Record) {
         let Some(failure) = record.failure().filter(|_| !record.is_unsettled()) else { return };
         if record.is_premise {
-            self.kept.push((step.into(), failure.clone()));
-            self.has_later_failure = false;
+            self.replayed.push((step.into(), failure.clone()));
         } else {
             self.has_later_failure = true;
             self.open.extend((!record.encloses_effect).then(|| (step.into(), failure.clone())));
@@ -42,6 +45,7 @@ impl Premises {
 
     pub(super) fn effect_has_followed(&mut self, calls: Vec<(String, Failure)>) {
         self.calls.extend(calls);
+        self.kept.append(&mut self.replayed);
         self.has_later_failure = false;
     }
 
@@ -49,8 +53,8 @@ impl Premises {
         self.calls.iter().any(|it| it.0 == step)
     }
 
-    pub(super) fn step_failed(&mut self, step: &str) {
-        self.has_later_failure |= self.kept.iter().all(|it| it.0 != step);
+    pub(super) fn step_failed(&mut self) {
+        self.has_later_failure = true;
     }
 
     /// The one whose failure the work has ended with or, after a verdict of the work's own, all of them.
@@ -72,28 +76,41 @@ impl Premises {
     }
 }
 
-/// Tells the step around a read if that read is dropped, as by a timeout of the caller's own.
-pub(super) struct Reading(Option<(Arc<Enclosing>, (String, String))>);
+struct Dropped {
+    step: String,
+    input: String,
+    waited: Duration,
+}
 
-impl Reading {
-    pub(super) fn begin(checkpoint: &Checkpoint, step: &str, input: &str, effect: &Effect) -> Self {
-        let around = Enclosing::current().filter(|it| it.checkpoint.name() == checkpoint.name());
-        Self(
-            around
-                .filter(|_| *effect == Effect::Repeatable)
-                .map(|it| (it, (step.into(), input.into()))),
-        )
+/// Tells the step around a read if that read is dropped, as by a timeout of the caller's own.
+pub(super) struct Reading<'a> {
+    around: Option<Arc<Enclosing>>,
+    step: &'a str,
+    input: &'a str,
+    start: Instant,
+}
+
+impl<'a> Reading<'a> {
+    pub(super) fn begin(
+        checkpoint: &Checkpoint,
+        step: &'a str,
+        input: &'a str,
+        effect: &Effect,
+    ) -> Self {
+        let around = checkpoint.enclosing().filter(|_| *effect == Effect::Repeatable);
+        Self { around, step, input, start: Instant::now() }
     }
 
     pub(super) fn end(mut self) {
-        self.0 = None;
+        self.around = None;
     }
 }
 
-impl Drop for Reading {
+impl Drop for Reading<'_> {
     fn drop(&mut self) {
-        if let Some((around, read)) = self.0.take() {
-            lock(&around.letdowns).premises.unended.push(read);
+        if let Some(around) = &self.around {
+            let (step, input, waited) = (self.step.into(), self.input.into(), self.start.elapsed());
+            lock(&around.letdowns).premises.dropped.push(Dropped { step, input, waited });
         }
     }
 }
@@ -115,16 +132,16 @@ pub(crate) fn is_replayed(failure: &Failure) -> bool {
 impl Checkpoint {
     /// Saves that an effect is about to follow the open ones, in every step around it.
     pub(super) async fn keep_premises(&self) -> Result<(), CheckpointError> {
-        let mut around = Enclosing::current().filter(|it| it.checkpoint.name() == self.name());
+        let mut around = self.enclosing();
         while let Some(enclosing) = around {
-            let unended = std::mem::take(&mut lock(&enclosing.letdowns).premises.unended);
-            for (step, input) in unended {
+            let dropped = std::mem::take(&mut lock(&enclosing.letdowns).premises.dropped);
+            for Dropped { step, input, waited } in dropped {
                 let Some(taken) = self.take(&step, input, Effect::Repeatable).await? else {
                     continue;
                 };
                 let failure =
                     Failure::new(Kind::Timeout).with_message("it was dropped before it ended");
-                taken.fail_if_unended(failure.clone()).await?;
+                taken.save_as_dropped(failure.clone(), waited).await?;
                 lock(&enclosing.passed).insert(step.clone());
                 lock(&enclosing.letdowns).premises.open.push((step, failure));
             }

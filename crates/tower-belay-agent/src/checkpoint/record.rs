@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,9 @@ pub(super) struct Record {
     /// It got no answer, and an effect has followed it, so it is replayed as it was.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_premise: bool,
+    /// How long the work waited for it before going on without it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) dropped_after: Option<Duration>,
     /// Somebody has called `redo`, so the effects inside it are to be had again too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_redo: bool,
@@ -202,6 +206,7 @@ impl Record {
             encloses_effect: false,
             is_mended: false,
             is_premise: false,
+            dropped_after: None,
             is_redo: false,
             is_precious: false,
             times_undone: None,

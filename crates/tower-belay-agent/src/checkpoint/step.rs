@@ -163,16 +163,17 @@ impl<'a> Step<'a> {
     }
 
     /// Saves `failure` as the ending of a step that has none.
-    pub(super) async fn fail_if_unended(
+    pub(super) async fn save_as_dropped(
         mut self: Box<Self>,
         failure: Failure,
+        waited: Duration,
     ) -> Result<(), CheckpointError> {
         if self
             .earlier
             .as_ref()
             .is_none_or(|it| matches!(it.state, State::Started { once: false } | State::NotDone))
         {
-            self.record.state = State::Failed(failure);
+            (self.record.state, self.record.dropped_after) = (State::Failed(failure), Some(waited));
             self.save(Duration::ZERO, false).await?;
         }
         Ok(())

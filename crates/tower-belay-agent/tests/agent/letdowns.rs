@@ -367,18 +367,19 @@ async fn an_item_that_is_held_up_by_its_checkpoint_leaves_the_batch_unfinished()
 async fn a_read_that_the_work_gave_up_on_decides_the_same_way_on_the_next_try() {
     let read = Script::<(), ()>::new([Step::hang(), Step::ok(())]);
     let (store, paid) = (MemoryStore::new(), std::sync::Mutex::new(Vec::new()));
-    for _ in 0..2 {
+    for _ in 0..3 {
         let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
         let work = async {
             let look = read.clone().map_response(Outcome::from).oneshot(());
             let look = checkpoint.step("look", &(), Effect::Repeatable, look);
-            let has_card = tokio::time::timeout(secs(2), look).await.is_ok_and(|it| it.is_ok());
+            let has_card = tokio::time::timeout(secs(2), look).await.ok().transpose()?.is_some();
             let way = if has_card { "card" } else { "bank" };
             let pay = async { Ok(Outcome::from(paid.lock().unwrap().extend([way]))) };
             checkpoint.step(way, &(), Effect::Once, pay).await?;
             Err::<Outcome<()>, _>(Kind::Overloaded.into())
         };
-        checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+        let error = checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+        assert_eq!(Failure::from(error).kind(), Kind::Overloaded);
     }
     assert_eq!(*paid.lock().unwrap(), ["bank"]);
 }
@@ -402,4 +403,25 @@ async fn a_call_that_a_later_turn_has_replaced_is_replayed_and_the_report_says_s
             "{report}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_that_ends_before_the_alternative_does_not_release_the_failed_step() {
+    let card = Script::<(), ()>::new([Step::fail(Kind::InvalidRequest), Step::ok(())]);
+    let store = MemoryStore::new();
+    for run in 0..3 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async {
+            let pay = card.clone().map_response(Outcome::from).oneshot(());
+            match checkpoint.step("card", &(), Effect::Once, pay).await {
+                Err(_) if run == 0 => {
+                    checkpoint.step("bank", &(), Effect::Once, async { Ok(().into()) }).await?
+                }
+                other => other?,
+            };
+            Err::<Outcome<()>, _>(Kind::Overloaded.into())
+        };
+        checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+    }
+    assert_eq!(card.calls(), 1);
 }
