@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
+use tokio::time::Instant;
+
 use super::record::Record;
 use super::{Change, Checkpoint, Letdowns, Step, Trail};
 
@@ -27,6 +29,7 @@ pub(crate) struct Enclosing {
     pub(crate) has_had_effect: AtomicBool,
     /// It has been tried before, or a step around it has.
     pub(super) is_further_try: bool,
+    pub(super) start: Instant,
     pub(super) outer: Option<Arc<Self>>,
     /// The names of the steps that this try has come to.
     pub(super) passed: Mutex<HashSet<String>>,
@@ -70,6 +73,7 @@ impl Enclosing {
             has_had_effect: false.into(),
             is_further_try: step.earlier.is_some()
                 || outer.as_ref().is_some_and(|it| it.is_further_try),
+            start: Instant::now(),
             outer: checkpoint.enclosing(),
             passed: Default::default(),
         })

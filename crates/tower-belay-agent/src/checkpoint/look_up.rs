@@ -78,7 +78,7 @@ impl Checkpoint {
             self.with_letdowns(|it| it.premises.note(name, earlier));
             // Whatever dropped it must have time to do so again, or the work would take another way.
             if let Some(waited) = earlier.dropped_after {
-                tokio::time::sleep(waited * 2 + Duration::from_secs(1)).await;
+                tokio::time::sleep(waited + Duration::from_secs(1)).await;
             }
         }
         Ok(match ending.filter(|ending| is_premise || stands(ending, self.0.lease)) {

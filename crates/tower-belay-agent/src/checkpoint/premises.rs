@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tower_belay::{Effect, Failure, Kind};
 
 use super::record::Record;
@@ -87,7 +86,6 @@ pub(super) struct Reading<'a> {
     around: Option<Arc<Enclosing>>,
     step: &'a str,
     input: &'a str,
-    start: Instant,
 }
 
 impl<'a> Reading<'a> {
@@ -98,7 +96,7 @@ impl<'a> Reading<'a> {
         effect: &Effect,
     ) -> Self {
         let around = checkpoint.enclosing().filter(|_| *effect == Effect::Repeatable);
-        Self { around, step, input, start: Instant::now() }
+        Self { around, step, input }
     }
 
     pub(super) fn end(mut self) {
@@ -109,7 +107,8 @@ impl<'a> Reading<'a> {
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
         if let Some(around) = &self.around {
-            let (step, input, waited) = (self.step.into(), self.input.into(), self.start.elapsed());
+            let (step, input, waited) =
+                (self.step.into(), self.input.into(), around.start.elapsed());
             lock(&around.letdowns).premises.dropped.push(Dropped { step, input, waited });
         }
     }

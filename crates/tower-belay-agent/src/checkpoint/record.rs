@@ -89,7 +89,7 @@ pub(super) struct Record {
     /// It got no answer, and an effect has followed it, so it is replayed as it was.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_premise: bool,
-    /// How long the work waited for it before going on without it.
+    /// How long the work had run when it dropped it. A limit that it shared with other steps is no longer than that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) dropped_after: Option<Duration>,
     /// Somebody has called `redo`, so the effects inside it are to be had again too.

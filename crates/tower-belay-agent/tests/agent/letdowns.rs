@@ -372,7 +372,15 @@ async fn a_read_that_the_work_gave_up_on_decides_the_same_way_on_the_next_try() 
         let work = async {
             let look = read.clone().map_response(Outcome::from).oneshot(());
             let look = checkpoint.step("look", &(), Effect::Repeatable, look);
-            let has_card = tokio::time::timeout(secs(2), look).await.ok().transpose()?.is_some();
+            let look = async {
+                let first = async {
+                    tokio::time::sleep(secs(9)).await;
+                    Ok(Outcome::from(()))
+                };
+                checkpoint.step("first", &(), Effect::Repeatable, first).await?;
+                look.await
+            };
+            let has_card = tokio::time::timeout(secs(10), look).await.ok().transpose()?.is_some();
             let way = if has_card { "card" } else { "bank" };
             let pay = async { Ok(Outcome::from(paid.lock().unwrap().extend([way]))) };
             checkpoint.step(way, &(), Effect::Once, pay).await?;
