@@ -124,7 +124,7 @@ impl Checkpoint {
             self.edit(&step, forget).await?;
         }
         for step in premises {
-            self.mark_premise(&step, false).await?;
+            self.mark_premise(&step, 0).await?;
         }
         Ok(())
     }

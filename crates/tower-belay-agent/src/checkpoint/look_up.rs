@@ -8,8 +8,8 @@ use tower_belay::{Attempts, Effect, Events, Failure, Kind, Outcome, Provenance, 
 
 use super::error::unsuitable;
 use super::premises::replayed;
-use super::record::{Origin, State};
-use super::{Checkpoint, CheckpointError, Enclosing, Ending, Step, inside};
+use super::record::State;
+use super::{Checkpoint, CheckpointError, Ending, Step, inside};
 use crate::status::{can_be_mended, causes, will_pass};
 use crate::util::{canonical, digest, lock};
 
@@ -36,12 +36,11 @@ impl Checkpoint {
         };
         let Some(earlier) = &step.earlier else { return Ok(Lookup::Due(step)) };
         self.0.note_effect(earlier);
-        // Work that asks twice in one try is retrying it, and another item may make the same call.
-        let is_own =
-            |it: &Origin| Enclosing::current().is_some_and(|own| it.turn == inside(&own.step));
-        let is_premise = earlier.is_premise
-            && is_new_in_this_try(name)
-            && earlier.origin.as_ref().is_none_or(is_own);
+        // Another item may make the same tool's call.
+        let is_premise = self.enclosing().is_some_and(|around| {
+            earlier.origin.as_ref().is_none_or(|it| it.turn == inside(&around.step))
+                && lock(&around.letdowns).premises.holds(name, earlier)
+        });
         let has_new_input = earlier.input != step.record.input;
         let ending = match &earlier.state {
             State::InDoubt(failure) => return Ok(Lookup::Ended(Err(failure.clone()))),
@@ -97,8 +96,9 @@ impl Checkpoint {
         follows_mended_step: bool,
     ) -> Result<bool, CheckpointError> {
         let Some(earlier) = &step.earlier else { return Ok(true) };
-        let is_from_earlier_try =
-            Enclosing::current().is_some_and(|it| it.is_further_try) && is_new_in_this_try(name);
+        let is_from_earlier_try = self
+            .enclosing()
+            .is_some_and(|it| it.is_further_try && !lock(&it.passed).contains(name));
         if earlier.nonce >> 32 == u64::from(self.0.writer) && !is_from_earlier_try {
             return Err(unsuitable(format!(
                 "{name:?} is the name of two steps; give each a name of its own"
@@ -118,10 +118,6 @@ impl Checkpoint {
             }
         }
     }
-}
-
-fn is_new_in_this_try(step: &str) -> bool {
-    Enclosing::current().is_some_and(|it| !lock(&it.passed).contains(step))
 }
 
 const OTHER_INPUT: &str = "an effect was had with an earlier input, and was not had again";

@@ -350,7 +350,7 @@ impl Checkpoint {
             // The backend would take the first key for the first effect.
             (record.key, record.unreadable, record.is_redo) = (None, None, true);
             let before = std::mem::replace(&mut record.state, State::NotDone);
-            std::mem::take(&mut record.is_premise) || matches!(before, State::Done { .. })
+            std::mem::take(&mut record.premise_for) > 0 || matches!(before, State::Done { .. })
         };
         let is_forgotten = self.edit(name, forget).await?;
         is_forgotten

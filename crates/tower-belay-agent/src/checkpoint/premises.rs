@@ -3,6 +3,7 @@
 //! The effect may have been had in their place, or rest on their default, so the next try sees them
 //! fail as they did. They are released once the work fails for them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub(super) struct Premises {
     kept: Vec<(String, Failure)>,
     /// The saved results of failed calls that an effect has followed.
     calls: Vec<(String, Failure)>,
+    /// How often this try has asked for each in vain.
+    times: HashMap<String, u32>,
     /// Another step or a tool's call has failed since they were kept.
     has_later_failure: bool,
 }
@@ -34,7 +37,11 @@ impl Premises {
     /// Takes note of a step that has been done or replayed.
     pub(super) fn note(&mut self, step: &str, record: &Record) {
         let Some(failure) = record.failure().filter(|_| !record.is_unsettled()) else { return };
-        if record.is_premise {
+        self.count(step);
+        self.dropped.retain(|it| it.step != step);
+        self.replayed.retain(|it| it.0 != step);
+        self.open.retain(|it| it.0 != step);
+        if record.premise_for > 0 {
             self.replayed.push((step.into(), failure.clone()));
         } else {
             self.has_later_failure = true;
@@ -42,8 +49,20 @@ impl Premises {
         }
     }
 
+    fn count(&mut self, step: &str) {
+        *self.times.entry(step.into()).or_default() += 1;
+    }
+
+    /// Whether the step is to fail again. Work that retries it sees it fail until the effect, and as often as it did.
+    pub(super) fn holds(&self, step: &str, record: &Record) -> bool {
+        let is_past_effect = self.kept.iter().any(|it| it.0 == step);
+        let times = self.times.get(step).copied().unwrap_or(0);
+        record.premise_for > 0 && (!is_past_effect || times < record.premise_for)
+    }
+
     pub(super) fn effect_has_followed(&mut self, calls: Vec<(String, Failure)>) {
         self.calls.extend(calls);
+        self.kept.retain(|kept| self.replayed.iter().all(|it| it.0 != kept.0));
         self.kept.append(&mut self.replayed);
         self.has_later_failure = false;
     }
@@ -109,7 +128,9 @@ impl Drop for Reading<'_> {
         if let Some(around) = &self.around {
             let (step, input, waited) =
                 (self.step.into(), self.input.into(), around.start.elapsed());
-            lock(&around.letdowns).premises.dropped.push(Dropped { step, input, waited });
+            let premises = &mut lock(&around.letdowns).premises;
+            premises.count(self.step);
+            premises.dropped.push(Dropped { step, input, waited });
         }
     }
 }
@@ -141,14 +162,15 @@ impl Checkpoint {
                 let failure =
                     Failure::new(Kind::Timeout).with_message("it was dropped before it ended");
                 taken.save_as_dropped(failure.clone(), waited).await?;
-                lock(&enclosing.passed).insert(step.clone());
                 lock(&enclosing.letdowns).premises.open.push((step, failure));
             }
             let open = lock(&enclosing.letdowns).premises.open.clone();
             for (step, failure) in open {
-                let is_kept = self.mark_premise(&step, true).await?;
+                let times = lock(&enclosing.letdowns).premises.times.get(&step).copied();
+                let is_kept = self.mark_premise(&step, times.unwrap_or(1)).await?;
                 let premises = &mut lock(&enclosing.letdowns).premises;
                 premises.open.retain(|it| it.0 != step);
+                premises.kept.retain(|it| it.0 != step);
                 premises.kept.extend(is_kept.then_some((step, failure)));
             }
             lock(&enclosing.letdowns).premises.has_later_failure = false;
@@ -161,10 +183,10 @@ impl Checkpoint {
     pub(super) async fn mark_premise(
         &self,
         step: &str,
-        is_premise: bool,
+        times: u32,
     ) -> Result<bool, CheckpointError> {
         let set = |row: &Row, record: &mut Record| {
-            record.is_premise = is_premise;
+            record.premise_for = times;
             record.failure().is_some() && !self.is_at_work(row)
         };
         self.edit(step, set).await

@@ -86,9 +86,9 @@ pub(super) struct Record {
     /// It was resolved, or done again after it had let the work down, or a step inside it was.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_mended: bool,
-    /// It got no answer, and an effect has followed it, so it is replayed as it was.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) is_premise: bool,
+    /// If an effect has followed its failure, how often the work had asked for it by then.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) premise_for: u32,
     /// How long the work had run when it dropped it. A limit that it shared with other steps is no longer than that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) dropped_after: Option<Duration>,
@@ -171,6 +171,10 @@ pub(crate) struct EffectOrigin {
     pub(crate) first_asked_in: BTreeSet<String>,
 }
 
+fn is_zero(number: &u32) -> bool {
+    *number == 0
+}
+
 const TRY: &str = "/try ";
 
 /// The step of a [doubt](Record::doubt_name).
@@ -205,7 +209,7 @@ impl Record {
             hides_effect: false,
             encloses_effect: false,
             is_mended: false,
-            is_premise: false,
+            premise_for: 0,
             dropped_after: None,
             is_redo: false,
             is_precious: false,

@@ -162,17 +162,15 @@ impl<'a> Step<'a> {
             .then(|| self.active.checkpoint.1.report_doubt(doubt)))
     }
 
-    /// Saves `failure` as the ending of a step that has none.
+    /// Saves `failure` as the ending of a step that has no answer.
     pub(super) async fn save_as_dropped(
         mut self: Box<Self>,
         failure: Failure,
         waited: Duration,
     ) -> Result<(), CheckpointError> {
-        if self
-            .earlier
-            .as_ref()
-            .is_none_or(|it| matches!(it.state, State::Started { once: false } | State::NotDone))
-        {
+        if self.earlier.as_ref().is_none_or(|it| {
+            matches!(it.state, State::Started { once: false } | State::NotDone | State::Failed(_))
+        }) {
             (self.record.state, self.record.dropped_after) = (State::Failed(failure), Some(waited));
             self.save(Duration::ZERO, false).await?;
         }
@@ -259,8 +257,6 @@ impl<'a> Step<'a> {
         let checkpoint = self.active.checkpoint;
         checkpoint.tell_enclosing(&self.active.name, &self.record);
         if self.may_be_premise {
-            Enclosing::current()
-                .inspect(|it| _ = lock(&it.passed).insert(self.active.name.clone()));
             checkpoint.with_letdowns(|it| it.premises.note(&self.active.name, &self.record));
         }
         if let Some(letdowns) = checkpoint.settle(letdowns, &ending).filter(|_| is_saved) {

@@ -433,3 +433,31 @@ async fn a_try_that_ends_before_the_alternative_does_not_release_the_failed_step
     }
     assert_eq!(card.calls(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_that_gave_up_on_a_step_gives_up_on_it_again() {
+    for alerts in [false, true] {
+        let down = || Step::fail(Kind::Overloaded);
+        let card = Script::<(), ()>::new([down(), down(), down(), Step::ok(())]);
+        let store = MemoryStore::new();
+        for _ in 0..3 {
+            let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+            let once = async |name| {
+                checkpoint.step(name, &(), Effect::Once, async { Ok(Outcome::from(())) }).await
+            };
+            let work = async {
+                for _ in 0..3 {
+                    let pay = card.clone().map_response(Outcome::from).oneshot(());
+                    checkpoint.step("card", &(), Effect::Once, pay).await.unwrap_err();
+                    if alerts {
+                        once("alert").await?;
+                    }
+                }
+                once("bank").await?;
+                Err::<Outcome<()>, _>(Kind::Unreachable.into())
+            };
+            checkpoint.step("item", &(), Effect::Repeatable, work).await.unwrap_err();
+        }
+        assert_eq!(card.calls(), 3);
+    }
+}

@@ -92,10 +92,10 @@ async fn the_time_that_a_run_has_worked_is_restored_and_the_time_between_is_not(
     }
 }
 
-struct Counted(SqliteStore, Arc<AtomicUsize>);
+struct Counted(MemoryStore, Arc<AtomicUsize>);
 
 impl Counted {
-    fn read(&self) -> &SqliteStore {
+    fn read(&self) -> &MemoryStore {
         self.1.fetch_add(1, Relaxed);
         &self.0
     }
@@ -127,10 +127,10 @@ impl Store for Counted {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn the_same_effect_takes_as_many_reads_in_its_fortieth_turn_as_in_its_fifth() {
-    let ((toolbox, bank), (store, _folder), reads) =
-        (shop(Step::ok("paid"), |it| it), store().await, Arc::default());
+    let ((toolbox, bank), store, reads) =
+        (shop(Step::ok("paid"), |it| it), MemoryStore::new(), Arc::default());
     let checkpoint =
         Checkpoint::open(Counted(store, Arc::clone(&reads)), "run", &unlimited()).await.unwrap();
     let mut counts = Vec::new();
