@@ -31,7 +31,7 @@ pub(crate) struct Letdowns {
 
 impl Letdowns {
     pub(crate) fn call_failed(&mut self, result_step: String, failure: Option<&Failure>) {
-        self.premises.step_failed();
+        self.premises.step_failed(&result_step);
         self.calls
             .extend(failure.filter(|it| can_be_mended(it)).map(|it| (result_step, it.clone())));
     }
@@ -62,7 +62,7 @@ impl Letdowns {
             }
             Status::InDoubt => self.met_doubt(),
             Status::Failed | Status::Skipped => {
-                self.premises.step_failed();
+                self.premises.step_failed(name);
                 if causes(ending).into_iter().any(can_be_mended) {
                     self.keep_all();
                 }
@@ -124,7 +124,7 @@ impl Checkpoint {
             self.edit(&step, forget).await?;
         }
         for step in premises {
-            self.mark_premise(&step, 0).await?;
+            self.mark_premise(&step, 0, None).await?;
         }
         Ok(())
     }

@@ -74,7 +74,7 @@ impl Checkpoint {
             State::Failed(_) | State::Started { once: false } | State::NotDone => None,
         };
         if ending.is_some() && is_premise {
-            self.with_letdowns(|it| it.premises.note(name, earlier));
+            self.enclosing().inspect(|it| it.replays(name, earlier));
             // Whatever dropped it must have time to do so again, or the work would take another way.
             if let Some(waited) = earlier.dropped_after {
                 tokio::time::sleep(waited + Duration::from_secs(1)).await;

@@ -71,8 +71,8 @@ impl Premises {
         self.calls.iter().any(|it| it.0 == step)
     }
 
-    pub(super) fn step_failed(&mut self) {
-        self.has_later_failure = true;
+    pub(super) fn step_failed(&mut self, step: &str) {
+        self.has_later_failure |= self.kept.iter().all(|it| it.0 != step);
     }
 
     /// The one whose failure the work has ended with or, after a verdict of the work's own, all of them.
@@ -149,10 +149,25 @@ pub(crate) fn is_replayed(failure: &Failure) -> bool {
     failure.message().is_some_and(|it| it.ends_with(REPLAYED))
 }
 
+impl Enclosing {
+    /// Takes note that a held failure is being replayed.
+    pub(super) fn replays(&self, step: &str, record: &Record) {
+        // Replays take no time, so in a `join` the effect may now come first.
+        let is_past_effect =
+            record.followed_by.as_ref().is_some_and(|it| lock(&self.passed).contains(it));
+        let premises = &mut lock(&self.letdowns).premises;
+        premises.note(step, record);
+        if is_past_effect {
+            premises.kept.retain(|it| it.0 != step);
+            premises.kept.extend(premises.replayed.pop());
+        }
+    }
+}
+
 impl Checkpoint {
     /// Saves that an effect is about to follow the open ones, in every step around it.
-    pub(super) async fn keep_premises(&self) -> Result<(), CheckpointError> {
-        let mut around = self.enclosing();
+    pub(super) async fn keep_premises(&self, effect: &str) -> Result<(), CheckpointError> {
+        let (mut around, mut follower) = (self.enclosing(), effect.to_owned());
         while let Some(enclosing) = around {
             let dropped = std::mem::take(&mut lock(&enclosing.letdowns).premises.dropped);
             for Dropped { step, input, waited } in dropped {
@@ -167,14 +182,14 @@ impl Checkpoint {
             let open = lock(&enclosing.letdowns).premises.open.clone();
             for (step, failure) in open {
                 let times = lock(&enclosing.letdowns).premises.times.get(&step).copied();
-                let is_kept = self.mark_premise(&step, times.unwrap_or(1)).await?;
+                let is_kept = self.mark_premise(&step, times.unwrap_or(1), Some(&follower)).await?;
                 let premises = &mut lock(&enclosing.letdowns).premises;
                 premises.open.retain(|it| it.0 != step);
                 premises.kept.retain(|it| it.0 != step);
                 premises.kept.extend(is_kept.then_some((step, failure)));
             }
             lock(&enclosing.letdowns).premises.has_later_failure = false;
-            around = enclosing.outer.clone();
+            (around, follower) = (enclosing.outer.clone(), enclosing.step.clone());
         }
         Ok(())
     }
@@ -184,9 +199,10 @@ impl Checkpoint {
         &self,
         step: &str,
         times: u32,
+        followed_by: Option<&str>,
     ) -> Result<bool, CheckpointError> {
         let set = |row: &Row, record: &mut Record| {
-            record.premise_for = times;
+            (record.premise_for, record.followed_by) = (times, followed_by.map(Into::into));
             record.failure().is_some() && !self.is_at_work(row)
         };
         self.edit(step, set).await

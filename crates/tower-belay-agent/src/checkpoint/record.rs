@@ -89,6 +89,9 @@ pub(super) struct Record {
     /// If an effect has followed its failure, how often the work had asked for it by then.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(super) premise_for: u32,
+    /// The step beside it in which that effect is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) followed_by: Option<String>,
     /// How long the work had run when it dropped it. A limit that it shared with other steps is no longer than that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) dropped_after: Option<Duration>,
@@ -210,6 +213,7 @@ impl Record {
             encloses_effect: false,
             is_mended: false,
             premise_for: 0,
+            followed_by: None,
             dropped_after: None,
             is_redo: false,
             is_precious: false,

@@ -461,3 +461,23 @@ async fn a_loop_that_gave_up_on_a_step_gives_up_on_it_again() {
         assert_eq!(card.calls(), 3);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_is_released_though_the_effect_beside_it_is_replayed_first() {
+    let mail = Script::<(), ()>::new([Step::fail(Kind::Overloaded), Step::ok(())]);
+    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+    let work = async |_| {
+        let charge = async {
+            let read = async { Ok(Outcome::from(tokio::time::sleep(secs(1)).await)) };
+            checkpoint.step("read", &(), Effect::Repeatable, read).await?;
+            checkpoint.step("charge", &(), Effect::Once, async { Ok(Outcome::from(())) }).await
+        };
+        let send = mail.clone().map_response(Outcome::from).oneshot(());
+        let (charged, sent) =
+            futures_util::future::join(charge, checkpoint.step("mail", &(), Effect::Once, send))
+                .await;
+        Ok(charged.and(sent)?)
+    };
+    let batch = Batch::new(Effect::Repeatable).further_passes(2).checkpoint(&checkpoint);
+    assert_eq!((batch.run(numbers(1), work).await.unwrap().counts.succeeded, mail.calls()), (1, 2));
+}

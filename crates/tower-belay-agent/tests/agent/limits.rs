@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tokio::time::{Instant, advance};
 use tower_belay_agent::Turn;
 use tower_belay_agent::checkpoint::{
-    Checkpoint, Key, Ownership, Pending, Row, SqliteStore, Store, Write,
+    Checkpoint, Key, MemoryStore, Ownership, Pending, Row, SqliteStore, Store, Write,
 };
 
 use crate::durable::store;
