@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::record::Record;
 use super::{Change, Checkpoint, Letdowns, Step, Trail};
+use crate::util::lock;
 
 tokio::task_local! {
     static CURRENT: Arc<Enclosing>;
@@ -31,7 +32,7 @@ pub(crate) struct Enclosing {
     pub(super) is_further_try: bool,
     pub(super) start: Instant,
     pub(super) outer: Option<Arc<Self>>,
-    /// The names of the steps that this try has come to.
+    /// The names of the steps and turns that this try has come to.
     pub(super) passed: Mutex<HashSet<String>>,
 }
 
@@ -44,6 +45,11 @@ pub(crate) struct EarlierEffect {
 }
 
 impl Checkpoint {
+    /// Tells the step around the caller that it has come past this step or turn.
+    pub(crate) fn note_passed(&self, name: &str) {
+        self.enclosing().inspect(|it| _ = lock(&it.passed).insert(name.into()));
+    }
+
     /// The step around the caller, if it is one of this checkpoint's.
     pub(super) fn enclosing(&self) -> Option<Arc<Enclosing>> {
         Enclosing::current().filter(|it| it.checkpoint.name() == self.name())

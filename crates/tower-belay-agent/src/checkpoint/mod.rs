@@ -285,7 +285,7 @@ impl Checkpoint {
                 let result = ending.as_ref().ok().and_then(|it| fingerprint(&it.value).ok());
                 self.with_trail(|it| it.add(name, result.unwrap_or_default(), is_redone));
                 self.0.history.get().iter().for_each(|it| lock(it).note_passed(name));
-                Enclosing::current().inspect(|it| _ = lock(&it.passed).insert(name.into()));
+                self.note_passed(name);
                 self.with_letdowns(|it| it.step_ended(name, &ending));
                 return Ok(ending?);
             }

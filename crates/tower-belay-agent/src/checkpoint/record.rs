@@ -89,7 +89,7 @@ pub(super) struct Record {
     /// If an effect has followed its failure, how often the work had asked for it by then.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(super) premise_for: u32,
-    /// The step beside it in which that effect is.
+    /// The step or turn beside it in which that effect is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) followed_by: Option<String>,
     /// How long the work had run when it dropped it. A limit that it shared with other steps is no longer than that.

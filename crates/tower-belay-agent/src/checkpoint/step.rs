@@ -184,7 +184,8 @@ impl<'a> Step<'a> {
     ) -> Result<Option<Ending<T>>, CheckpointError> {
         let (shared, has_effect) = (self.shared(), self.effect != Effect::Repeatable);
         if has_effect {
-            Box::pin(self.active.checkpoint.keep_premises(&self.active.name)).await?;
+            let place = self.record.origin.as_ref().map_or(&self.active.name, |it| &it.turn);
+            Box::pin(self.active.checkpoint.keep_premises(place)).await?;
         }
         if has_effect || shared.lease.is_some() {
             let (name, terms) = (&self.active.name, (shared.lease.unwrap_or_default(), has_effect));

@@ -464,20 +464,42 @@ async fn a_loop_that_gave_up_on_a_step_gives_up_on_it_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failure_is_released_though_the_effect_beside_it_is_replayed_first() {
-    let mail = Script::<(), ()>::new([Step::fail(Kind::Overloaded), Step::ok(())]);
-    let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
-    let work = async |_| {
-        let charge = async {
-            let read = async { Ok(Outcome::from(tokio::time::sleep(secs(1)).await)) };
-            checkpoint.step("read", &(), Effect::Repeatable, read).await?;
-            checkpoint.step("charge", &(), Effect::Once, async { Ok(Outcome::from(())) }).await
+    for by in ["step", "turn_in", "turn"] {
+        let mail = Script::<(), ()>::new([Step::fail(Kind::Overloaded), Step::ok(())]);
+        let pay = Tool::new(
+            "pay",
+            "Pays.",
+            Effect::Once,
+            Script::<Query, Value>::new([Step::ok(json!(1))]),
+        );
+        let toolbox = Toolbox::builder().tool(pay).build().unwrap();
+        let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
+        let work = async |_| {
+            let charge = async {
+                let read = tokio::time::sleep(secs(1));
+                let read = async {
+                    read.await;
+                    Ok(Outcome::from(()))
+                };
+                checkpoint.step("read", &(), Effect::Repeatable, read).await.unwrap();
+                let (calls, paid) =
+                    ([ToolCall::new("1", "pay", json!({ "text": "order" }))], async {
+                        Ok(Outcome::from(()))
+                    });
+                match by {
+                    "step" => {
+                        drop(checkpoint.step("charge", &(), Effect::Once, paid).await.unwrap())
+                    }
+                    "turn_in" => drop(toolbox.turn_in(&checkpoint, "charge", calls).await.unwrap()),
+                    _ => drop(toolbox.turn(calls).await),
+                }
+            };
+            let send = mail.clone().map_response(Outcome::from).oneshot(());
+            let send = checkpoint.step("mail", &(), Effect::Once, send);
+            Ok(futures_util::future::join(charge, send).await.1?)
         };
-        let send = mail.clone().map_response(Outcome::from).oneshot(());
-        let (charged, sent) =
-            futures_util::future::join(charge, checkpoint.step("mail", &(), Effect::Once, send))
-                .await;
-        Ok(charged.and(sent)?)
-    };
-    let batch = Batch::new(Effect::Repeatable).further_passes(2).checkpoint(&checkpoint);
-    assert_eq!((batch.run(numbers(1), work).await.unwrap().counts.succeeded, mail.calls()), (1, 2));
+        let batch = Batch::new(Effect::Repeatable).further_passes(2).checkpoint(&checkpoint);
+        let report = batch.run(numbers(1), work).await.unwrap();
+        assert_eq!((report.counts.succeeded, mail.calls()), (1, 2), "{by}");
+    }
 }

@@ -38,6 +38,7 @@ impl Toolbox {
         if result.status() == Status::InDoubt {
             enclosing.checkpoint.with_letdowns(Letdowns::met_doubt);
         } else if may_have_run {
+            enclosing.checkpoint.note_passed(&inside(&enclosing.step));
             enclosing.checkpoint.with_letdowns(Letdowns::had_effect);
         }
         result

@@ -175,6 +175,7 @@ impl Taking<'_> {
             self.checkpoint.with_letdowns(Letdowns::keep_all);
             return Ok(Turn::Paused(waiting));
         }
+        self.checkpoint.note_passed(&self.origin.turn);
         self.checkpoint.with_letdowns(|it| self.note_letdowns(&results, it));
         self.toolbox.end_turn(self.calls).await;
         if self.toolbox.count_turn(fresh.into_iter().map(|at| &results[at])) {
