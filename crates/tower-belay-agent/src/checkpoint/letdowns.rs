@@ -31,7 +31,7 @@ pub(crate) struct Letdowns {
 
 impl Letdowns {
     pub(crate) fn call_failed(&mut self, result_step: String, failure: Option<&Failure>) {
-        self.premises.step_failed(&result_step);
+        self.premises.note_failure();
         self.calls
             .extend(failure.filter(|it| can_be_mended(it)).map(|it| (result_step, it.clone())));
     }
@@ -61,8 +61,9 @@ impl Letdowns {
                 self.answers.push(name.into());
             }
             Status::InDoubt => self.met_doubt(),
+            Status::Failed | Status::Skipped if self.premises.has_replayed(name) => {}
             Status::Failed | Status::Skipped => {
-                self.premises.step_failed(name);
+                self.premises.note_failure();
                 if causes(ending).into_iter().any(can_be_mended) {
                     self.keep_all();
                 }

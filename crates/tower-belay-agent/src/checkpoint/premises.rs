@@ -71,8 +71,14 @@ impl Premises {
         self.calls.iter().any(|it| it.0 == step)
     }
 
-    pub(super) fn step_failed(&mut self, step: &str) {
-        self.has_later_failure |= self.kept.iter().all(|it| it.0 != step);
+    pub(super) fn note_failure(&mut self) {
+        self.has_later_failure = true;
+    }
+
+    /// Whether the step's latest failure was only a replay, which says nothing of its backend now.
+    pub(super) fn has_replayed(&self, step: &str) -> bool {
+        let has = |list: &[(String, Failure)]| list.iter().any(|it| it.0 == step);
+        (has(&self.replayed) || has(&self.kept)) && !has(&self.open)
     }
 
     /// The one whose failure the work has ended with or, after a verdict of the work's own, all of them.

@@ -503,3 +503,24 @@ async fn a_failure_is_released_though_the_effect_beside_it_is_replayed_first() {
         assert_eq!((report.counts.succeeded, mail.calls()), (1, 2), "{by}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replayed_outage_does_not_keep_a_failed_call_from_being_made_again() {
+    let (store, (mail, toolbox)) = (MemoryStore::new(), mailer());
+    for _ in 0..3 {
+        let checkpoint = Checkpoint::open(store.clone(), "night", &unlimited()).await.unwrap();
+        let work = async {
+            let calls = [ToolCall::new("1", "mail", json!({ "text": "hello" }))];
+            let Turn::Done(results) = toolbox().turn_in(&checkpoint, "turn", calls).await? else {
+                panic!("it has paused")
+            };
+            let text = async { Err::<Outcome<()>, _>(Kind::Overloaded.into()) };
+            checkpoint.step("text", &(), Effect::Once, text).await.unwrap_err();
+            let shipped =
+                checkpoint.step("ship", &(), Effect::Once, async { Ok(().into()) }).await?;
+            results[0].failure().cloned().map_or(Ok(shipped), Err)
+        };
+        _ = checkpoint.step("item", &(), Effect::Repeatable, work).await;
+    }
+    assert_eq!(mail.calls(), 2);
+}
