@@ -211,11 +211,10 @@ impl<'a> Step<'a> {
         let was_unsettled = self.is_unsettled();
         let is_same_key = |it: &Record| it.has_lost_reply() && it.key == self.record.key;
         let follows_lost_reply = self.earlier.as_ref().is_some_and(is_same_key);
-        let ending = ending.map_err(|it| match (was_unsettled, follows_lost_reply) {
-            (true, _) => in_doubt(&it),
-            (false, true) => it.with_delivery(Delivery::PossiblyExecuted),
-            (false, false) => it,
-        });
+        let hides_earlier_try = |it: &Failure| {
+            was_unsettled || (follows_lost_reply && it.delivery() != Delivery::PossiblyExecuted)
+        };
+        let ending = ending.map_err(|it| if hides_earlier_try(&it) { in_doubt(&it) } else { it });
         let ending = in_doubt_if_once(&self.effect, ending)
             .map_err(|it| self.active.checkpoint.1.report_doubt(it));
         let is_in_doubt = ending.as_ref().is_err_and(Failure::is_in_doubt);

@@ -310,12 +310,13 @@ async fn the_failure_of_one_step_does_not_release_another() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_keyed_step_that_is_turned_down_after_a_lost_reply_may_still_have_run() {
+async fn a_keyed_step_that_is_turned_down_after_a_lost_reply_is_in_doubt() {
     let checkpoint = Checkpoint::open(MemoryStore::new(), "night", &unlimited()).await.unwrap();
     for kind in [Kind::Timeout, Kind::Auth, Kind::Overloaded] {
         let charge = async { Err::<Outcome<()>, _>(kind.into()) };
         let error = checkpoint.step("card", &(), Effect::keyed("order"), charge).await.unwrap_err();
-        assert_eq!(Failure::from(error).delivery(), tower_belay::Delivery::PossiblyExecuted);
+        let is_listed = checkpoint.in_doubt().await.unwrap() == ["card"];
+        assert_eq!([Failure::from(error).is_in_doubt(), is_listed], [kind != Kind::Timeout; 2]);
     }
 }
 
