@@ -383,7 +383,10 @@ async fn a_read_that_the_work_gave_up_on_decides_the_same_way_on_the_next_try() 
             };
             let has_card = tokio::time::timeout(secs(10), look).await.ok().transpose()?.is_some();
             let way = if has_card { "card" } else { "bank" };
-            let pay = async { Ok(Outcome::from(paid.lock().unwrap().extend([way]))) };
+            let pay = async {
+                paid.lock().unwrap().push(way);
+                Ok(Outcome::from(()))
+            };
             checkpoint.step(way, &(), Effect::Once, pay).await?;
             Err::<Outcome<()>, _>(Kind::Overloaded.into())
         };
