@@ -21,6 +21,8 @@ mod limits;
 mod mcp;
 #[cfg(feature = "mcp")]
 mod mcp_endings;
+mod nested_steps;
+mod premises;
 mod repeats;
 #[cfg(feature = "sqlite")]
 mod resume;
